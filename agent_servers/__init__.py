@@ -1,0 +1,1 @@
+"""Agent servers: the code that they share, then one folder per implementation."""

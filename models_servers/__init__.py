@@ -1,0 +1,1 @@
+"""Model servers: the code that they share, then one folder per implementation."""

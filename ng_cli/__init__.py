@@ -1,0 +1,1 @@
+"""The ng_* commands: launcher, head server and collector."""

@@ -1,0 +1,1 @@
+"""`ng_collect_rollouts`: a dataset in, scored rollouts out."""

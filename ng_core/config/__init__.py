@@ -1,0 +1,1 @@
+"""From YAML files and overrides to validated servers. `load.load_config` is the way in."""

@@ -1,0 +1,154 @@
+"""The fields that every server has, and the types that implementations build their config from."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
+
+from ng_core.config.kinds import KIND_NAMES
+from ng_core.errors import did_you_mean
+from ng_core.jsontext import Json
+from ng_core.wire import Kind
+
+
+class Operational:
+    """Marks a field that can't change a rollout's result, so that a run may resume under another value."""
+
+
+def _http_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("must be a URL that starts with http:// or https://")
+    return url.rstrip("/")
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _not_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number, not true or false")
+    return value
+
+
+Url = Annotated[str, AfterValidator(_http_url)]
+Urls = Annotated[list[Url], BeforeValidator(_listed)]
+Port = Annotated[int, Field(ge=0, le=65535), BeforeValidator(_not_bool)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_bool)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_bool)]
+
+
+class Section(BaseModel):
+    """A block of config. An unknown field is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, protected_namespaces=())
+
+
+class ServerRef(Section):
+    """Points at another server by its top-level key: `{type, name}`, `{name}` or the bare key."""
+
+    kind: ClassVar[Kind]
+    name: str
+    type: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _complete(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            value = {"name": value}
+        if not isinstance(value, dict):
+            return value
+        given = str(value.get("type") or cls.kind)
+        if given not in KIND_NAMES:
+            raise ValueError(f"unknown kind '{given}'{did_you_mean(given, KIND_NAMES)}")
+        if KIND_NAMES[given] != cls.kind:
+            raise ValueError(f"must point at one of the {cls.kind}, but its type says {given}")
+        return {**value, "type": cls.kind}
+
+
+class ModelRef(ServerRef):
+    kind = "responses_api_models"
+
+
+class ResourcesRef(ServerRef):
+    kind = "resources_servers"
+
+
+class DatasetEntry(Section):
+    """A dataset that goes with a server. The fields typed `Any` only describe it."""
+
+    name: str = ""
+    type: Literal["train", "validation", "example", "benchmark"] = "example"
+    jsonl_fpath: Path
+    num_repeats: Count = 1
+    license: Any = None
+    source: Any = None
+    gitlab_identifier: Any = None
+    huggingface_identifier: Any = None
+
+
+class ServerConfig(Section):
+    """Where and how a server runs. None of these fields enters a run's fingerprint as it is."""
+
+    host: str | None = None
+    port: Port | None = None
+    public_url: Urls = Field(default_factory=list)
+    replicas: Count = 1
+    max_concurrent: Count | None = None
+    max_queued: Annotated[int, Field(ge=0)] = 16384
+    entrypoint: str | None = None
+    python: str | None = None
+    url: Urls = Field(default_factory=list)
+    token: SecretStr | None = None
+    datasets: list[DatasetEntry] = Field(default_factory=list)
+
+    # NeMo Gym's descriptive fields.
+    domain: Any = None
+    description: Any = None
+    verified: Any = None
+    verified_url: Any = None
+    value: Any = None
+    dataset_name: Any = None
+
+    @classmethod
+    def fallbacks(cls, fields: Json, variables: Json) -> Json:
+        """Values for fields that a block leaves out, taken from top-level variables or the environment."""
+        return {}
+
+    @model_validator(mode="after")
+    def _one_address_per_replica(self) -> "ServerConfig":
+        if self.public_url and len(self.public_url) != self.replicas:
+            raise ValueError(f"public_url must list one URL for each of the {self.replicas} replicas")
+        if self.port and self.port + self.replicas > 65536:
+            raise ValueError("replicas take consecutive ports, and these would pass 65535")
+        return self
+
+
+class OpaqueConfig(ServerConfig):
+    """A server whose code we can't import: it runs elsewhere, or under another interpreter."""
+
+    model_config = ConfigDict(extra="allow")
+
+    timeout: Annotated[Positive, Operational] = 3600
+
+
+class Implementation:
+    """What an `app.py` defines. Annotating `config` with a `ServerConfig` subclass declares its fields."""
+
+    kind: ClassVar[Kind]
+    # Extras of this package that it needs, each with a module that shows whether it is installed.
+    extras: ClassVar[dict[str, str]] = {}
+    config: ServerConfig
+
+    @classmethod
+    def config_type(cls) -> type[ServerConfig]:
+        owner = next(base for base in cls.__mro__ if "config" in getattr(base, "__annotations__", {}))
+        declared = owner.__annotations__["config"]
+        if isinstance(declared, str):  # from __future__ import annotations
+            declared = getattr(owner, declared, None) or getattr(sys.modules[owner.__module__], declared, None)
+        if not (isinstance(declared, type) and issubclass(declared, ServerConfig)):
+            raise TypeError(f"{cls.__name__}.config must be annotated with a subclass of EnvironmentConfig")
+        return declared

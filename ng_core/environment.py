@@ -1,0 +1,76 @@
+"""The one-file API for tools and verifiers. `resources_servers.server` serves it over HTTP."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ng_core.config.schema import Implementation, Operational, Positive, ServerConfig
+from ng_core.wire import Response
+
+TaskT = TypeVar("TaskT", bound=BaseModel)
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class ToolError(Exception):
+    """The model's mistake. Raised in a tool, its message goes back to the model and the episode goes on."""
+
+
+class Verdict(BaseModel):
+    """A rollout's reward. Further keyword arguments become fields of its line in the output."""
+
+    model_config = ConfigDict(extra="allow", defer_build=True)
+
+    reward: float = Field(allow_inf_nan=False)
+
+    if TYPE_CHECKING:
+
+        def __init__(self, *, reward: float, **fields: Any) -> None: ...
+
+
+class EnvironmentConfig(ServerConfig):
+    """Subclass this to give an environment its own fields."""
+
+    timeout: Annotated[Positive, Operational] = Field(600, description="Seconds for one tool call or verification.")
+    session_lease: Annotated[Positive, Operational] = Field(600, description="Seconds that an orphaned session lives.")
+
+
+def tool(method: Method) -> Method:
+    """Offer a method to the model. Its signature is the schema and its docstring the description."""
+    method.__rollmesh_tool__ = True  # type: ignore[attr-defined]
+    return method
+
+
+class Environment(Implementation, Generic[TaskT]):
+    """Tools and a verifier. Each rollout gets its own instance, so state is plain attributes.
+
+    Methods may be `def`, which run in a thread, or `async def`, which must not block. An exception
+    other than a tool's `ToolError` fails the rollout: it gets no reward.
+    """
+
+    kind = "resources_servers"
+    # True promises that `verify` reads only the task and the response, so that it can be redone alone.
+    stateless: ClassVar[bool] = False
+
+    config: EnvironmentConfig
+    task: TaskT
+    shared: Any
+
+    @classmethod
+    @asynccontextmanager
+    async def lifespan(cls, config: Any) -> AsyncIterator[Any]:
+        """Spans the server process. What it yields is every rollout's `self.shared`."""
+        yield None
+
+    def setup(self) -> Awaitable[None] | None:
+        """Runs before the rollout's first tool call or its verification, with `self.task` set."""
+        return None
+
+    def verify(self, response: Response) -> Verdict | float | Awaitable[Verdict | float]:
+        """Score the finished rollout."""
+        raise NotImplementedError
+
+    def close(self) -> Awaitable[None] | None:
+        """Runs once when the rollout has ended, however it ended."""
+        return None

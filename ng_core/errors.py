@@ -1,0 +1,75 @@
+"""The three kinds of error, and the wording that they share."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+
+class UsageError(Exception):
+    """The user's mistake. A command prints the message and exits with 2."""
+
+
+class RunError(Exception):
+    """The run broke. A command prints the message and exits with 1."""
+
+
+class MeshError(Exception):
+    """A failed call. It crosses every hop unchanged, so `server` names the first cause."""
+
+    def __init__(
+        self,
+        type: str,
+        message: str,
+        *,
+        status: int = 500,
+        retryable: bool = False,
+        server: str | None = None,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.type = type
+        self.message = message
+        self.status = status
+        self.retryable = retryable
+        self.server = server
+        self.retry_after = retry_after
+        # Sent beside the error: what the rollout had produced by then.
+        self.partial: dict[str, Any] = {}
+
+    def to_json(self) -> dict[str, Any]:
+        return {"type": self.type, "message": self.message, "server": self.server, "retryable": self.retryable}
+
+    def __str__(self) -> str:
+        return f"{self.server}: {self.message}" if self.server else self.message
+
+
+def bad_request(message: str) -> MeshError:
+    return MeshError("invalid_request", message, status=400)
+
+
+def nearest(name: str, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(difflib.get_close_matches(name[:200], list(valid), n=1, cutoff=cutoff)), None)
+
+
+def did_you_mean(name: str, valid: Iterable[str]) -> str:
+    """The tail of a message about an unknown name: the nearest valid one, else all of them."""
+    names = sorted(valid)
+    if match := nearest(name, names):
+        return f"; did you mean '{match}'?"
+    return f"; known: {', '.join(names)}" if 0 < len(names) <= 24 else ""
+
+
+def dotted(path: Sequence[str | int]) -> str:
+    return ".".join(map(str, path))
+
+
+def describe_invalid(error: ValidationError) -> str:
+    """One line for a validation error. It leaves out the values, which may be huge or secret."""
+    problems = error.errors(include_url=False, include_input=False)[:5]
+    return "; ".join(f"{dotted(p['loc'])}: {p['msg']}" if p["loc"] else p["msg"] for p in problems)
+
+
+def missing_extra(extra: str, needed_by: str) -> str:
+    return f"{needed_by} needs the '{extra}' extra: pip install 'rollmesh[{extra}]'"

@@ -1,0 +1,48 @@
+"""JSON in and out, fast, and without losing big integers or lone surrogates."""
+
+import json
+from typing import Any
+
+import orjson
+from pydantic_core import from_json
+
+Json = dict[str, Any]
+
+MAX_BODY_BYTES = 64 * 1024 * 1024
+MAX_NESTING = 100
+
+
+def loads(data: bytes | str) -> Any:
+    """Parse JSON or raise ValueError. orjson would round integers above 64 bits to floats."""
+    try:
+        return from_json(data)
+    except (ValueError, TypeError):
+        try:
+            return json.loads(data)
+        except RecursionError:
+            raise ValueError("nested too deeply") from None
+
+
+def loads_within(data: bytes, max_nesting: int) -> Any:
+    """`loads` for input from outside."""
+    value = loads(data)
+    if data.count(b"[") + data.count(b"{") > max_nesting:
+        check_nesting(value, max_nesting)
+    return value
+
+
+def check_nesting(value: Any, max_nesting: int) -> None:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(max_nesting):
+        members = (member for outer in level for member in (outer.values() if isinstance(outer, dict) else outer))
+        level = [member for member in members if isinstance(member, dict | list)]
+        if not level:
+            return
+    raise ValueError(f"nested more than {max_nesting} deep (max_nesting)")
+
+
+def dumps(value: Any) -> bytes:
+    try:
+        return orjson.dumps(value)
+    except TypeError:
+        return json.dumps(value, separators=(",", ":")).encode()

@@ -1,0 +1,1 @@
+"""What every server process is made of. Only `app` and `listen` import the web framework."""
