@@ -1,0 +1,103 @@
+"""CSV and TSV, as spreadsheets save them."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import TextIO
+
+from ng_core.datasets.columns import Columns, MissingColumn, fold
+from ng_core.datasets.options import DatasetOptions
+from ng_core.datasets.records import Record, as_utf8, too_long
+from ng_core.datasets.tasks import KNOWN_COLUMNS, PARAMS, find_answer, normalise
+
+_DECIMAL_COMMA = re.compile(r"-?\d[\d.\s]*,\d+")
+_QUOTING = 'put quotes around the whole cell, and write a quote inside it as ""'
+
+
+def read_table(text: TextIO, head: str, options: DatasetOptions, max_bytes: int) -> Iterator[Record]:
+    declared = re.match(r"sep=([,;\t|])\n", head)
+    unquoted = re.sub(r'"[^"]*"', "", head).lstrip().partition("\n")[0]
+    delimiter = declared[1] if declared else max("\t,;|" if "\t" in unquoted else ",;|", key=unquoted.count)
+    records = _split(text, delimiter, max_bytes)
+    if declared:
+        next(records)
+    for line, titles in records:
+        header = _header(line, titles, options)
+        break
+    else:
+        return
+    for line, cells in records:
+        if isinstance(cells, ValueError):
+            yield line, cells
+        elif len(cells) < len(header) or any(cells[len(header) :]):
+            counts = f"the row has {len(cells)} cells and the header {len(header)}"
+            yield line, ValueError(f"{counts}; put quotes around a cell that holds {delimiter!r} or a line break")
+        # Joining files repeats the header.
+        elif cells != titles:
+            row = dict(zip(header, cells, strict=False))
+            # Spreadsheets write semicolons where the comma is the decimal mark.
+            answer = find_answer(Columns(row), options) if delimiter == ";" else None
+            if answer and _DECIMAL_COMMA.fullmatch(answer[1]):
+                problem = f"'{answer[0]}' is {answer[1]}, which may have a decimal comma"
+                yield line, ValueError(f"{problem}; write a decimal point, or a space after a list's comma")
+            else:
+                yield line, row
+
+
+def _header(line: int, titles: list[str] | ValueError, options: DatasetOptions) -> list[str]:
+    if isinstance(titles, ValueError):
+        raise ValueError(f"the header on line {line}: {titles}")
+    names = [title.strip() for title in titles]
+    while not names[-1]:
+        names.pop()
+    names = [fold(name) if fold(name) in KNOWN_COLUMNS else name or f"column_{n}" for n, name in enumerate(names, 1)]
+    # A stand-in row shows whether the header has the columns that the options need.
+    try:
+        normalise({name: '{"input": "-"}' if name == PARAMS else "[]" for name in names}, options, 2)
+    except MissingColumn as error:
+        raise ValueError(f"{error} (line {line} is read as the header: remove any title above the table)") from None
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"the header on line {line} has {count} columns named '{name}'; rename one")
+    return names
+
+
+def _split(text: TextIO, delimiter: str, max_bytes: int) -> Iterator[tuple[int, list[str] | ValueError]]:
+    """Each record that is not empty, with the line where it starts."""
+    csv.field_size_limit(max(csv.field_size_limit(), max_bytes))
+    lines = size = quotes = 0
+
+    def next_line() -> str:
+        nonlocal lines, size, quotes
+        while piece := text.readline(max_bytes + 1):
+            lines += piece.endswith("\n")
+            quotes += piece.count('"')
+            size += len(piece.encode(errors="replace"))
+            if size - piece.endswith("\n") <= max_bytes:
+                return piece.lstrip("\ufeff")
+            if piece.endswith("\n") and quotes % 2 == 0:
+                break
+        if size > max_bytes + 1 or (size > max_bytes and piece):
+            raise csv.Error("too long")
+        return ""
+
+    reader = csv.reader(iter(next_line, ""), delimiter=delimiter, skipinitialspace=True, strict=True)
+    while True:
+        first, size, quotes = lines + 1, 0, 0
+        try:
+            cells = [cell.rstrip(" ") for cell in next(reader)]
+            if as_utf8("".join(cells).strip()):
+                yield first, cells
+        except StopIteration:
+            return
+        except csv.Error as error:
+            overlong = str(error) == "too long"
+            if lines > first and not (overlong and quotes % 2 == 0):
+                # Going on would read the rest of a cell as rows, and hide the rows that it swallowed.
+                raise ValueError(f"a quote in the row on line {first} is not closed properly; {_QUOTING}") from None
+            yield first, too_long(max_bytes) if overlong else ValueError(f"misplaced quote; {_QUOTING}")
+        except UnicodeError:
+            raise
+        except ValueError as error:
+            yield first, error

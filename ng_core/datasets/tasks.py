@@ -1,0 +1,160 @@
+"""Turns a row of any accepted shape into NeMo Gym's."""
+
+import re
+from typing import Any
+
+from pydantic import ValidationError
+
+from ng_core.datasets.columns import Columns, MissingColumn
+from ng_core.datasets.options import DatasetOptions
+from ng_core.errors import describe_invalid
+from ng_core.jsontext import Json, dumps, loads_within
+from ng_core.wire import OUTPUT_FIELDS, ResponsesRequest, keep_aside, text_of, without_nulls
+
+PARAMS = "responses_create_params"
+PROMPT_COLUMNS = ("prompt", "question", "problem", "query", "messages")
+ANSWER_COLUMNS = ("expected_answer", "answer", "ground_truth", "reward_model.ground_truth")
+KNOWN_COLUMNS = frozenset({PARAMS, "tools", *PROMPT_COLUMNS, *ANSWER_COLUMNS})
+
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+
+
+def normalise(row: Json, options: DatasetOptions, max_nesting: int) -> Json:
+    """Add the request and `expected_answer` to a row, in place, or raise ValueError."""
+    columns = Columns(row)
+    given = _decoded(PARAMS, row.get(PARAMS), max_nesting)
+    if given is not None and not isinstance(given, dict):
+        raise ValueError(f"{PARAMS} must be an object with 'input'")
+    if given is None or options.prompt_column or options.prompt_template:
+        params = {**(given or {}), **_plain_request(row, columns, options, max_nesting)}
+    else:
+        params = _checked(given, PARAMS)
+    if given and params is not given:
+        _checked(params, PARAMS)
+
+    answer = find_answer(columns, options)
+    if options.answer_column and answer is None:
+        raise ValueError(f"no answer: '{options.answer_column}' is empty")
+
+    for name in sorted(row.keys() & OUTPUT_FIELDS):
+        keep_aside(row, name)
+    if PARAMS in row and params is not given:
+        keep_aside(row, PARAMS)
+    row[PARAMS] = params
+    if answer and answer[0] != "expected_answer":
+        if "expected_answer" in row:
+            keep_aside(row, "expected_answer")
+        row["expected_answer"] = answer[1]
+    return row
+
+
+def find_answer(columns: Columns, options: DatasetOptions) -> tuple[str, Any] | None:
+    named = options.answer_column
+    found = [columns.require(named, "answer_column")] if named else columns.present(ANSWER_COLUMNS)
+    return next((column for column in found if not _blank(column[1])), None)
+
+
+def _blank(value: Any) -> bool:
+    # pandas writes a missing value as NaN, the one value that differs from itself.
+    return not value.strip() if isinstance(value, str) else value is None or value != value
+
+
+def _decoded(name: str, value: Any, max_nesting: int) -> Any:
+    """A structured value, which a table may hold as JSON text."""
+    if _blank(value):
+        return None
+    try:
+        return loads_within(value.encode(errors="surrogatepass"), max_nesting) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"'{name}' holds text that is not valid JSON: {error}") from None
+
+
+def _checked(params: Json, origin: str) -> Json:
+    try:
+        ResponsesRequest.model_validate(params)
+    except ValidationError as error:
+        raise ValueError(f"{origin}: {describe_invalid(error).replace('Value error, ', '')}") from None
+    return params
+
+
+def _find_prompt(row: Json, columns: Columns, options: DatasetOptions) -> tuple[str, Any]:
+    named = options.prompt_column
+    found = [columns.require(named, "prompt_column")] if named else columns.present(PROMPT_COLUMNS)
+    if options.prompt_template:
+        return "prompt_template", columns.fill(options.prompt_template, named)
+    name = None
+    for name, value in found:
+        if not _blank(value) and value != []:
+            return name, value
+    if name:
+        raise ValueError(f"no prompt: '{name}' is empty")
+    raise MissingColumn(
+        f"no prompt among the columns ({', '.join(row)[:200]}); "
+        f"set prompt_column, or name one {', '.join(PROMPT_COLUMNS)} or {PARAMS}"
+    )
+
+
+def _plain_request(row: Json, columns: Columns, options: DatasetOptions, max_nesting: int) -> Json:
+    name, prompt = _find_prompt(row, columns, options)
+    if isinstance(prompt, str) and not options.prompt_template and _MESSAGES_AS_TEXT.match(prompt):
+        prompt = _decoded(name, prompt, max_nesting)
+    if isinstance(prompt, str):
+        params = {"input": [{"role": "user", "content": prompt}]}
+    elif isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt):
+        params = _checked({"input": _items(name, prompt)}, name)
+    else:
+        raise ValueError(f"'{name}' must be text, or a list of messages with 'role' and 'content'")
+    if "tools" in row and (tools := _decoded("tools", row["tools"], max_nesting)):
+        flat = [_flat_tool(tool) for tool in tools] if isinstance(tools, list) else tools
+        params = _checked({**params, "tools": flat}, "column 'tools'")
+    return params
+
+
+def _flat_tool(tool: Any) -> Any:
+    if not isinstance(tool, dict):
+        return tool
+    nested = tool.get("function")
+    return {"type": "function", **without_nulls(nested if isinstance(nested, dict) else tool)}
+
+
+def _items(name: str, messages: list[Json]) -> list[Json]:
+    """Chat messages as Responses items. Those that already are pass through."""
+    if messages[-1].get("role") == "assistant":
+        raise ValueError(f"'{name}' ends with the assistant's reply; remove it, or write the row with {PARAMS}")
+    items: list[Json] = []
+    unanswered: list[Any] = []
+    for message in map(without_nulls, messages):
+        role, content, calls = message.get("role"), message.get("content"), message.get("tool_calls") or []
+        if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
+            raise ValueError(f"'{name}': tool_calls must be a list of objects")
+        if role == "tool":
+            # Datasets written for chat templates have no call ids, and answer calls in order.
+            call_id = message.get("tool_call_id") or next(iter(unanswered), None)
+            unanswered = [other for other in unanswered if other != call_id]
+            items.append({"type": "function_call_output", "call_id": call_id, "output": _as_text(content)})
+        elif role is None or "type" in message:
+            items.append(message)
+        elif content or not calls:
+            parts = [_part(part, role) for part in content] if isinstance(content, list) else content
+            items.append({"role": role, "content": parts})
+        for call in calls:
+            function = _flat_tool(call)
+            unanswered.append(call.get("id") or f"call_{len(items)}")
+            called = {"name": function.get("name"), "arguments": _as_text(function.get("arguments", {}))}
+            items.append({"type": "function_call", "call_id": unanswered[-1], **called})
+    return items
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list) and value and all(isinstance(part, dict) and "text" in part for part in value):
+        return text_of(value)
+    return value if isinstance(value, str) else dumps(value).decode()
+
+
+def _part(part: Any, role: str) -> Any:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind == "text":
+        return {"type": "output_text" if role == "assistant" else "input_text", "text": part.get("text")}
+    if kind == "image_url" and isinstance(image := part.get("image_url"), dict):
+        return {"type": "input_image", "image_url": image.get("url"), "detail": image.get("detail") or "auto"}
+    return part
