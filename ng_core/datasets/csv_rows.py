@@ -11,13 +11,14 @@ from ng_core.datasets.options import DatasetOptions
 from ng_core.datasets.records import Record, as_utf8, too_long
 from ng_core.datasets.tasks import KNOWN_COLUMNS, PARAMS, find_answer, normalise
 
-_DECIMAL_COMMA = re.compile(r"-?\d[\d.\s]*,\d+")
+# Spreadsheets write semicolons where the comma is the decimal mark. They write tabs everywhere, so 1,000 passes there.
+_DECIMAL_COMMA = {";": re.compile(r"-?\d[\d.\s]*,\d+"), "\t": re.compile(r"-?(?![1-9]\d{,2},\d{3}$)\d[\d.\s]*,\d+")}
 _QUOTING = 'put quotes around the whole cell, and write a quote inside it as ""'
 
 
 def read_table(text: TextIO, head: str, options: DatasetOptions, max_bytes: int) -> Iterator[Record]:
     declared = re.match(r"sep=([,;\t|])\n", head)
-    unquoted = re.sub(r'"[^"]*"', "", head).lstrip().partition("\n")[0]
+    unquoted = re.sub(r'"[^"]*"', "_", head).lstrip().partition("\n")[0]
     delimiter = declared[1] if declared else max("\t,;|" if "\t" in unquoted else ",;|", key=unquoted.count)
     records = _split(text, delimiter, max_bytes)
     if declared:
@@ -31,16 +32,15 @@ def read_table(text: TextIO, head: str, options: DatasetOptions, max_bytes: int)
         if isinstance(cells, ValueError):
             yield line, cells
         elif len(cells) < len(header) or any(cells[len(header) :]):
-            counts = f"the row has {len(cells)} cells and the header {len(header)}"
+            counts = f"the header has {len(header)} cells and this row {len(cells)}"
             yield line, ValueError(f"{counts}; put quotes around a cell that holds {delimiter!r} or a line break")
         # Joining files repeats the header.
         elif cells != titles:
             row = dict(zip(header, cells, strict=False))
-            # Spreadsheets write semicolons where the comma is the decimal mark.
-            answer = find_answer(Columns(row), options) if delimiter == ";" else None
-            if answer and _DECIMAL_COMMA.fullmatch(answer[1]):
+            answer = find_answer(Columns(row), options) if delimiter in _DECIMAL_COMMA else None
+            if answer and _DECIMAL_COMMA[delimiter].fullmatch(answer[1]):
                 problem = f"'{answer[0]}' is {answer[1]}, which may have a decimal comma"
-                yield line, ValueError(f"{problem}; write a decimal point, or a space after a list's comma")
+                yield line, ValueError(f"{problem}; write 1234.5 for a number, or 1, 2 for a list")
             else:
                 yield line, row
 
@@ -66,25 +66,29 @@ def _header(line: int, titles: list[str] | ValueError, options: DatasetOptions) 
 def _split(text: TextIO, delimiter: str, max_bytes: int) -> Iterator[tuple[int, list[str] | ValueError]]:
     """Each record that is not empty, with the line where it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), max_bytes))
-    lines = size = quotes = 0
+    newlines = last = size = quotes = 0
 
     def next_line() -> str:
-        nonlocal lines, size, quotes
+        nonlocal newlines, last, size, quotes
+        overlong = False
         while piece := text.readline(max_bytes + 1):
-            lines += piece.endswith("\n")
+            ended = piece.endswith("\n")
+            last = newlines + 1
+            newlines += ended
             quotes += piece.count('"')
             size += len(piece.encode(errors="replace"))
-            if size - piece.endswith("\n") <= max_bytes:
+            overlong = size - ended > max_bytes
+            if not overlong:
                 return piece.lstrip("\ufeff")
-            if piece.endswith("\n") and quotes % 2 == 0:
+            if ended and quotes % 2 == 0:
                 break
-        if size > max_bytes + 1 or (size > max_bytes and piece):
+        if overlong:
             raise csv.Error("too long")
         return ""
 
     reader = csv.reader(iter(next_line, ""), delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
-        first, size, quotes = lines + 1, 0, 0
+        first, size, quotes = newlines + 1, 0, 0
         try:
             cells = [cell.rstrip(" ") for cell in next(reader)]
             if as_utf8("".join(cells).strip()):
@@ -93,7 +97,7 @@ def _split(text: TextIO, delimiter: str, max_bytes: int) -> Iterator[tuple[int, 
             return
         except csv.Error as error:
             overlong = str(error) == "too long"
-            if lines > first and not (overlong and quotes % 2 == 0):
+            if last > first and not (overlong and quotes % 2 == 0):
                 # Going on would read the rest of a cell as rows, and hide the rows that it swallowed.
                 raise ValueError(f"a quote in the row on line {first} is not closed properly; {_QUOTING}") from None
             yield first, too_long(max_bytes) if overlong else ValueError(f"misplaced quote; {_QUOTING}")

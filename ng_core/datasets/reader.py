@@ -59,7 +59,7 @@ def read_rows(
     except UnicodeError as error:
         raise UsageError(f"{source}: {error}; save the file as UTF-8, or set dataset_encoding") from None
     except FileNotFoundError:
-        hint = f" (for a Hugging Face dataset, write hf://{source})" if _HUB_NAME.fullmatch(source) else ""
+        hint = f" (for a Hugging Face dataset, write hf://{source})" if _like_hub_name(source) else ""
         raise UsageError(f"{source}: no such file{hint}") from None
     except OSError as error:
         raise UsageError(f"{source}: can't be read: {error.strerror or error}") from None
@@ -101,11 +101,13 @@ def _hub_name(source: str) -> str | None:
         if not _HUB_NAME.fullmatch(name):
             raise ValueError("write a Hugging Face dataset as hf://owner/name, with dataset_subset and dataset_split")
         return name
-    path = Path(source)
-    # An extension, or a first part that is a folder here, shows a mistyped path.
-    return (
-        source if _HUB_NAME.fullmatch(source) and not path.suffix[1:2].isalpha() and not path.parent.exists() else None
-    )
+    # A first part that is a folder here shows a path.
+    return source if _like_hub_name(source) and not Path(source).parent.exists() else None
+
+
+def _like_hub_name(source: str) -> bool:
+    # A name may end in a version, such as v1.0, but not in an extension.
+    return bool(_HUB_NAME.fullmatch(source)) and not Path(source).suffix[1:2].isalpha()
 
 
 def _read_file(path: Path, options: DatasetOptions, max_bytes: int, max_nesting: int) -> Iterator[Record]:
@@ -139,8 +141,10 @@ def _read_file(path: Path, options: DatasetOptions, max_bytes: int, max_nesting:
             yield from read_values(text, max_bytes, max_nesting, array=True)
         elif re.match(r"\s*\{[ \t]*\n\s*\"", head):
             yield from read_values(text, max_bytes, max_nesting, array=False)
-        elif suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*(\{\s*"|\Z)', head):
+        elif suffix in (".jsonl", ".ndjson") or re.match(r'\s*(\{\s*"|\Z)', head):
             yield from read_lines(text, max_bytes, max_nesting)
+        elif suffix == ".json":
+            raise ValueError(f"must start with a JSON array or object, not {head.lstrip()[:20]!r}")
         elif suffix in (".csv", ".tsv", ".txt"):
             yield from read_table(text, head, options, max_bytes)
         else:

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from ng_core.datasets.columns import Columns, MissingColumn
 from ng_core.datasets.options import DatasetOptions
-from ng_core.errors import describe_invalid
+from ng_core.errors import describe_invalid, did_you_mean
 from ng_core.jsontext import Json, dumps, loads_within
 from ng_core.wire import OUTPUT_FIELDS, ResponsesRequest, keep_aside, text_of, without_nulls
 
@@ -16,6 +16,7 @@ PROMPT_COLUMNS = ("prompt", "question", "problem", "query", "messages")
 ANSWER_COLUMNS = ("expected_answer", "answer", "ground_truth", "reward_model.ground_truth")
 KNOWN_COLUMNS = frozenset({PARAMS, "tools", *PROMPT_COLUMNS, *ANSWER_COLUMNS})
 
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
@@ -127,6 +128,8 @@ def _items(name: str, messages: list[Json]) -> list[Json]:
         role, content, calls = message.get("role"), message.get("content"), message.get("tool_calls") or []
         if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
             raise ValueError(f"'{name}': tool_calls must be a list of objects")
+        if role is not None and role not in _ROLES:
+            raise ValueError(f"'{name}': unknown role '{role}'{did_you_mean(str(role), _ROLES)}")
         if role == "tool":
             # Datasets written for chat templates have no call ids, and answer calls in order.
             call_id = message.get("tool_call_id") or next(iter(unanswered), None)
