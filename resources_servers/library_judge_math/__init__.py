@@ -1,0 +1,1 @@
+"""Grades the final answer to a maths problem."""

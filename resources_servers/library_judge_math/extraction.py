@@ -1,0 +1,200 @@
+"""Finds the final answer in a text. It never sees the gold answer, so naming more candidates can't help a model."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from resources_servers.library_judge_math.notation import FUNCTIONS, MODIFIER, UNIT, without_markup
+
+# Together these bound the time that a text of any size holds the event loop.
+MAX_TEXT = 20_000
+MAX_ANSWER = 1000
+_MAX_CANDIDATES = 16
+
+_BRACE = re.compile(r"(\\(?:boxed|fbox) ?\{)|\\[{}\\]|[{}]")
+_TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.I | re.S)
+_MARKER = re.compile(
+    r"(?:(?<!#)####(?!#| ?\d+[.)] [A-Za-z]| ?[A-Za-z]{2})"  # not a Markdown heading
+    r"|(?m:^) ?A ?:(?![^\n]{0,200}(?:=|\n ?B ?:)| ?[A-Za-z]{2})"  # not a label, nor the start of a whole solution
+    r"|(?i:\b(?:the|my|our|final|correct) answer is\b(?: ?:)?|\banswer ?:))\s{0,20}"
+)
+_HEDGE = r"(?i:\b(?:or|maybe|perhaps|possibly|alternatively|otherwise|(?:could|might|may) (?:also )?be)\b)"
+_STATEMENT_END = re.compile(
+    rf"(?:[.?](?=\s|$)|!(?= [A-Z]|\n|$)|\n)(?!\s{{0,9}}(?:{_HEDGE}|[-\d., ]{{1,20}}(?:\n|$)))"
+    r"|\b(?:because|since|which|where|not(?<=, not))\b"
+    rf"| \((?=[\d. ]{{1,20}}[-+*/x\\][^()]{{1,80}}\)\.?\s*$)(?<=\d \()|(?<=\w) \((?!{_HEDGE})(?=[a-z]{{3}})"
+)
+_NOT_MATHS = re.compile(
+    r"\\(?:begin|end)\{(?:align|equation|gather)\w{0,4}\*?\}|</?[a-zA-Z]{1,20}>|[\u2600-\u27bf\U0001f000-\U0001faff]"
+    r"|(?P<maths>\\(?:begin|end|operatorname)\{\w{1,20}\}|\\[a-zA-Z]+"
+    rf"|{FUNCTIONS}(?![a-zA-Z])|(?<=[\d+^_{{*])[a-zA-Z]+|(?<=[+-] )[a-z]{{2}}\b|[a-z]{{2,3}}(?=[+^_}}]| [+-] ))"
+    r"|/?[^\W\d_]{2,}(?:'[a-z]{1,2})?|\b[aAI](?= [a-z]{2})|[.?:](?!\S)|[\n#]"
+)
+_SUFFIX = re.compile(rf"(?: {MODIFIER})?(?: {UNIT})?")
+_QUALIFIER = re.compile(r"(?i)(?:\bnot|n't(?: be)?|\bthan|\bminus|\b(?:root|half) of) $")
+_LIST_GAP = re.compile(r"(?i)(?: ?[a-z]+)?[ ,]*\b(?:and|plus|minus|times|divided by)[ ,]*| to |[ ,;&]*")
+_ARITHMETIC = re.compile(r"\(*\d[\d.,() ]*(?:(?:[-+*x]|\\times|\\div|\\cdot)[\d.,() ]+)+")
+_EDGE = " ,;:&"
+
+
+class _Span(NamedTuple):
+    start: int
+    end: int
+    text: str
+
+
+def final_answer(reply: str) -> str | None:
+    """The answer that a reply commits to. Alternatives come back together, as a list."""
+    before, opened, _ = reply.partition("<think>")
+    _, closed, after = reply.rpartition("</think>")
+    visible = (before if opened or not closed else "") + "\n" + (after.partition("<think>")[0] if closed else "")
+    text = without_markup(visible.rstrip()[-MAX_TEXT:])
+    answer = _marked(text) or _last_number(text)
+    return answer if answer and len(answer) <= MAX_ANSWER else None
+
+
+def gold_answer(gold: str) -> str | None:
+    """The answer in a gold field. A worked solution must mark it: a guess here would mislabel every rollout."""
+    text = without_markup(gold.rstrip()[-MAX_TEXT:]).strip()
+    answer = _marked(text)
+    if not answer:
+        runs = _runs(text)
+        answer = _enclosed(text) if len(runs) == 1 and runs[0].start == 0 else text
+    return answer if answer and len(answer) <= MAX_ANSWER else None
+
+
+def _marked(text: str) -> str | None:
+    tagged = [_Span(*match.span(), match[1]) for match in _TAGGED.finditer(text)]
+    for found in (_boxes(text), tagged):
+        spans = [span._replace(text=_enclosed(span.text)) for span in found[-_MAX_CANDIDATES:]]
+        if spans := [span for span in spans if span.text]:
+            return _with_alternatives(text, spans)
+    spans = list(_statements(text))
+    return _with_alternatives(text, spans) if spans else None
+
+
+def _boxes(text: str) -> list[_Span]:
+    boxes: list[_Span] = []
+    opened: list[re.Match[str]] = []
+    for brace in _BRACE.finditer(text):
+        if brace[1] or brace[0] == "{":
+            opened.append(brace)
+        elif brace[0] == "}" and opened and (box := opened.pop())[1]:
+            while boxes and boxes[-1].start > box.start():
+                boxes.pop()
+            boxes.append(_Span(box.start(), brace.end(), text[box.end() : brace.start()][: MAX_ANSWER + 1]))
+    return boxes
+
+
+def _enclosed(content: str) -> str:
+    """What a box or a pair of tags holds: maths as it stands, or the maths in a phrase."""
+    content = re.sub(r"\\(?:boxed|fbox) ?\{([^{}]*)\}", r"\1", content).strip()
+    words = re.search(rf"(?<![^ ])(?!{FUNCTIONS}\b)[A-Za-z]{{3,}}(?![^ .,:])|\d/[a-z]{{3}}", content)
+    if words and re.search(r"\d", content) and len(content) <= MAX_ANSWER:
+        return _stated(content) or content
+    return re.sub(r"\s*\n\s*", " " if "\\begin" in content else ", ", content[: MAX_ANSWER + 1])
+
+
+def _statements(text: str) -> Iterator[_Span]:
+    markers = list(_MARKER.finditer(text))[-_MAX_CANDIDATES:]
+    limits = [marker.start() for marker in markers[1:]] + [len(text)]
+    for marker, limit in zip(markers, limits, strict=False):
+        rest = text[marker.end() : min(limit, marker.end() + 2 * MAX_ANSWER)]
+        said = _STATEMENT_END.split(rest, maxsplit=1)[0].rstrip()
+        answer = _stated(said)
+        # "Yes" is an answer; "the answer is correct", or "is as follows" with the work to come, is not.
+        if not answer and not re.search(r"\d|\b(?:correct|right|valid|reasonable)\b", text[marker.end() :]):
+            answer = said.strip(_EDGE + "!")
+        if answer:
+            yield _Span(marker.start(), marker.end() + len(said), answer)
+
+
+def _with_alternatives(text: str, spans: list[_Span]) -> str:
+    """The last answer, and those offered beside it. One that a later sentence corrects is dropped."""
+    first = len(spans) - 1
+    while first:
+        gap = text[spans[first - 1].end : spans[first].start]
+        *earlier, lead = re.split(r"[.!?]\s|\n", gap.rstrip())
+        if earlier and re.search(r"[A-Za-z]{2}", gap) and not re.search(rf"{_HEDGE}|^ ?and$", lead):
+            break
+        first -= 1
+    before, after = text[: spans[first].start][-80:], text[spans[-1].end :][:80]
+    beside = re.findall(r"(-?[\d.]*\d)(?: [a-z]+)?,? or (?:\w+ )?$", before)
+    beside += re.findall(r"(?:^|[.:] |\b(?:is|are) )(-?[\d.]*\d) ?(?:,|and) $", before)
+    beside += re.findall(rf"^(?: ?[a-z]+)?[ ,.(]*(?:{_HEDGE} (?:\w+ )??|(?:,|and) (?=\S+\s*$))(-?[\d.]*\d)", after)
+    return ", ".join(dict.fromkeys([span.text for span in spans[first:]] + beside))
+
+
+def _runs(text: str) -> list[_Span]:
+    """The stretches of maths between words, each with its unit."""
+    runs, start = [], 0
+    cuts = [match.span() for match in _NOT_MATHS.finditer(text) if not match["maths"]]
+    for cut, resume in [*cuts, (len(text), len(text))]:
+        piece = text[start:cut].rstrip(_EDGE + "(-")
+        run = piece.lstrip(_EDGE + ")")
+        if re.search(r"[^\W_]", run):
+            end = start + len(piece)
+            suffix = _SUFFIX.match(text, end)
+            stop = suffix.end() if suffix else end
+            runs.append(_Span(end - len(run), stop, _balanced(run) + text[end:stop]))
+            start = stop
+        start = max(start, resume)
+    return runs
+
+
+def _balanced(run: str) -> str:
+    """Without the bracket of a remark that opens or closes outside the run."""
+    excess = sum(map(run.count, "([{")) - sum(map(run.count, ")]}"))
+    return run.removeprefix("(") if excess > 0 else re.sub(r" ?[)}]$", "", run) if excess < 0 else run
+
+
+def _stated(text: str) -> str | None:
+    """The answer in a phrase that is known to give one: the maths that it opens with, else its result."""
+    runs = _runs(text)
+    if not runs:
+        return None
+    opens = len(text[: runs[0].start].split()) <= 2
+    if not opens or any("=" in run.text for run in runs[1:]) > ("=" in runs[0].text):
+        return _last_number(text)
+    hedged = re.search(_HEDGE, text[runs[0].end : runs[-1].start])
+    last = len(runs) - 1 if hedged else 0
+    while last + 1 < len(runs) and _listed(text, runs[last], runs[last + 1]):
+        last += 1
+    return _qualifier(text, runs[0]) + ", ".join(dict.fromkeys(run.text for run in runs[: last + 1]))
+
+
+def _last_number(text: str) -> str | None:
+    runs = [run for run in _runs(text) if re.search(r"\d", run.text)][-_MAX_CANDIDATES:]
+    if not runs or len(runs[-1].text) > MAX_ANSWER:
+        return None
+    work, _, result = runs[-1].text.rpartition("=")
+    calculated = re.search(r"\d", work.rpartition(", ")[2]) or runs[-1].text.startswith("=")
+    first = len(runs) - 1
+    while first and _listed(text, runs[first - 1], runs[first]):
+        if calculated and not re.search(_HEDGE, text[runs[first - 1].end : runs[first].start]):
+            break
+        first -= 1
+    if first < len(runs) - 1 or not calculated:
+        items = (item.rpartition("=")[2].strip() for run in runs[first:] for item in run.text.split(", "))
+        result = ", ".join(dict.fromkeys(items))
+    # A sum that is left undone, such as the question repeated, is not worked out for the model.
+    result = result.strip().rstrip("!")
+    if ", " not in result and _ARITHMETIC.fullmatch(result):
+        result = re.findall(r"[\d.,]*\d|$", result)[-2:][0]
+    return result if calculated else _qualifier(text, runs[first]) + result
+
+
+def _listed(text: str, left: _Span, right: _Span) -> bool:
+    gap = text[left.end : right.start]
+    if not re.search(r"[^\W_]", gap) and ("\n" in gap or "." in gap):
+        return "=" not in left.text + right.text
+    *_, lead = re.split(r"[.!?]\s|\n", gap.rstrip())
+    if re.fullmatch(r", ?", gap) and left.text[-1].isalpha():  # "After 3 days, 11 are left"
+        return left.text.split()[-1] == right.text.split()[-1]
+    return len(gap) < 40 and bool(re.search(_HEDGE, lead) or _LIST_GAP.fullmatch(gap))
+
+
+def _qualifier(text: str, run: _Span) -> str:
+    """Words such as "not" stay with the number, which then equals nothing."""
+    match = _QUALIFIER.search(text[: run.start][-20:])
+    return match[0] if match else ""

@@ -1,0 +1,120 @@
+"""The process that runs math-verify, under limits that the kernel enforces even inside one huge multiplication.
+
+It says `ready`, then answers each line `[gold, answers, seconds]` with `unreadable`, or with `read` and then
+`equal` or `different`. The line between tells the pool whom to blame if the process dies.
+"""
+
+import json
+import logging
+import os
+import re
+import resource
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any
+
+import sympy
+import sympy.physics.units  # `simplify` would import it later, and that needs the real `parse_expr`
+from latex2sympy2_extended import NormalizationConfig, latex2sympy, normalize_latex
+from math_verify.grader import verify
+from sympy.core.cache import clear_cache
+from sympy.parsing import sympy_parser
+
+MAX_MEMORY = 1 << 30
+
+# Its own unit removal would turn 2m into 2, and `11 \text{ or } 6 \text{ cm}` into 11.
+_NORMALIZATION = NormalizationConfig(units=False, malformed_operators=True, nits=True, boxed="none")
+_I = sympy.Symbol("i", real=True)
+# The parser reads a sentence as a product of letters, and `5 6` as 11.
+_NOT_MATHS = re.compile(r"(?<![\\{a-zA-Z])(?:[a-zA-Z]{5}|[a-zA-Z]{2,} [a-zA-Z]{2})|(?<![\w^])\d+ \d")
+
+
+def exact_number(text: str, *_: Any, **__: Any) -> Any:
+    """Stands in for sympy's `parse_expr`, through which the LaTeX parser passes every numeral to `eval`.
+
+    Decimals become fractions, because math-verify rounds floats and would take 0.0000001 for 0.
+    """
+    return sympy.Rational(*Fraction(text).as_integer_ratio())
+
+
+def parse(latex: str) -> Any:
+    """Unlike `math_verify.parse`, this reads all of the text or fails; it never settles for a part."""
+    latex = normalize_latex(latex, _NORMALIZATION)
+    if _NOT_MATHS.search(latex):
+        raise ValueError("not an expression")
+    parsed = latex2sympy(latex, is_real=True, normalization_config=None)
+    # The parser takes i for a variable.
+    return parsed.xreplace({_I: sympy.I}) if _I in parsed.free_symbols else parsed
+
+
+def equal(gold: Any, answer: Any) -> bool:
+    # Of an equation only the right side is compared, and `6, x = 11` is parsed as one.
+    if isinstance(answer, sympy.Eq) and isinstance(answer.lhs, (sympy.Set, sympy.Tuple)):
+        answer = answer if isinstance(answer.rhs, (sympy.Set, sympy.Tuple)) else None
+    # Differences below the precision count as none, so the default would take 2^-99 for 2^-100.
+    return bool(verify(gold, answer, numeric_precision=400, allow_set_relation_comp=True, timeout_seconds=None))
+
+
+@lru_cache(maxsize=1024)
+def read_gold(latex: str) -> Any:
+    try:
+        gold = parse(latex)
+        # Parsing is lazy. A gold that takes for ever to evaluate must do so here, not on an answer's time.
+        value = gold.doit()
+        equal(gold, sympy.Integer(1))
+        return None if value.has(sympy.nan, sympy.zoo) else gold
+    except Exception:
+        return None
+
+
+def matches(gold: Any, latex: str) -> bool:
+    try:
+        return equal(gold, parse(latex))
+    except Exception:
+        return False
+
+
+@contextmanager
+def cpu_limit(seconds: float) -> Iterator[None]:
+    """SIGPROF has no handler, so the kernel ends the process."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    yield
+    signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def main() -> None:
+    # uvloop lets a child inherit the server's listening socket.
+    os.closerange(3, 1024)
+    for number in (signal.SIGPROF, signal.SIGINT, signal.SIGPIPE):
+        signal.signal(number, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if sys.platform == "linux" and not 0 <= resource.getrlimit(resource.RLIMIT_AS)[0] <= MAX_MEMORY:
+        resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
+    logging.disable(logging.WARNING)
+    replies, sys.stdout = sys.stdout, sys.stderr
+    sympy_parser.parse_expr = exact_number
+
+    # Lazy imports and the parser's tables load now, on no answer's time.
+    if not equal(parse(r"\frac{\sqrt{8}}{2}(x+1)^2"), parse(r"\sqrt{2}(x^2+2x+1.0)")):
+        sys.exit("math-verify does not work as expected; check its version")
+    print("ready", file=replies, flush=True)
+
+    for line in sys.stdin:
+        latex, answers, seconds = json.loads(line)
+        with cpu_limit(seconds):
+            gold = read_gold(latex)
+        print("unreadable" if gold is None else "read", file=replies, flush=True)
+        if gold is not None:
+            with cpu_limit(seconds):
+                found = any(matches(gold, answer) for answer in answers)
+            print("equal" if found else "different", file=replies, flush=True)
+        # Else one answer's huge numbers would use up the memory of the next.
+        clear_cache()
+
+
+if __name__ == "__main__":
+    main()
