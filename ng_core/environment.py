@@ -32,8 +32,12 @@ class Verdict(BaseModel):
 class EnvironmentConfig(ServerConfig):
     """Subclass this to give an environment its own fields."""
 
-    timeout: Annotated[Positive, Operational] = Field(600, description="Seconds for one tool call or verification.")
-    session_lease: Annotated[Positive, Operational] = Field(600, description="Seconds that an orphaned session lives.")
+    timeout: Annotated[Positive, Operational] = Field(
+        default=600, description="Seconds for one tool call or verification."
+    )
+    session_lease: Annotated[Positive, Operational] = Field(
+        default=600, description="Seconds that an orphaned session lives."
+    )
 
 
 def tool(method: Method) -> Method:

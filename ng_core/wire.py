@@ -3,11 +3,12 @@
 Servers check a body against these models once and pass on the parsed dict, so nothing is copied or lost.
 """
 
+import math
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from ng_core.errors import bad_request, describe_invalid, did_you_mean
+from ng_core.errors import MeshError, bad_request, describe_invalid, did_you_mean
 from ng_core.jsontext import Json
 
 ROLLOUT_ID = "x-rollout-id"
@@ -38,6 +39,20 @@ def check(model: type[Model], body: Any) -> Model:
         return model.model_validate(body)
     except ValidationError as error:
         raise bad_request(describe_invalid(error).replace("Value error, ", "")) from None
+
+
+def check_score(result: Json, server: str) -> None:
+    """Refuse a result that is no real score. NeMo Gym marks some with a reward of 0 and a flag."""
+    reward = result.get("reward")
+    if result.get("mask_sample") is True or result.get("failure_kind"):
+        reason = result.get("failure_reason") or result.get("failure_kind") or "the result is masked (mask_sample)"
+        error = MeshError("no_score", str(reason), status=502, server=server)
+    elif not isinstance(reward, int | float) or not (abs(reward) < math.inf):
+        error = MeshError("bad_reply", "the reward is missing or not a finite number", status=502, server=server)
+    else:
+        return
+    error.partial = {"response": result["response"]} if "response" in result else {}
+    raise error
 
 
 def without_nulls(params: Json) -> Json:
@@ -103,6 +118,10 @@ class ResponsesParams(BaseModel):
     moderation: Any = None
     prompt: Any = None
     stream_options: Any = None
+    access_programs: Any = None
+    background_options: Any = None
+    image: Any = None
+    storage_routing: Any = None
 
     @model_validator(mode="before")
     @classmethod

@@ -93,6 +93,9 @@ class DatasetEntry(Section):
 class ServerConfig(Section):
     """Where and how a server runs. None of these fields enters a run's fingerprint as it is."""
 
+    # Other spellings of fields, each with the field that it means.
+    aliases: ClassVar[dict[str, str]] = {}
+
     host: str | None = None
     port: Port | None = None
     public_url: Urls = Field(default_factory=list)
@@ -139,7 +142,7 @@ class Implementation:
     """What an `app.py` defines. Annotating `config` with a `ServerConfig` subclass declares its fields."""
 
     kind: ClassVar[Kind]
-    # Extras of this package that it needs, each with a module that shows whether it is installed.
+    # Extras of this package that it needs, each with the modules that show whether it is installed.
     extras: ClassVar[dict[str, str]] = {}
     config: ServerConfig
 

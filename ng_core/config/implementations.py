@@ -1,0 +1,145 @@
+"""Find and import the class behind a server: a built-in folder, or the user's own file."""
+
+import contextlib
+import importlib
+import importlib.util
+import sys
+import traceback
+import zlib
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+
+from ng_core.config.kinds import FOLDERS, KIND_NAMES, RENAMED
+from ng_core.config.paths import PACKAGE_ROOT, find_path, not_found
+from ng_core.config.schema import Implementation
+from ng_core.config.tree import Origin, display
+from ng_core.errors import UsageError, did_you_mean, missing_extra
+from ng_core.wire import Kind
+
+USER_PACKAGE = "ng_entrypoints"
+
+
+class MissingImport(UsageError):
+    """The file imports something that this interpreter lacks."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where an implementation is: a built-in's name, or a file and, if it holds several, a class."""
+
+    kind: Kind
+    name: str
+    file: str | None = None
+    class_name: str | None = None
+
+
+def built_ins(kind: Kind) -> list[str]:
+    return sorted(app.parent.name for app in (PACKAGE_ROOT / FOLDERS[kind]).glob("*/app.py"))
+
+
+def locate(kind: Kind, name: str, entrypoint: str | None, origin: Origin) -> Source:
+    built_in = RENAMED.get(name, name)
+    if built_in in built_ins(kind) and entrypoint in (None, "app.py"):
+        return Source(kind, built_in)
+    if entrypoint is None:
+        for other in FOLDERS:
+            if built_in in built_ins(other):
+                raise UsageError(f"'{name}' is one of the {other}, not of the {kind}")
+        hint = did_you_mean(name, built_ins(kind))
+        raise UsageError(f"unknown implementation '{name}'{hint} (for code of your own, set `entrypoint`)")
+    file_name, _, class_name = entrypoint.partition(":")
+    # In NeMo Gym's layout the entrypoint is relative to the implementation's folder.
+    file = find_path(file_name, origin) or find_path(Path(kind, name, file_name), origin)
+    if file is None or not file.is_file():
+        raise UsageError(not_found(file_name, origin))
+    return Source(kind, name, str(file), class_name or None)
+
+
+def load_class(source: Source) -> type[Implementation]:
+    claim_package_names()
+    if source.file:
+        module, where = _import_file(Path(source.file)), display(Path(source.file))
+    else:
+        module, where = importlib.import_module(f"{FOLDERS[source.kind]}.{source.name}.app"), source.name
+    classes = {
+        name: value
+        for name, value in vars(module).items()
+        if isinstance(value, type) and issubclass(value, Implementation) and getattr(value, "kind", "") == source.kind
+    }
+    if source.class_name:
+        if source.class_name not in classes:
+            raise UsageError(f"{where} has no class '{source.class_name}'{did_you_mean(source.class_name, classes)}")
+        return classes[source.class_name]
+    own = {value for value in classes.values() if value.__module__ == module.__name__}
+    final = [value for value in own if not any(issubclass(other, value) for other in own - {value})]
+    if not final:
+        base = "ng_core.Environment" if source.kind == "resources_servers" else f"the base class of {source.kind}"
+        raise UsageError(f"{where} defines no subclass of {base}")
+    if len(final) > 1:
+        names = sorted(value.__name__ for value in final)
+        raise UsageError(f"{where} defines {' and '.join(names)}; choose one, as in {where}:{names[0]}")
+    return final[0]
+
+
+def missing_extras(implementation: type[Implementation], name: str) -> list[str]:
+    needs = implementation.extras.items()
+    return [missing_extra(extra, name) for extra, modules in needs if not all(map(find_spec, modules.split()))]
+
+
+def claim_package_names() -> None:
+    """Import our kind packages by location, so that a user's folder of the same name can't shadow them.
+
+    The user's folder is searched after ours, so `from resources_servers.mine.rules import x` still works.
+    """
+    for folder in FOLDERS.values():
+        init = PACKAGE_ROOT / folder / "__init__.py"
+        if folder not in sys.modules and init.is_file():
+            package = _execute(folder, init)
+            if Path.cwd() != PACKAGE_ROOT:
+                package.__path__.append(str(Path.cwd() / folder))
+
+
+_user_folders: list[str] = []
+
+
+def _import_file(file: Path) -> ModuleType:
+    _forget_user_folder()
+    if str(file.parent) not in sys.path and file.parent.name not in KIND_NAMES:
+        # Last on the path: the file can import its neighbours, but they can't shadow a library.
+        sys.path.append(str(file.parent))
+        _user_folders.append(str(file.parent))
+    # With a parent module, pickle can find the file's classes, and one logger setting covers them all.
+    sys.modules.setdefault(USER_PACKAGE, ModuleType(USER_PACKAGE))
+    try:
+        # ng_dump_config's stdout must stay YAML, whatever the file prints.
+        with contextlib.redirect_stdout(sys.stderr):
+            return _execute(f"{USER_PACKAGE}.file_{zlib.crc32(bytes(file)):x}", file)
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
+        where = f"{display(file)}:{lines[-1]}" if lines else display(file)
+        kind = MissingImport if isinstance(error, ImportError) else UsageError
+        raise kind(f"importing {where} failed: {type(error).__name__}: {error}") from None
+
+
+def _forget_user_folder() -> None:
+    """Two entrypoints may each have a neighbour of the same name, and validation imports both in one process."""
+    if _user_folders:
+        folder = _user_folders.pop()
+        sys.path.remove(folder)
+        neighbours = {path.stem for path in Path(folder).iterdir()}
+        for name, module in list(sys.modules.items()):
+            if name.partition(".")[0] in neighbours:
+                file = getattr(module, "__file__", None) or ""
+                if file.startswith(f"{folder}/{name.partition('.')[0]}"):
+                    del sys.modules[name]
+
+
+def _execute(name: str, file: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, file)
+    if spec is None or spec.loader is None:
+        raise ValueError("it is not a Python file")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,183 @@
+"""Command-line arguments in, a validated config out. Dump and launch both come through here."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from ng_core.config.interpolate import resolve, variables_used
+from ng_core.config.layers import Layers, Redefinition
+from ng_core.config.model_errors import explain
+from ng_core.config.overrides import Override, parse_override
+from ng_core.config.secrets import hide_secrets, is_secret_name
+from ng_core.config.servers import ServerSpec, ServerValidator, is_server_block
+from ng_core.config.settings import NOT_BUILT, POLICY_VARIABLES, LoadSettings, Settings
+from ng_core.config.tree import KeyPath, Node, Problem, Unreadable, leaves, map_leaves, server_of
+from ng_core.errors import nearest
+from ng_core.jsontext import Json
+from ng_core.scrubbing import MASK, Scrubber
+
+
+@dataclass(frozen=True)
+class MeshConfig:
+    """Usable only if `errors` is empty; `public` always holds what merged."""
+
+    settings: Settings
+    servers: dict[str, ServerSpec]
+    # The resolved tree without secrets, and the tree as written, for origins.
+    public: Json
+    tree: Node
+    scrub: Scrubber
+    problems: list[Problem]
+
+    @property
+    def errors(self) -> list[Problem]:
+        return [problem for problem in self.problems if not problem.warning]
+
+
+def load_config(arguments: Sequence[str], *, may_attach: bool = False) -> MeshConfig:
+    """With `may_attach` and no config file, server blocks in `env.yaml` are left to the mesh that is running."""
+    problems: list[Problem] = []
+    overrides = _parse(arguments, problems)
+    limits = _limits(overrides)
+    layers = Layers(limits.max_config_bytes, limits.max_nesting)
+    tree = layers.stack(overrides)
+    problems += layers.problems
+    # What a lost file defined would show up again as missing references and unset variables.
+    complete = not problems
+    if may_attach and layers.files.keys() <= {layers.env_file}:
+        kept = {key: block for key, block in tree.members.items() if not (block.origin.file and server_of(block))}
+        tree = Node(kept, tree.origin)
+
+    written = tree.plain()
+    resolved, unresolved = resolve(written)
+    used = variables_used(written)
+    keys = [key for key in resolved if key not in Settings.model_fields and is_server_block(resolved[key])]
+    keys = [key for key in keys if key not in used or server_of(tree.members[key])]
+
+    found: list[Problem] = []
+    servers = ServerValidator(tree, resolved, found).validate(keys)
+    settings = _settings(tree, resolved, found)
+    unresolved |= _unset_values(resolved, servers)
+    # A value that failed to resolve is reported as that, not again as a bad value.
+    failed = {_short(path, servers): message for path, message in unresolved.items()}
+    problems += [Problem(tree.origin_at(path), _short(path, servers), text) for path, text in unresolved.items()]
+    problems += [p for p in found if p.path not in failed and (complete or "there is no server" not in p.message)]
+    problems += _port_clashes(tree, servers, settings)
+    problems += filter(None, (_redefined(item, servers) for item in layers.redefinitions))
+    for key in resolved:
+        if complete and key not in {*keys, *used, *Settings.model_fields, *POLICY_VARIABLES}:
+            problems += _stray_key(key, tree, [*keys, *used], tree.members[key].origin.file == layers.env_file)
+
+    public, secrets = hide_secrets(written, resolved, servers.values())
+    scrub = Scrubber({*secrets, os.environ.get("NG_MESH_TOKEN", "")})
+    _show_fallbacks(public, servers)
+    public = map_leaves(public, lambda _, value: scrub(value) if isinstance(value, str) else value)
+    return MeshConfig(settings, servers, public, tree, scrub, problems)
+
+
+def _parse(arguments: Sequence[str], problems: list[Problem]) -> list[Override]:
+    overrides = []
+    for argument in arguments:
+        try:
+            overrides.append(parse_override(argument))
+        except Unreadable as error:
+            problems.append(error.problem)
+            if "=" not in argument:
+                break  # The next word may be its value, and a secret.
+    return overrides
+
+
+def _limits(overrides: list[Override]) -> LoadSettings:
+    """The limits on config files can't come from those files. A bad value is reported with the other settings."""
+    given = {o.path[0]: o.value for o in overrides if o.path in (("max_config_bytes",), ("max_nesting",))}
+    try:
+        return LoadSettings.model_validate(given)
+    except ValidationError:
+        return LoadSettings()
+
+
+def _settings(tree: Node, resolved: Json, problems: list[Problem]) -> Settings:
+    given = {key: value for key, value in resolved.items() if key in Settings.model_fields}
+    if "max_config_bytes" in given and (origin := tree.origin_at(("max_config_bytes",))).file:
+        problems.append(Problem(origin, ("max_config_bytes",), "takes effect on the command line only"))
+    try:
+        return Settings.model_validate(given)
+    except ValidationError as error:
+        for path, message in explain(error, Settings):
+            if path and server_of(tree.members.get(str(path[0]))):
+                message = "is the name of a setting; give this server another key"
+            problems.append(Problem(tree.origin_at(path), path, message))
+        return Settings()
+
+
+def _short(path: KeyPath, servers: dict[str, ServerSpec]) -> KeyPath:
+    return (path[0], *path[3:]) if path[0] in servers else path
+
+
+def _unset_values(resolved: Json, servers: dict[str, ServerSpec]) -> dict[KeyPath, str]:
+    unset = [spec.path(*path) for spec in servers.values() for path, value in leaves(spec.fields) if value == "???"]
+    unset += [path for path, value in leaves(resolved) if value == "???" and path[0] in Settings.model_fields]
+    return dict.fromkeys(unset, "is still '???'; give it a value")
+
+
+def _port_clashes(tree: Node, servers: dict[str, ServerSpec], settings: Settings) -> list[Problem]:
+    """Servers that each name their own machine may share a port number."""
+    problems = []
+    head = settings.head_server
+    taken = [("the head server", head.host or settings.default_host, (head.url,) if head.url else (), {head.port})]
+    for spec in servers.values():
+        if (config := spec.config) and config.port and not config.url:
+            host, ports = config.host or settings.default_host, set(range(config.port, config.port + config.replicas))
+            for owner, other_host, other_urls, other_ports in taken:
+                apart = config.public_url and other_urls and not set(config.public_url) & set(other_urls)
+                overlap = host == other_host or {host, other_host} & {"0.0.0.0", "::", "localhost"}
+                if overlap and not apart and (shared := ports & other_ports):
+                    message = f"port {min(shared)} is also used by {owner}"
+                    problems.append(Problem(tree.origin_at(spec.path("port")), (spec.key, "port"), message))
+            taken.append((f"'{spec.key}'", host, tuple(config.public_url), ports))  # type: ignore[arg-type]
+    return problems
+
+
+def _redefined(item: Redefinition, servers: dict[str, ServerSpec]) -> Problem | None:
+    """A block that could stand alone redefines the server; one that lacks a required field only adjusts it."""
+    first, second, spec = server_of(item.first), server_of(item.second), servers.get(item.key)
+    assert first and second
+    outcome = "no field is kept from the first"
+    if first[1] == second[1]:
+        if not spec:
+            return None
+        model = spec.config_type
+        given = {model.aliases.get(name, name) for name in second[2].members}
+        if any(info.is_required() and name not in given for name, info in model.model_fields.items()):
+            return None
+        if kept := [name for name in first[2].members if model.aliases.get(name, name) not in given]:
+            outcome = f"kept from the first: {', '.join(kept)}"
+    message = f"is also defined in {item.first.origin}; {outcome}. If these are two servers, give each its own key"
+    return Problem(item.second.origin, (item.key,), message, warning=True)
+
+
+def _stray_key(key: str, tree: Node, known: list[str], in_env_file: bool) -> list[Problem]:
+    """A top-level key that is no server, no setting and no variable in use."""
+    block = tree.members[key]
+    words = [word for path, value in leaves({key: block.plain()}) for word in (*path, value)]
+    for word in words:
+        if (feature := NOT_BUILT.get(str(word).lower())) and not in_env_file:
+            return [Problem(block.origin, (key,), f"'{word}' asks for {feature}, which Rollmesh does not have")]
+    if in_env_file:
+        return []
+    match = nearest(key, [*Settings.model_fields, *POLICY_VARIABLES, *known])
+    hint = f"; did you mean '{match}'?" if match else ""
+    message = f"is not a setting or a server, and nothing interpolates it{hint}"
+    return [Problem(block.origin, (key,), message, warning=block.origin.file is not None)]
+
+
+def _show_fallbacks(public: Json, servers: dict[str, ServerSpec]) -> None:
+    for spec in servers.values():
+        block: Any = public[spec.key].get(spec.kind) if isinstance(public[spec.key], dict) else None
+        if isinstance(block, dict):
+            for name, value in spec.fields.items():
+                if spec.config and name not in spec.written_as:
+                    block[spec.implementation][name] = MASK if is_secret_name(name) else value

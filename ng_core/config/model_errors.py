@@ -1,0 +1,39 @@
+"""Turn pydantic's complaints about a block into messages that name the fix and never quote a value."""
+
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from ng_core.config.tree import KeyPath
+from ng_core.errors import did_you_mean
+
+
+def explain(error: ValidationError, model: type[BaseModel]) -> Iterator[tuple[KeyPath, str]]:
+    for problem in error.errors(include_url=False):
+        path, kind = problem["loc"], problem["type"]
+        if kind == "extra_forbidden":
+            message = f"unknown field{did_you_mean(str(path[-1]), _field_names(model, path[:-1]))}"
+        elif kind == "missing":
+            message = "is required"
+        elif kind == "string_type" and isinstance(problem["input"], bool | int | float):
+            message = "must be text; put the value in quotes so that it stays as typed"
+        elif kind == "model_type":
+            message = "must be a mapping of fields"
+        else:
+            message = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
+        yield path, message
+
+
+def nested_model(annotation: Any) -> type[BaseModel] | None:
+    """The model in an annotation such as `list[Model] | None`."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(nested_model, get_args(annotation))), None)
+
+
+def _field_names(model: type[BaseModel], path: KeyPath) -> list[str]:
+    for name in path:
+        if field := model.model_fields.get(str(name)):
+            model = nested_model(field.annotation) or model
+    return [*model.model_fields, *getattr(model, "aliases", ())]

@@ -1,0 +1,91 @@
+"""Command-line arguments in Hydra's style: `+a.b=1`, `++a.b=1`, `a.b=1`, `~a.b`. No I/O."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from ng_core.config.tree import Origin, Unreadable
+from ng_core.config.yaml_reader import scalar
+from ng_core.jsontext import MAX_NESTING, loads
+
+_ARGUMENT = re.compile(r"(\+{0,2}|~)(\w[\w/-]*(?:\.[\w/-]+)*)(?:=(.*))?", re.DOTALL)
+_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"' + r"|'[^']*'", re.DOTALL)
+_BARE_VALUE = re.compile(r"(?:\$\{[^{}]*\}|[^,\[\]{}])*")
+_BARE_KEY = re.compile(r"[^:,\[\]{}]+")
+_SPACE = re.compile(r"\s*")
+
+
+@dataclass(frozen=True)
+class Override:
+    path: tuple[str, ...]
+    value: Any = None
+    delete: bool = False
+
+
+def parse_override(argument: str) -> Override:
+    match = _ARGUMENT.fullmatch(argument)
+    if not match or (match[3] is None and match[1] != "~"):
+        name = argument.partition("=")[0][:80]
+        fix = f'"+config_paths=[{name}]"' if name.endswith((".yaml", ".yml")) else "+key=value"
+        raise Unreadable(Origin(), f"can't read the argument '{name}'; write {fix}")
+    path = tuple(match[2].split("."))
+    if len(path) > MAX_NESTING:
+        raise Unreadable(Origin(), f"the key '{path[0]}...' is nested more than {MAX_NESTING} deep")
+    if match[1] == "~":
+        return Override(path, delete=True)
+    text = match[3]
+    if text.lstrip()[:1] not in ("[", "{", '"', "'"):
+        return Override(path, scalar(text) if text else "")
+    try:
+        value, end = _value(text, 0, MAX_NESTING)
+        if end == len(text):
+            return Override(path, value)
+    except ValueError:
+        pass
+    if text.lstrip()[0] == "[" and text.count("[") != text.count("]"):
+        raise Unreadable(Origin(), f'{match[2]}: the list is not closed; quote the whole argument: "+key=[a, b]"')
+    # Text such as the template `{question} Answer:`.
+    return Override(path, text)
+
+
+def _skip(text: str, at: int) -> int:
+    return _SPACE.match(text, at).end()  # type: ignore[union-attr]
+
+
+def _value(text: str, at: int, depth_left: int) -> tuple[Any, int]:
+    """The value that starts at `at`, and the position of what follows it."""
+    at = _skip(text, at)
+    if not text.startswith(("[", "{"), at):
+        return _word(text, at, _BARE_VALUE)
+    if not depth_left:
+        raise ValueError("too deep")
+    closer = "]" if text[at] == "[" else "}"
+    keys, values = [], []
+    at = _skip(text, at + 1)
+    while not text.startswith(closer, at):
+        if closer == "}":
+            key, at = _word(text, at, _BARE_KEY)
+            if not text.startswith(":", at):
+                raise ValueError("a key without a value")
+            keys.append(str(key))
+            at += 1
+        value, at = _value(text, at, depth_left - 1)
+        values.append(value)
+        if text.startswith(",", at):
+            at = _skip(text, at + 1)
+        elif not text.startswith(closer, at):
+            raise ValueError("not closed")
+    return (dict(zip(keys, values, strict=True)) if closer == "}" else values), _skip(text, at + 1)
+
+
+def _word(text: str, at: int, bare: re.Pattern[str]) -> tuple[Any, int]:
+    if match := _QUOTED.match(text, at):
+        # Double quotes take JSON's escapes where the text is valid JSON; single quotes take none.
+        try:
+            word = loads(match[0])
+        except ValueError:
+            word = match[0][1:-1]
+        return word, _skip(text, match.end())
+    if match := bare.match(text, at):
+        return scalar(match[0].strip()), match.end()
+    raise ValueError("no word")

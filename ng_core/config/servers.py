@@ -1,0 +1,192 @@
+"""Validate server blocks, one by one and then against each other."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from ng_core.config.implementations import MissingImport, Source, built_ins, load_class, locate, missing_extras
+from ng_core.config.kinds import FOLDERS, KIND_NAMES
+from ng_core.config.model_errors import explain, nested_model
+from ng_core.config.paths import find_path
+from ng_core.config.schema import OpaqueConfig, ServerConfig, ServerRef
+from ng_core.config.tree import KeyPath, Node, Problem, like_a_kind, map_leaves
+from ng_core.errors import UsageError, did_you_mean
+from ng_core.jsontext import Json
+from ng_core.wire import Kind
+
+_SHAPE = "a server is written as key, kind, implementation, fields"
+
+
+@dataclass
+class ServerSpec:
+    """One server of the config. `config` is None while its block has errors."""
+
+    key: str
+    kind: Kind
+    implementation: str
+    # Its fields under their own names, with fallbacks filled in.
+    fields: Json
+    # For a field that was written under an alias, that alias.
+    written_as: dict[str, str] = field(default_factory=dict)
+    source: Source | None = None
+    config_type: type[ServerConfig] = OpaqueConfig
+    config: ServerConfig | None = None
+    references: list[str] = field(default_factory=list)
+    found_paths: dict[KeyPath, str] = field(default_factory=dict)
+    missing_extras: list[str] = field(default_factory=list)
+
+    @property
+    def valid(self) -> ServerConfig:
+        assert self.config is not None
+        return self.config
+
+    def path(self, *inner: str | int) -> KeyPath:
+        """Where a field stands in the merged tree."""
+        written = (self.written_as.get(str(inner[0]), inner[0]), *inner[1:]) if inner else ()
+        return (self.key, self.kind, self.implementation, *written)
+
+    def launch_fields(self) -> Json:
+        """What the server's process validates again: the fields, with paths as they were found."""
+        return dict(map_leaves(self.fields, self.found_paths.get))
+
+
+def is_server_block(block: Any) -> bool:
+    """True also for a near miss, which must be reported and not taken for a variable."""
+    if not isinstance(block, dict):
+        return False
+    names = {name for kind in FOLDERS for name in built_ins(kind)}
+    inner = {name for member in block.values() if isinstance(member, dict) for name in member}
+    return any(map(like_a_kind, block)) or bool(names & {*block, *inner}) or "entrypoint" in {*block, *inner}
+
+
+class ServerValidator:
+    def __init__(self, tree: Node, resolved: Json, problems: list[Problem]) -> None:
+        self.tree, self.resolved, self.problems = tree, resolved, problems
+
+    def validate(self, keys: list[str]) -> dict[str, ServerSpec]:
+        servers = {key: spec for key in keys if (spec := self._read_shape(key, self.resolved[key]))}
+        for spec in servers.values():
+            if self._load(spec):
+                self._check_fields(spec)
+                self._check_references(spec, servers, keys)
+        return servers
+
+    def _error(self, path: KeyPath, message: str) -> None:
+        # Messages use the short form of a path, which is also the one to type in an override.
+        shown = (path[0], *path[3:]) if len(path) > 3 else path[:1]
+        self.problems.append(Problem(self.tree.origin_at(path), shown, message))
+
+    def _read_shape(self, key: str, block: Json) -> ServerSpec | None:
+        kinds = [name for name in block if name in KIND_NAMES]
+        if not re.fullmatch(r"\w[\w-]*", key, re.ASCII):
+            self._error((key,), "a server's key may hold only letters, digits, '_' and '-'")
+        for name in block:
+            if name not in KIND_NAMES and (kinds and not like_a_kind(name)):
+                self._error((key, name), f"'{name}' is indented too little: {_SHAPE}")
+            elif name not in KIND_NAMES:
+                self._error((key, name), f"unknown kind '{name}'{did_you_mean(name, KIND_NAMES)} ({_SHAPE})")
+        if len(kinds) > 1:
+            self._error((key,), f"has more than one kind: {', '.join(kinds)}")
+        if len(kinds) != 1:
+            return None
+        implementations = block[kinds[0]]
+        if not isinstance(implementations, dict) or len(implementations) != 1:
+            self._error((key, kinds[0]), f"needs exactly one implementation under {kinds[0]}: {_SHAPE}")
+            return None
+        [(name, fields)] = implementations.items()
+        if not isinstance(fields, dict):
+            self._error((key, kinds[0], name), f"'{name}' must be an implementation with its fields: {_SHAPE}")
+            return None
+        # NeMo Gym writes an unused optional reference as `name: ???`.
+        fields = {k: v for k, v in fields.items() if not (isinstance(v, dict) and v.get("name") == "???")}
+        return ServerSpec(key, KIND_NAMES[kinds[0]], name, fields)
+
+    def _load(self, spec: ServerSpec) -> bool:
+        """Find the implementation and its config class."""
+        if spec.fields.get("url"):
+            return True
+        entrypoint, python = spec.fields.get("entrypoint"), spec.fields.get("python")
+        where = spec.path("entrypoint") if entrypoint else spec.path()
+        try:
+            if python and not self._find_interpreter(spec, str(python)):
+                self._error(spec.path("python"), f"there is no interpreter at '{python}'")
+            origin = self.tree.origin_at(where)
+            spec.source = locate(spec.kind, spec.implementation, str(entrypoint) if entrypoint else None, origin)
+            implementation = load_class(spec.source)
+            spec.config_type = implementation.config_type()
+            spec.missing_extras = [] if python else missing_extras(implementation, spec.implementation)
+        except (UsageError, TypeError) as error:
+            if python and isinstance(error, MissingImport):
+                return True  # Its own process checks its fields.
+            self._error(where, str(error))
+            return False
+        return True
+
+    def _find_interpreter(self, spec: ServerSpec, python: str) -> str | None:
+        # Not `find_path`, which would follow a virtual environment's symbolic link out of it.
+        file = self.tree.origin_at(spec.path("python")).file
+        path = Path(python).expanduser()
+        found = (file and shutil.which(file.parent / path)) or shutil.which(python) or shutil.which(path)
+        if found:
+            spec.found_paths["python",] = str(found)
+        return str(found) if found else None
+
+    def _check_fields(self, spec: ServerSpec) -> None:
+        model = spec.config_type
+        aliases = model.aliases | ({} if "num_workers" in model.model_fields else {"num_workers": "replicas"})
+        written, spec.fields = spec.fields, {}
+        # Where a field has two spellings, the one from the stronger layer wins.
+        for name in sorted(written, key=lambda name: self.tree.origin_at((*spec.path(), name)).rank):
+            spec.fields[aliases.get(name, name)] = written[name]
+            spec.written_as[aliases.get(name, name)] = name
+        spec.fields |= model.fallbacks(spec.fields, self.resolved)
+        try:
+            spec.config = model.model_validate(spec.fields)
+        except ValidationError as error:
+            for path, message in explain(error, model):
+                self._error(spec.path(*path), message)
+            return
+        for path, value in _typed_values(spec.config):
+            if isinstance(value, Path) and (found := find_path(value, self.tree.origin_at(spec.path(*path)))):
+                spec.found_paths[path] = str(found)
+
+    def _check_references(self, spec: ServerSpec, servers: dict[str, ServerSpec], keys: list[str]) -> None:
+        for path, reference in _references(spec):
+            target = servers.get(reference.name)
+            if reference.name not in keys:
+                hint = did_you_mean(reference.name, [key for key in servers if servers[key].kind == reference.type])
+                self._error(spec.path(*path, "name")[:4], f"there is no server '{reference.name}'{hint}")
+            elif target and target.kind != reference.type:
+                self._error(
+                    spec.path(*path), f"'{target.key}' is one of the {target.kind}, not of the {reference.type}"
+                )
+            spec.references.append(reference.name)
+        if spec.config_type is OpaqueConfig and spec.source:
+            names = (value.get("name") for value in spec.fields.values() if isinstance(value, dict))
+            spec.references += [name for name in names if name in keys]
+
+
+def _references(spec: ServerSpec) -> Iterator[tuple[KeyPath, ServerRef]]:
+    if spec.config:
+        yield from ((path, value) for path, value in _typed_values(spec.config) if isinstance(value, ServerRef))
+        return
+    # Other fields are wrong, but a bad reference is worth reporting in the same pass.
+    for name, info in spec.config_type.model_fields.items():
+        model = nested_model(info.annotation)
+        if model and issubclass(model, ServerRef) and name in spec.fields:
+            try:
+                yield (name,), model.model_validate(spec.fields[name])
+            except ValidationError:
+                continue
+
+
+def _typed_values(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    yield path, value
+    if isinstance(value, BaseModel | dict | list):
+        for key, member in enumerate(value) if isinstance(value, list) else dict(value).items():
+            yield from _typed_values(member, (*path, key))

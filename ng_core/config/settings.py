@@ -1,0 +1,109 @@
+"""Top-level keys that are not servers. Every command accepts all of them."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, SecretStr
+
+from ng_core.config.schema import Count, Port, Positive, Section, Url
+from ng_core.datasets.options import DatasetOptions
+from ng_core.jsontext import MAX_BODY_BYTES, MAX_NESTING
+from ng_core.wire import ResponsesParams
+
+LOOPBACK = "127.0.0.1"
+
+
+class HeadSettings(Section):
+    host: str | None = None
+    port: Port = 11000
+    url: Url | None = None
+
+
+class LoadSettings(Section):
+    config_paths: list[str] = Field(default_factory=list, description="YAML files to merge, weakest first.")
+    max_config_bytes: Count = Field(default=4 * 1024 * 1024, description="Largest config file. Command line only.")
+    max_nesting: Annotated[Count, Field(le=200)] = Field(
+        default=MAX_NESTING, description="Deepest config, body or row."
+    )
+
+
+class HeadAccess(Section):
+    head_server: HeadSettings = Field(
+        default_factory=HeadSettings, description="Its .host, .port (11000; 0 takes a free one) and, for clients, .url."
+    )
+    mesh_token: SecretStr | None = Field(
+        default=None, description="Needed off loopback. Else NG_MESH_TOKEN, else generated."
+    )
+
+
+class LaunchSettings(HeadAccess):
+    default_host: str = Field(default=LOOPBACK, description="Address that servers bind unless they set `host`.")
+    output_dir: Path = Field(default=Path("results"), description="Folder for logs, and for rollouts by default.")
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(lambda v: str(v).lower())] = (
+        Field(default="info", description="debug, info, warning or error.")
+    )
+    max_body_bytes: Count = Field(default=MAX_BODY_BYTES, description="Largest request body or dataset row.")
+    max_restarts: int = Field(
+        default=5, ge=0, description="Restarts in quick succession before a server stops the mesh."
+    )
+    startup_timeout: Positive = Field(default=1800, description="Seconds that a server may take to become ready.")
+    unresponsive_timeout: Positive = Field(
+        default=60, description="Seconds before a frozen server is killed and restarted."
+    )
+    unreachable_timeout: Positive = Field(
+        default=60, description="Seconds that a call waits for a server to come back."
+    )
+
+
+class ServeSettings(Section):
+    server: str | None = Field(default=None, description="Key of the server to start, or head_server.")
+
+
+class DumpSettings(Section):
+    explain: bool = Field(default=False, description="Show the file and line that set each value.")
+
+
+class CollectSettings(Section):
+    agent_name: str | None = Field(default=None, description="The agent's key. May be left out if there is only one.")
+    input_jsonl_fpath: str | None = Field(
+        default=None, description="JSONL, JSON, CSV, Parquet or a Hugging Face name. Default: the agent's `datasets`."
+    )
+    output_jsonl_fpath: Path | None = Field(default=None, description="Default: rollouts.jsonl in output_dir.")
+    limit: Count | None = Field(default=None, description="Use only this many rows, counted before repeats.")
+    num_repeats: Count | None = Field(default=None, description="Rollouts for each row. Default: 1.")
+    num_samples_in_parallel: Count = Field(default=256, description="Rollouts at once.")
+    responses_create_params: ResponsesParams = Field(
+        default_factory=ResponsesParams, description="Overrides each row's, as in .temperature=0.7."
+    )
+    seed: int | None = Field(default=None, description="Makes the embedded model's sampling repeatable.")
+    max_cost: Positive | None = Field(
+        default=None, description="Stop once the run has cost this much. It can be resumed."
+    )
+    max_attempts: Count = Field(default=5, description="Tries at one rollout before it counts as failed.")
+    max_consecutive_failures: Count = Field(
+        default=50, description="Stop after this many rollouts in a row meet an outage."
+    )
+    overwrite: bool = Field(default=False, description="Discard the run that is at the output path and start again.")
+    resume_from_cache: bool = Field(
+        default=True, description="With false, an existing run is refused instead of resumed."
+    )
+
+
+class Settings(LoadSettings, LaunchSettings, ServeSettings, DumpSettings, CollectSettings, DatasetOptions):
+    """All of them together."""
+
+
+# Short model blocks read these without interpolating them.
+POLICY_VARIABLES = ("policy_base_url", "policy_api_key", "policy_model_name")
+
+# Words in other systems' configs that ask for something that Rollmesh does not have.
+NOT_BUILT = {
+    "megatron": "the Megatron back end",
+    "tinker": "the Tinker back end",
+    "openvla": "pretrained vision-language-action models",
+    "openvla_oft": "pretrained vision-language-action models",
+    "openpi": "pretrained vision-language-action models",
+    "maniskill": "the ManiSkill simulator",
+    "libero": "the LIBERO simulator",
+    "cluster": "cluster placement",
+}

@@ -1,0 +1,163 @@
+"""Call a server by its key."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from yarl import URL
+
+from ng_core.addresses import HEAD, Directory, ServerInstance
+from ng_core.errors import MeshError
+from ng_core.http import HttpClient, HttpReply, NoReply, NotSent
+from ng_core.jsontext import loads
+from ng_core.retry import backoff, parse_retry_after
+from ng_core.rollout import Rollout
+
+_HEAD_SECONDS = 10
+_OVERLOAD_PATIENCE = 3600
+
+
+class Mesh:
+    """An address book and the rules for calls between servers."""
+
+    def __init__(self, directory: Directory) -> None:
+        self._directory, self.head_url = directory, directory.head_url
+        # A reply holds a row and a response, each of which may be as large as the limit.
+        self._http = HttpClient(2 * directory.max_body_bytes)
+        self._next_refresh = 0.0
+        self.book: dict[str, list[ServerInstance]] = {}
+        self._learn(directory.instances)
+
+    @property
+    def instances(self) -> list[ServerInstance]:
+        return [instance for replicas in self.book.values() for instance in replicas]
+
+    async def aclose(self) -> None:
+        await self._http.close()
+
+    async def call(
+        self,
+        key: str,
+        path: str,
+        body: bytes | None = None,
+        *,
+        rollout: Rollout | None = None,
+        headers: Mapping[str, str] | None = None,
+        replica: int = 0,
+        wait: bool = True,
+    ) -> bytes:
+        """POST `body`, or GET without one, and return the reply or raise MeshError.
+
+        Only a request that was refused before it ran is sent again, and only if `wait`.
+        """
+        refusals, first_refusal = 0, 0.0
+        while True:
+            replicas = self.book[key]
+            instance = replicas[rollout.replica(len(replicas)) if rollout else replica]
+            try:
+                reply = await self._send(instance, path, body, rollout, headers)
+            except NoReply as error:
+                raise MeshError("connection_lost", str(error), status=502, retryable=True, server=key) from None
+            except NotSent as error:
+                message = f"can't be reached at {instance.url or 'any known address'}: {error}"
+                refusal = MeshError("unreachable", message, status=502, server=key)
+                patience = self._directory.unreachable_timeout
+                await self._refresh_if_due()
+            else:
+                if reply.status < 300:
+                    return reply.body
+                refusal, patience = _error_of(reply, key), _OVERLOAD_PATIENCE
+                if reply.status not in (429, 503) or refusal.type == "http_error":
+                    raise refusal
+            refusals, first_refusal = refusals + 1, first_refusal or time.monotonic()
+            if not wait or time.monotonic() - first_refusal > patience:
+                raise refusal
+            await asyncio.sleep(backoff(min(refusals, 6), refusal.retry_after, first=0.05))
+
+    async def call_json(self, key: str, path: str, body: bytes | None = None, **options: Any) -> dict[str, Any]:
+        data = await self.call(key, path, body, **options)
+        with contextlib.suppress(ValueError):
+            if isinstance(reply := loads(data), dict):
+                return reply
+        raise MeshError("bad_reply", f"{path} did not answer with a JSON object", status=502, server=key)
+
+    async def call_head(self, path: str, body: bytes | None = None) -> Any:
+        head = ServerInstance(process_name=HEAD, server_type=HEAD, name=HEAD, url=self.head_url, timeout=_HEAD_SECONDS)
+        try:
+            reply = await self._send(head, path, body, None, None)
+            if reply.status >= 300:
+                raise _error_of(reply, HEAD)
+            return loads(reply.body)
+        except (NotSent, NoReply, ValueError) as error:
+            raise MeshError("unreachable", f"no head server answers at {self.head_url}: {error}", server=HEAD) from None
+
+    async def refresh(self) -> None:
+        listed = await self.call_head("/server_instances")
+        try:
+            self._learn([ServerInstance.model_validate(instance) for instance in listed])
+        except (ValueError, TypeError):
+            raise MeshError("bad_reply", f"{self.head_url} is not a Rollmesh head server", server=HEAD) from None
+
+    async def _refresh_if_due(self) -> None:
+        if self.head_url and time.monotonic() >= self._next_refresh:
+            self._next_refresh = time.monotonic() + 0.5
+            with contextlib.suppress(MeshError):
+                await self.refresh()
+
+    def _learn(self, instances: Iterable[ServerInstance]) -> None:
+        book: dict[str, list[ServerInstance]] = {}
+        for instance in instances:
+            book.setdefault(instance.process_name, []).append(instance)
+        self.book |= book
+
+    async def _send(
+        self,
+        instance: ServerInstance,
+        path: str,
+        body: bytes | None,
+        rollout: Rollout | None,
+        extra: Mapping[str, str] | None,
+    ) -> HttpReply:
+        if instance.url is None:
+            raise NotSent("it has not reported to the head server")
+        key = instance.process_name
+        headers = {"content-type": "application/json", **(rollout.headers() if rollout else {}), **(extra or {})}
+        if token := self._directory.external_tokens.get(key) if instance.external else self._directory.token:
+            headers["authorization"] = f"Bearer {token}"
+        if rollout and (jar := rollout.cookies.get(key)):
+            headers["cookie"] = "; ".join(jar.values())
+        method = "GET" if body is None else "POST"
+        reply = await self._http.send_within(instance.timeout, method, URL(instance.url + path), body, headers)
+        if rollout and instance.external:
+            for cookie in reply.headers.getall("set-cookie", ()):
+                rollout.cookies.setdefault(key, {})[cookie.partition("=")[0]] = cookie.partition(";")[0]
+        return reply
+
+
+def _error_of(reply: HttpReply, key: str) -> MeshError:
+    retry_after = parse_retry_after(reply.headers.get("retry-after"))
+    try:
+        body = loads(reply.body)
+        detail = body.pop("error")
+        error = MeshError(
+            str(detail["type"]),
+            str(detail["message"]),
+            status=reply.status,
+            retryable=detail["retryable"] is True,
+            server=detail["server"] or key,
+            retry_after=retry_after,
+        )
+        error.partial = body
+    except (ValueError, TypeError, LookupError, AttributeError):
+        # Not our format: a foreign server or a proxy answered.
+        error = MeshError(
+            "unauthorized" if reply.status == 401 else "http_error",
+            f"answered {reply.status}: {reply.body[:8192].decode(errors='replace')}",
+            status=reply.status,
+            retryable=reply.status >= 500 or reply.status in (408, 410, 429),
+            server=key,
+            retry_after=retry_after,
+        )
+    return error
