@@ -1,0 +1,42 @@
+"""The turns of one episode, gathered into a single response."""
+
+from typing import Any
+
+from ng_core.jsontext import Json
+
+
+class Transcript:
+    def __init__(self, params: Json) -> None:
+        self.params = params
+        prompt = params["input"]
+        self._prompt: list[Json] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        self._items: list[Json] = []
+        self._last: Json = {}
+        self._usage: Json = {}
+
+    @property
+    def started(self) -> bool:
+        return bool(self._last)
+
+    def next_request(self) -> Json:
+        return self.params | {"input": self._prompt + self._items}
+
+    def add_turn(self, reply: Json) -> list[Json]:
+        """Record what the model said, and return its tool calls."""
+        self._items += reply["output"]
+        self._last = reply
+        self._usage = _add(self._usage, reply.get("usage") or {})
+        return [item for item in reply["output"] if item.get("type") == "function_call"]
+
+    def add_result(self, call: Json, output: str) -> None:
+        self._items.append({"type": "function_call_output", "call_id": call["call_id"], "output": output})
+
+    def response(self) -> Json:
+        """The last reply, with every turn's items and the sum of their usage."""
+        return self._last | {"output": self._items, "usage": self._usage or None}
+
+
+def _add(total: Any, more: Any) -> Any:
+    if isinstance(total, dict) and isinstance(more, dict):
+        return total | {name: _add(total.get(name), value) for name, value in more.items()}
+    return total + more if isinstance(total, int | float) and isinstance(more, int | float) else more

@@ -1,0 +1,1 @@
+"""Loading models. Only a process that runs one imports these modules."""

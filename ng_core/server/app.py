@@ -1,0 +1,162 @@
+"""A `Server` as a FastAPI app.
+
+A server's own routes are found by one dict lookup, ahead of FastAPI's router, middleware and dependency
+injection, which would cost more than most handlers do. FastAPI serves `/docs` and the schema.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from typing import Any
+from urllib.parse import parse_qsl
+
+from fastapi import FastAPI
+from starlette.types import Receive, Scope, Send
+
+from ng_core.errors import MeshError
+from ng_core.jsontext import dumps
+from ng_core.logs import ThrottledLog
+from ng_core.server.base import Call, Route, Server
+from ng_core.server.guard import check_caller
+from ng_core.server.metrics import Metrics
+from ng_core.wire import ErrorReply
+
+logger = logging.getLogger(__name__)
+_MAX_MESSAGE = 2000
+# Another server's status describes our caller's request only if it blames the request.
+_PASSED_ON = (400, 410, 413, 422)
+
+
+class ServerApp(FastAPI):
+    def __init__(self, server: Server, token: str | None) -> None:
+        super().__init__(title=server.context.key, redoc_url=None)
+        self.server, self.token = server, token
+        self.metrics = Metrics()
+        # The request in progress on each connection, so that a caller who hangs up cancels it.
+        self.work: dict[Any, asyncio.Task[Any]] = {}
+        self._log = ThrottledLog(logger)
+        self._slots = asyncio.Semaphore(server.config.max_concurrent) if server.config.max_concurrent else None
+        routes = [
+            *server.routes(),
+            Route("GET", "/health", server.health, summary="Ready or not", limited=False),
+            Route("GET", "/metrics", self._render_metrics, summary="Prometheus metrics", limited=False),
+        ]
+        self._table = {(route.method, route.path): route for route in routes}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, method, path = time.perf_counter(), scope["method"], scope["path"]
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+        query = dict(parse_qsl(scope["query_string"].decode("latin-1"))) if scope["query_string"] else {}
+        client = scope["client"] or ("", 0)
+        call = Call(b"", headers, query, client[0], self.server.context.max_nesting)
+        route, status = self._table.get((method, path)), 200
+        self.work[client] = asyncio.current_task()  # type: ignore[assignment]
+        try:
+            check_caller(path, headers, self.token)
+            if route is None:
+                if method == "GET" and path in (self.docs_url, self.openapi_url):
+                    await super().__call__(scope, receive, send)
+                    return
+                raise self.server.unknown_route(method, path)
+            call.body = await self._read_body(headers, receive)
+            result = await self._run(route, call)
+            body, content_type = _encode(result)
+        except asyncio.CancelledError:
+            if client not in self.work:  # The caller hung up.
+                self.metrics.record(route.path if route else "other", 499, time.perf_counter() - started)
+                return
+            error = MeshError("stopping", "the server is stopping", retryable=True)
+            status, body, content_type = self._encode_error(error, call, path)
+        except Exception as error:
+            status, body, content_type = self._encode_error(error, call, path)
+        finally:
+            self.work.pop(client, None)
+        call.reply_headers += [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]
+        await send({"type": "http.response.start", "status": status, "headers": call.reply_headers})
+        await send({"type": "http.response.body", "body": body})
+        self.metrics.record(route.path if route else "other", status, time.perf_counter() - started)
+
+    def hang_up(self, client: Any) -> None:
+        if task := self.work.pop(client, None):
+            task.cancel()
+
+    async def _read_body(self, headers: dict[str, str], receive: Receive) -> bytes:
+        limit = self.server.context.max_body_bytes
+        chunks, size = [], 0
+        while max(size, int(headers.get("content-length", 0))) <= limit:
+            message = await receive()
+            chunks.append(message.get("body", b""))
+            size += len(chunks[-1])
+            if not message.get("more_body") and size <= limit:
+                return b"".join(chunks)
+        raise MeshError("too_large", f"the body is over {limit} bytes (max_body_bytes)", status=413)
+
+    async def _run(self, route: Route, call: Call) -> Any:
+        if not route.limited:
+            return await route.handler(call)
+        if self._slots:
+            if self._slots.locked() and self.metrics.queued >= self.server.config.max_queued:
+                raise MeshError("overloaded", "the queue is full", status=429, retryable=True, retry_after=1)
+            self.metrics.queued += 1
+            try:
+                await self._slots.acquire()
+            finally:
+                self.metrics.queued -= 1
+        self.metrics.in_flight += 1
+        try:
+            return await route.handler(call)
+        finally:
+            self.metrics.in_flight -= 1
+            if self._slots:
+                self._slots.release()
+
+    def _encode_error(self, cause: Exception, call: Call, path: str) -> tuple[int, bytes, bytes]:
+        context = self.server.context
+        if isinstance(cause, MeshError):
+            error = cause
+        else:
+            error = MeshError("internal_error", f"{type(cause).__name__}: {cause}")
+            error.__cause__ = cause
+        ours = error.server in (None, context.key)
+        if ours and error.status >= 500 and error.status != 503:
+            self._log.warning(f"{path} {error.type}", f"{path} failed: {error.message}", error.__cause__)
+        if error.retry_after:
+            call.reply_headers.append((b"retry-after", b"%d" % math.ceil(error.retry_after)))
+        detail = error.to_json() | {
+            "message": context.scrub(error.message)[:_MAX_MESSAGE],
+            "server": error.server or context.key,
+        }
+        status = error.status if ours or error.status in _PASSED_ON else 502
+        return status, dumps({"error": detail, **error.partial}), b"application/json"
+
+    async def _render_metrics(self, call: Call) -> str:
+        return self.metrics.render(self.server.gauges())
+
+    def openapi(self) -> dict[str, Any]:
+        """FastAPI learns of the routes only now, because building their schemas would slow every start."""
+        if self.openapi_schema is None:
+            for route in self._table.values():
+                self.add_api_route(
+                    route.path,
+                    _signature_of(route),
+                    methods=[route.method],
+                    name=route.path,
+                    summary=route.summary or route.path,
+                    response_model=route.reply,
+                    responses={"4XX": {"model": ErrorReply}, "5XX": {"model": ErrorReply}},
+                )
+        return super().openapi()
+
+
+def _signature_of(route: Route) -> Any:
+    def with_body(body: Any) -> None: ...
+
+    with_body.__annotations__ = {"body": route.body}
+    return with_body if route.body else lambda: None
+
+
+def _encode(result: Any) -> tuple[bytes, bytes]:
+    if isinstance(result, str):
+        return result.encode(errors="surrogatepass"), b"text/plain; charset=utf-8"
+    return result if isinstance(result, bytes) else dumps(result), b"application/json"

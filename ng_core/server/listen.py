@@ -1,0 +1,48 @@
+"""Serve a `Server` with uvicorn on a socket that is already bound."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from ng_core.addresses import BACKLOG
+from ng_core.server.app import ServerApp
+from ng_core.server.base import Server
+
+# Far above our client's idle limit, so that it is never the server that closes a pooled connection.
+_KEEP_ALIVE_SECONDS = 300
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # The process that we serve in handles its own.
+
+
+@contextlib.asynccontextmanager
+async def listening(server: Server, sock: socket.socket, token: str | None) -> AsyncIterator[None]:
+    app = ServerApp(server, token)
+
+    class Protocol(HttpToolsProtocol):
+        """ASGI would need a second task for each request to notice that its caller has gone."""
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            super().connection_lost(exc)
+            app.hang_up(self.client)
+
+    options: dict[str, Any] = {"http": Protocol, "ws": "none", "lifespan": "off", "interface": "asgi3"}
+    options |= {"log_config": None, "log_level": "warning", "access_log": False}
+    options |= {"proxy_headers": False, "server_header": False, "date_header": False}
+    web = _Uvicorn(uvicorn.Config(app, backlog=BACKLOG, timeout_keep_alive=_KEEP_ALIVE_SECONDS, **options))
+    serving = asyncio.create_task(web.serve([sock]))
+    try:
+        yield
+    finally:
+        web.should_exit = web.force_exit = True
+        for task in app.work.values():
+            task.cancel()
+        await asyncio.wait([serving], timeout=1)
