@@ -1,0 +1,78 @@
+"""Scripted replies, for testing environments and agents without a model."""
+
+import asyncio
+from typing import Annotated, Any
+
+from pydantic import Field, model_validator
+
+from models_servers.bodies import completion
+from models_servers.server import ModelConfig, ModelServer
+from models_servers.usage import Prices
+from ng_core.config.schema import Operational, Section
+from ng_core.errors import MeshError
+from ng_core.jsontext import Json, dumps
+from ng_core.rollout import Rollout
+from ng_core.wire import text_of
+
+
+class ScriptedCall(Section):
+    name: str
+    # Text is sent as it is, so that it can be broken JSON.
+    arguments: Json | str = Field(default_factory=dict)
+
+
+class Reply(Section):
+    """One turn. Bare text stands for `{text: ...}`."""
+
+    text: str = ""
+    echo: bool = Field(default=False, description="Repeat the last message or tool result.")
+    tool_calls: list[ScriptedCall] = Field(default_factory=list)
+    error: str | None = Field(default=None, description="Fail with this error type, such as context_length_exceeded.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return value if isinstance(value, dict) else {"text": value}
+
+
+class Script(Section):
+    when: str = Field(description="Text that the first user message contains.")
+    replies: list[Reply] = Field(min_length=1)
+
+
+class MockConfig(ModelConfig):
+    model_name: str = "mock"
+    prices: Annotated[Prices | None, Operational] = Prices(input=0, output=0)
+    replies: list[Reply] = Field(default=[Reply(echo=True)], min_length=1)
+    scripts: list[Script] = Field(default_factory=list)
+    delay: Annotated[float, Field(ge=0), Operational] = 0
+
+
+class MockModel(ModelServer):
+    """The turn is read off the conversation, so any number of rollouts can follow a script at once."""
+
+    config: MockConfig
+
+    async def chat(self, request: Json, rollout: Rollout) -> Json:
+        roles = [message["role"] for message in request["messages"]]
+        texts = [text_of(message.get("content")) for message in request["messages"]]
+        prompt = texts[roles.index("user")] if "user" in roles else ""
+        replies = next((script.replies for script in self.config.scripts if script.when in prompt), self.config.replies)
+        reply = replies[min(roles.count("assistant"), len(replies) - 1)]
+        if self.config.delay:
+            await asyncio.sleep(self.config.delay)
+        if reply.error:
+            raise MeshError(reply.error, f"scripted error: {reply.error}", status=400)
+
+        text = texts[-1] if reply.echo and texts else reply.text
+        calls = [(call.name, _as_text(call.arguments)) for call in reply.tool_calls]
+        # A word counts as a token.
+        words, limit = text.split(), request.get("max_completion_tokens") or request.get("max_tokens")
+        if cut := isinstance(limit, int) and len(words) > limit:
+            words, text, calls = words[:limit], " ".join(words[:limit]), []
+        read = sum(len(text.split()) for text in texts)
+        return completion(self.config.model_name, text, calls, cut, read, len(words) + len(calls))
+
+
+def _as_text(arguments: Json | str) -> str:
+    return arguments if isinstance(arguments, str) else dumps(arguments).decode()

@@ -1,0 +1,62 @@
+"""Tokens and cost, counted where they are spent, so that attempts which fail later are counted too."""
+
+import secrets
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from ng_core.config.schema import Section
+from ng_core.jsontext import Json
+from ng_core.usage import Usage
+
+_RUNS_KEPT = 1024
+Price = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Prices(Section):
+    """For a million tokens."""
+
+    input: Price
+    output: Price
+    cached_input: Price | None = None
+
+
+class Ledger:
+    """Usage by run, so that collectors which share a model server each see their own."""
+
+    def __init__(self, prices: Prices | None) -> None:
+        self._prices = prices
+        self._runs: dict[str, Usage] = {}
+        self.total = self._empty()
+        # Tells a reader that the counts have started again from zero.
+        self._process = secrets.token_hex(8)
+
+    def add(self, run: str, usage: Any, *, failed: bool = False) -> None:
+        """Count one call, with the `usage` of its reply in either API's words."""
+        spent = self._empty()
+        spent.calls, spent.failed_calls = 1, int(failed)
+        if isinstance(usage, dict):
+            spent.input_tokens = _count(usage, "input_tokens", "prompt_tokens")
+            spent.output_tokens = _count(usage, "output_tokens", "completion_tokens")
+        if prices := self._prices:
+            details = usage.get("input_tokens_details") or usage.get("prompt_tokens_details") if spent.tokens else None
+            cached = _count(details, "cached_tokens") if isinstance(details, dict) else 0
+            saved = 0 if prices.cached_input is None else cached * (prices.input - prices.cached_input)
+            spent.cost = (spent.input_tokens * prices.input + spent.output_tokens * prices.output - saved) / 1e6
+            if not (failed or spent.tokens) and (prices.input or prices.output):
+                spent.cost = None  # The endpoint did not say what it used.
+        self.total += spent
+        self._runs[run] = self._runs.pop(run, self._empty()) + spent
+        if len(self._runs) > _RUNS_KEPT:
+            del self._runs[next(iter(self._runs))]
+
+    def report(self, run: str | None) -> Json:
+        usage = self.total if run is None else self._runs.get(run, self._empty())
+        return {"process": self._process, "usage": usage.to_json()}
+
+    def _empty(self) -> Usage:
+        return Usage(cost=0.0 if self._prices else None)
+
+
+def _count(usage: Json, *names: str) -> int:
+    return next((usage[name] for name in names if isinstance(usage.get(name), int)), 0)
