@@ -1,0 +1,180 @@
+"""One collection: start the rollouts that are missing, and save each outcome as it arrives."""
+
+import asyncio
+import logging
+import time
+import zlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ng_cli.collector.display import progress
+from ng_cli.collector.files import Index, RunFiles, write_json
+from ng_cli.collector.plan import FORMAT_VERSION, Plan
+from ng_cli.collector.spending import Spending, can_afford
+from ng_cli.collector.tally import Tally
+from ng_cli.console import Terminal
+from ng_core.datasets.reader import Row
+from ng_core.errors import MeshError, RunError, UsageError
+from ng_core.jsontext import Json
+from ng_core.logs import ThrottledLog
+from ng_core.runner import FATAL_ERRORS, Runner, kept_episode
+from ng_core.usage import Usage
+from ng_core.wire import keep_aside
+
+if TYPE_CHECKING:
+    from ng_core.mesh import Mesh
+
+_TICK_SECONDS = 0.5
+
+
+class Collection:
+    def __init__(self, plan: Plan, files: RunFiles, terminal: Terminal, *, resuming: bool) -> None:
+        self.plan, self.files, self.terminal, self.settings = plan, files, terminal, plan.settings
+        self.tally = Tally(plan.tasks, plan.repeats)
+        saved = files.saved_metrics() if resuming else {}
+        if resuming:
+            files.load(self.tally.add_score, self.tally.add_failure)
+        models = [key for key, server in plan.servers.items() if server.server_type == "responses_api_models"]
+        self.spending = Spending(models, saved.get("models", {}))
+        self.times = {"seconds": 0.0, "rollout_seconds": 0.0, "rollouts_timed": 0} | saved.get("times", {})
+        self._agent_ref = {"type": "responses_api_agents", "name": plan.agent}
+        self._overrides = plan.overrides
+        self._log = ThrottledLog(logging.getLogger(__name__))
+        self._running = self._finished = self._outages_in_a_row = 0
+        self._one_finished = asyncio.Event()
+
+    async def prepare(self, mesh: "Mesh") -> None:
+        self.runner = Runner(mesh, self.settings.max_attempts)
+        await self._count_spending()
+        self._cost_at_start = self.spending.known_cost()
+        if self.settings.max_cost and (unpriced := self.spending.unpriced()):
+            raise UsageError(f"max_cost needs the prices of {unpriced[0]}: set its prices.input and prices.output")
+
+    async def run(self) -> None:
+        started, seconds_before = time.monotonic(), self.times["seconds"]
+
+        def update_time() -> None:
+            self.times["seconds"] = seconds_before + time.monotonic() - started
+
+        try:
+            with progress(self.terminal, self.tally) as redraw:
+                async with asyncio.TaskGroup() as rollouts:
+                    ticker = rollouts.create_task(self._tick_forever(redraw, update_time))
+                    stop = await self._start_all(rollouts)
+                    while self._running:
+                        await self._next_finish()
+                    ticker.cancel()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        finally:
+            update_time()
+            await self._count_spending()
+        if stop:
+            raise RunError(stop)
+
+    def metrics(self, *, complete: bool = True) -> Json:
+        """The full statistics take a pass over all tasks, so they wait for the end."""
+        rewards = self.tally.statistics() if complete else self.tally.counts()
+        timed = self.times["rollouts_timed"]
+        times = self.times | {"mean_rollout_seconds": self.times["rollout_seconds"] / timed if timed else None}
+        models = {key: usage.to_json() for key, usage in self.spending.by_model().items()}
+        agents = {self.plan.agent: rewards | {"times": times}}
+        return {"format_version": FORMAT_VERSION, **rewards, "times": times, "agents": agents, "models": models}
+
+    async def _start_all(self, rollouts: asyncio.TaskGroup) -> str | None:
+        """Start every rollout that is not scored, or say why not."""
+        for task, row in self.plan.rows():
+            if task % 256 == 0:
+                await asyncio.sleep(0)  # A long stretch of finished rows must not stall the loop.
+            for repeat in range(self.plan.repeats):
+                if self.tally.is_scored((task, repeat)):
+                    continue
+                if row.data is None:
+                    self._failed((task, repeat), row, MeshError("invalid_row", row.error or ""))
+                    continue
+                while self._running >= self.settings.num_samples_in_parallel:
+                    await self._next_finish()
+                if self.settings.max_cost and (reason := await self._wait_for_budget(self.settings.max_cost)):
+                    return reason
+                self._running += 1
+                rollouts.create_task(self._roll_out((task, repeat), row, row.data))
+        return None
+
+    async def _roll_out(self, index: Index, row: Row, data: Json) -> None:
+        started, earlier = time.monotonic(), self.files.failure(index)
+        data = data | {"responses_create_params": data["responses_create_params"] | self._overrides}
+        seed = None if self.settings.seed is None else zlib.crc32(repr((self.settings.seed, *index)).encode())
+        try:
+            result = await self.runner.run(self.plan.agent, data, seed=seed, kept=earlier and kept_episode(earlier))
+        except MeshError as error:
+            self._failed(index, row, error)
+            self._stop_if_hopeless(error, failed_before=earlier is not None)
+        else:
+            self._scored(index, data | result)
+            self.times["rollout_seconds"] += time.monotonic() - started
+            self.times["rollouts_timed"] += 1
+            self._outages_in_a_row = 0
+        self._running -= 1
+        self._finished += 1
+        self._one_finished.set()
+
+    def _scored(self, index: Index, record: Json) -> None:
+        if record.get("agent_ref") not in (None, self._agent_ref):
+            keep_aside(record, "agent_ref")
+        record.setdefault("termination", "unknown")  # A foreign agent does not say.
+        record |= self._identity(index)
+        self.files.add_rollout(record)
+        self.tally.add_score(index, record)
+
+    def _failed(self, index: Index, row: Row, error: MeshError) -> None:
+        error.message = self.terminal.scrub(error.message)
+        episode = {name: value for name, value in error.partial.items() if value}
+        record = self._identity(index) | {"line": row.line, "error": error.to_json()} | episode
+        self.files.add_failure(record)
+        self.tally.add_failure(index, record)
+        self._log.warning(f"{error.server} {error.type}", f"line {row.line} failed: {error}")
+
+    def _identity(self, index: Index) -> Json:
+        return {"agent_ref": self._agent_ref, "_ng_task_index": index[0], "_ng_rollout_index": index[1]}
+
+    def _stop_if_hopeless(self, error: MeshError, *, failed_before: bool) -> None:
+        if error.type in FATAL_ERRORS:
+            raise RunError(f"stopped early: {error}\nThe same command resumes the run.")
+        # Rows that an endpoint always rejects come first in a resumed run, and must not keep it from going on.
+        if error.retryable or (error.type.startswith("upstream_") and not failed_before):
+            self._outages_in_a_row += 1
+        if self._outages_in_a_row >= self.settings.max_consecutive_failures:
+            count = f"{self._outages_in_a_row} failures in a row (max_consecutive_failures)"
+            raise RunError(f"stopped early after {count}: {error}\nThe same command resumes the run.")
+
+    async def _wait_for_budget(self, max_cost: float) -> str | None:
+        while True:
+            finished = self._finished
+            await self._count_spending()
+            cost = self.spending.known_cost()
+            if unpriced := self.spending.unpriced():
+                return f"stopped: {unpriced[0]} does not report its token usage, so max_cost can't be kept"
+            if cost >= max_cost:
+                return f"stopped at max_cost ({max_cost:g}). Raise it, and the same command resumes the run."
+            if finished == self._finished:
+                if can_afford(max_cost - cost, cost - self._cost_at_start, finished, self._running):
+                    return None
+                await self._next_finish()
+            elif self._running and can_afford(max_cost - cost, cost - self._cost_at_start, finished, self._running):
+                return None
+
+    async def _next_finish(self) -> None:
+        self._one_finished.clear()
+        await self._one_finished.wait()
+
+    async def _count_spending(self) -> None:
+        await self.spending.refresh(self.runner.mesh, self.runner.run_id)
+
+    async def _tick_forever(self, redraw: Callable[[Usage], None], update_time: Callable[[], None]) -> None:
+        while True:
+            redraw(self.spending.total())
+            await asyncio.sleep(_TICK_SECONDS)
+            await self._count_spending()
+            # Saved as it goes, so that what a killed collector had spent still counts.
+            update_time()
+            write_json(self.files.metrics, self.metrics(complete=False))

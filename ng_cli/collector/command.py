@@ -1,0 +1,160 @@
+"""`ng_collect_rollouts`: find or start the mesh, resume or begin the run, and report on it."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import TYPE_CHECKING
+
+from ng_cli.collector.collection import Collection
+from ng_cli.collector.display import summary
+from ng_cli.collector.files import START_AGAIN, RunFiles, write_json
+from ng_cli.collector.plan import Plan, differences, make_plan
+from ng_cli.console import Terminal
+from ng_cli.launcher.layout import instances_of
+from ng_cli.launcher.local import Launcher
+from ng_cli.running import client_of_head
+from ng_cli.tuning import raise_open_file_limit, tune_gc
+from ng_core.config.load import MeshConfig
+from ng_core.config.settings import Settings
+from ng_core.config.tree import Origin
+from ng_core.config.yaml_reader import read_yaml
+from ng_core.errors import MeshError, RunError, UsageError
+from ng_core.jsontext import Json
+
+if TYPE_CHECKING:
+    from ng_core.mesh import Mesh
+
+logger = logging.getLogger(__name__)
+# Covers `ng_run ... &` just before.
+_HEAD_PATIENCE = 3
+
+Work = Callable[["Mesh"], Coroutine[None, None, None]]
+
+
+async def collect(config: MeshConfig, terminal: Terminal) -> int:
+    return await (_with_own_mesh if config.servers else _with_running_mesh)(config, terminal)
+
+
+async def _with_own_mesh(config: MeshConfig, terminal: Terminal) -> int:
+    instances = instances_of(config)
+    plan = await make_plan(config, instances)
+    files = _files_of(plan)
+
+    async def start_mesh_for(work: Work) -> None:
+        async with Launcher(config, instances, plan.servers, terminal, files.logs, free_ports=True) as launcher:
+            logger.info("Starting %s", ", ".join(plan.servers))
+            from ng_core.mesh import Mesh  # While the servers do their own imports.
+
+            async with contextlib.aclosing(Mesh(launcher.directory(plan.agent))) as mesh:
+                await launcher.until_ready()
+                await launcher.during(work(mesh))
+
+    return await _collect(plan, files, config.public, terminal, start_mesh_for)
+
+
+async def _with_running_mesh(config: MeshConfig, terminal: Terminal) -> int:
+    settings = config.settings
+    async with contextlib.aclosing(client_of_head(settings)) as mesh:
+        await _find_head(mesh)
+        plan = await make_plan(config, mesh.instances)
+        await _until_ready(mesh, plan)
+        text = await mesh.call_head("/global_config_dict_yaml")
+        public = read_yaml(text.encode(), Origin(), settings.max_body_bytes, 2 * settings.max_nesting).plain()
+        return await _collect(plan, _files_of(plan), public | config.public, terminal, lambda work: work(mesh))
+
+
+async def _collect(
+    plan: Plan, files: RunFiles, public: Json, terminal: Terminal, with_mesh: Callable[[Work], Awaitable[None]]
+) -> int:
+    record = plan.record(public, terminal.scrub)
+    with files:
+        resuming = _continues(files, record, plan.settings)
+        collection = Collection(plan, files, terminal, resuming=resuming)
+        tally = collection.tally
+
+        def report() -> None:
+            metrics = collection.metrics()
+            summary(terminal, metrics, files)
+            files.finish()
+            write_json(files.metrics, metrics)
+
+        async def work(mesh: "Mesh") -> None:
+            await collection.prepare(mesh)
+            # Not sooner: a mesh that fails to start must not cost the run that +overwrite would replace.
+            files.begin(record, afresh=not resuming)
+            raise_open_file_limit()
+            tune_gc()
+            try:
+                await collection.run()
+            except asyncio.CancelledError:
+                logger.warning("Stopped. The same command resumes the run.")
+                raise
+            finally:
+                report()
+
+        if tally.scored == tally.expected:
+            logger.info("Nothing to do: all %d rollouts are scored.", tally.scored)
+            report()
+            return 0
+        if tally.scored:
+            logger.info("Resuming: %d of %d rollouts are scored.", tally.scored, tally.expected)
+        await with_mesh(work)
+    return 0 if tally.scored == tally.expected else 1
+
+
+def _files_of(plan: Plan) -> RunFiles:
+    settings = plan.settings
+    files = RunFiles((settings.output_jsonl_fpath or settings.output_dir / "rollouts.jsonl").expanduser())
+    for path in (files.rollouts, files.failures, files.metrics, files.run):
+        if os.path.exists(path) and os.path.exists(plan.source) and path.samefile(plan.source):
+            raise UsageError(f"the output would overwrite the input, {path}; choose another +output_jsonl_fpath")
+    return files
+
+
+def _continues(files: RunFiles, record: Json, settings: Settings) -> bool:
+    """Whether this run continues the one on disk. If it can't, and that one holds work, it is refused."""
+    if settings.overwrite or not files.existed:
+        return False
+    if (saved := files.saved_record()) is None:
+        reasons = [f"{files.run} is missing, so it is unknown how it was made"]
+    else:
+        reasons = differences(saved, record) + ([] if settings.resume_from_cache else ["resume_from_cache is false"])
+    if reasons and files.holds_work():
+        listed = "".join(f"\n  {reason}" for reason in reasons)
+        raise UsageError(f"{files.rollouts} holds a run that this one can't continue:{listed}\n{START_AGAIN}")
+    return not reasons
+
+
+async def _find_head(mesh: "Mesh") -> None:
+    deadline = time.monotonic() + _HEAD_PATIENCE
+    while True:
+        try:
+            return await mesh.refresh()
+        except MeshError as error:
+            if error.type != "unreachable":
+                raise UsageError(str(error)) from None
+            if time.monotonic() > deadline:
+                fix = 'Start one with ng_run, or pass "+config_paths=[...]" to have one started for this run.'
+                raise UsageError(f"no mesh is running at {mesh.head_url}. {fix}") from None
+        await asyncio.sleep(0.2)
+
+
+async def _until_ready(mesh: "Mesh", plan: Plan) -> None:
+    deadline, announced = time.monotonic() + plan.settings.startup_timeout, False
+    while waiting := {
+        i.process_name
+        for i in mesh.instances
+        if i.process_name in plan.servers and i.status != "ready" and not i.external
+    }:
+        if time.monotonic() > deadline:
+            raise RunError(f"not ready within startup_timeout: {', '.join(sorted(waiting))}")
+        if not announced:
+            announced = True
+            logger.info("Waiting for %s", ", ".join(sorted(waiting)))
+        await asyncio.sleep(0.2)
+        await mesh.refresh()
+    # Under ng_serve, a server's own report says what it really runs.
+    plan.servers = {key: mesh.book[key][0] for key in plan.servers}

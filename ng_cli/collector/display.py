@@ -1,0 +1,72 @@
+"""The progress bar and the closing summary."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from ng_cli.collector.files import RunFiles
+from ng_cli.collector.tally import Tally
+from ng_cli.console import Terminal
+from ng_core.jsontext import Json
+from ng_core.usage import Usage
+
+_PLAIN_LINE_SECONDS = 10
+
+
+@contextlib.contextmanager
+def progress(terminal: Terminal, tally: Tally) -> Iterator[Callable[[Usage], None]]:
+    """Yields a function that redraws. Where stderr is no terminal, it prints a line now and then."""
+    started, scored_before = time.monotonic(), tally.scored
+    next_line = started + _PLAIN_LINE_SECONDS
+    columns = (BarColumn(bar_width=None), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn())
+    live = terminal.err.is_terminal
+    with Progress(*columns, console=terminal.err, auto_refresh=False, transient=True, disable=not live) as bar:
+        task = bar.add_task("", total=tally.expected, completed=tally.scored)
+
+        def redraw(usage: Usage) -> None:
+            nonlocal next_line
+            now, done = time.monotonic(), tally.scored + len(tally.failures)
+            rate = (tally.scored - scored_before) / max(now - started, 1e-3)
+            state = (
+                f"{rate:.1f}/s reward {_number(tally.mean_reward)} failed {len(tally.failures)} "
+                f"tokens {usage.tokens:,} cost {_cost(usage.cost)}"
+            )
+            bar.update(task, completed=done, description=state, refresh=True)
+            if not live and now >= next_line:
+                next_line = now + _PLAIN_LINE_SECONDS
+                terminal.note(f"{done}/{tally.expected} {state}")
+
+        yield redraw
+
+
+def summary(terminal: Terminal, metrics: Json, files: RunFiles) -> None:
+    error = metrics["mean_reward_stderr"]
+    rows: list[tuple[str, object]] = [
+        ("Agent", ", ".join(metrics["agents"])),
+        *((name.capitalize(), metrics[name]) for name in ("expected", "scored", "failed")),
+        *([("Not run", metrics["missing"])] if metrics["missing"] else []),
+        ("Mean reward", _number(metrics["mean_reward"]) + ("" if error is None else f" +/- {error:.3f}")),
+        *((f"pass@{k}", _number(value)) for k, value in metrics["pass_at_k"].items()),
+        ("Endings", ", ".join(f"{count} {name}" for name, count in metrics["terminations"].items()) or "-"),
+        ("Time", f"{metrics['times']['seconds']:.1f} s"),
+    ]
+    for key, usage in metrics["models"].items():
+        tokens = f"{usage['input_tokens']:,} tokens in, {usage['output_tokens']:,} out"
+        failed = f", {usage['failed_calls']:,} of {usage['calls']:,} calls failed" if usage["failed_calls"] else ""
+        rows.append((key, f"{tokens}, cost {_cost(usage['cost'])}{failed}"))
+    rows += [("Rollouts", files.rollouts), *([("Failures", files.failures)] if metrics["failed"] else [])]
+    terminal.table(("", ""), rows, header=False)
+    if causes := metrics["failure_causes"]:
+        terminal.say("")
+        rows_of_causes = [(c["count"], c["server"] or "input", c["type"], c["message"]) for c in causes]
+        terminal.table(("Failed", "Where", "Cause", "First message"), rows_of_causes)
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"
+
+
+def _cost(cost: float | None) -> str:
+    return "unknown" if cost is None else f"${cost:,.2f}" if cost >= 1 or not cost else f"${cost:.4f}"

@@ -1,0 +1,195 @@
+"""The four files of a run. A kill at any moment leaves them in a state that the next run can continue."""
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Self
+
+from ng_cli.collector.plan import FORMAT_VERSION
+from ng_core.errors import RunError, UsageError
+from ng_core.jsontext import Json, dumps, loads
+
+Index = tuple[int, int]
+START_AGAIN = "Pass +overwrite=true to discard it and start again, or choose another +output_jsonl_fpath."
+
+
+def index_of(record: Json) -> Index:
+    return record["_ng_task_index"], record["_ng_rollout_index"]
+
+
+class RunFiles:
+    """Rollouts and failures are appended; the other two, and the tidied failures, are replaced in one step."""
+
+    def __init__(self, rollouts: Path) -> None:
+        if rollouts.suffix in (".gz", ".csv", ".parquet") or not rollouts.name:
+            raise UsageError(f"output_jsonl_fpath: {rollouts} must name a plain JSONL file, such as rollouts.jsonl")
+        self.rollouts = rollouts
+        self.failures, self.metrics, self.run, self.logs = (
+            rollouts.with_name(f"{rollouts.stem}_{part}")
+            for part in ("failures.jsonl", "metrics.json", "run.json", "logs")
+        )
+        # Where the newest line of each rollout that is still failed starts.
+        self.failed: dict[Index, int] = {}
+        self._failure_lines = 0
+
+    def __enter__(self) -> Self:
+        try:
+            self.rollouts.parent.mkdir(parents=True, exist_ok=True)
+            self.existed = self.rollouts.exists()
+            self._fd = os.open(self.rollouts, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+        except OSError as error:
+            raise UsageError(f"can't write {self.rollouts}: {error.strerror}") from None
+        try:
+            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._fd)
+            raise UsageError(f"another collector is writing {self.rollouts}") from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._fd)
+
+    def holds_work(self) -> bool:
+        """Whether starting again would lose a score or an answer. Deleting the rollouts file gives both up."""
+        if os.fstat(self._fd).st_size:
+            return True
+        return self.existed and any(line.get("verify_only") for _, _, line in self._lines(self.failures, mend=False))
+
+    def saved_record(self) -> Json | None:
+        if not self.run.exists():
+            return None
+        record = _read_json(self.run)
+        if isinstance(version := record.get("format_version"), int) and version > FORMAT_VERSION:
+            raise UsageError(f"{self.run} has format_version {version}, from a newer Rollmesh; upgrade to resume it")
+        if version != FORMAT_VERSION or "fingerprint" not in record:
+            raise UsageError(f"{self.run} is damaged, so the run can't be resumed. {START_AGAIN}")
+        return record
+
+    def saved_metrics(self) -> Json:
+        return _read_json(self.metrics)
+
+    def load(self, on_scored: Callable[[Index, Json], None], on_failed: Callable[[Index, Json], bool]) -> None:
+        """Replay what is saved. `on_failed` says whether a failure still stands."""
+        for path in (self.rollouts, self.failures):
+            for number, offset, record in self._lines(path, mend=True):
+                try:
+                    if path == self.rollouts:
+                        on_scored(index_of(record), record)
+                        continue
+                    self._failure_lines += 1
+                    if on_failed(index_of(record), record):
+                        self.failed[index_of(record)] = offset
+                except (LookupError, TypeError, ValueError):
+                    raise UsageError(self._damaged(path, number, "is no rollout of this run, or repeats one")) from None
+
+    def begin(self, record: Json, *, afresh: bool) -> None:
+        with _writing(self.run):
+            if afresh:
+                # In this order, so that old lines never stand under a new fingerprint.
+                os.ftruncate(self._fd, 0)
+                self.failures.unlink(missing_ok=True)
+                self.metrics.unlink(missing_ok=True)
+            self.failures.open("ab").close()
+        write_json(self.run, record)
+
+    def add_rollout(self, record: Json) -> None:
+        with _writing(self.rollouts):
+            _append(self._fd, record)
+        self.failed.pop(index_of(record), None)
+
+    def add_failure(self, record: Json) -> None:
+        with _writing(self.failures), self.failures.open("ab", buffering=0) as file:
+            offset = file.tell()
+            _append(file.fileno(), record)
+        self.failed[index_of(record)] = offset
+        self._failure_lines += 1
+
+    def failure(self, index: Index) -> Json | None:
+        if index not in self.failed:
+            return None
+        with self.failures.open("rb") as file:
+            file.seek(self.failed[index])
+            return loads(file.readline())  # type: ignore[no-any-return]
+
+    def finish(self) -> None:
+        """Leave only what is still failed in the failures file."""
+        with _writing(self.rollouts):
+            os.fsync(self._fd)
+        if self._failure_lines != len(self.failed):
+            _replace(self.failures, (dumps(self.failure(index)) + b"\n" for index in sorted(self.failed)))
+
+    def _lines(self, path: Path, *, mend: bool) -> Iterator[tuple[int, int, Json]]:
+        """Each line's number, offset and record. A last line that a kill cut short is dropped."""
+        if not path.exists():
+            return
+        with path.open("r+b") as file:
+            offset = 0
+            for number, line in enumerate(file, 1):
+                whole = line.endswith(b"\n")
+                try:
+                    record = loads(line)
+                except ValueError:
+                    record = None
+                if isinstance(record, dict):
+                    if mend and not whole:
+                        file.write(b"\n")
+                    yield number, offset, record
+                elif whole and line.strip():
+                    raise UsageError(self._damaged(path, number, "is not a JSON object"))
+                elif mend and not whole:
+                    file.truncate(offset)
+                offset += len(line)
+
+    def _damaged(self, path: Path, line: int, what: str) -> str:
+        return f"{path}: line {line} {what}. Delete that line and run the same command again."
+
+
+def write_json(path: Path, value: Json) -> None:
+    data = json.dumps(value, indent=2).encode() + b"\n"
+    if not (path.is_file() and path.read_bytes() == data):
+        _replace(path, [data])
+
+
+def _read_json(path: Path) -> Json:
+    try:
+        value = loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _append(fd: int, record: Json) -> None:
+    data = dumps(record) + b"\n"
+    written = 0
+    try:
+        while written < len(data):
+            written += os.write(fd, data[written:])
+    except OSError:
+        os.ftruncate(fd, os.fstat(fd).st_size - written)
+        raise
+
+
+def _replace(path: Path, chunks: Iterable[bytes]) -> None:
+    draft = path.with_name(f".{path.name}.draft")
+    with _writing(path):
+        try:
+            with draft.open("wb") as file:
+                file.writelines(chunks)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"can't write {path}: {error.strerror}. The same command resumes the run.") from None

@@ -1,0 +1,151 @@
+"""What a collection is to do, and whether it continues the run that is already on disk."""
+
+import asyncio
+import base64
+import hashlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+from ng_core.addresses import ServerInstance, reached_from
+from ng_core.config.load import MeshConfig
+from ng_core.config.paths import find_path
+from ng_core.config.settings import Settings
+from ng_core.config.tree import map_leaves
+from ng_core.datasets.reader import Row, read_rows
+from ng_core.errors import RunError, UsageError, did_you_mean
+from ng_core.jsontext import Json, dumps, loads
+from ng_core.scrubbing import Scrubber
+
+FORMAT_VERSION = 1
+_DIGEST_BYTES = 6
+# The digest of a row that could not be read. It was never run, so it may be mended.
+_UNREADABLE = bytes(_DIGEST_BYTES)
+_SAMPLING_SETTINGS = ("seed", "prompt_column", "answer_column", "prompt_template")
+
+
+@dataclass
+class Plan:
+    agent: str
+    source: str
+    repeats: int
+    settings: Settings
+    # The servers that the agent reaches, itself included, by key.
+    servers: dict[str, ServerInstance]
+    digests: bytearray = field(default_factory=bytearray)
+
+    @property
+    def tasks(self) -> int:
+        return len(self.digests) // _DIGEST_BYTES
+
+    @property
+    def overrides(self) -> Json:
+        return self.settings.responses_create_params.model_dump(exclude_unset=True)
+
+    def rows(self) -> Iterator[tuple[int, Row]]:
+        """Read the input again, making sure that it is what was counted."""
+        task = -1
+        for task, row in enumerate(islice(self._read(), self.tasks)):
+            if _digest(row) != _digest_at(self.digests, task):
+                raise RunError(f"{self.source} changed at line {row.line} while it was being read")
+            yield task, row
+        if task + 1 < self.tasks:
+            raise RunError(f"{self.source} became shorter while it was being read")
+
+    def record(self, public_config: Json, scrub: Scrubber) -> Json:
+        """The contents of `X_run.json`."""
+        experiment = {
+            "agent_name": self.agent,
+            **{name: value for name in _SAMPLING_SETTINGS if (value := getattr(self.settings, name)) is not None},
+            **{f"responses_create_params.{name}": value for name, value in self.overrides.items()},
+            **{f"{key}.{name}": value for key, i in self.servers.items() for name, value in i.fingerprint.items()},
+        }
+        experiment = map_leaves(experiment, lambda _, value: scrub(value) if isinstance(value, str) else value)
+        fingerprint = {
+            "experiment": loads(dumps(experiment)),
+            "num_repeats": self.repeats,
+            "limit": self.settings.limit,
+            "row_digests": base64.b64encode(self.digests).decode(),
+        }
+        source = scrub(self.source)
+        return {"format_version": FORMAT_VERSION, "input": source, "config": public_config, "fingerprint": fingerprint}
+
+    def _read(self) -> Iterator[Row]:
+        limits = {"max_row_bytes": self.settings.max_body_bytes, "max_nesting": self.settings.max_nesting}
+        return islice(read_rows(self.source, self.settings, **limits), self.settings.limit)
+
+
+async def make_plan(config: MeshConfig, instances: list[ServerInstance]) -> Plan:
+    settings, by_key = config.settings, {instance.process_name: instance for instance in instances}
+    agent = _choose_agent(settings.agent_name, by_key)
+    servers = {key: by_key[key] for key in reached_from(agent, instances)}
+    if not (by_key[agent].external or any(i.server_type == "resources_servers" for i in servers.values())):
+        raise UsageError(f"'{agent}' has no resources_server, so nothing can score its rollouts")
+    if named := settings.input_jsonl_fpath:
+        source, repeats = str(find_path(named, config.tree.origin_at(("input_jsonl_fpath",))) or named), 1
+    else:
+        source, repeats = _default_dataset(agent, servers)
+    if os.path.exists(source) and not (os.path.isfile(source) or os.path.isdir(source)):
+        raise UsageError(f"{named} is a pipe or a device, but the input is read twice; save it to a file")
+    plan = Plan(agent, source, settings.num_repeats or repeats, settings, servers)
+    for count, row in enumerate(plan._read()):
+        plan.digests += _digest(row)
+        if count % 1000 == 0:
+            await asyncio.sleep(0)  # Lets Ctrl-C through.
+    return plan
+
+
+def differences(old_record: Json, new_record: Json) -> list[str]:
+    """What keeps the new run from continuing the old one. More rows under a higher limit, or more repeats, do not."""
+    old, new = old_record["fingerprint"], new_record["fingerprint"]
+    found = [
+        f"{name} was {_shown(old['experiment'], name)} and is now {_shown(new['experiment'], name)}"
+        for name in old["experiment"] | new["experiment"]
+        if old["experiment"].get(name, ...) != new["experiment"].get(name, ...)
+    ]
+    if new["num_repeats"] < old["num_repeats"]:
+        found.append(f"num_repeats was {old['num_repeats']} and is now lower, {new['num_repeats']}")
+    before, now = base64.b64decode(old["row_digests"]), base64.b64decode(new["row_digests"])
+    had, has = len(before) // _DIGEST_BYTES, len(now) // _DIGEST_BYTES
+    if has < had and has == new["limit"]:
+        found.append(f"limit is {has}, but the run already covers {had} rows")
+    elif has < had or (has > had and had != old["limit"]):
+        found.append(f"the input had {had} rows and now has {has}")
+    rows = range(min(had, has))
+    if changed := [row + 1 for row in rows if _digest_at(before, row) not in (_digest_at(now, row), _UNREADABLE)]:
+        more = f" and {len(changed) - 5} more" if len(changed) > 5 else ""
+        found.append(f"input rows differ (counting from 1): {', '.join(map(str, changed[:5]))}{more}")
+    return found
+
+
+def _shown(experiment: Json, name: str) -> str:
+    return dumps(experiment[name]).decode()[:120] if name in experiment else "unset"
+
+
+def _digest(row: Row) -> bytes:
+    return _UNREADABLE if row.data is None else hashlib.blake2b(dumps(row.data), digest_size=_DIGEST_BYTES).digest()
+
+
+def _digest_at(digests: bytes | bytearray, task: int) -> bytes | bytearray:
+    return digests[task * _DIGEST_BYTES : (task + 1) * _DIGEST_BYTES]
+
+
+def _choose_agent(name: str | None, servers: dict[str, ServerInstance]) -> str:
+    agents = [key for key, instance in servers.items() if instance.server_type == "responses_api_agents"]
+    if name in agents or (name is None and len(agents) == 1):
+        return name or agents[0]
+    if not agents:
+        raise UsageError("the config has no agent (responses_api_agents)")
+    if name is None:
+        raise UsageError(f"choose an agent with +agent_name: {', '.join(agents)}")
+    raise UsageError(f"agent_name: there is no agent '{name}'{did_you_mean(name, agents)}")
+
+
+def _default_dataset(agent: str, servers: dict[str, ServerInstance]) -> tuple[str, int]:
+    entries = [entry for key in (agent, *servers[agent].references) for entry in servers[key].datasets]
+    for wanted in ("validation", "benchmark", "example"):
+        for entry in entries:
+            if entry.get("type", "example") == wanted:
+                return entry["jsonl_fpath"], int(entry.get("num_repeats", 1))
+    raise UsageError(f"pass +input_jsonl_fpath=FILE: '{agent}' has no validation or example dataset of its own")

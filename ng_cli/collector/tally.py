@@ -1,0 +1,96 @@
+"""Which rollouts are scored or failed, and the statistics of their rewards. No I/O."""
+
+import math
+from array import array
+from collections import Counter
+
+from ng_core.jsontext import Json
+
+# A rollout passes with at least this reward.
+PASS = 1.0
+_CAUSES_SHOWN = 10
+
+
+class Tally:
+    """A few bytes for each task and one for each rollout, whatever their size."""
+
+    def __init__(self, tasks: int, repeats: int) -> None:
+        self.tasks, self.repeats = tasks, repeats
+        self.scored = 0
+        self.failures: dict[tuple[int, int], Json] = {}
+        self._total = 0.0
+        self._done = bytearray(tasks * repeats)
+        self._counts, self._passes, self._sums = (array(code, [0]) * tasks for code in "IId")
+        self._terminations: Counter[str] = Counter()
+
+    @property
+    def expected(self) -> int:
+        return len(self._done)
+
+    @property
+    def mean_reward(self) -> float | None:
+        return self._total / self.scored if self.scored else None
+
+    def is_scored(self, index: tuple[int, int]) -> bool:
+        task, repeat = index
+        if not (0 <= task < self.tasks and 0 <= repeat < self.repeats):
+            raise IndexError(index)
+        return bool(self._done[task * self.repeats + repeat])
+
+    def add_score(self, index: tuple[int, int], record: Json) -> None:
+        if self.is_scored(index):
+            raise ValueError(f"rollout {index} is scored twice")
+        (task, repeat), reward = index, record["reward"]
+        self._sums[task] += reward
+        self._counts[task] += 1
+        self._passes[task] += reward >= PASS
+        self._done[task * self.repeats + repeat] = 1
+        self._total += reward
+        self.scored += 1
+        self._terminations[str(record.get("termination"))] += 1
+        self.failures.pop(index, None)
+
+    def add_failure(self, index: tuple[int, int], record: Json) -> bool:
+        """Count a failure, unless that rollout has been scored since."""
+        if standing := not self.is_scored(index):
+            error = record["error"]
+            self.failures[index] = {"type": error["type"], "server": error["server"], "message": error["message"][:300]}
+        return standing
+
+    def counts(self) -> Json:
+        failed = len(self.failures)
+        missing = self.expected - self.scored - failed
+        counts = {"expected": self.expected, "scored": self.scored, "failed": failed, "missing": missing}
+        return counts | {"mean_reward": self.mean_reward}
+
+    def statistics(self) -> Json:
+        return self.counts() | {
+            "mean_reward_stderr": self._standard_error(),
+            "pass_at_k": self._pass_at_k(),
+            "terminations": dict(sorted(self._terminations.items())),
+            "failure_causes": self._causes(),
+        }
+
+    def _standard_error(self) -> float | None:
+        """Clustered by task, because the repeats of one task are not independent."""
+        tasks, mean = self.tasks - self._counts.count(0), self.mean_reward
+        if tasks < 2 or mean is None:
+            return None
+        residuals = (total - count * mean for total, count in zip(self._sums, self._counts, strict=True))
+        return math.sqrt(sum(residual * residual for residual in residuals) * tasks / (tasks - 1)) / self.scored
+
+    def _pass_at_k(self) -> dict[str, float]:
+        """The unbiased estimate, over the tasks that have at least k scored rollouts."""
+        outcomes, estimates = Counter(zip(self._counts, self._passes, strict=True)), {}
+        for k in sorted({2**power for power in range(self.repeats.bit_length())} | {self.repeats}):
+            usable = [(n, passes, tasks) for (n, passes), tasks in outcomes.items() if n >= k]
+            if usable:
+                passed = sum(tasks * (1 - math.comb(n - passes, k) / math.comb(n, k)) for n, passes, tasks in usable)
+                estimates[str(k)] = passed / sum(tasks for _, _, tasks in usable)
+        return estimates
+
+    def _causes(self) -> list[Json]:
+        causes: dict[tuple[str, str], Json] = {}
+        for _, error in sorted(self.failures.items()):
+            causes.setdefault((error["type"], error["server"]), error | {"count": 0})["count"] += 1
+        return sorted(causes.values(), key=lambda cause: -cause["count"])[:_CAUSES_SHOWN]

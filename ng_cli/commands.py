@@ -1,0 +1,160 @@
+"""The ng_* commands. Each imports what it needs only when it runs, so that none is slow to start."""
+
+import sys
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from pydantic import BaseModel
+
+from ng_core.config import settings
+from ng_core.config.load import MeshConfig, load_config
+from ng_core.datasets.options import DatasetOptions
+from ng_core.errors import MeshError, RunError, UsageError
+from ng_core.scrubbing import printable
+
+if TYPE_CHECKING:
+    from ng_cli.console import Terminal
+
+Arguments = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[+KEY=VALUE]...",
+        show_default=False,
+        help="A setting, a variable, or a server's field as in +math_agent.max_steps=4. ~KEY removes one.",
+    ),
+]
+
+
+def _command(summary: str, example: str, *groups: type[BaseModel]) -> Callable[[Callable[..., int]], typer.Typer]:
+    """Make a program of a function. Its help lists the settings in `groups`."""
+    lines = []
+    for name, field in {name: field for group in groups for name, field in group.model_fields.items()}.items():
+        shown = isinstance(field.default, int | float | str | Path)
+        default = f" [{str(field.default).lower()}]" if shown else ""
+        lines.append(f"  +{name:<25} {field.description}{default}")
+    # \b keeps a paragraph from being re-wrapped.
+    text = "\n\n".join([summary, f"\b\nExample:\n  {example}", "\b\nSettings:\n" + "\n".join(lines), _EXIT_STATUS])
+
+    def make(function: Callable[[list[str]], int]) -> typer.Typer:
+        app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+        @app.command(help=text, context_settings={"help_option_names": ["-h", "--help"]})
+        def main(arguments: Arguments = None) -> None:
+            raise typer.Exit(function(arguments or []))
+
+        return app
+
+    return make
+
+
+_EXIT_STATUS = "Exit status: 0 all done; 1 failed rollouts, or the run broke; 2 bad config or usage."
+
+
+@_command(
+    "Start every server and the head server, and keep them running until Ctrl-C.",
+    'ng_run "+config_paths=[configs/quickstart.yaml]"',
+    settings.LoadSettings,
+    settings.LaunchSettings,
+)
+def ng_run(arguments: list[str]) -> int:
+    from ng_cli.running import run
+
+    return _execute(run, load_config(arguments), when_stopped=0)
+
+
+@_command(
+    "Start one server of a config, or its head server. They may start in any order, on any machine.",
+    'ng_serve "+config_paths=[configs/quickstart.yaml]" +server=math_agent',
+    settings.ServeSettings,
+    settings.LoadSettings,
+    settings.LaunchSettings,
+)
+def ng_serve(arguments: list[str]) -> int:
+    from ng_cli.running import serve
+
+    return _execute(serve, load_config(arguments), when_stopped=0)
+
+
+@_command(
+    "Show the servers of the running mesh. Exits with 0 only if all are ready.",
+    "ng_status +head_server.url=http://127.0.0.1:11000",
+    settings.HeadAccess,
+)
+def ng_status(arguments: list[str]) -> int:
+    from ng_cli.running import status
+
+    return _execute(status, load_config(arguments, may_attach=True), when_stopped=1)
+
+
+@_command(
+    "Run a dataset through an agent and save the scored rollouts. With +config_paths it starts the servers that it "
+    "needs; without, it uses the running mesh. The same command again resumes.",
+    'ng_collect_rollouts "+config_paths=[configs/quickstart.yaml]" +input_jsonl_fpath=tasks.jsonl +limit=16',
+    settings.CollectSettings,
+    DatasetOptions,
+    settings.LoadSettings,
+    settings.LaunchSettings,
+)
+def ng_collect_rollouts(arguments: list[str]) -> int:
+    from ng_cli.collector.command import collect
+
+    return _execute(collect, load_config(arguments, may_attach=True), when_stopped=1)
+
+
+@_command(
+    "Print the merged and resolved config without its secrets, and report every problem in it.",
+    'ng_dump_config "+config_paths=[configs/quickstart.yaml]" +explain=true',
+    settings.DumpSettings,
+    settings.LoadSettings,
+)
+def ng_dump_config(arguments: list[str]) -> int:
+    from ng_core.config.dump import to_explained_yaml, to_yaml
+
+    config = load_config(arguments)
+    # Not `settings.explain`: a bad setting beside it leaves all of them at their defaults.
+    explain = config.settings.explain or config.public.get("explain") is True
+    sys.stdout.write(to_explained_yaml(config.public, config.tree) if explain else to_yaml(config.public))
+    sys.stdout.flush()
+    for spec in config.servers.values():
+        for problem in spec.missing_extras:
+            print(f"warning: {problem}", file=sys.stderr)
+    return _report_problems(config)
+
+
+def _report_problems(config: MeshConfig) -> int:
+    for problem in config.problems:
+        print(printable(config.scrub(str(problem))), file=sys.stderr)
+    return 2 if config.errors else 0
+
+
+def _execute(
+    command: Callable[[MeshConfig, "Terminal"], Coroutine[Any, Any, int]], config: MeshConfig, *, when_stopped: int
+) -> int:
+    """Run a command until it ends or a signal stops it, and turn its errors into a message and a status."""
+    if _report_problems(config):
+        return 2
+
+    import asyncio
+    import signal
+
+    import uvloop
+
+    from ng_cli.console import Terminal
+
+    terminal = Terminal(config.scrub, config.settings.log_level)
+
+    async def stoppable() -> int:
+        task = asyncio.create_task(command(config, terminal))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        await asyncio.wait([task])
+        return when_stopped if task.cancelled() else task.result()
+
+    try:
+        return uvloop.run(stoppable())
+    except (UsageError, RunError, MeshError) as error:
+        terminal.note(f"error: {error}", "red")
+        return 2 if isinstance(error, UsageError) else 1

@@ -1,0 +1,1 @@
+"""Start servers as processes on this machine, and keep them running."""

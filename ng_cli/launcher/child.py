@@ -1,0 +1,46 @@
+"""A server process's first steps: tie its life to the launcher's, and only then import anything heavy.
+
+The launcher writes one line of JSON to stdin, which keeps secrets out of the arguments and the environment,
+and holds the pipe open. The process reports on stdout and logs to stderr.
+"""
+
+import fcntl
+import json
+import os
+import select
+import signal
+import sys
+import threading
+
+
+def die_with_launcher(lifeline: int) -> None:
+    """Kill this process group, and so whatever the server starts, when the other end of `lifeline` closes."""
+    if hasattr(fcntl, "F_SETSIG"):
+        # The kernel does it, so it works even while a tool holds the interpreter's lock or we are stopped.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+
+    def watch() -> None:
+        select.select([lifeline], [], [])
+        os.killpg(0, signal.SIGKILL)
+
+    # For other systems, and for a launcher that died before the lines above.
+    threading.Thread(target=watch, name="lifeline", daemon=True).start()
+
+
+def main() -> None:
+    orders = json.loads(sys.stdin.buffer.readline())
+    lifeline, reports = os.dup(0), os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    die_with_launcher(lifeline)
+
+    from ng_cli.launcher.serving import serve
+
+    # Not sys.exit, which would wait for the thread of a tool that is still running.
+    os._exit(serve(orders, reports))
+
+
+if __name__ == "__main__":
+    main()

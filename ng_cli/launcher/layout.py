@@ -1,0 +1,65 @@
+"""From a config to the list of server instances, and the sockets that they listen on."""
+
+import errno
+import socket
+from urllib.parse import urlsplit
+
+from ng_core.addresses import BACKLOG, ServerInstance, http_url, is_loopback
+from ng_core.config.fingerprint import server_fingerprint
+from ng_core.config.load import MeshConfig
+from ng_core.config.schema import OpaqueConfig, ServerConfig
+from ng_core.config.settings import Settings
+from ng_core.errors import UsageError
+
+
+def instances_of(config: MeshConfig) -> list[ServerInstance]:
+    """Every replica of every server, with its URL where the config fixes one."""
+    instances = []
+    for spec in config.servers.values():
+        server = spec.valid
+        described = ServerInstance(
+            process_name=spec.key,
+            server_type=spec.kind,
+            name=spec.implementation,
+            external=bool(server.url),
+            timeout=server.timeout if server.url and isinstance(server, OpaqueConfig) else None,
+            references=spec.references,
+            datasets=spec.launch_fields().get("datasets", []),
+            fingerprint=server_fingerprint(spec, config),
+        )
+        host = host_of(server, config.settings)
+        fixed = [http_url(host, server.port + index) if server.port else None for index in range(server.replicas)]
+        for replica, url in enumerate(server.url or server.public_url or fixed):
+            instances.append(described.model_copy(update={"replica": replica, "url": url}))
+    return instances
+
+
+def host_of(server: ServerConfig, settings: Settings) -> str:
+    return server.host or settings.default_host
+
+
+def is_exposed(host: str, public_urls: list[str]) -> bool:
+    """Whether other machines can reach a server, directly or through a proxy."""
+    return not all(map(is_loopback, [host, *(urlsplit(url).hostname or "" for url in public_urls)]))
+
+
+def head_is_exposed(settings: Settings) -> bool:
+    head = settings.head_server
+    return is_exposed(head.host or settings.default_host, [head.url] if head.url else [])
+
+
+def needs_token(config: MeshConfig) -> bool:
+    own = (spec.valid for spec in config.servers.values() if not spec.valid.url)
+    return head_is_exposed(config.settings) or any(is_exposed(host_of(s, config.settings), s.public_url) for s in own)
+
+
+def bind(host: str, port: int, owner: str) -> socket.socket:
+    """Listen at once: the port is then ours, and callers queue until a process accepts them."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=BACKLOG)
+    except (OSError, ValueError, TypeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            fix = f"stop what is using it, or pass +{owner}.port=0 for a free one"
+            raise UsageError(f"{owner}: port {port} on {host} is already in use; {fix}") from None
+        raise UsageError(f"{owner}: can't listen on {host}, port {port}: {error}") from None

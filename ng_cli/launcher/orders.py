@@ -1,0 +1,26 @@
+"""What the launcher tells a server process, and what that reports back."""
+
+from pydantic import BaseModel, ConfigDict
+
+from ng_core.addresses import Directory
+from ng_core.config.implementations import Source
+from ng_core.jsontext import Json
+
+# One line each. The first heartbeat says that the server is ready.
+HEARTBEAT = b"alive\n"
+BAD_CONFIG = b"bad config\n"
+HEARTBEAT_SECONDS = 0.5
+
+
+class Orders(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    key: str
+    source: Source
+    fields: Json
+    socket_fd: int
+    required_token: str | None
+    directory: Directory
+    secrets: list[str]
+    log_level: str
+    max_nesting: int

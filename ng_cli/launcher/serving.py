@@ -1,0 +1,77 @@
+"""Inside a server process: build the server from its orders and serve until told to stop."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+
+import uvloop
+from pydantic import ValidationError
+
+from ng_cli.launcher.orders import BAD_CONFIG, HEARTBEAT, HEARTBEAT_SECONDS, Orders
+from ng_cli.tuning import tune_gc
+from ng_core.config.implementations import USER_PACKAGE, load_class
+from ng_core.environment import Environment
+from ng_core.errors import UsageError, describe_invalid
+from ng_core.jsontext import Json
+from ng_core.scrubbing import Scrubber
+from ng_core.server.base import Context, Server
+from ng_core.server.listen import listening
+
+logger = logging.getLogger(__name__)
+
+
+def serve(given: Json, reports: int) -> int:
+    orders = Orders.model_validate(given)
+    # Libraries stay at warning: their debug logs hold request headers.
+    logging.basicConfig(format="%(levelname)s %(message)s", level=max(logging.WARNING, _level(orders)))
+    for name in ("ng_core", "ng_cli", "models_servers", "resources_servers", "agent_servers", USER_PACKAGE):
+        logging.getLogger(name).setLevel(_level(orders))
+    os.set_blocking(reports, False)
+    os.set_inheritable(orders.socket_fd, False)
+    try:
+        uvloop.new_event_loop().run_until_complete(_serve(_build(orders), orders, reports))
+    except UsageError as error:
+        logger.error("%s", error)
+        os.write(reports, BAD_CONFIG)
+        return 2
+    except Exception:
+        logger.exception("the server has failed")
+        return 1
+    finally:
+        sys.stderr.flush()
+    return 0
+
+
+def _level(orders: Orders) -> int:
+    return logging.getLevelNamesMapping()[orders.log_level.upper()]
+
+
+def _build(orders: Orders) -> Server:
+    context = Context(orders.key, Scrubber(orders.secrets), orders.directory, orders.max_nesting)
+    implementation = load_class(orders.source)
+    try:
+        config = implementation.config_type().model_validate(orders.fields)
+    except ValidationError as error:
+        raise UsageError(describe_invalid(error)) from None
+    if issubclass(implementation, Environment):
+        from resources_servers.server import EnvironmentServer
+
+        return EnvironmentServer(implementation, config, context)  # type: ignore[arg-type]
+    assert issubclass(implementation, Server)
+    return implementation(config, context)
+
+
+async def _serve(server: Server, orders: Orders, reports: int) -> None:
+    stop = asyncio.Event()
+    async with server.lifespan(), listening(server, socket.socket(fileno=orders.socket_fd), orders.required_token):
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+        tune_gc()
+        while not stop.is_set():
+            with contextlib.suppress(BlockingIOError):
+                os.write(reports, HEARTBEAT)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), HEARTBEAT_SECONDS)

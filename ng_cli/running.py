@@ -1,0 +1,118 @@
+"""`ng_run`, `ng_serve` and `ng_status`."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
+
+from ng_cli.console import Terminal
+from ng_cli.head import REPORT_SECONDS, Head
+from ng_cli.launcher.layout import bind, head_is_exposed, instances_of
+from ng_cli.launcher.local import Launcher
+from ng_core.addresses import HEAD, ServerInstance, directory, head_url, http_url, mesh_token, token_file, with_host
+from ng_core.config.load import MeshConfig
+from ng_core.config.settings import Settings
+from ng_core.errors import MeshError, RunError, UsageError, did_you_mean
+from ng_core.jsontext import dumps
+from ng_core.server.base import Context
+
+if TYPE_CHECKING:
+    from ng_core.mesh import Mesh
+
+logger = logging.getLogger(__name__)
+
+
+async def run(config: MeshConfig, terminal: Terminal) -> int:
+    if not config.servers:
+        raise UsageError('there are no servers to run; pass "+config_paths=[configs/quickstart.yaml]" or your own')
+    launcher = Launcher(config, instances_of(config), config.servers, terminal, config.settings.output_dir / "logs")
+    with _bind_head(config.settings) as sock:
+        async with launcher, _head(config, launcher, sock, terminal, alone=False) as url:
+            logger.info("Starting %s", ", ".join(config.servers))
+            await launcher.until_ready()
+            terminal.servers(launcher.instances)
+            terminal.say(f"Ready. The head server is at {url}; stop with Ctrl-C.")
+            await launcher.during(asyncio.Event().wait())
+    return 0
+
+
+async def serve(config: MeshConfig, terminal: Terminal) -> int:
+    settings, known = config.settings, [*config.servers, HEAD]
+    key = HEAD if settings.server == "head" and "head" not in known else settings.server
+    if key not in known:
+        problem = f"there is no server '{key}'" if key else "name the server to start, as in +server=KEY"
+        raise UsageError(problem + did_you_mean(key or "", known))
+    if key != HEAD and config.servers[key].valid.url:
+        raise UsageError(f"'{key}' has a url, which says that it runs elsewhere")
+    keys = [] if key == HEAD else [key]
+    log_dir = settings.output_dir / "logs"
+    launcher = Launcher(config, instances_of(config), keys, terminal, log_dir, head_url=head_url(settings))
+    if key == HEAD:
+        with _bind_head(settings) as sock:
+            async with _head(config, launcher, sock, terminal, alone=True) as url:
+                terminal.say(f"Ready. The head server is at {url}; stop with Ctrl-C.")
+                await asyncio.Event().wait()
+    async with launcher, contextlib.aclosing(client_of_head(settings)) as mesh:
+        reporting = asyncio.create_task(_report_forever(mesh, launcher.own))
+        try:
+            await launcher.until_ready()
+            terminal.servers(launcher.own)
+            terminal.say("Ready. Stop with Ctrl-C.")
+            await launcher.during(asyncio.Event().wait())
+        finally:
+            reporting.cancel()
+    return 0
+
+
+async def status(config: MeshConfig, terminal: Terminal) -> int:
+    async with contextlib.aclosing(client_of_head(config.settings)) as mesh:
+        try:
+            await mesh.refresh()
+        except MeshError as error:
+            if error.type == "unauthorized":
+                raise UsageError(str(error)) from None
+            raise RunError(f"{error.message}. Start a mesh with ng_run, or pass +head_server.url=...") from None
+    terminal.servers(mesh.instances)
+    return 0 if all(instance.status == "ready" for instance in mesh.instances) else 1
+
+
+def client_of_head(settings: Settings) -> "Mesh":
+    from ng_core.mesh import Mesh
+
+    return Mesh(directory(settings, head_url=head_url(settings), token=mesh_token(settings)))
+
+
+def _bind_head(settings: Settings) -> socket.socket:
+    return bind(settings.head_server.host or settings.default_host, settings.head_server.port, HEAD)
+
+
+@contextlib.asynccontextmanager
+async def _head(
+    config: MeshConfig, launcher: Launcher, sock: socket.socket, terminal: Terminal, *, alone: bool
+) -> AsyncIterator[str]:
+    from ng_core.server.listen import listening
+
+    settings = config.settings
+    context = Context(HEAD, terminal.scrub, launcher.directory(), settings.max_nesting)
+    head = Head(context, launcher.instances, config.public, alone=alone)
+    token = launcher.token if head_is_exposed(settings) else None
+    if token and not settings.mesh_token and not os.environ.get("NG_MESH_TOKEN"):
+        logger.info("Other machines need the mesh token, which is in %s", token_file())
+    async with head.lifespan(), listening(head, sock, token):
+        yield with_host(http_url(*sock.getsockname()[:2]), None)
+
+
+async def _report_forever(mesh: "Mesh", own: list[ServerInstance]) -> None:
+    complaint = None
+    while True:
+        try:
+            await mesh.call_head("/server_instances", dumps({"instances": [i.model_dump() for i in own]}))
+            complaint = None
+        except MeshError as error:
+            if complaint != error.type:
+                logger.warning("can't report to the head server yet: %s", error.message)
+            complaint = error.type
+        await asyncio.sleep(REPORT_SECONDS)
