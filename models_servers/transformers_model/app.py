@@ -1,6 +1,7 @@
 """The embedded model: transformers in this process, on the CPU or a GPU."""
 
 import asyncio
+import logging
 import secrets
 import zlib
 from collections.abc import AsyncIterator
@@ -19,6 +20,7 @@ from ng_core.jsontext import Json
 from ng_core.rollout import Rollout
 from ng_core.wire import check
 
+logger = logging.getLogger(__name__)
 # Bookkeeping for hosted APIs, which changes no token.
 _WITHOUT_EFFECT = {"model", "messages", "metadata", "store", "user", "service_tier", "safety_identifier"} | {
     "prompt_cache_key",
@@ -63,6 +65,7 @@ class TransformersModel(ModelServer):
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
+        logger.info("loading %s; a first run downloads it", self.config.model_name)
         from models_servers.transformers_model.engine import Engine
         from ng_core.policies.language_model import load_language_model
 

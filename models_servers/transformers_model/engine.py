@@ -93,8 +93,8 @@ class Engine:
         with torch.inference_mode():
             while True:
                 inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
-                output = self._model(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
-                cache, tokens = output.past_key_values, _sample(output.logits[:, -1].float(), batch)
+                output = self._model(**inputs, cache=cache, use_cache=True, logits_to_keep=1)
+                cache, tokens = output.cache, _sample(output.logits[:, -1].float(), batch)
                 for request, token in zip(batch, tokens.tolist(), strict=True):
                     request.sampled.append(token)
                     if token in self.end_tokens or len(request.sampled) == request.limit:

@@ -156,12 +156,12 @@ class Collection:
                 return f"stopped: {unpriced[0]} does not report its token usage, so max_cost can't be kept"
             if cost >= max_cost:
                 return f"stopped at max_cost ({max_cost:g}). Raise it, and the same command resumes the run."
-            if finished == self._finished:
-                if can_afford(max_cost - cost, cost - self._cost_at_start, finished, self._running):
-                    return None
-                await self._next_finish()
-            elif self._running and can_afford(max_cost - cost, cost - self._cost_at_start, finished, self._running):
+            # One that finished while we asked may not be in the count yet.
+            uncounted = self._running + self._finished - finished
+            if can_afford(max_cost - cost, cost - self._cost_at_start, finished, uncounted):
                 return None
+            if finished == self._finished:
+                await self._next_finish()
 
     async def _next_finish(self) -> None:
         self._one_finished.clear()

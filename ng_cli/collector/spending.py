@@ -44,7 +44,10 @@ class Spending:
             try:
                 async with asyncio.timeout(_POLL_DEADLINE):
                     report = await mesh.call_json(key, f"/usage?run={run_id}", replica=replica, wait=False)
-                self._by_process[key][report["process"]] = Usage(**report["usage"])
+                seen, usage = self._by_process[key], Usage(**report["usage"])
+                # Two polls can overtake each other.
+                if usage.calls >= seen.get(report["process"], usage).calls:
+                    seen[report["process"]] = usage
             except (MeshError, KeyError, TypeError) as error:
                 if getattr(error, "status", 404) < 500:  # A foreign server keeps no count.
                     self._by_process[key]["foreign"] = Usage(cost=None)

@@ -54,8 +54,8 @@ def load_config(arguments: Sequence[str], *, may_attach: bool = False) -> MeshCo
     written = tree.plain()
     resolved, unresolved = resolve(written)
     used = variables_used(written)
-    keys = [key for key in resolved if key not in Settings.model_fields and is_server_block(resolved[key])]
-    keys = [key for key in keys if key not in used or server_of(tree.members[key])]
+    blocks = {key: Node.of(value, tree.origin) for key, value in resolved.items() if key not in Settings.model_fields}
+    keys = [key for key, block in blocks.items() if server_of(block) or (key not in used and is_server_block(block))]
 
     found: list[Problem] = []
     servers = ServerValidator(tree, resolved, found).validate(keys)

@@ -14,7 +14,7 @@ from ng_core.config.kinds import FOLDERS, KIND_NAMES
 from ng_core.config.model_errors import explain, nested_model
 from ng_core.config.paths import find_path
 from ng_core.config.schema import OpaqueConfig, ServerConfig, ServerRef
-from ng_core.config.tree import KeyPath, Node, Problem, like_a_kind, map_leaves
+from ng_core.config.tree import KeyPath, Node, Problem, like_a_kind, map_leaves, names_a_kind
 from ng_core.errors import UsageError, did_you_mean
 from ng_core.jsontext import Json
 from ng_core.wire import Kind
@@ -55,13 +55,12 @@ class ServerSpec:
         return dict(map_leaves(self.fields, self.found_paths.get))
 
 
-def is_server_block(block: Any) -> bool:
+def is_server_block(block: Node) -> bool:
     """True also for a near miss, which must be reported and not taken for a variable."""
-    if not isinstance(block, dict):
-        return False
-    names = {name for kind in FOLDERS for name in built_ins(kind)}
-    inner = {name for member in block.values() if isinstance(member, dict) for name in member}
-    return any(map(like_a_kind, block)) or bool(names & {*block, *inner}) or "entrypoint" in {*block, *inner}
+    implementations = {name for kind in FOLDERS for name in built_ins(kind)}
+    second = [item for member in block.members.values() for item in member.members.items()]
+    below = {name for name, _ in second} | {name for _, member in second for name in member.members}
+    return names_a_kind(block) or "entrypoint" in below or bool(implementations & {*block.members, *dict(second)})
 
 
 class ServerValidator:

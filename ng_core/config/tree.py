@@ -127,23 +127,31 @@ def like_a_kind(name: str) -> bool:
     return nearest(name, KIND_NAMES, cutoff=0.8) is not None
 
 
+def names_a_kind(block: Node) -> bool:
+    """Whether a top-level block has a kind in it, rightly spelt or nearly."""
+    # `resources_server: {name: x}` is a field; `resource_servers: {my_env: {...}}` is a misspelt kind.
+    return any(
+        name in KIND_NAMES or (member.members and not member.members.keys() & {"name", "type"} and like_a_kind(name))
+        for name, member in block.members.items()
+    )
+
+
 def merge_block(old: Node | None, new: Node) -> Node:
     """Merge what two layers say under one top-level key."""
     new = _normalised(new)
     before, after = server_of(old), server_of(new)
     if before and after and before[:2] != after[:2]:
         return new
-    if before and new.members and not any(_names_a_kind(name, member) for name, member in new.members.items()):
-        # The short form: fields straight under the key.
-        new = Node({before[0]: Node({before[1]: new}, new.origin)}, new.origin)
+    if old and (server := before or after):
+        old, new = _in_full(old, *server[:2]), _in_full(new, *server[:2])
     return merge(old, new)
 
 
-def _names_a_kind(name: str, member: Node) -> bool:
-    if name in KIND_NAMES:
-        return True
-    # `resources_server: {name: x}` is a field; `resource_servers: {my_env: {...}}` is a misspelt kind.
-    return bool(member.members) and not member.members.keys() & {"name", "type"} and like_a_kind(name)
+def _in_full(block: Node, kind: str, implementation: str) -> Node:
+    """Expand the short form, which has the fields straight under the key."""
+    if not block.members or names_a_kind(block):
+        return block
+    return Node({kind: Node({implementation: block}, block.origin)}, block.origin)
 
 
 def _normalised(block: Node) -> Node:

@@ -4,6 +4,7 @@ Plain scalars follow YAML 1.2, so `no`, `12:30`, `0755` and `2024-11-20` stay te
 Working from the parser's events lets size and depth be refused before anything is expanded.
 """
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,7 +20,9 @@ _WORDS: dict[str, Any] = {
     **dict.fromkeys(("false", "False", "FALSE"), False),
 }
 _INT = re.compile(r"[-+]?(0|[1-9][0-9]{0,99})")
-_FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]{0,99})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+_FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]{0,99})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
+# NeMo Gym's `{type: ..., name: ???}`, which the parser takes only in quotes.
+_UNSET_IN_BRACES = re.compile(rb"(: +)\?\?\?(?= *[,}])")
 
 
 def scalar(text: str) -> Any:
@@ -28,7 +31,7 @@ def scalar(text: str) -> Any:
         return _WORDS[text]
     if _INT.fullmatch(text):
         return int(text)
-    return float(text) if _FLOAT.fullmatch(text) else text
+    return float(text) if _FLOAT.fullmatch(text) and math.isfinite(float(text)) else text
 
 
 def read_yaml(data: bytes, origin: Origin, max_bytes: int, max_nesting: int) -> Node:
@@ -38,6 +41,8 @@ def read_yaml(data: bytes, origin: Origin, max_bytes: int, max_nesting: int) -> 
     try:
         documents = [builder.build(next(events), 0) for e in events if isinstance(e, yaml.DocumentStartEvent)]
     except yaml.MarkedYAMLError as error:
+        if (quoted := _UNSET_IN_BRACES.sub(rb"\1'???'", data)) != data:
+            return read_yaml(quoted, origin, max_bytes, max_nesting)
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = " (indent with spaces, not tabs)" if b"\n\t" in data else ""
         raise Unreadable(replace(origin, line=line), f"not valid YAML: {error.problem}{hint}") from None

@@ -1,0 +1,50 @@
+# Everything is installed into .venv, at the versions in constraints.txt.
+PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints constraints.txt
+
+# Without compiled bytecode every server takes twice as long to start.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: quickstart install test test-slow lint format bench
+
+quickstart: .venv/quickstart.stamp
+	$(BIN)/ng_collect_rollouts "+config_paths=[configs/quickstart.yaml]" +output_jsonl_fpath=results/quickstart.jsonl
+
+install: .venv/dev.stamp
+
+test: install
+	$(BIN)/pytest -n 2 --dist loadfile
+
+test-slow: install
+	$(BIN)/pytest -m slow
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+bench: install
+	$(BIN)/python -m benchmarks.weather $(BENCH_FLAGS)
+
+$(BIN)/uv:
+	@test -n "$(PYTHON)" || { echo "Rollmesh needs Python 3.11 or newer; name one with make PYTHON=..."; exit 2; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+
+.venv/torch.stamp: constraints.txt | $(BIN)/uv
+	@echo "Installing torch"
+	@if nvidia-smi >/dev/null 2>&1; then $(INSTALL) torch; \
+	elif ! $(INSTALL) --torch-backend cpu torch 2>/dev/null; then \
+		echo "torch's small CPU build can't be reached; taking the default one"; $(INSTALL) torch; fi
+	@touch $@
+
+.venv/quickstart.stamp .venv/dev.stamp: .venv/%.stamp: pyproject.toml .venv/torch.stamp
+	$(INSTALL) --compile-bytecode --editable ".[$*]"
+	@touch $@

@@ -1,0 +1,31 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.project import Project
+from tests.support.upstream import Upstream
+
+# Other tests load the machine, so a slow example says nothing.
+settings.register_profile("untimed", deadline=None, suppress_health_check=[HealthCheck.too_slow])
+settings.load_profile("untimed")
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty working folder, for commands and for code in this process."""
+    with Project(tmp_path) as project:
+        for name in Project.HIDDEN_VARIABLES:
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.chdir(tmp_path)
+        yield project
+
+
+@pytest.fixture(scope="module")
+def module_project(tmp_path_factory):
+    with Project(tmp_path_factory.mktemp("project")) as project:
+        yield project
+
+
+@pytest.fixture
+def upstream():
+    with Upstream() as upstream:
+        yield upstream

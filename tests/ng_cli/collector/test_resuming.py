@@ -1,0 +1,168 @@
+"""Nothing is lost or scored twice, whatever is killed, and two experiments never mix."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.support.project import alive, mesh, wait_for
+
+ADD = {"tool_calls": [{"name": "increment_counter", "arguments": {"count": 2}}]}
+# Right only if both calls and the verification meet the same session.
+COUNTING = mesh({"mock_model": {"replies": [ADD, ADD, "Done."], "delay": 0.05}}, {"example_counter": {}})
+COUNT = {"initial_count": 1, "expected_count": 5}
+SAMPLE = Path(__file__).parent / "format_1"
+
+
+def snapshot(project):
+    return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in project.folder.glob("out*.json*")}
+
+
+@pytest.mark.parametrize("victim", ["model", "env", "agent"])
+def test_kill_9_on_a_server(project, victim):
+    running = project.start_mesh(COUNTING)
+    project.prompts(300, **COUNT)
+    collector = project.start_collector("+num_samples_in_parallel=16", via=running)
+    wait_for(lambda: project.lines_so_far() >= 40)
+    os.kill(running.instance(victim)["pid"], signal.SIGKILL)
+    collector.ends_with(0)
+    project.assert_each_scored_once(300)
+    assert running.instance(victim)["restarts"] == 1
+    assert "trying the rollout again" in collector.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_stopping_the_collector_and_running_it_again(project, number):
+    project.write("mesh.yaml", COUNTING)
+    project.prompts(200, **COUNT)
+    collector = project.start_collector("+num_samples_in_parallel=16")
+    wait_for(lambda: project.lines_so_far() >= 40)
+    servers = collector.descendants()
+    collector.process.send_signal(number)
+    collector.ends_with(-9 if number == signal.SIGKILL else 1)
+    wait_for(lambda: not alive(servers), seconds=5)
+    before = (project.folder / "out.jsonl").read_bytes()
+    assert project.lines_so_far() < 200
+    project.collect("+num_samples_in_parallel=16")
+    project.assert_each_scored_once(200)
+    assert (project.folder / "out.jsonl").read_bytes().startswith(before)
+
+
+def test_a_finished_run_is_left_alone_and_can_be_extended(project):
+    project.write("mesh.yaml", mesh())
+    project.prompts(4)
+    project.collect("+limit=2")
+    before = snapshot(project)
+    assert "Starting" not in project.collect("+limit=2", "+agent.replicas=2", "+max_attempts=1").stderr
+    assert snapshot(project) == before
+    project.collect("+limit=3", "+num_repeats=2")
+    project.assert_each_scored_once(3, repeats=2)
+    assert project.metrics()["models"]["model"]["calls"] == 12
+
+
+def test_a_line_that_a_kill_cut_short_is_redone(project):
+    project.write("mesh.yaml", mesh())
+    project.prompts(3)
+    project.collect()
+    path = project.folder / "out.jsonl"
+    path.write_bytes(path.read_bytes()[:-40])
+    project.collect()
+    project.assert_each_scored_once(3)
+    path.write_bytes(path.read_bytes() * 2)
+    assert "line 4 is no rollout of this run, or repeats one" in project.collect(status=2).stderr
+
+
+def test_any_other_difference_is_refused_by_name(project):
+    project.write("env.py", "import ng_core\nclass Mine(ng_core.Environment):\n def verify(self, response): return 1\n")
+    project.write("mesh.yaml", mesh(resources={"mine": {"entrypoint": "env.py"}}))
+    path = project.prompts(10)
+    project.collect("+limit=6", "+num_repeats=2")
+    before = snapshot(project)
+
+    def refusal(*arguments):
+        message = project.collect("+num_repeats=2", *arguments, status=2).stderr
+        assert "+overwrite=true" in message
+        assert snapshot(project) == before
+        return message
+
+    assert "agent.max_steps was unset and is now 3" in refusal("+agent.max_steps=3")
+    assert "responses_create_params.temperature" in refusal("+responses_create_params.temperature=0.5")
+    assert "num_repeats was 2" in refusal("+num_repeats=1")
+    assert "limit is 4" in refusal("+limit=4")
+    lines = path.read_text().splitlines(keepends=True)
+    lines[1], lines[4] = lines[4], lines[1]
+    path.write_text("".join(lines))
+    assert "input rows differ (counting from 1): 2, 5" in refusal()
+    project.write("env.py", "import ng_core\nclass Mine(ng_core.Environment):\n def verify(self, response): return 0\n")
+    assert "env.entrypoint" in refusal()
+    project.collect("+overwrite=true")
+    project.assert_each_scored_once(10, reward=0)
+
+
+def test_a_file_of_unknown_origin_is_not_touched(project):
+    project.write("mesh.yaml", mesh())
+    project.prompts(1)
+    precious = project.write("out.jsonl", "precious")
+    assert "out_run.json is missing" in project.collect(status=2).stderr
+    assert precious.read_text() == "precious"
+
+
+def test_two_collectors_can_not_share_an_output(project):
+    project.write("mesh.yaml", mesh({"mock_model": {"delay": 60}}))
+    project.prompts(1)
+    first = project.start_collector()
+    wait_for(lambda: "Starting" in first.stderr)
+    assert "another collector" in project.collect(status=2).stderr
+
+
+@pytest.mark.parametrize(("stateless", "calls"), [(True, 2), (False, 4)])
+def test_only_a_stateless_verification_is_redone_alone(project, stateless, calls):
+    project.write(
+        "env.py",
+        f"""
+        from ng_core import Environment, tool
+
+        class Flaky(Environment):
+            stateless = {stateless}
+            @tool
+            def get_weather(self, city): return "cold"
+            def verify(self, response): return float(open("reward.txt").read())
+        """,
+    )
+    project.write("mesh.yaml", mesh(resources={"mine": {"entrypoint": "env.py"}}))
+    project.prompts(1)
+    project.collect(status=1)
+    [failure] = project.failures()
+    project.write("reward.txt", "1")
+    project.collect()
+    project.assert_each_scored_once(1)
+    assert project.metrics()["models"]["model"]["calls"] == calls
+    assert (project.records()[0]["response"] == failure["response"]) is stateless
+    assert project.records()[0]["termination"] == "completed"
+
+
+def test_max_cost_stops_a_run_that_can_be_resumed(project, upstream):
+    # A rollout is two calls of 100 + 10 tokens: 0.40.
+    project.write("mesh.yaml", mesh(upstream.model(prices={"input": 1000, "output": 10000})))
+    project.prompts(40)
+    assert "stopped at max_cost" in project.collect("+max_cost=4.1", status=1).stderr
+    metrics = project.metrics()
+    assert (metrics["scored"], metrics["failed"], metrics["missing"]) == (11, 0, 29)
+    assert metrics["models"]["model"]["cost"] == pytest.approx(4.4)
+    project.collect("+max_cost=4.1", status=1)
+    assert len(upstream.seen) == 22
+    assert "cost $16.00" in project.collect("+max_cost=100").stdout
+    project.assert_each_scored_once(40)
+
+
+def test_a_run_in_format_1_resumes(project):
+    shutil.copytree(SAMPLE, project.folder, dirs_exist_ok=True)
+    before = (SAMPLE / "out.jsonl").read_bytes()
+    project.write("reward.txt", "1")
+    project.collect("+num_repeats=2")
+    project.assert_each_scored_once(3, repeats=2)
+    assert (project.folder / "out.jsonl").read_bytes().startswith(before)
+    # Three calls are on record, the failed rollout is only verified, and the second repeats add three.
+    assert project.metrics()["models"]["model"]["calls"] == 6

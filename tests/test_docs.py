@@ -1,0 +1,45 @@
+"""The manual's examples run, and its links and API list are current."""
+
+import json
+import re
+import shlex
+
+import pytest
+
+import ng_core
+from tests.support.project import REPOSITORY, mesh
+
+ENVIRONMENTS = (REPOSITORY / "docs/environments.md").read_text()
+
+
+def blocks(text, language):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def test_the_environment_tutorial(project):
+    for name, content in re.findall(r"^`(\w+\.\w+)`\n\n```\w+\n(.*?)```", ENVIRONMENTS, re.DOTALL | re.MULTILINE):
+        project.write(name, content)
+    project.run(*shlex.split(blocks(ENVIRONMENTS, "sh")[0]))
+    assert json.loads((project.folder / "results/rollouts_metrics.json").read_text())["mean_reward"] == 0.5
+
+
+def test_the_readmes_environment(project):
+    project.write("env.py", blocks((REPOSITORY / "README.md").read_text(), "python")[0])
+    add = {"tool_calls": [{"name": "add", "arguments": {"amount": 2}}]}
+    project.write("mesh.yaml", mesh({"mock_model": {"replies": [add, "Done."]}}, {"mine": {"entrypoint": "env.py"}}))
+    project.prompts(3, target=2)
+    project.collect()
+    project.assert_each_scored_once(3)
+
+
+def test_every_public_name_is_documented():
+    assert [name for name in ng_core.__all__ if f"| `{name}" not in ENVIRONMENTS] == []
+
+
+@pytest.mark.parametrize(
+    "page", [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.MULTILINE)
+        assert anchor in ["", *(heading.lower().replace("`", "").replace(" ", "-") for heading in headings)]

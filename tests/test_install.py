@@ -1,0 +1,65 @@
+"""The package as users install it, run from an empty folder."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.project import REPOSITORY, Project
+
+UV = Path(sys.executable).with_name("uv")
+PINNED = ["--constraint", REPOSITORY / "constraints.txt"]
+QUICK_START = ["ng_collect_rollouts", "+config_paths=[configs/quickstart.yaml]", "+output_jsonl_fpath=out.jsonl"]
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    subprocess.run([UV, "build", "--quiet", "--python", sys.executable, "--out-dir", folder, REPOSITORY], check=True)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture
+def user(tmp_path):
+    subprocess.run([UV, "venv", "--quiet", "--python", sys.executable, tmp_path / "venv"], check=True)
+    (tmp_path / "work").mkdir()
+    with Project(tmp_path / "work", tmp_path / "venv/bin") as project:
+        yield project
+
+
+def install(user, requirement):
+    subprocess.run([UV, "pip", "install", "--quiet", "--python", user.bin / "python", *PINNED, requirement], check=True)
+
+
+def test_the_base_install_has_no_torch_and_runs_a_hosted_model(user, wheel, upstream):
+    install(user, wheel)
+    assert not [name for name in ("torch", "transformers", "sympy") if any(user.bin.parent.glob(f"lib/*/*/{name}"))]
+    refusal = user.run(*QUICK_START, status=2).stderr
+    assert "pip install 'rollmesh[local]'" in refusal
+    assert "pip install 'rollmesh[math]'" in refusal
+
+    user.write(
+        "env.yaml", {"policy_base_url": f"{upstream.origin}/v1", "policy_api_key": "k", "policy_model_name": "m"}
+    )
+    files = "responses_api_models/openai_model/configs/openai_model.yaml,configs/base/servers/weather.yaml"
+    user.run("ng_collect_rollouts", f"+config_paths=[{files}]", "+output_jsonl_fpath=out.jsonl")
+    user.assert_each_scored_once(5)
+
+
+@pytest.mark.slow
+def test_the_quick_start_from_a_wheel(user, wheel):
+    install(user, f"{wheel}[quickstart]")
+    user.run(*QUICK_START)
+    assert user.counts() == (8, 8, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_quick_start_from_git_with_pip(user):
+    """This installs the last commit, with whatever versions pip chooses."""
+    install(user, "pip")
+    requirement = f"rollmesh[quickstart] @ git+file://{REPOSITORY}"
+    subprocess.run([user.bin / "pip", "install", "--quiet", requirement], check=True)
+    user.run(*QUICK_START)
+    assert user.counts() == (8, 8, 0)
