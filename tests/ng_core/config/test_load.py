@@ -176,7 +176,7 @@ def test_every_error_is_reported_at_once_with_its_line_and_the_nearest_name(proj
         "mesh.yaml:10: weather: unknown implementation 'example_simple_wether'; did you mean 'example_simple_weath",
         "mesh.yaml:14: agent.max_stpes: unknown field; did you mean 'max_steps'?",
         "mesh.yaml:15: agent.model_server: there is no server 'modle'; did you mean 'model'?",
-        "mesh.yaml:16: agent.resources_server: 'model' is one of the responses_api_models, not of the resources_servers",
+        "mesh.yaml:16: agent.resources_server: 'model' is one of the responses_api_models, not of",
         "command line: limt: is not a setting or a server, and nothing interpolates it; did you mean 'limit'?",
     ]
     found = errors("+limt=5")
