@@ -3,9 +3,13 @@
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
+from pydantic import BaseModel, model_validator
+
 from agent_servers.resources import Resources, Session
+from agent_servers.tracing import read_trace, tracing
 from agent_servers.transcript import Transcript
 from ng_core.config.schema import ModelRef, ResourcesRef, ServerConfig
+from ng_core.episode import Episode, Tokens, Trajectory, claim
 from ng_core.errors import MeshError, bad_request
 from ng_core.jsontext import Json, dumps
 from ng_core.rollout import Rollout
@@ -28,6 +32,19 @@ class AgentConfig(ServerConfig):
     resources_server: ResourcesRef | None = None
 
 
+class RunMode(BaseModel, extra="forbid", defer_build=True):
+    """The query of `/run`."""
+
+    episode: bool = False
+    verify_only: bool = False
+
+    @model_validator(mode="after")
+    def _not_both(self) -> "RunMode":
+        if self.episode and self.verify_only:
+            raise ValueError("an episode's tokens can't be had from a saved response")
+        return self
+
+
 class Agent(Server):
     kind = "responses_api_agents"
     config: AgentConfig
@@ -38,7 +55,7 @@ class Agent(Server):
 
     async def ask_model(self, request: Json, rollout: Rollout) -> Json:
         model = self.config.model_server.name
-        reply = await self.mesh.call_json(model, "/v1/responses", dumps(request), rollout=rollout)
+        reply = await self.mesh.call_json(model, f"{rollout.model_path}/v1/responses", dumps(request), rollout=rollout)
         if not isinstance(reply.get("output"), list):
             raise MeshError("bad_reply", "/v1/responses answered without an output", status=502, server=model)
         return reply
@@ -61,42 +78,45 @@ class Agent(Server):
         params, rollout = call.json(), Rollout.of_request(call.headers)
         check(ResponsesRequest, params)
         if self.resources is None:
-            transcript = Transcript(without_nulls(params))
+            transcript = _transcript(params, [])
             await self.play(transcript, rollout, None)
             return transcript.response()
         listing = await self.resources.listing()
+        transcript = _transcript(params, listing.tools)
         with self.resources.session(listing, {"responses_create_params": params}, rollout) as session:
-            return (await self._episode(session))["response"]  # type: ignore[no-any-return]
+            await self._play_in(session, transcript)
+        return transcript.response()
 
     async def run(self, call: Call) -> Json:
         if self.resources is None:
             raise bad_request("this agent has no resources_server to score with, so it serves /v1/responses only")
-        if unknown := call.query.keys() - {"verify_only"}:
-            raise bad_request(f"the query parameter '{min(unknown)}' is not supported")
-        row, episode = call.json(), None
+        mode, row = check(RunMode, call.query), call.json()
         check(RunRequest, row)
-        if call.query.get("verify_only") == "true":
+        if mode.verify_only:
             check(VerifyRequest, row)
-            episode = {"response": row.pop("response"), "termination": row.pop("termination", None)}
+            played = {"response": row.pop("response"), "termination": row.pop("termination", None)}
         for name in row.keys() & OUTPUT_FIELDS:
             keep_aside(row, name)
 
         listing = await self.resources.listing()
+        transcript = _transcript(row["responses_create_params"], listing.tools)
         with self.resources.session(listing, row, Rollout.of_request(call.headers)) as session:
-            episode = episode or await self._episode(session)
+            if mode.episode:
+                played, tokens = await self._play_traced(session, transcript)
+            elif not mode.verify_only:
+                played = await self._play_in(session, transcript)
             try:
-                verdict = await session.verify(episode["response"])
+                verdict = await session.verify(played["response"])
                 check_score(verdict, self.resources.key)
             except MeshError as error:
-                error.partial = episode | {"verify_only": session.can_verify_alone}
+                error.partial = played | {"verify_only": session.can_verify_alone and not mode.episode}
                 raise
-        return _scored_row(row, episode, verdict)
+        if mode.episode:
+            trajectory = Trajectory(role="policy", reward=verdict["reward"], payload=tokens)
+            verdict["episode"] = Episode(trajectories=[trajectory]).model_dump()
+        return _scored_row(row, played, verdict)
 
-    async def _episode(self, session: Session) -> Json:
-        params = without_nulls(session.row["responses_create_params"])
-        if not params.get("tools") and session.listing.tools:
-            params["tools"] = session.listing.tools
-        transcript = Transcript(params)
+    async def _play_in(self, session: Session, transcript: Transcript) -> Json:
         try:
             await session.seed()
             termination = await self.play(transcript, session.rollout, session)
@@ -105,11 +125,27 @@ class Agent(Server):
             raise
         return {"response": transcript.response(), "termination": termination}
 
+    async def _play_traced(self, session: Session, transcript: Transcript) -> tuple[Json, Tokens | None]:
+        model = self.config.model_server.name
+        async with tracing(self.mesh, model, session.rollout):
+            played = await self._play_in(session, transcript)
+            [tokens] = claim(await read_trace(self.mesh, model, session.rollout), [transcript.response_ids])
+        return played, tokens
 
-def _scored_row(row: Json, episode: Json, verdict: Json) -> Json:
+
+def _transcript(params: Json, environment_tools: list[Json]) -> Transcript:
+    params = without_nulls(params)
+    if params.get("stream"):
+        raise bad_request("an agent can't stream its reply")
+    return Transcript(
+        params | {"tools": environment_tools} if environment_tools and not params.get("tools") else params
+    )
+
+
+def _scored_row(row: Json, played: Json, verdict: Json) -> Json:
     # A foreign verifier echoes the row and the response in its own spelling.
-    fields = {name: value for name, value in verdict.items() if name not in ("responses_create_params", *episode)}
+    fields = {name: value for name, value in verdict.items() if name not in ("responses_create_params", *played)}
     for name, value in fields.items():
         if name in row and row[name] != value:
             keep_aside(row, name)
-    return row | episode | fields
+    return row | played | fields

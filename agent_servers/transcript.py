@@ -13,6 +13,7 @@ class Transcript:
         self._items: list[Json] = []
         self._last: Json = {}
         self._usage: Json = {}
+        self.response_ids: list[str] = []
 
     @property
     def started(self) -> bool:
@@ -25,6 +26,7 @@ class Transcript:
         """Record what the model said, and return its tool calls."""
         self._items += reply["output"]
         self._last = reply
+        self.response_ids.append(reply.get("id", ""))
         self._usage = _add(self._usage, reply.get("usage") or {})
         return [item for item in reply["output"] if item.get("type") == "function_call"]
 

@@ -2,12 +2,15 @@
 
 from typing import Any
 
-from models_servers.bodies import SHARED, refusing_malformed, unsupported
+from models_servers.bodies import SHARED, TOKEN_FIELDS, refusing_malformed, unsupported
 from ng_core.jsontext import Json
 from ng_core.wire import text_of
 
 _API = "Chat Completions"
-_NO_EFFECT: Json = {"truncation": "disabled", "include": [], "top_logprobs": 0, "tools": []}
+_LOGPROBS = "message.output_text.logprobs"
+# Asks for reasoning in a form that can be sent back, which plain text is.
+_ENCRYPTED_REASONING = "reasoning.encrypted_content"
+_NO_EFFECT: Json = {"truncation": "disabled", "top_logprobs": 0, "tools": []}
 
 
 @refusing_malformed
@@ -16,10 +19,14 @@ def request(params: Json) -> Json:
     for name, value in params.items():
         if name in ("input", "instructions") or (name in _NO_EFFECT and value == _NO_EFFECT[name]):
             continue
-        if name in SHARED:
+        if name in SHARED or name in ("seed", "stop", "top_k"):
             chat[name] = value
         elif name == "max_output_tokens":
             chat["max_tokens"] = value
+        elif name == "top_logprobs":
+            chat |= {"logprobs": True, name: value}
+        elif name == "include" and set(value) <= {_LOGPROBS, _ENCRYPTED_REASONING}:
+            chat |= {"logprobs": True} if _LOGPROBS in value else {}
         elif name == "tools":
             chat[name] = [_nested(tool, "function") for tool in value]
         elif name == "tool_choice":
@@ -96,7 +103,7 @@ def _messages(params: Json) -> list[Json]:
         else:
             raise unsupported(f"an item of type '{kind}'", _API)
         if messages[-1]["role"] == "assistant":
-            messages[-1] |= reasoning
+            messages[-1] |= reasoning | {name: item[name] for name in TOKEN_FIELDS if name in item}
         reasoning = {}
     return messages
 

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from models_servers.bodies import SHARED, new_id, refusing_malformed, unsupported
+from models_servers.bodies import SHARED, TOKEN_FIELDS, new_id, refusing_malformed, unsupported
 from ng_core.jsontext import Json, dumps
 from ng_core.wire import text_of
 
@@ -48,16 +48,20 @@ def reply(completion: Json, params: Json) -> Json:
     calls = [_call(call) | {"id": new_id("fc"), "status": "completed"} for call in message.get("tool_calls") or ()]
     if (text := text_of(message.get("content")) or message.get("refusal") or "") or not calls:
         part: Json = {"type": "output_text", "text": text, "annotations": []}
+        if choice.get("logprobs"):
+            part["logprobs"] = choice["logprobs"].get("content")
         output.append(
             {"type": "message", "id": new_id("msg"), "role": "assistant", "status": "completed", "content": [part]}
         )
+    output += calls
+    output[-1] |= {name: message[name] for name in TOKEN_FIELDS if name in message}
     reason = _CUT_SHORT.get(choice.get("finish_reason"))
     response = {
         "id": completion.get("id"),
         "model": completion.get("model"),
         "status": "incomplete" if reason else "completed",
         "incomplete_details": {"reason": reason} if reason else None,
-        "output": output + calls,
+        "output": output,
         "usage": _usage(completion.get("usage")),
     }
     return with_required_fields(response, params)
@@ -119,7 +123,7 @@ def _usage(usage: Any) -> Json | None:
     thought = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
     return {
         "input_tokens": read,
-        "input_tokens_details": {"cached_tokens": cached},
+        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
         "output_tokens": written,
         "output_tokens_details": {"reasoning_tokens": thought},
         "total_tokens": read + written,

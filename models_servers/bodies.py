@@ -4,10 +4,17 @@ import functools
 import secrets
 import time
 from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 from ng_core.errors import MeshError, bad_request
 from ng_core.jsontext import Json
+from ng_core.wire import Body
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# NeMo Gym's names. They stand on a chat message, or on the last item of a response.
+TOKEN_FIELDS = ("prompt_token_ids", "generation_token_ids", "generation_log_probs")
 # Parameters that have the same name and meaning in both.
 SHARED = frozenset(
     {"model", "temperature", "top_p", "parallel_tool_calls", "metadata", "store", "user", "service_tier"}
@@ -15,17 +22,22 @@ SHARED = frozenset(
 )
 
 
+class ChatMessage(Body):
+    role: str
+    content: str | list[Json] | None = None
+
+
 def unsupported(what: str, api: str) -> MeshError:
-    return bad_request(f"{what} can't be used with this model, which speaks only {api}")
+    return bad_request(f"{what} has no equivalent in {api}, through which this model is called")
 
 
-def refusing_malformed(translate: Callable[[Json], Json]) -> Callable[[Json], Json]:
+def refusing_malformed(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """The request models check a body's outline. A part below that which lacks a field is the caller's error too."""
 
-    @functools.wraps(translate)
-    def checked(request: Json) -> Json:
+    @functools.wraps(function)
+    def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         try:
-            return translate(request)
+            return function(*args, **kwargs)
         except KeyError as error:
             raise bad_request(f"a message, tool or format lacks {error}") from None
         except (TypeError, AttributeError):
@@ -34,21 +46,20 @@ def refusing_malformed(translate: Callable[[Json], Json]) -> Callable[[Json], Js
     return checked
 
 
-def completion(model: str, text: str, calls: list[tuple[str, str]], cut: bool, read: int, written: int) -> Json:
-    """A Chat Completions reply from a model that runs in this process. A call is a name and JSON text."""
+def chat_choice(index: int, text: str, calls: list[tuple[str, str]], cut: bool) -> Json:
+    """A call is a name and its arguments as JSON text."""
     message: Json = {"role": "assistant", "content": text if text or not calls else None}
     if calls:
         functions = ({"name": name, "arguments": arguments} for name, arguments in calls)
         message["tool_calls"] = [{"id": new_id("call"), "type": "function", "function": f} for f in functions]
     finish = "length" if cut else "tool_calls" if calls else "stop"
-    return {
-        "id": new_id("chatcmpl"),
-        "object": "chat.completion",
-        "created": int(time.time()),
-        "model": model,
-        "choices": [{"index": 0, "message": message, "finish_reason": finish, "logprobs": None}],
-        "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written},
-    }
+    return {"index": index, "message": message, "finish_reason": finish, "logprobs": None}
+
+
+def completion(id: str, model: str, choices: list[Json], read: int, written: int) -> Json:
+    usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    about = {"id": id, "object": "chat.completion", "created": int(time.time()), "model": model}
+    return about | {"choices": choices, "usage": usage}
 
 
 def new_id(prefix: str) -> str:

@@ -1,82 +1,188 @@
-"""What every model server shares: its routes, both of OpenAI's APIs, and the count of tokens."""
+"""What every model server shares: its routes, OpenAI's APIs streamed and not, traces, and the count of tokens."""
 
+import asyncio
+import re
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
-from models_servers import as_chat, as_responses
+from models_servers import as_chat, as_responses, as_rllm
+from models_servers.bodies import ChatMessage, new_id
+from models_servers.streams import ChatStream, CompletionStream, ResponsesStream, Stream
+from models_servers.traces import OpenTrace, Traces
 from models_servers.usage import Ledger, Prices
-from ng_core.config.schema import Operational, ServerConfig
-from ng_core.errors import bad_request
+from ng_core.config.schema import Operational, Positive, ServerConfig
+from ng_core.episode import Trace
+from ng_core.errors import MeshError, bad_request
 from ng_core.jsontext import Json
 from ng_core.rollout import Rollout
 from ng_core.server.base import Call, Context, Route, Server
-from ng_core.wire import Body, Response, ResponsesRequest, check, without_nulls
+from ng_core.wire import ROLLOUT_SEED, ROLLOUT_SESSION, Body, ResponsesRequest, check, without_nulls
+
+_ROLLOUT_PATH = re.compile(r"/rollouts/([\w.-]{1,128})(?:~(\w+)(/v1/[\w/]+))?", re.ASCII)
 
 
 class ModelConfig(ServerConfig):
     model_name: str
     prices: Annotated[Prices | None, Operational] = None
-
-
-class ChatMessage(Body):
-    role: str
-    content: str | list[Json] | None = None
+    trace_lease: Annotated[Positive, Operational] = 600
 
 
 class ChatRequest(Body):
     """A Chat Completions request."""
 
     messages: list[ChatMessage] = Field(min_length=1)
+    stream_options: Json | None = None
+
+
+class CompletionRequest(Body):
+    """A Completions request."""
+
+    prompt: str | list[Any]
+    stream_options: Json | None = None
+
+
+@dataclass
+class Caller:
+    """Who a reply is for."""
+
+    rollout: Rollout
+    trace: OpenTrace | None
+    stream: Stream | None = None
+    wants_token_ids: bool = False
+    response_id: str = field(default_factory=lambda: new_id("resp"))
 
 
 class ModelServer(Server):
-    """An implementation overrides `responses`, `chat` or both; the other one is translated."""
+    """An implementation overrides `chat`, and the other APIs where it has a better way than translation."""
 
     kind = "responses_api_models"
+    has_tokens = False
     config: ModelConfig
 
     def __init__(self, config: ModelConfig, context: Context) -> None:
         super().__init__(config, context)
-        self.ledger = Ledger(config.prices)
+        self.ledger, self.traces = Ledger(config.prices), Traces(config.trace_lease)
+        self._sampling_routes = [
+            self._route("/v1/responses", ResponsesRequest, self.responses, ResponsesStream),
+            self._route("/v1/chat/completions", ChatRequest, self.chat, ChatStream),
+            self._route("/v1/completions", CompletionRequest, self.complete, CompletionStream),
+            self._route("/v1/model_response", as_rllm.ModelRequest, self._model_response, None),
+            Route("GET", "/v1/models", self._list_models, summary="The model that is served", limited=False),
+        ]
 
-    async def responses(self, request: Json, rollout: Rollout) -> Json:
-        return as_responses.reply(await self.chat(as_chat.request(request), rollout), request)
+    async def chat(self, request: Json, caller: Caller) -> Json:
+        raise NotImplementedError
 
-    async def chat(self, request: Json, rollout: Rollout) -> Json:
-        return as_chat.reply(await self.responses(as_responses.request(request), rollout))
+    async def responses(self, request: Json, caller: Caller) -> Json:
+        return as_responses.reply(await self.chat(as_chat.request(request), caller), request)
+
+    async def complete(self, request: Json, caller: Caller) -> Json:
+        raise bad_request("this model has no Completions API")
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        async def expire_forever() -> None:
+            while True:
+                await asyncio.sleep(self.traces.lease / 4)
+                self.traces.expire()
+
+        expiry = asyncio.create_task(expire_forever())
+        try:
+            yield
+        finally:
+            expiry.cancel()
 
     def routes(self) -> list[Route]:
         return [
-            Route("POST", "/v1/responses", self._serve_responses, ResponsesRequest, Response, "Responses API"),
-            Route("POST", "/v1/chat/completions", self._serve_chat, ChatRequest, summary="Chat Completions API"),
-            Route("GET", "/v1/models", self._list_models, summary="The model that is served", limited=False),
+            *self._sampling_routes,
             Route("GET", "/usage", self._report_usage, summary="Tokens and cost, or one ?run's", limited=False),
+            Route("PUT", "/rollouts/{id}", self._open_trace, summary="Open a trace, or renew it", limited=False),
+            Route("GET", "/rollouts/{id}", self._read_trace, reply=Trace, summary="Read a trace", limited=False),
+            Route("DELETE", "/rollouts/{id}", self._close_trace, summary="Close a trace", limited=False),
+            *(replace(r, path=f"/rollouts/{{id}}~{{signature}}{r.path}", signed=True) for r in self._sampling_routes),
         ]
 
+    def template_of(self, path: str) -> tuple[str, dict[str, str]]:
+        if not (match := _ROLLOUT_PATH.fullmatch(path)):
+            return "", {}
+        if match[2]:
+            return f"/rollouts/{{id}}~{{signature}}{match[3]}", {"id": match[1], "signature": match[2]}
+        return "/rollouts/{id}", {"id": match[1]}
+
     def gauges(self) -> dict[str, float]:
-        return {name: value for name, value in self.ledger.total.to_json().items() if value is not None}
+        usage = {name: value for name, value in self.ledger.total.to_json().items() if value is not None}
+        return usage | {"traces_open": len(self.traces.open)}
 
-    async def _serve_responses(self, call: Call) -> Json:
-        return await self._serve(call, ResponsesRequest, self.responses)
+    def _route(self, path: str, schema: type[BaseModel], generate: "Generate", stream: type[Stream] | None) -> Route:
+        return Route("POST", path, partial(self._serve, schema, generate, stream), schema, summary=schema.__doc__ or "")
 
-    async def _serve_chat(self, call: Call) -> Json:
-        return await self._serve(call, ChatRequest, self.chat)
-
-    async def _serve(self, call: Call, schema: Any, generate: Any) -> Json:
-        request, rollout = without_nulls(call.json()), Rollout.of_request(call.headers)
+    async def _serve(
+        self, schema: type[BaseModel], generate: "Generate", stream: type[Stream] | None, call: Call
+    ) -> Any:
+        trace = self._trace_of(call)
+        caller = Caller(trace.rollout if trace else Rollout.of_request(call.headers), trace)
+        request = without_nulls(call.json())
         check(schema, request)
-        for name in ("stream", "background"):
-            if request.pop(name, False):
-                raise bad_request(f"'{name}' is not supported")
+        if request.pop("background", False):
+            raise bad_request("'background' is not supported")
         request["model"] = self.config.model_name
-        reply: Json = await generate(request, rollout)
-        self.ledger.add(rollout.run, reply.get("usage"))
-        return reply
+        if stream and request.pop("stream", False):
+            caller.stream = stream(call, request, caller.response_id)
+        reply = await (self._traced(trace, generate(request, caller)) if trace else generate(request, caller))
+        self.ledger.add(caller.rollout.run, reply.get("usage"))
+        return await caller.stream.finish(reply) if caller.stream else reply
+
+    async def _traced(self, trace: OpenTrace, work: Awaitable[Json]) -> Json:
+        trace.calls_running += 1
+        try:
+            return await work
+        except Exception as cause:
+            error = MeshError.of(cause)
+            # An agent may swallow the error and report a reward. A 503 only asks it to come back.
+            if error.status >= 500 and error.status != 503 and not trace.fault:
+                trace.fault = error.to_json() | {
+                    "message": self.context.scrub(error.message),
+                    "server": self.context.key,
+                }
+            raise
+        finally:
+            trace.calls_running -= 1
+            trace.last_used = time.monotonic()
+
+    def _trace_of(self, call: Call) -> OpenTrace | None:
+        return self.traces.signed(call.path["id"], call.path["signature"]) if call.path else None
+
+    async def _model_response(self, request: Json, caller: Caller) -> Json:
+        caller.wants_token_ids = True
+        return as_rllm.reply(await self.chat(as_rllm.chat_request(request), caller))
 
     async def _list_models(self, call: Call) -> Json:
+        self._trace_of(call)
         model = {"id": self.config.model_name, "object": "model", "created": 0, "owned_by": self.context.key}
         return {"object": "list", "data": [model]}
 
     async def _report_usage(self, call: Call) -> Json:
         return self.ledger.report(call.query.get("run"))
+
+    async def _open_trace(self, call: Call) -> Json:
+        rollout = Rollout(call.path["id"], call.headers.get(ROLLOUT_SEED))
+        if call.headers.get(ROLLOUT_SESSION) != "open":
+            self.traces.open.setdefault(rollout.id, OpenTrace(rollout))
+        return {"path": self.traces.get(rollout.id).path, "lease": self.traces.lease, "has_tokens": self.has_tokens}
+
+    async def _read_trace(self, call: Call) -> Json:
+        trace = self.traces.get(call.path["id"])
+        return {"has_tokens": self.has_tokens, "exchanges": list(map(vars, trace.exchanges)), "fault": trace.fault}
+
+    async def _close_trace(self, call: Call) -> Json:
+        self.traces.open.pop(call.path["id"], None)
+        return {}
+
+
+Generate = Callable[[Json, Caller], Awaitable[Json]]

@@ -1,4 +1,4 @@
-"""Calls to an OpenAI-compatible endpoint outside the mesh: pacing, retries, and what its failures mean."""
+"""Calls to endpoints outside the mesh: pacing, retries, routing among several, and what their failures mean."""
 
 import asyncio
 import itertools
@@ -6,73 +6,27 @@ import logging
 import re
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError, model_validator
-from yarl import URL
+from pydantic import BaseModel, ValidationError
 
-from models_servers.as_responses import with_required_fields
 from models_servers.usage import Ledger
 from ng_core.errors import MeshError, describe_invalid
-from ng_core.http import HttpClient, HttpReply, NoReply, NotSent, proxy_for
 from ng_core.jsontext import Json, dumps, loads_within
 from ng_core.logs import ThrottledLog
 from ng_core.retry import backoff, parse_retry_after
 from ng_core.rollout import Rollout
 from ng_core.server.base import Context
-from ng_core.wire import Body, OutputItem
 
+if TYPE_CHECKING:
+    from ng_core.http import HttpClient, HttpReply
+
+Result = TypeVar("Result")
+_AVOID_SECONDS = 10
 # The wordings of OpenAI, vLLM, SGLang, llama.cpp and Anthropic.
 _OVERFLOW = re.compile(
     r"context[ _](length|window|size)|maximum (allowed|model) length|prompt is too long", re.IGNORECASE
 )
-
-
-class _Item(OutputItem):
-    @model_validator(mode="after")
-    def _is_whole(self) -> "_Item":
-        if self.type == "function_call" and None in (self.call_id, self.name, self.arguments):
-            raise ValueError("a function_call needs call_id, name and arguments")
-        if self.type == "message" and None in (self.role, self.content):
-            raise ValueError("a message needs role and content")
-        return self
-
-
-class _ResponsesReply(Body):
-    output: list[_Item]
-    # A reply that failed or is still running must not be scored as an empty answer.
-    status: Literal["completed", "incomplete"] | None = None
-    error: None = None
-    usage: Json | None = None
-    incomplete_details: Json | None = None
-
-
-class _Function(Body):
-    name: str
-
-
-class _ToolCall(Body):
-    function: _Function
-
-
-class _Message(Body):
-    content: str | list[Json] | None = None
-    tool_calls: list[_ToolCall] | None = None
-
-
-class _Choice(Body):
-    message: _Message
-    finish_reason: str | None = None
-
-    @model_validator(mode="after")
-    def _has_finished(self) -> "_Choice":
-        if self.finish_reason in ("abort", "error"):
-            raise ValueError(f"the generation ended with '{self.finish_reason}'")
-        return self
-
-
-class _ChatReply(Body):
-    choices: list[_Choice] = Field(min_length=1)
 
 
 class UpstreamError(MeshError):
@@ -82,9 +36,11 @@ class UpstreamError(MeshError):
 
 
 class Upstream:
+    """One or more endpoints that serve the same model."""
+
     def __init__(
         self,
-        base_url: str,
+        urls: list[str],
         headers: dict[str, str],
         timeout: float,
         max_retries: int,
@@ -92,15 +48,16 @@ class Upstream:
         ledger: Ledger,
         context: Context,
     ) -> None:
-        self._base, self._proxy = URL(base_url), proxy_for(base_url)
-        self._headers = {"Content-Type": "application/json", **headers}
-        self._timeout, self._max_retries, self._ledger, self._context = timeout, max_retries, ledger, context
+        from ng_core.http import HttpClient  # Not at the top: validating a config imports this module.
+
+        self._http = HttpClient(context.max_body_bytes)
+        self.endpoints = [Endpoint(url, self._http, headers, timeout, context) for url in urls]
+        self._max_retries, self._ledger = max_retries, ledger
         self._interval = 60 / requests_per_minute if requests_per_minute else 0
         self._queue, self._next_turn = asyncio.Lock(), 0.0
-        self._http = HttpClient(context.max_body_bytes)
         self._log = ThrottledLog(logging.getLogger(__name__))
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._http.close()
 
     async def take_turn(self) -> None:
@@ -110,38 +67,51 @@ class Upstream:
                 await asyncio.sleep(max(0, self._next_turn - time.monotonic()))
                 self._next_turn = time.monotonic() + self._interval
 
-    async def retrying(self, attempt: Callable[[], Awaitable[Json]], rollout: Rollout) -> Json:
+    async def retrying(self, attempt: Callable[["Endpoint"], Awaitable[Result]], rollout: Rollout) -> Result:
         for failures in itertools.count(1):
             await self.take_turn()
+            endpoint = self._endpoint_for(rollout)
             try:
-                return await attempt()
+                return await attempt(endpoint)
             except UpstreamError as error:
                 self._ledger.add(rollout.run, error.usage, failed=True)
+                if error.retryable:
+                    endpoint.failed_at = time.monotonic()
                 if not error.retryable or failures > self._max_retries:
                     raise
                 self._log.warning(error.type, f"{error.message[:2000]}; retrying")
                 await asyncio.sleep(backoff(failures, error.retry_after))
         raise AssertionError("unreachable")
 
-    async def responses(self, request: Json) -> Json:
-        reply = with_required_fields(await self._post("responses", request, _ResponsesReply), request)
-        written, limit = (reply.get("usage") or {}).get("output_tokens"), request.get("max_output_tokens")
-        if reply.get("status") != "incomplete" and isinstance(written, int) and limit and written >= limit:
-            # Some servers say "completed" of a reply that they cut.
-            reply |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        return reply
+    def _endpoint_for(self, rollout: Rollout) -> "Endpoint":
+        """A rollout keeps to one endpoint, whose cache holds its prefix, unless that one has just failed."""
+        home, recently = rollout.replica(len(self.endpoints)), time.monotonic() - _AVOID_SECONDS
+        return min(
+            self.endpoints[home:] + self.endpoints[:home], key=lambda endpoint: max(endpoint.failed_at, recently)
+        )
 
-    async def chat(self, request: Json) -> Json:
-        return await self._post("chat/completions", request, _ChatReply)
 
-    async def _post(self, path: str, request: Json, schema: type[BaseModel]) -> Json:
-        url = (self._base / path).with_query(self._base.query) if self._base.query_string else self._base / path
+class Endpoint:
+    def __init__(self, url: str, http: "HttpClient", headers: dict[str, str], timeout: float, context: Context) -> None:
+        from ng_core.http import proxy_for
+
+        self.url, self._http, self._proxy = url, http, proxy_for(url)
+        self._headers = {"Content-Type": "application/json", **headers}
+        self._timeout, self._context = timeout, context
+        self.failed_at = float("-inf")
+
+    async def call(self, path: str, request: Json | None, schema: type[BaseModel] | None) -> Json:
+        """POST `request`, or GET without one. The reply must fit `schema`; without one it is not read."""
+        base, mark, query = self.url.partition("?")
+        url, data = f"{base}/{path}{mark}{query}", None if request is None else dumps(request)
         try:
-            reply = await self._http.send_within(self._timeout, "POST", url, dumps(request), self._headers, self._proxy)
-        except (NotSent, NoReply) as error:
+            reply = await self._http.send(url, data, self._headers, timeout=self._timeout, proxy=self._proxy)
+        except ConnectionError as error:
             raise self._failure("upstream_unavailable", f"{url}: {error}", retryable=True) from None
         if reply.status != 200:
             raise self._refusal(url, reply)
+        if schema is None:
+            return {}
         body: Any = None
         try:
             body = loads_within(reply.body, self._context.max_nesting)
@@ -154,12 +124,12 @@ class Upstream:
             raise failure from None
         return body  # type: ignore[no-any-return]
 
-    def _refusal(self, url: URL, reply: HttpReply) -> UpstreamError:
+    def _refusal(self, url: str, reply: "HttpReply") -> UpstreamError:
         status, said = reply.status, self._excerpt(reply)
         message = f"{url} answered {status}: {said}"
         if status == 401:
             sent = "Check" if "Authorization" in self._headers else "No key was sent; set"
-            fix = f"{sent} openai_api_key, policy_api_key or OPENAI_API_KEY"
+            fix = f"{sent} the model's api_key, policy_api_key or OPENAI_API_KEY"
             return self._failure("upstream_unauthorized", f"{message}. {fix}")
         if status == 402 or "insufficient_quota" in said:
             return self._failure("upstream_out_of_quota", message)
@@ -176,6 +146,6 @@ class Upstream:
     def _failure(self, type: str, message: str, *, status: int = 502, retryable: bool = False) -> UpstreamError:
         return UpstreamError(type, self._context.scrub(message), status=status, retryable=retryable)
 
-    def _excerpt(self, reply: HttpReply) -> str:
+    def _excerpt(self, reply: "HttpReply") -> str:
         # Scrubbed before it is cut, or half of an echoed key would remain.
         return " ".join(self._context.scrub(reply.body[:65536].decode(errors="replace")).split())[:600]

@@ -96,7 +96,7 @@ async def _head(
     from ng_core.server.listen import listening
 
     settings = config.settings
-    context = Context(HEAD, terminal.scrub, launcher.directory(), settings.max_nesting)
+    context = Context(HEAD, terminal.scrub, launcher.directory(), settings.max_nesting, launcher.state_dir)
     head = Head(context, launcher.instances, config.public, alone=alone)
     token = launcher.token if head_is_exposed(settings) else None
     if token and not settings.mesh_token and not os.environ.get("NG_MESH_TOKEN"):

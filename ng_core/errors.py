@@ -38,6 +38,14 @@ class MeshError(Exception):
         # Sent beside the error: what the rollout had produced by then.
         self.partial: dict[str, Any] = {}
 
+    @classmethod
+    def of(cls, cause: Exception) -> "MeshError":
+        if isinstance(cause, MeshError):
+            return cause
+        error = cls("internal_error", f"{type(cause).__name__}: {cause}")
+        error.__cause__ = cause
+        return error
+
     def to_json(self) -> dict[str, Any]:
         return {"type": self.type, "message": self.message, "server": self.server, "retryable": self.retryable}
 

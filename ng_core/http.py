@@ -10,7 +10,6 @@ from urllib.parse import urlsplit
 
 import aiohttp
 from multidict import CIMultiDictProxy
-from yarl import URL
 
 from ng_core.addresses import is_loopback
 
@@ -19,11 +18,11 @@ _IDLE_SECONDS = 3
 _CONNECT_SECONDS = 30
 
 
-class NotSent(Exception):
+class NotSent(ConnectionError):
     """No connection was made, so nothing ran and the request can be sent again."""
 
 
-class NoReply(Exception):
+class NoReply(ConnectionError):
     """The request may have run, but no whole reply came."""
 
 
@@ -46,31 +45,32 @@ class HttpClient:
         )
 
     async def send(
-        self, method: str, url: URL, body: bytes | None, headers: Mapping[str, str], proxy: str | None = None
+        self,
+        url: str,
+        body: bytes | None,
+        headers: Mapping[str, str],
+        *,
+        method: str | None = None,
+        timeout: float | None = None,
+        proxy: str | None = None,
     ) -> HttpReply:
+        """POST `body`, or GET without one."""
+        method = method or ("GET" if body is None else "POST")
+        request = self._session.request(method, url, data=body, headers=headers, proxy=proxy, allow_redirects=False)
+        chunks, size = [], 0
         try:
-            async with self._session.request(
-                method, url, data=body, headers=headers, proxy=proxy, allow_redirects=False
-            ) as reply:
-                chunks, size = [], 0
-                while chunk := await reply.content.readany():
+            async with asyncio.timeout(timeout) as deadline, request as reply:
+                while size <= self._max_reply_bytes and (chunk := await reply.content.readany()):
                     chunks.append(chunk)
-                    if (size := size + len(chunk)) > self._max_reply_bytes:
-                        raise NoReply(f"the reply is over {self._max_reply_bytes} bytes (max_body_bytes)")
-                return HttpReply(reply.status, reply.headers, b"".join(chunks))
+                    size += len(chunk)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError) as error:
             raise NotSent(str(error)) from None
         except (aiohttp.ClientError, OSError) as error:
-            raise NoReply(f"the connection was lost ({type(error).__name__})") from None
-
-    async def send_within(self, seconds: float | None, *request: Any) -> HttpReply:
-        if seconds is None:
-            return await self.send(*request)
-        try:
-            async with asyncio.timeout(seconds):
-                return await self.send(*request)
-        except TimeoutError:
-            raise NoReply(f"no reply within {seconds:g} s (timeout)") from None
+            lost = f"the connection was lost ({type(error).__name__})"
+            raise NoReply(f"no reply within {timeout:g} s (timeout)" if deadline.expired() else lost) from None
+        if size > self._max_reply_bytes:
+            raise NoReply(f"the reply is over {self._max_reply_bytes} bytes (max_body_bytes)")
+        return HttpReply(reply.status, reply.headers, b"".join(chunks))
 
     async def close(self) -> None:
         await self._session.close()

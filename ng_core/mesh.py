@@ -6,8 +6,6 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from yarl import URL
-
 from ng_core.addresses import HEAD, Directory, ServerInstance
 from ng_core.errors import MeshError
 from ng_core.http import HttpClient, HttpReply, NoReply, NotSent
@@ -23,7 +21,7 @@ class Mesh:
     """An address book and the rules for calls between servers."""
 
     def __init__(self, directory: Directory) -> None:
-        self._directory, self.head_url = directory, directory.head_url
+        self._directory, self.head_url, self.max_body_bytes = directory, directory.head_url, directory.max_body_bytes
         # A reply holds a row and a response, each of which may be as large as the limit.
         self._http = HttpClient(2 * directory.max_body_bytes)
         self._next_refresh = 0.0
@@ -43,6 +41,7 @@ class Mesh:
         path: str,
         body: bytes | None = None,
         *,
+        method: str | None = None,
         rollout: Rollout | None = None,
         headers: Mapping[str, str] | None = None,
         replica: int = 0,
@@ -57,7 +56,7 @@ class Mesh:
             replicas = self.book[key]
             instance = replicas[rollout.replica(len(replicas)) if rollout else replica]
             try:
-                reply = await self._send(instance, path, body, rollout, headers)
+                reply = await self._send(instance, path, body, rollout, headers, method)
             except NoReply as error:
                 raise MeshError("connection_lost", str(error), status=502, retryable=True, server=key) from None
             except NotSent as error:
@@ -86,7 +85,7 @@ class Mesh:
     async def call_head(self, path: str, body: bytes | None = None) -> Any:
         head = ServerInstance(process_name=HEAD, server_type=HEAD, name=HEAD, url=self.head_url, timeout=_HEAD_SECONDS)
         try:
-            reply = await self._send(head, path, body, None, None)
+            reply = await self._send(head, path, body)
             if reply.status >= 300:
                 raise _error_of(reply, HEAD)
             return loads(reply.body)
@@ -117,8 +116,9 @@ class Mesh:
         instance: ServerInstance,
         path: str,
         body: bytes | None,
-        rollout: Rollout | None,
-        extra: Mapping[str, str] | None,
+        rollout: Rollout | None = None,
+        extra: Mapping[str, str] | None = None,
+        method: str | None = None,
     ) -> HttpReply:
         if instance.url is None:
             raise NotSent("it has not reported to the head server")
@@ -128,8 +128,7 @@ class Mesh:
             headers["authorization"] = f"Bearer {token}"
         if rollout and (jar := rollout.cookies.get(key)):
             headers["cookie"] = "; ".join(jar.values())
-        method = "GET" if body is None else "POST"
-        reply = await self._http.send_within(instance.timeout, method, URL(instance.url + path), body, headers)
+        reply = await self._http.send(instance.url + path, body, headers, method=method, timeout=instance.timeout)
         if rollout and instance.external:
             for cookie in reply.headers.getall("set-cookie", ()):
                 rollout.cookies.setdefault(key, {})[cookie.partition("=")[0]] = cookie.partition(";")[0]

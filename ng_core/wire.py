@@ -97,6 +97,10 @@ class ResponsesParams(BaseModel):
     temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     top_logprobs: int | None = None
+    # These three are not OpenAI's. They are for our own engines and for endpoints that speak Chat Completions.
+    top_k: int | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
     max_tool_calls: int | None = None
     reasoning: Json | None = None
     text: Json | None = None
@@ -117,7 +121,7 @@ class ResponsesParams(BaseModel):
     conversation: Any = None
     moderation: Any = None
     prompt: Any = None
-    stream_options: Any = None
+    stream_options: Json | None = None
     access_programs: Any = None
     background_options: Any = None
     image: Any = None

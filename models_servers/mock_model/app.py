@@ -5,14 +5,13 @@ from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
-from models_servers.bodies import completion
-from models_servers.server import ModelConfig, ModelServer
+from models_servers.bodies import chat_choice, completion
+from models_servers.server import Caller, ModelConfig, ModelServer
 from models_servers.usage import Prices
 from ng_core.config.schema import Operational, Section
 from ng_core.errors import MeshError
 from ng_core.jsontext import Json, dumps
-from ng_core.rollout import Rollout
-from ng_core.wire import text_of
+from ng_core.wire import Body, check, text_of
 
 
 class ScriptedCall(Section):
@@ -48,12 +47,16 @@ class MockConfig(ModelConfig):
     delay: Annotated[float, Field(ge=0), Operational] = 0
 
 
+class Choices(Body):
+    n: int = Field(default=1, ge=1, le=128)
+
+
 class MockModel(ModelServer):
     """The turn is read off the conversation, so any number of rollouts can follow a script at once."""
 
     config: MockConfig
 
-    async def chat(self, request: Json, rollout: Rollout) -> Json:
+    async def chat(self, request: Json, caller: Caller) -> Json:
         roles = [message["role"] for message in request["messages"]]
         texts = [text_of(message.get("content")) for message in request["messages"]]
         prompt = texts[roles.index("user")] if "user" in roles else ""
@@ -71,7 +74,9 @@ class MockModel(ModelServer):
         if cut := isinstance(limit, int) and len(words) > limit:
             words, text, calls = words[:limit], " ".join(words[:limit]), []
         read = sum(len(text.split()) for text in texts)
-        return completion(self.config.model_name, text, calls, cut, read, len(words) + len(calls))
+        choices = [chat_choice(index, text, calls, cut) for index in range(check(Choices, request).n)]
+        written = len(choices) * (len(words) + len(calls))
+        return completion(caller.response_id, self.config.model_name, choices, read, written)
 
 
 def _as_text(arguments: Json | str) -> str:

@@ -4,7 +4,6 @@ The launcher writes one line of JSON to stdin, which keeps secrets out of the ar
 and holds the pipe open. The process reports on stdout and logs to stderr.
 """
 
-import fcntl
 import json
 import os
 import select
@@ -12,20 +11,18 @@ import signal
 import sys
 import threading
 
+from ng_core.lifeline import kill_on_close
+
 
 def die_with_launcher(lifeline: int) -> None:
     """Kill this process group, and so whatever the server starts, when the other end of `lifeline` closes."""
-    if hasattr(fcntl, "F_SETSIG"):
-        # The kernel does it, so it works even while a tool holds the interpreter's lock or we are stopped.
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+    kill_on_close(lifeline, os.getpgrp())
 
     def watch() -> None:
         select.select([lifeline], [], [])
         os.killpg(0, signal.SIGKILL)
 
-    # For other systems, and for a launcher that died before the lines above.
+    # For other systems, and for a launcher that died before the line above.
     threading.Thread(target=watch, name="lifeline", daemon=True).start()
 
 

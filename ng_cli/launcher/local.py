@@ -1,6 +1,8 @@
 """The local launcher: a socket and a supervised process for each replica of the chosen servers."""
 
 import asyncio
+import secrets
+import shutil
 from collections.abc import Collection, Coroutine
 from contextlib import ExitStack
 from pathlib import Path
@@ -41,6 +43,7 @@ class Launcher:
             raise UsageError("\n".join(missing))
         self.token = mesh_token(config.settings, create=needs_token(config))
         terminal.scrub = Scrubber({*config.scrub.secrets, self.token or ""})
+        self.state_dir = log_dir.resolve() / f".state_{secrets.token_hex(6)}"
         self._local_urls: dict[str, str] = {}
         self._sockets = ExitStack()
         self._replicas: list[Replica] = []
@@ -66,6 +69,7 @@ class Launcher:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self._sockets.close()
+        shutil.rmtree(self.state_dir, ignore_errors=True)
 
     async def during(self, work: Coroutine[Any, Any, Result]) -> Result:
         """Await `work`, unless a server is given up first."""
@@ -121,6 +125,7 @@ class Launcher:
             required_token=self.token if is_exposed(host_of(spec.valid, settings), spec.valid.public_url) else None,
             directory=self.directory(spec.key),
             secrets=list(self._terminal.scrub.secrets),
+            state_dir=str(self.state_dir / label(instance)),
             log_level=settings.log_level,
             max_nesting=settings.max_nesting,
         )

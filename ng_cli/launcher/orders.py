@@ -22,5 +22,6 @@ class Orders(BaseModel):
     required_token: str | None
     directory: Directory
     secrets: list[str]
+    state_dir: str
     log_level: str
     max_nesting: int

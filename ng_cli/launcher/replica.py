@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import logging
-import os
 import signal
 import sys
 import time
@@ -16,6 +15,7 @@ from ng_cli.launcher.orders import BAD_CONFIG, HEARTBEAT, Orders
 from ng_core.addresses import ServerInstance
 from ng_core.config.settings import LaunchSettings
 from ng_core.errors import RunError, UsageError
+from ng_core.lifeline import kill_group
 from ng_core.retry import backoff
 
 logger = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ class Replica:
                 await asyncio.wait_for(process.wait(), _STOP_SECONDS)
             raise
         finally:
-            _kill_group(process.pid)
+            kill_group(process.pid)
             await asyncio.wait([logs, watchdog], timeout=1)
             process.stdin.close()
             for task in (logs, watchdog):
@@ -110,7 +110,7 @@ class Replica:
                 silence += 1
                 setting = "unresponsive_timeout" if self._ready_at else "startup_timeout"
                 if silence >= getattr(self._settings, setting):
-                    _kill_group(pid)
+                    kill_group(pid)
                     return f"was silent for {silence} s ({setting}) and was killed"
                 continue
             if not report:
@@ -143,8 +143,3 @@ class Replica:
             return f"{self.name}: " + "\n".join(self._last_lines).rpartition("ERROR ")[2]
         lines = "".join(f"\n  {line}" for line in self._last_lines)
         return f"{self.name} {what}" + (f". Its last lines in {self._log_file}:{lines}" if lines else "")
-
-
-def _kill_group(pid: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+from pathlib import Path
 
 import uvloop
 from pydantic import ValidationError
@@ -51,7 +52,9 @@ def _level(orders: Orders) -> int:
 
 
 def _build(orders: Orders) -> Server:
-    context = Context(orders.key, Scrubber(orders.secrets), orders.directory, orders.max_nesting)
+    context = Context(
+        orders.key, Scrubber(orders.secrets), orders.directory, orders.max_nesting, Path(orders.state_dir)
+    )
     implementation = load_class(orders.source)
     try:
         config = implementation.config_type().model_validate(orders.fields)
@@ -62,7 +65,7 @@ def _build(orders: Orders) -> Server:
 
         return EnvironmentServer(implementation, config, context)  # type: ignore[arg-type]
     assert issubclass(implementation, Server)
-    return implementation(config, context)
+    return implementation.create(config, context)
 
 
 async def _serve(server: Server, orders: Orders, reports: int) -> None:

@@ -13,7 +13,7 @@ from types import ModuleType
 
 from ng_core.config.kinds import FOLDERS, KIND_NAMES, RENAMED
 from ng_core.config.paths import PACKAGE_ROOT, find_path, not_found
-from ng_core.config.schema import Implementation
+from ng_core.config.schema import Implementation, ServerConfig
 from ng_core.config.tree import Origin, display
 from ng_core.errors import UsageError, did_you_mean, missing_extra
 from ng_core.wire import Kind
@@ -73,6 +73,7 @@ def load_class(source: Source) -> type[Implementation]:
             raise UsageError(f"{where} has no class '{source.class_name}'{did_you_mean(source.class_name, classes)}")
         return classes[source.class_name]
     own = {value for value in classes.values() if value.__module__ == module.__name__}
+    own = {value for value in own if not value.__name__.startswith("_")} or own
     final = [value for value in own if not any(issubclass(other, value) for other in own - {value})]
     if not final:
         base = "ng_core.Environment" if source.kind == "resources_servers" else f"the base class of {source.kind}"
@@ -83,8 +84,8 @@ def load_class(source: Source) -> type[Implementation]:
     return final[0]
 
 
-def missing_extras(implementation: type[Implementation], name: str) -> list[str]:
-    needs = implementation.extras.items()
+def missing_extras(config: ServerConfig, name: str) -> list[str]:
+    needs = config.extras().items()
     return [missing_extra(extra, name) for extra, modules in needs if not all(map(find_spec, modules.split()))]
 
 

@@ -121,6 +121,10 @@ class ServerConfig(Section):
         """Values for fields that a block leaves out, taken from top-level variables or the environment."""
         return {}
 
+    def extras(self) -> dict[str, str]:
+        """The extras of this package that the server needs, each with the modules that show it is installed."""
+        return {}
+
     @model_validator(mode="after")
     def _one_address_per_replica(self) -> "ServerConfig":
         if self.public_url and len(self.public_url) != self.replicas:
@@ -142,8 +146,6 @@ class Implementation:
     """What an `app.py` defines. Annotating `config` with a `ServerConfig` subclass declares its fields."""
 
     kind: ClassVar[Kind]
-    # Extras of this package that it needs, each with the modules that show whether it is installed.
-    extras: ClassVar[dict[str, str]] = {}
     config: ServerConfig
 
     @classmethod

@@ -116,9 +116,7 @@ class ServerValidator:
                 self._error(spec.path("python"), f"there is no interpreter at '{python}'")
             origin = self.tree.origin_at(where)
             spec.source = locate(spec.kind, spec.implementation, str(entrypoint) if entrypoint else None, origin)
-            implementation = load_class(spec.source)
-            spec.config_type = implementation.config_type()
-            spec.missing_extras = [] if python else missing_extras(implementation, spec.implementation)
+            spec.config_type = load_class(spec.source).config_type()
         except (UsageError, TypeError) as error:
             if python and isinstance(error, MissingImport):
                 return True  # Its own process checks its fields.
@@ -150,6 +148,7 @@ class ServerValidator:
             for path, message in explain(error, model):
                 self._error(spec.path(*path), message)
             return
+        spec.missing_extras = [] if spec.config.python else missing_extras(spec.config, spec.implementation)
         for path, value in _typed_values(spec.config):
             if isinstance(value, Path) and (found := find_path(value, self.tree.origin_at(spec.path(*path)))):
                 spec.found_paths[path] = str(found)

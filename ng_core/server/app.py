@@ -7,7 +7,9 @@ injection, which would cost more than most handlers do. FastAPI serves `/docs` a
 import asyncio
 import logging
 import math
+import re
 import time
+from inspect import Parameter, Signature
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -49,11 +51,14 @@ class ServerApp(FastAPI):
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
         query = dict(parse_qsl(scope["query_string"].decode("latin-1"))) if scope["query_string"] else {}
         client = scope["client"] or ("", 0)
-        call = Call(b"", headers, query, client[0], self.server.context.max_nesting)
-        route, status = self._table.get((method, path)), 200
+        template, values = self.server.template_of(path)
+        call = Call(b"", headers, query, client[0], self.server.context.max_nesting, send, values)
+        route, status = None if "{" in path else self._table.get((method, template or path)), 200
+        # Never the path itself, which may hold a signature.
+        name = route.path if route else "other"
         self.work[client] = asyncio.current_task()  # type: ignore[assignment]
         try:
-            check_caller(path, headers, self.token)
+            check_caller(headers, self.token, needs_token=not (name == "/health" or (route and route.signed)))
             if route is None:
                 if method == "GET" and path in (self.docs_url, self.openapi_url):
                     await super().__call__(scope, receive, send)
@@ -64,18 +69,21 @@ class ServerApp(FastAPI):
             body, content_type = _encode(result)
         except asyncio.CancelledError:
             if client not in self.work:  # The caller hung up.
-                self.metrics.record(route.path if route else "other", 499, time.perf_counter() - started)
+                self.metrics.record(name, 499, time.perf_counter() - started)
                 return
             error = MeshError("stopping", "the server is stopping", retryable=True)
-            status, body, content_type = self._encode_error(error, call, path)
+            status, body, content_type = self._encode_error(error, call, name)
         except Exception as error:
-            status, body, content_type = self._encode_error(error, call, path)
+            status, body, content_type = self._encode_error(error, call, name)
         finally:
             self.work.pop(client, None)
-        call.reply_headers += [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]
-        await send({"type": "http.response.start", "status": status, "headers": call.reply_headers})
+        if call.streaming:
+            body = b"" if status == 200 else b"event: error\ndata: %s\n\n" % body
+        else:
+            call.reply_headers += [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]
+            await send({"type": "http.response.start", "status": status, "headers": call.reply_headers})
         await send({"type": "http.response.body", "body": body})
-        self.metrics.record(route.path if route else "other", status, time.perf_counter() - started)
+        self.metrics.record(name, status, time.perf_counter() - started)
 
     def hang_up(self, client: Any) -> None:
         if task := self.work.pop(client, None):
@@ -112,12 +120,7 @@ class ServerApp(FastAPI):
                 self._slots.release()
 
     def _encode_error(self, cause: Exception, call: Call, path: str) -> tuple[int, bytes, bytes]:
-        context = self.server.context
-        if isinstance(cause, MeshError):
-            error = cause
-        else:
-            error = MeshError("internal_error", f"{type(cause).__name__}: {cause}")
-            error.__cause__ = cause
+        context, error = self.server.context, MeshError.of(cause)
         ours = error.server in (None, context.key)
         if ours and error.status >= 500 and error.status != 503:
             self._log.warning(f"{path} {error.type}", f"{path} failed: {error.message}", error.__cause__)
@@ -150,10 +153,12 @@ class ServerApp(FastAPI):
 
 
 def _signature_of(route: Route) -> Any:
-    def with_body(body: Any) -> None: ...
+    def stub() -> None: ...
 
-    with_body.__annotations__ = {"body": route.body}
-    return with_body if route.body else lambda: None
+    types = dict.fromkeys(re.findall(r"{(\w+)}", route.path), str) | ({"body": route.body} if route.body else {})
+    parameters = [Parameter(name, Parameter.KEYWORD_ONLY, annotation=type) for name, type in types.items()]
+    stub.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    return stub
 
 
 def _encode(result: Any) -> tuple[bytes, bytes]:

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
@@ -25,6 +26,8 @@ class Context:
     scrub: Scrubber
     directory: Directory
     max_nesting: int
+    # A folder, not yet made, whose files outlive a restart of this replica but not the launcher.
+    state_dir: Path
 
     @property
     def max_body_bytes(self) -> int:
@@ -46,7 +49,19 @@ class Call:
     query: dict[str, str]
     client_host: str
     max_nesting: int
+    send: Callable[[Any], Awaitable[None]]
+    # The values of the `{names}` in the route's path.
+    path: dict[str, str]
     reply_headers: list[tuple[bytes, bytes]] = field(default_factory=list)
+    streaming: bool = False
+
+    async def send_event(self, event: bytes) -> None:
+        """Reply with server-sent events. Until the first one, an error still gets its own status."""
+        if not self.streaming:
+            self.streaming = True
+            headers = [*self.reply_headers, (b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+            await self.send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self.send({"type": "http.response.body", "body": event, "more_body": True})
 
     def json(self) -> Json:
         try:
@@ -73,12 +88,19 @@ class Route:
     summary: str = ""
     # Whether it counts against `max_concurrent`. Bookkeeping must get through a full server.
     limited: bool = True
+    # Its path holds a signature that the handler checks, so it needs no mesh token.
+    signed: bool = False
 
 
 class Server(Implementation):
     def __init__(self, config: ServerConfig, context: Context) -> None:
         self.config = config
         self.context = context
+
+    @classmethod
+    def create(cls, config: ServerConfig, context: Context) -> "Server":
+        """An implementation may have another class serve some of its configs."""
+        return cls(config, context)
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -87,6 +109,10 @@ class Server(Implementation):
 
     def routes(self) -> list[Route]:
         raise NotImplementedError
+
+    def template_of(self, path: str) -> tuple[str, dict[str, str]]:
+        """For a path that is no route as it stands: the route's path with `{names}`, and their values."""
+        return "", {}
 
     async def health(self, call: Call) -> Json:
         return {"status": "ok"}

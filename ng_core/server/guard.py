@@ -8,12 +8,12 @@ from ng_core.addresses import is_loopback
 from ng_core.errors import MeshError
 
 
-def check_caller(path: str, headers: dict[str, str], token: str | None) -> None:
+def check_caller(headers: dict[str, str], token: str | None, *, needs_token: bool) -> None:
     """A server that others can reach has a token. One on loopback must only keep web pages out."""
     if token:
         scheme, _, given = headers.get("authorization", "").partition(" ")
         accepted = scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), token.encode())
-        if not accepted and path != "/health":
+        if needs_token and not accepted:
             message = (
                 "the mesh token is missing or wrong. Send it as 'Authorization: Bearer <token>'; the ng_* commands "
                 "read NG_MESH_TOKEN or mesh_token. A generated one is in ~/.config/rollmesh/mesh_token on the server"

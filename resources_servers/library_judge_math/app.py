@@ -5,7 +5,7 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from decimal import Decimal
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, Field, field_validator
 
@@ -27,6 +27,9 @@ class MathConfig(EnvironmentConfig):
     judge_model_server: ModelRef | None = None
     judge_responses_create_params: Json | None = None
     should_use_judge: bool | None = None
+
+    def extras(self) -> dict[str, str]:
+        return {"math": "math_verify"}
 
     @field_validator("should_use_judge")
     @classmethod
@@ -51,7 +54,6 @@ class Task(BaseModel):
 
 class LibraryJudgeMath(Environment[Task]):
     stateless = True
-    extras: ClassVar[dict[str, str]] = {"math": "math_verify"}
 
     config: MathConfig
     shared: WorkerPool

@@ -104,5 +104,3 @@ def test_the_official_client_works_on_both_apis(project, upstream):
         assert reply.choices[0].message.content == "Cold."
     assert [model.id for model in client.models.list()] == ["mock"]
     assert client.responses.create(model="any", input="The weather?").output[0].name == "get_weather"
-    with pytest.raises(openai.BadRequestError, match="'stream' is not supported"):
-        client.responses.create(model="any", input="Hello", stream=True)

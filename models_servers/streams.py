@@ -1,0 +1,175 @@
+"""Replies as server-sent events. A model passes on text as it has it; `finish` sends whatever is left."""
+
+import itertools
+import time
+from collections import Counter
+from typing import Literal
+
+from models_servers.as_responses import with_required_fields
+from models_servers.bodies import new_id
+from ng_core.jsontext import Json, dumps
+from ng_core.server.base import Call
+from ng_core.wire import text_of
+
+Part = Literal["reasoning", "text"]
+
+
+class Stream:
+    def __init__(self, call: Call, request: Json, response_id: str) -> None:
+        self._call, self._request, self._id = call, request, response_id
+        self._with_usage = (request.pop("stream_options", None) or {}).get("include_usage")
+        self._sent: Counter[tuple[int, Part]] = Counter()
+
+    async def advance(self, choice: int, part: Part, so_far: str) -> None:
+        """Send what is new in `so_far`, which must start with all that was passed before."""
+        if new := so_far[self._sent[choice, part] :]:
+            self._sent[choice, part] = len(so_far)
+            await self._delta(choice, part, new)
+
+    async def finish(self, reply: Json) -> None:
+        raise NotImplementedError
+
+    async def _delta(self, choice: int, part: Part, text: str) -> None:
+        raise NotImplementedError
+
+
+class CompletionStream(Stream):
+    chunk_type = "text_completion"
+
+    async def finish(self, reply: Json) -> None:
+        self._id = reply.get("id") or self._id
+        for index, choice in enumerate(reply["choices"]):
+            await self._finish_choice(index, choice)
+        if self._with_usage:
+            await self._chunk([], usage=reply.get("usage"))
+        await self._call.send_event(b"data: [DONE]\n\n")
+
+    async def _finish_choice(self, index: int, choice: Json) -> None:
+        await self._chunk([choice | {"text": choice["text"][self._sent[index, "text"] :]}])
+
+    async def _delta(self, choice: int, part: Part, text: str) -> None:
+        await self._chunk([{"index": choice, "text": text, "finish_reason": None}])
+
+    async def _chunk(self, choices: list[Json], **more: object) -> None:
+        head = {"id": self._id, "object": self.chunk_type, "created": int(time.time()), "model": self._request["model"]}
+        await self._call.send_event(b"data: %s\n\n" % dumps({**head, "choices": choices, **more}))
+
+
+class ChatStream(CompletionStream):
+    chunk_type = "chat.completion.chunk"
+
+    def __init__(self, call: Call, request: Json, response_id: str) -> None:
+        super().__init__(call, request, response_id)
+        self._begun: set[int] = set()
+
+    async def _finish_choice(self, index: int, choice: Json) -> None:
+        rest = {name: value for name, value in choice["message"].items() if value and name != "role"}
+        await self.advance(index, "reasoning", rest.pop("reasoning_content", ""))
+        await self.advance(index, "text", text_of(rest.pop("content", "")))
+        if "tool_calls" in rest:
+            rest["tool_calls"] = [{"index": at, **call} for at, call in enumerate(rest["tool_calls"])]
+        # OpenAI's client would count log-probs twice if they came in a choice's first chunk.
+        await self._change(index, rest)
+        await self._change(index, {}, finish_reason=choice.get("finish_reason"), logprobs=choice.get("logprobs"))
+
+    async def _delta(self, choice: int, part: Part, text: str) -> None:
+        await self._change(choice, {"content" if part == "text" else "reasoning_content": text})
+
+    async def _change(self, index: int, delta: Json, **more: object) -> None:
+        if index not in self._begun:
+            self._begun.add(index)
+            delta = {"role": "assistant", **delta}
+        await self._chunk([{"index": index, "delta": delta, "finish_reason": None, **more}])
+
+
+# For each kind of text: the item that holds it, its events' names, and the fields of that item.
+_ITEMS: dict[Part, tuple[Json, str, str, str, str]] = {
+    "reasoning": ({"type": "reasoning"}, "summary", "summary_text", "reasoning_summary_part", "reasoning_summary_text"),
+    "text": ({"type": "message", "role": "assistant"}, "content", "output_text", "content_part", "output_text"),
+}
+
+
+class ResponsesStream(Stream):
+    """Items go out one after another: each is closed before the next is opened."""
+
+    def __init__(self, call: Call, request: Json, response_id: str) -> None:
+        super().__init__(call, request, response_id)
+        self._numbers = itertools.count()
+        self._started = False
+        self._done: list[Json] = []
+        self._open: tuple[Part, str, list[str]] | None = None
+
+    async def finish(self, reply: Json) -> None:
+        self._id = reply["id"]
+        await self._start()
+        for item in reply["output"][len(self._done) :]:
+            part: Part = "reasoning" if item.get("type") == "reasoning" else "text"
+            pieces = item.get(_ITEMS[part][1])
+            if isinstance(pieces, list) and len(pieces) == 1 and pieces[0].get("type") == _ITEMS[part][2]:
+                await self._open_item(part, item.get("id"))
+                await self.advance(0, part, pieces[0]["text"])
+                await self._close_item(item)
+                self._sent.clear()
+            else:
+                await self._whole_item(item)
+        status = "incomplete" if reply.get("status") == "incomplete" else "completed"
+        await self._event(status, response=reply | {"output": self._done})
+
+    async def _delta(self, choice: int, part: Part, text: str) -> None:
+        await self._start()
+        await self._open_item(part, None)
+        assert self._open
+        self._open[2].append(text)
+        await self._text_event(f"{_ITEMS[part][4]}.delta", delta=text, logprobs=[])
+
+    async def _start(self) -> None:
+        if not self._started:
+            self._started = True
+            response = with_required_fields({"id": self._id, "status": "in_progress", "output": []}, self._request)
+            await self._event("created", response=response)
+            await self._event("in_progress", response=response)
+
+    async def _open_item(self, part: Part, item_id: str | None) -> None:
+        if self._open and self._open[0] == part:
+            return
+        if self._open:
+            outline, field, piece, _, _ = _ITEMS[self._open[0]]
+            await self._close_item(outline | {field: [{"type": piece, "text": "".join(self._open[2])}]})
+        outline, field, piece, piece_event, _ = _ITEMS[part]
+        self._open = (part, item_id or new_id("rs" if part == "reasoning" else "msg"), [])
+        item = outline | {"id": self._open[1], "status": "in_progress", field: []}
+        await self._event("output_item.added", output_index=len(self._done), item=item)
+        await self._text_event(f"{piece_event}.added", part={"type": piece, "text": "", "annotations": []})
+
+    async def _close_item(self, item: Json) -> None:
+        assert self._open
+        part, item_id, _ = self._open
+        _, field, _, piece_event, text_event = _ITEMS[part]
+        [piece] = item[field]
+        await self._text_event(f"{text_event}.done", text=piece["text"], logprobs=piece.get("logprobs") or [])
+        await self._text_event(f"{piece_event}.done", part=piece)
+        self._open = None
+        await self._item_done(item | {"id": item_id})
+
+    async def _whole_item(self, item: Json) -> None:
+        where = {"output_index": len(self._done)}
+        is_call = item.get("type") == "function_call"
+        await self._event("output_item.added", **where, item=item | {"arguments": ""} if is_call else item)
+        if is_call:
+            about = where | {"item_id": item.get("id")}
+            await self._event("function_call_arguments.delta", **about, delta=item["arguments"])
+            await self._event("function_call_arguments.done", **about, name=item["name"], arguments=item["arguments"])
+        await self._item_done(item)
+
+    async def _item_done(self, item: Json) -> None:
+        await self._event("output_item.done", output_index=len(self._done), item=item)
+        self._done.append(item)
+
+    async def _text_event(self, name: str, /, **fields: object) -> None:
+        assert self._open
+        where = {"item_id": self._open[1], "output_index": len(self._done), f"{_ITEMS[self._open[0]][1]}_index": 0}
+        await self._event(name, **where, **fields)
+
+    async def _event(self, name: str, /, **fields: object) -> None:
+        event = {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+        await self._call.send_event(b"event: response.%s\ndata: %s\n\n" % (name.encode(), dumps(event)))

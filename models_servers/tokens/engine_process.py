@@ -1,0 +1,91 @@
+"""Launch an inference engine and start it again when it dies. Its output goes to this server's log."""
+
+import asyncio
+import logging
+import os
+import socket
+import sys
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Self
+
+from models_servers.upstream import Endpoint, UpstreamError
+from ng_core.config.settings import LOOPBACK
+from ng_core.errors import UsageError
+from ng_core.lifeline import kill_group, kill_on_close
+
+logger = logging.getLogger(__name__)
+# After this many deaths in a row, each within the time below of being ready, the model server itself gives up.
+_MAX_QUICK_DEATHS, _STABLE_SECONDS = 3, 60
+_RESTART_SECONDS = 1800
+
+
+class EngineProcess:
+    def __init__(self, name: str, python: str | None, environment: dict[str, str]) -> None:
+        self._name, self._python, self._environment = name, os.path.expanduser(python or sys.executable), environment
+        # Engines can't take a socket. One that is bound but not listening keeps others from being given its port.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind((LOOPBACK, 0))
+        self.port: int = self._reservation.getsockname()[1]
+        self.url = f"http://{LOOPBACK}:{self.port}"
+        self.ready = asyncio.Event()
+
+    @asynccontextmanager
+    async def running(self, arguments: list[str], defaults: dict[str, str], endpoint: Endpoint) -> AsyncIterator[Self]:
+        supervisor = asyncio.create_task(
+            self._supervise(arguments, os.environ | defaults | self._environment, endpoint)
+        )
+        ready = asyncio.create_task(self.ready.wait())
+        try:
+            await asyncio.wait([supervisor, ready], return_when=asyncio.FIRST_COMPLETED)
+            if supervisor.done():
+                supervisor.result()
+            yield self
+        finally:
+            ready.cancel()
+            supervisor.cancel()
+            await asyncio.wait([supervisor])
+            self._reservation.close()
+
+    async def _supervise(self, arguments: list[str], environment: dict[str, str], endpoint: Endpoint) -> None:
+        quick_deaths, has_served = 0, False
+        while quick_deaths < _MAX_QUICK_DEATHS:
+            status, ready_at = await self._run_once(arguments, environment, endpoint)
+            if not (has_served := has_served or ready_at is not None):
+                raise UsageError(f"{self._name} exited with status {status} before it was ready; its log is above")
+            quick_deaths = 0 if ready_at and time.monotonic() - ready_at > _STABLE_SECONDS else quick_deaths + 1
+            logger.warning("%s exited with status %d", self._name, status)
+        logger.error("%s keeps dying", self._name)
+        os._exit(1)
+
+    async def _run_once(
+        self, arguments: list[str], env: dict[str, str], endpoint: Endpoint
+    ) -> tuple[int, float | None]:
+        """Its exit status, and when it became ready. It has its own group, so that its workers end with it."""
+        lifeline, held = os.pipe()
+        try:
+            process = await asyncio.create_subprocess_exec(
+                self._python, *arguments, stdin=lifeline, env=env, start_new_session=True
+            )
+        except OSError as error:
+            raise UsageError(f"can't run engine_python, {self._python}: {error.strerror}") from None
+        kill_on_close(lifeline, process.pid)
+        os.close(lifeline)
+        ready_at, deadline = None, time.monotonic() + _RESTART_SECONDS
+        try:
+            while process.returncode is None and ready_at is None:
+                try:
+                    await endpoint.call("health", None, None)
+                    ready_at = time.monotonic()
+                    self.ready.set()
+                except UpstreamError:
+                    if time.monotonic() > deadline:
+                        kill_group(process.pid)
+                    await asyncio.sleep(0.5)
+            return await process.wait(), ready_at
+        finally:
+            self.ready.clear()
+            kill_group(process.pid)
+            os.close(held)

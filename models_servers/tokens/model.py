@@ -1,0 +1,264 @@
+"""A model server on top of an engine. Every sampled token reaches the trace, and later prompts, untouched."""
+
+import asyncio
+import functools
+import hashlib
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field
+
+from models_servers.bodies import TOKEN_FIELDS, chat_choice, completion, refusing_malformed
+from models_servers.server import Caller, ModelConfig, ModelServer
+from models_servers.tokens.engine import Engine, Job
+from models_servers.tokens.parameters import ChatParameters, CompletionParameters, Parameters
+from models_servers.tokens.parsing import ToolFormat
+from models_servers.tokens.sampling import Sample, chat_logprobs, completion_logprobs, sample
+from models_servers.tokens.template import ChatTemplate, digests
+from models_servers.tokens.weight_store import WeightStore
+from models_servers.traces import OpenTrace
+from models_servers.usage import Prices
+from ng_core.config.schema import Count, Operational
+from ng_core.episode import Exchange
+from ng_core.errors import MeshError, bad_request
+from ng_core.jsontext import Json, dumps
+from ng_core.policies.weights import check_weights
+from ng_core.server.base import Context, Route
+from ng_core.wire import check
+
+if TYPE_CHECKING:
+    from ng_core.policies.language_model import Description
+
+logger = logging.getLogger(__name__)
+# Longer than any token, so a text can be refused by its length before it is tokenized.
+_MAX_TOKEN_CHARACTERS = 128
+
+
+class TokenConfig(ModelConfig):
+    revision: str | None = None
+    max_new_tokens: Count | None = None
+    max_model_len: Count | None = None
+    chat_template_kwargs: Json = Field(default_factory=dict)
+    tool_format: ToolFormat | None = None
+    return_token_id_information: bool = False
+    weights_dir: Annotated[Path | None, Operational] = None
+    prices: Annotated[Prices | None, Operational] = Prices(input=0, output=0)
+
+    @property
+    def model_files(self) -> str:
+        """The Hub name or folder that has the tokenizer."""
+        return self.model_name
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    # The traced exchange that it extends, how many ids that one accounts for, and the conversation's digest.
+    parent: int | None = None
+    inherited: int = 0
+    digest: bytes = b""
+
+
+class TokenModel(ModelServer):
+    has_tokens = True
+    config: TokenConfig
+
+    def __init__(self, config: TokenConfig, context: Context) -> None:
+        super().__init__(config, context)
+        self.weights = WeightStore(
+            config.weights_dir / context.state_dir.name if config.weights_dir else context.state_dir
+        )
+
+    def start_engine(self, model: "Description") -> AbstractAsyncContextManager[Engine]:
+        raise NotImplementedError
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        config = self.config
+        logger.info("loading %s; a first run downloads it", config.model_files)
+        from ng_core.policies.language_model import describe, weight_shapes
+
+        model = self.model = describe(config.model_files, config.revision)
+        self.template = ChatTemplate(model.tokenizer, model.end_tokens, config.chat_template_kwargs, config.tool_format)
+        shapes = functools.cache(lambda: weight_shapes(config.model_files, config.revision))
+        async with super().lifespan(), self.start_engine(model) as self.engine:
+            self.window = min(self.engine.window, config.max_model_len or self.engine.window)
+            await self.weights.attach(
+                self.engine, lambda folder: check_weights(folder, shapes(), model.tied_embeddings)
+            )
+            yield
+
+    def routes(self) -> list[Route]:
+        return [*super().routes(), *self.weights.routes()]
+
+    async def chat(self, request: Json, caller: Caller) -> Json:
+        params = check(ChatParameters, request)
+        params.max_tokens = params.max_completion_tokens or params.max_tokens
+        prompt = await asyncio.to_thread(refusing_malformed(self._chat_prompt), params, caller.trace)
+        # With `none` the prompt still shows the tools, so that it extends the earlier ones.
+        tools = params.tools if params.tool_choice == "auto" else []
+        parser = self.template.parser(prompt.ids, tools)
+
+        async def show(choice: int, so_far: str) -> None:
+            if caller.stream and not self.template.parses_itself:
+                turn = parser.settled(so_far)
+                # Once there is text, the reasoning is complete, and has gone out in full.
+                await caller.stream.advance(choice, "reasoning", turn.reasoning)
+                await caller.stream.advance(choice, "text", turn.text)
+
+        samples = await self._sample(prompt, params, params.top_logprobs if params.logprobs else None, caller, show)
+        choices = []
+        for index, drawn in enumerate(samples):
+            turn = self.template.parse(drawn.text, prompt.ids, tools)
+            calls = turn.calls if params.parallel_tool_calls else turn.calls[:1]
+            choice = chat_choice(index, turn.text, calls, drawn.cut)
+            message = choice["message"]
+            if caller.trace:
+                # An agent sends the reply back as it got it, or with the stop string put back.
+                for form in (message, message | {"content": turn.text + drawn.stop_string}):
+                    caller.trace.by_conversation[digests([form], prompt.digest)[0]] = len(caller.trace.exchanges)
+            self._record(caller, prompt, params, index, drawn)
+            message |= {"reasoning_content": turn.reasoning} if turn.reasoning else {}
+            message |= self._token_fields(caller, prompt, drawn)
+            message |= {"generation_text": drawn.text} if caller.wants_token_ids else {}
+            choice["logprobs"] = chat_logprobs(drawn.tokens, self.model.tokenizer) if params.logprobs else None
+            choices.append(choice)
+        return self._reply(caller, prompt, samples, choices)
+
+    async def complete(self, request: Json, caller: Caller) -> Json:
+        params = check(CompletionParameters, request)
+        given = params.prompt
+        prompt = Prompt(await asyncio.to_thread(self._encode, given, plain=True) if isinstance(given, str) else given)
+
+        async def show(choice: int, so_far: str) -> None:
+            assert caller.stream
+            await caller.stream.advance(choice, "text", so_far)
+
+        samples = await self._sample(prompt, params, params.logprobs, caller, show)
+        choices = []
+        for index, drawn in enumerate(samples):
+            self._record(caller, prompt, params, index, drawn)
+            logprobs = None if params.logprobs is None else completion_logprobs(drawn.tokens, self.model.tokenizer)
+            choice = {"index": index, "text": drawn.text, "finish_reason": "length" if drawn.cut else "stop"}
+            choices.append(choice | {"logprobs": logprobs} | self._token_fields(caller, prompt, drawn))
+        return self._reply(caller, prompt, samples, choices) | {"object": "text_completion"}
+
+    def _chat_prompt(self, params: ChatParameters, trace: OpenTrace | None) -> Prompt:
+        """Extend the latest earlier exchange that these messages repeat, else start a new sequence."""
+        messages, tools = params.messages, params.tools
+        whole = self.template.render(messages, tools)
+        self._refuse_overlong(whole)
+        chain = digests(messages, dumps(tools)) if trace else [b""]
+        for turn in reversed(range(len(messages))):
+            parent = trace.by_conversation.get(chain[turn]) if trace else None
+            if trace and parent is not None:
+                earlier, sampled = trace.ids_through(parent), trace.exchanges[parent].sampled_ids
+            elif not trace and (sampled := self._sampled_ids_in(messages[turn], tools)):
+                earlier = messages[turn]["prompt_token_ids"] + sampled
+            else:
+                continue
+            if (added := self.template.continuation(whole, messages, tools, turn, sampled)) is not None:
+                return Prompt(earlier + added, parent, len(earlier), chain[-1])
+            break
+        return Prompt(self.template.encode(whole), digest=chain[-1])
+
+    def _sampled_ids_in(self, message: Json, tools: list[Json]) -> list[int]:
+        """NeMo Gym's agents open no trace, but send our token fields back. They count if they still say the message."""
+        if not (self.config.return_token_id_information and message.get("generation_token_ids")):
+            return []
+        prompt, sampled = message["prompt_token_ids"], message["generation_token_ids"]
+        self._refuse_unknown_ids(prompt + sampled)
+        text = self.template.decode(sampled[:-1] if sampled[-1] in self.model.end_tokens else sampled)
+        turn = self.template.parse(text, prompt, tools)
+        said = chat_choice(0, turn.text, turn.calls, cut=False)["message"]
+        return list(sampled) if digests([said], b"") == digests([message], b"") else []
+
+    def _encode(self, text: str, *, plain: bool) -> list[int]:
+        self._refuse_overlong(text)
+        return self.template.encode(text, plain_prompt=plain)
+
+    def _refuse_overlong(self, text: str) -> None:
+        if len(text) > self.window * _MAX_TOKEN_CHARACTERS:
+            raise self._overflow(f"{len(text)} characters")
+
+    def _refuse_unknown_ids(self, ids: list[int]) -> None:
+        # One such id would kill SGLang.
+        if not ids or not all(type(id) is int and 0 <= id < self.model.vocabulary_size for id in ids):
+            raise bad_request(f"a prompt needs at least one token, with ids from 0 to {self.model.vocabulary_size - 1}")
+
+    def _overflow(self, size: str) -> MeshError:
+        message = f"the prompt has {size}, and the model's maximum context length is {self.window} tokens"
+        return MeshError("context_length_exceeded", message, status=400)
+
+    async def _sample(
+        self,
+        prompt: Prompt,
+        params: Parameters,
+        top_logprobs: int | None,
+        caller: Caller,
+        show: Callable[[int, str], Awaitable[None]],
+    ) -> list[Sample]:
+        if (room := self.window - len(prompt.ids)) < 1:
+            raise self._overflow(f"{len(prompt.ids)} tokens")
+        self._refuse_unknown_ids(prompt.ids)
+        wants_ids = caller.trace or caller.wants_token_ids or self.config.return_token_id_information
+
+        def draw(choice: int) -> Awaitable[Sample]:
+            # Each call of a rollout must draw other numbers, or two solvers with one prompt would always agree.
+            call = caller.trace.next_draw() if caller.trace else (len(prompt.ids), choice)
+            job = Job(
+                prompt=prompt.ids,
+                max_tokens=min(params.max_tokens or self.config.max_new_tokens or room, room),
+                temperature=params.temperature,
+                top_p=params.top_p,
+                top_k=params.top_k if 0 < params.top_k < self.model.vocabulary_size else None,
+                top_logprobs=top_logprobs or 0,
+                seed=None if params.seed is None else _mix(params.seed, choice),
+                rollout_seed=_mix(caller.rollout.seed, call) if caller.rollout.seed else None,
+                stop=params.stop,
+                streamed=caller.stream is not None,
+                needs_logprobs=bool(wants_ids) or top_logprobs is not None,
+                rollout=caller.rollout,
+            )
+            shown = functools.partial(show, choice) if caller.stream else None
+            return sample(self.engine, job, self.model.tokenizer, self.model.end_tokens, shown)
+
+        draws = [asyncio.ensure_future(draw(choice)) for choice in range(params.n)]
+        try:
+            return await asyncio.gather(*draws)
+        finally:
+            for task in draws:
+                task.cancel()
+
+    def _record(self, caller: Caller, prompt: Prompt, params: Parameters, choice: int, drawn: Sample) -> None:
+        if caller.trace:
+            exchange = Exchange(
+                response_id=caller.response_id,
+                choice=choice,
+                parent=prompt.parent,
+                added_ids=prompt.ids[prompt.inherited :],
+                sampled_ids=drawn.ids,
+                logprobs=[token.logprob for token in drawn.tokens],
+                versions=[token.version for token in drawn.tokens],
+                temperature=params.temperature,
+                top_p=params.top_p,
+                top_k=params.top_k if params.top_k > 0 else None,
+            )
+            caller.trace.exchanges.append(exchange)
+
+    def _token_fields(self, caller: Caller, prompt: Prompt, drawn: Sample) -> Json:
+        if not (self.config.return_token_id_information or caller.wants_token_ids):
+            return {}
+        return dict(zip(TOKEN_FIELDS, (prompt.ids, drawn.ids, [token.logprob for token in drawn.tokens]), strict=True))
+
+    def _reply(self, caller: Caller, prompt: Prompt, samples: list[Sample], choices: list[Json]) -> Json:
+        written = sum(len(drawn.tokens) for drawn in samples)
+        return completion(caller.response_id, self.config.model_name, choices, len(prompt.ids), written)
+
+
+def _mix(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])

@@ -1,0 +1,62 @@
+"""The request parameters that a token engine honours. Any other is refused, never ignored."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from ng_core.jsontext import Json
+
+# Bookkeeping for hosted APIs, which changes no token.
+_WITHOUT_EFFECT = {"model", "metadata", "store", "user", "service_tier", "safety_identifier", "stream_options"}
+_WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_retention"}
+# Fine at the value that switches them off, which many clients spell out.
+_OFF: Json = {"frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "echo": False, "best_of": 1}
+_OFF |= {"response_format": {"type": "text"}, "suffix": "", "stream": False}
+
+StopString = Annotated[str, Field(min_length=1, max_length=256)]
+TopCount = Annotated[int, Field(ge=0, le=20)]
+
+
+class Parameters(BaseModel):
+    model_config = ConfigDict(defer_build=True, strict=True)
+
+    temperature: Annotated[float, Field(ge=0, le=100)] = 1
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1
+    # 0 and -1 are other servers' ways to say "off".
+    top_k: Annotated[int, Field(ge=-1)] = 0
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    seed: int | None = None
+    n: Annotated[int, Field(ge=1, le=128)] = 1
+    stop: Annotated[list[StopString], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)] = Field(
+        default_factory=list, max_length=16
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_the_rest(cls, request: Json) -> Json:
+        for name in request.keys() - cls.model_fields.keys() - _WITHOUT_EFFECT:
+            if name not in _OFF or request[name] != _OFF[name]:
+                raise ValueError(f"this model can't honour '{name}'")
+        return request
+
+    @field_validator("temperature")
+    @classmethod
+    def _not_tiny(cls, temperature: float) -> float:
+        if 0 < temperature < 0.01:  # Engines overflow on these, or raise them without a word.
+            raise ValueError("must be 0, for greedy sampling, or at least 0.01")
+        return temperature
+
+
+class ChatParameters(Parameters):
+    messages: Any
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+    tools: list[Json] = Field(default_factory=list)
+    tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: bool = True
+
+
+class CompletionParameters(Parameters):
+    prompt: str | list[int]
+    logprobs: TopCount | None = None

@@ -1,0 +1,75 @@
+"""One reply from an engine's tokens: where it stops, and what can be shown of it so far."""
+
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+from models_servers.tokens.engine import Engine, Job, Token
+from models_servers.tokens.parsing import without_partial
+from ng_core.errors import MeshError
+from ng_core.jsontext import Json
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`tokens` are all that was sampled. `text` leaves out the end token or the stop string."""
+
+    tokens: list[Token]
+    text: str
+    cut: bool
+    stop_string: str = ""
+
+    @property
+    def ids(self) -> list[int]:
+        return [token.id for token in self.tokens]
+
+
+async def sample(
+    engine: Engine, job: Job, tokenizer: Any, end_tokens: frozenset[int], show: Callable[[str], Awaitable[None]] | None
+) -> Sample:
+    from tokenizers.decoders import DecodeStream
+
+    # Decoding one token at a time holds back the bytes of a character that is not yet whole.
+    decoder, text = DecodeStream(skip_special_tokens=False), ""
+    tokens: list[Token] = []
+    async with aclosing(engine.generate(job)) as chunks:
+        async for chunk in chunks:
+            for token in chunk:
+                if not math.isfinite(token.logprob):
+                    raise MeshError("engine_error", "the engine gave a log-prob that is not finite", status=502)
+                tokens.append(token)
+                if token.id in end_tokens:
+                    return Sample(tokens, _decode(tokenizer, tokens[:-1]), cut=False)
+                if job.stop or show:
+                    new = decoder.step(tokenizer.backend_tokenizer, token.id) or ""
+                    text += new
+                    found = [(text.find(stop, max(0, len(text) - len(new) - len(stop))), stop) for stop in job.stop]
+                    if hits := [hit for hit in found if hit[0] >= 0]:
+                        return Sample(tokens, text[: min(hits)[0]], cut=False, stop_string=min(hits)[1])
+            if show:
+                await show(without_partial(text, job.stop))
+    if not tokens:
+        raise MeshError("engine_error", "the engine gave no token", status=502, retryable=True)
+    return Sample(tokens, _decode(tokenizer, tokens), cut=True)
+
+
+def chat_logprobs(tokens: list[Token], tokenizer: Any) -> Json:
+    def entry(id: int, logprob: float) -> Json:
+        text = tokenizer.decode([id])
+        return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
+
+    return {"content": [entry(t.id, t.logprob) | {"top_logprobs": [entry(*top) for top in t.top]} for t in tokens]}
+
+
+def completion_logprobs(tokens: list[Token], tokenizer: Any) -> Json:
+    return {
+        "tokens": [tokenizer.decode([token.id]) for token in tokens],
+        "token_logprobs": [token.logprob for token in tokens],
+        "top_logprobs": [{tokenizer.decode([id]): logprob for id, logprob in token.top} for token in tokens],
+    }
+
+
+def _decode(tokenizer: Any, tokens: list[Token]) -> str:
+    return str(tokenizer.backend_tokenizer.decode([token.id for token in tokens], skip_special_tokens=False))

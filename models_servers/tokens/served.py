@@ -1,0 +1,215 @@
+"""An engine that runs as its own HTTP server: one that we launch, or several that are already running."""
+
+import asyncio
+import logging
+import re
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, ClassVar
+
+from pydantic import BeforeValidator, Field, SecretStr, model_validator
+
+from models_servers.hosted import EndpointConfig, short_block_fallbacks
+from models_servers.tokens.engine import Job, Token, Weights
+from models_servers.tokens.engine_process import EngineProcess
+from models_servers.tokens.model import TokenConfig, TokenModel
+from models_servers.upstream import Endpoint, Upstream, UpstreamError
+from ng_core.config.schema import Operational, Urls
+from ng_core.errors import MeshError, UsageError, did_you_mean
+from ng_core.jsontext import Json
+from ng_core.wire import Body
+
+if TYPE_CHECKING:
+    from ng_core.policies.language_model import Description
+
+logger = logging.getLogger(__name__)
+# A streamed reply is asked for in pieces that grow, each extending the last, which the engine has in its cache.
+_FIRST_PIECE, _LARGEST_PIECE = 4, 64
+Word = Annotated[str, BeforeValidator(lambda word: str(word) if type(word) in (int, float) else word)]
+
+
+class ServedConfig(TokenConfig, EndpointConfig):
+    aliases: ClassVar[dict[str, str]] = {"model": "model_name"}
+
+    base_url: Annotated[Urls, Operational] = Field(default_factory=list)
+    api_key: SecretStr | None = None
+    tokenizer: str | None = None
+    launch: Annotated[bool, Operational] = False
+    engine_args: list[Word] = Field(default_factory=list)
+    engine_env: Annotated[dict[str, Word], Operational] = Field(default_factory=dict)
+    engine_python: Annotated[str | None, Operational] = None
+
+    @property
+    def model_files(self) -> str:
+        return self.tokenizer or self.model_name
+
+    @classmethod
+    def fallbacks(cls, fields: Json, variables: Json) -> Json:
+        found = short_block_fallbacks(fields, variables, "base_url", "api_key")
+        return {name: value for name, value in found.items() if name == "model_name" or not fields.get("launch")}
+
+    @model_validator(mode="after")
+    def _attach_or_launch(self) -> "ServedConfig":
+        if self.launch == bool(self.base_url):
+            raise ValueError("set either base_url, to use running engines, or `launch: true`, to start one")
+        if not self.launch and (self.engine_args or self.engine_env or self.engine_python):
+            raise ValueError("engine_args, engine_env and engine_python need `launch: true`")
+        if self.replicas > 1:
+            raise ValueError("one process must order the weight updates; list several engines in base_url instead")
+        return self
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one request to an engine gave. Its tokens' versions are set from `label` afterwards."""
+
+    tokens: list[Token]
+    label: str | None
+    aborted: bool
+
+
+class _ModelCard(Body):
+    id: str
+    max_model_len: int
+
+
+class _Models(Body):
+    data: list[_ModelCard] = Field(min_length=1)
+
+
+class ServedEngine:
+    """A subclass speaks one engine's routes."""
+
+    name: ClassVar[str]
+    # Positions of the context that the engine keeps for itself.
+    reserved: ClassVar[int] = 0
+    window: int
+
+    def __init__(self, upstream: Upstream, config: ServedConfig, end_tokens: frozenset[int]) -> None:
+        self.upstream, self.config, self.end_tokens = upstream, config, sorted(end_tokens)
+        self.process: EngineProcess | None = None
+        self.weights: Weights | None = None
+        # Held while weights change. Requests pass through it, so none starts meanwhile.
+        self._gate = asyncio.Lock()
+        self._busy = dict.fromkeys(upstream.endpoints, 0)
+
+    @staticmethod
+    def command(config: ServedConfig, port: int) -> tuple[list[str], dict[str, str]]:
+        """The interpreter's arguments and the environment that start the engine."""
+        raise NotImplementedError
+
+    async def sample(self, endpoint: Endpoint, job: Job) -> Piece:
+        raise NotImplementedError
+
+    async def label_of(self, endpoint: Endpoint) -> str | None:
+        raise NotImplementedError
+
+    async def abort_all(self, endpoint: Endpoint) -> None:
+        raise NotImplementedError
+
+    async def reload(self, endpoint: Endpoint, weights: Weights) -> None:
+        """Load the weights, empty the prefix cache and set the label."""
+        raise NotImplementedError
+
+    async def connect(self) -> None:
+        """Wait until one engine answers, and learn its context length."""
+        for waited in range(2**31):
+            for endpoint in self.upstream.endpoints:
+                try:
+                    cards = (await endpoint.call("v1/models", None, _Models))["data"]
+                except UpstreamError as error:
+                    if not error.retryable or error.type == "upstream_bad_reply":
+                        raise UsageError(f"this is no {self.name} server: {error.message}") from None
+                    if waited % 30 == 0:
+                        logger.warning("waiting for %s: %s", self.name, error.message)
+                    continue
+                names = [card["id"] for card in cards]
+                if self.config.model_name not in names and not self.config.tokenizer:
+                    # A tokenizer of another model would give nonsense without an error.
+                    hint = did_you_mean(self.config.model_name, names)
+                    raise UsageError(f"{endpoint.url} does not serve '{self.config.model_name}'{hint}")
+                self.window = cards[0]["max_model_len"] - self.reserved
+                return
+            await asyncio.sleep(1)
+
+    async def generate(self, job: Job) -> AsyncGenerator[list[Token], None]:
+        ids: list[int] = []
+        while left := job.max_tokens - len(ids):
+            asked = min(left, max(_FIRST_PIECE, min(len(ids), _LARGEST_PIECE))) if job.streamed else left
+            seed = None if job.seed is None else job.seed + len(ids)
+            rollout_seed = None if job.rollout_seed is None else job.rollout_seed + len(ids)
+            rest = replace(job, prompt=job.prompt + ids, max_tokens=asked, seed=seed, rollout_seed=rollout_seed)
+            piece = await self.upstream.retrying(partial(self._attempt, rest), job.rollout)
+            version = int(match[0]) if (match := re.match(r"\d+", piece.label or "")) else 0
+            yield [token._replace(version=version) for token in piece.tokens]
+            ids += [token.id for token in piece.tokens]
+            if not piece.aborted and len(piece.tokens) < asked:
+                return
+
+    async def _attempt(self, job: Job, endpoint: Endpoint) -> Piece:
+        if self.process:
+            await self.process.ready.wait()
+        async with self._gate:
+            self._busy[endpoint] += 1
+        try:
+            piece = await self.sample(endpoint, job)
+        finally:
+            self._busy[endpoint] -= 1
+        if piece.aborted and not self._gate.locked():
+            raise UpstreamError("upstream_unavailable", f"{endpoint.url} aborted a request", status=502, retryable=True)
+        if self.weights is None or piece.label == self.weights.label:
+            return piece
+        # The engine has restarted, or missed an update. What it sampled from other weights is dropped.
+        async with self._gate:
+            if await self.label_of(endpoint) != self.weights.label:
+                logger.warning("%s does not have version %d; loading it", endpoint.url, self.weights.version)
+                self.weights.require_intact()
+                await self._switch(endpoint, self.weights)
+        return Piece([], None, aborted=True)
+
+    async def load(self, weights: Weights) -> None:
+        if self.process:
+            await self.process.ready.wait()
+        async with self._gate:
+            switches = (self._switch(endpoint, weights) for endpoint in self.upstream.endpoints)
+            errors = [error for error in await asyncio.gather(*switches, return_exceptions=True) if error]
+            if len(errors) == len(self.upstream.endpoints):
+                raise MeshError("bad_weights", f"{self.name} did not load the weights: {errors[0]}", status=502)
+            for error in errors:
+                logger.warning("an engine missed version %d, and gets it when it is back: %s", weights.version, error)
+            self.weights = weights
+
+    async def restore(self, weights: Weights) -> None:
+        self.weights = weights
+
+    async def _switch(self, endpoint: Endpoint, weights: Weights) -> None:
+        """Aborted requests come back with what they have, and go on from there under the new weights."""
+        while self._busy[endpoint]:
+            await self.abort_all(endpoint)
+            await asyncio.sleep(0.05)
+        await self.reload(endpoint, weights)
+        if await self.label_of(endpoint) != weights.label:
+            raise MeshError("engine_error", f"{endpoint.url} does not report the version that it was given", status=502)
+
+
+class ServedModel(TokenModel):
+    engine_type: ClassVar[type[ServedEngine]]
+    config: ServedConfig
+
+    @asynccontextmanager
+    async def start_engine(self, model: "Description") -> AsyncIterator[ServedEngine]:
+        config = self.config
+        async with AsyncExitStack() as stack:
+            process = None
+            if config.launch:
+                process = EngineProcess(self.engine_type.name, config.engine_python, config.engine_env)
+            urls = [process.url] if process else [url.removesuffix("/v1") for url in config.base_url]
+            upstream = await stack.enter_async_context(aclosing(config.upstream(self, urls, config.api_key, {})))
+            engine = self.engine_type(upstream, config, model.end_tokens)
+            if process:
+                command = self.engine_type.command(config, process.port)
+                engine.process = await stack.enter_async_context(process.running(*command, upstream.endpoints[0]))
+            await engine.connect()
+            yield engine

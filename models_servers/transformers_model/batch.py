@@ -1,0 +1,210 @@
+"""The rows that are being decoded, and their attention caches. Rows join and leave at any step."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+from torch.nn.functional import scaled_dot_product_attention
+
+logger = logging.getLogger(__name__)
+_ATTENTION = "rollmesh"
+_REMEMBERED_PROMPTS, _REMEMBERED_TOKENS = 16, 16384
+_LENGTH_STEP = 128
+
+
+class SeparateRows:
+    """Works for any architecture, slowly: each row has transformers' own cache and its own forward pass."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._caches: list[Any] = []
+        self.prefills = 0
+
+    def add(self, ids: list[int]) -> Any:
+        """Add a row at the end, and return its next logits."""
+        self.prefills += 1
+        output = self._model(input_ids=torch.tensor([ids], device=self._model.device), use_cache=True)
+        self._caches.append(output.cache)
+        return output.logits[0, -1]
+
+    def remove(self, row: int) -> None:
+        """The last row takes its place."""
+        self._caches[row] = self._caches[-1]
+        self._caches.pop()
+
+    def step(self, tokens: list[int]) -> Any:
+        """Give each row one token, and return their next logits."""
+        ids = torch.tensor(tokens, device=self._model.device)
+        outputs = (
+            self._model(input_ids=id[None, None], cache=cache) for id, cache in zip(ids, self._caches, strict=True)
+        )
+        return torch.stack([output.logits[0, -1] for output in outputs])
+
+    def clear(self) -> None:
+        self._caches.clear()
+
+
+@dataclass
+class _Pass:
+    """What our attention needs in one forward pass. A prefill has no cache, and collects keys and values."""
+
+    cache: Any = None
+    rows: Any = None
+    positions: Any = None
+    mask: Any = None
+    collected: list[Any] = field(default_factory=list)
+
+
+def _attention(module: Any, query: Any, key: Any, value: Any, mask: Any, *, rollmesh: _Pass, **options: Any) -> Any:
+    if any(options.get(name) is not None for name in ("sliding_window", "softcap", "s_aux")):
+        raise NotImplementedError("it does not use plain causal attention")
+    scale = options.get("scaling")
+    if rollmesh.cache is None:
+        rollmesh.collected.append(torch.stack([key[0], value[0]]))
+        output = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+        return output.transpose(1, 2), None
+    keys, values = rollmesh.cache[module.layer_idx]
+    keys[rollmesh.rows, :, rollmesh.positions] = key[:, :, 0]
+    values[rollmesh.rows, :, rollmesh.positions] = value[:, :, 0]
+    # The query heads that share a key head go in as its queries, so the cache is read once and never copied.
+    grouped = query.reshape(query.shape[0], key.shape[1], -1, query.shape[-1])
+    output = scaled_dot_product_attention(grouped, keys, values, attn_mask=rollmesh.mask, scale=scale)
+    return output.reshape(query.shape[0], 1, query.shape[1], -1), None
+
+
+class SharedCache:
+    """One forward pass for all rows, on one static cache: [layer, key or value, row, head, position, channel].
+
+    With `graphs`, shapes are rounded up to a few sizes, and on a GPU each size is captured as a CUDA graph.
+    """
+
+    def __init__(self, model: Any, *, graphs: bool) -> None:
+        self._model, self._device, self._graphs = model, model.device, graphs
+        self._cache: Any = None
+        self._lengths: list[int] = []
+        self._prefilled: dict[tuple[int, ...], tuple[Any, Any]] = {}
+        self._captured: dict[tuple[int, int], Callable[[Any], Any]] = {}
+        self._pool = torch.cuda.graph_pool_handle() if graphs and self._device.type == "cuda" else None
+        self.prefills = 0
+
+    def add(self, ids: list[int]) -> Any:
+        states, logits = self._prefill(tuple(ids))
+        row = len(self._lengths)
+        self._reserve(row + 1, max([len(ids), *self._lengths]), states)
+        self._cache[:, :, row, :, : len(ids)] = states
+        self._lengths.append(len(ids))
+        return logits
+
+    def remove(self, row: int) -> None:
+        length = self._lengths.pop()
+        if row < len(self._lengths):
+            self._cache[:, :, row, :, :length] = self._cache[:, :, len(self._lengths), :, :length]
+            self._lengths[row] = length
+
+    def step(self, tokens: list[int]) -> Any:
+        rows, length = len(tokens), max(self._lengths) + 1
+        self._reserve(rows, length, self._cache[:, :, 0])
+        if self._graphs:
+            rows, length = _rounded(rows, length)
+        # A padding row writes to its own first position, which a row that joins overwrites.
+        padding = [0] * (rows - len(tokens))
+        inputs = torch.tensor([tokens + padding, self._lengths + padding], device=self._device)
+        logits = self._replay(inputs, length) if self._pool else self._decode(inputs, length)
+        self._lengths = [length + 1 for length in self._lengths]
+        return logits[: len(tokens)]
+
+    def clear(self) -> None:
+        self._lengths.clear()
+        self._prefilled.clear()
+        if self._cache is not None:
+            self._cache.zero_()  # A masked NaN would still spoil a row.
+
+    def _prefill(self, ids: tuple[int, ...]) -> tuple[Any, Any]:
+        """The samples of a group arrive as separate requests, so the latest prompts are remembered."""
+        if ids not in self._prefilled:
+            self.prefills += 1
+            work, tensor = _Pass(), torch.tensor([ids], device=self._device)
+            logits = self._model(input_ids=tensor, use_cache=False, logits_to_keep=1, rollmesh=work).logits[0, -1]
+            while self._prefilled and (
+                len(self._prefilled) >= _REMEMBERED_PROMPTS or sum(map(len, self._prefilled)) > _REMEMBERED_TOKENS
+            ):
+                del self._prefilled[next(iter(self._prefilled))]
+            self._prefilled[ids] = (torch.stack(work.collected), logits)
+        return self._prefilled[ids]
+
+    def _reserve(self, rows: int, length: int, like: Any) -> None:
+        old = self._cache
+        if old is None or rows > old.shape[2] or length > old.shape[4]:
+            rows, length = _rounded(rows, length)
+            layers, _, heads, _, channels = like.shape
+            self._cache = like.new_zeros(layers, 2, rows, heads, length, channels)
+            self._captured.clear()
+            self._pool = self._pool and torch.cuda.graph_pool_handle()
+            if used := len(self._lengths):
+                kept = max(self._lengths)
+                self._cache[:, :, :used, :, :kept] = old[:, :, :used, :, :kept]
+
+    def _decode(self, inputs: Any, length: int) -> Any:
+        ids, positions = inputs
+        mask = torch.arange(length, device=self._device) <= positions[:, None, None, None]
+        cache = self._cache[:, :, : len(ids), :, :length]
+        work = _Pass(cache, torch.arange(len(ids), device=self._device), positions, mask)
+        output = self._model(input_ids=ids[:, None], position_ids=positions[:, None], use_cache=False, rollmesh=work)
+        return output.logits[:, -1]
+
+    def _replay(self, inputs: Any, length: int) -> Any:
+        shape = (inputs.shape[1], length)
+        if shape not in self._captured:
+            static, graph = inputs.clone(), torch.cuda.CUDAGraph()
+            # A first pass picks kernels and allocates. Repeating it writes the same keys and values again.
+            self._decode(static, length)
+            with (
+                torch.cuda.device(self._device),
+                torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"),
+            ):
+                output = self._decode(static, length)
+
+            def replay(inputs: Any) -> Any:
+                static.copy_(inputs)
+                graph.replay()
+                return output.clone()
+
+            self._captured[shape] = replay
+        return self._captured[shape](inputs)
+
+
+def _rounded(rows: int, length: int) -> tuple[int, int]:
+    step = max(_LENGTH_STEP, 2 ** (length.bit_length() - 2))
+    return 2 ** (rows - 1).bit_length(), -(-length // step) * step
+
+
+def fastest_batch(model: Any) -> SharedCache | SeparateRows:
+    """The first way to decode that gives this model's own logits on a few tokens."""
+    original, ids = model.config._attn_implementation, [3, 4, 5, 6, 7]
+    expected = model(input_ids=torch.tensor([ids], device=model.device)).logits[0, -1].float().log_softmax(0)
+    tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
+    transformers.AttentionInterface.register(_ATTENTION, _attention)
+    for graphs in (True, False) if model.device.type == "cuda" else (False,):
+        try:
+            # Windows and chunks show only on long inputs, which the comparison below does not have.
+            config = model.config.get_text_config()
+            kinds = getattr(config, "layer_types", None)
+            if set(kinds) != {"full_attention"} if kinds else getattr(config, "sliding_window", None):
+                raise NotImplementedError("not all of its layers use full attention")
+            model.set_attn_implementation(_ATTENTION)
+            batch = SharedCache(model, graphs=graphs)
+            batch.add(ids[:3])
+            found = [batch.step([id]) for id in ids[3:]][-1][0].float().log_softmax(0)
+            if not (expected.exp() * (found - expected).abs()).sum() < tolerance:
+                raise ValueError("its logits differ")
+            batch.clear()
+            batch.prefills = 0
+            return batch
+        except Exception as error:
+            lacks = "CUDA graphs" if graphs else "batching, so requests are decoded one by one"
+            logger.warning("this model can't use %s: %s", lacks, error)
+    model.set_attn_implementation(original)
+    return SeparateRows(model)
