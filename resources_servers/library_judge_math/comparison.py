@@ -6,10 +6,13 @@ from fractions import Fraction
 from resources_servers.library_judge_math.notation import plain_number, read
 from resources_servers.library_judge_math.pool import WorkerPool, unreadable_gold
 
-_WORDS = re.compile(r"(?i)(?!infinity|[a-dx-z]{3}$)[a-z]{3,}|[a-z]{2,} [a-z]{2,}")
+# Two letters are a product, unless one is o, which nobody uses as a variable.
+_WORDS = re.compile(r"(?i)(?!infinity|[a-dx-z]{3}$)[a-z]{3,}|[a-z]o|o[a-z]|[a-z]{2,}(?: [a-z]{2,}){1,4}")
 # As maths, 4:30 would equal 2:15, and 101_2 would equal 101_3.
 _TIME_OR_BASE = re.compile(r"\d{1,2}:[0-5]\d|\d+_\{?\d+\}?")
-_PLACEHOLDERS = {"", "n/a", "nan", "null"}
+_BASE = re.compile(r"\d_\{?(?!10\b)\d")
+# Not "none" or "unknown", which can be real answers.
+_PLACEHOLDERS = {"", "n/a", "nan", "null", "todo", "tbd", "tba", "fixme", "placeholder"}
 
 
 async def is_correct(gold: str, answer: str | None, pool: WorkerPool) -> bool:
@@ -18,6 +21,8 @@ async def is_correct(gold: str, answer: str | None, pool: WorkerPool) -> bool:
     if expected.value.lower() in _PLACEHOLDERS:
         raise unreadable_gold(gold, "is empty or a placeholder")
     value = "" if expected.units and given.units and expected.units != given.units else given.value
+    if _BASE.search(value) and not _BASE.search(expected.value):  # math-verify drops the base
+        value = ""
 
     if _WORDS.fullmatch(expected.value) or all(map(_TIME_OR_BASE.fullmatch, (expected.value, value))):
         return re.sub(r"[{}]", "", expected.value).lower() == re.sub(r"[{}]", "", value).lower()

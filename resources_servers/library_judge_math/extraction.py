@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from resources_servers.library_judge_math.notation import FUNCTIONS, MODIFIER, UNIT, without_markup
+from resources_servers.library_judge_math.notation import FUNCTIONS, MODIFIER, UNIT, plain_number, read, without_markup
 
 # Together these bound the time that a text of any size holds the event loop.
 MAX_TEXT = 20_000
@@ -23,6 +23,7 @@ _STATEMENT_END = re.compile(
     rf"(?:[.?](?=\s|$)|!(?= [A-Z]|\n|$)|\n)(?!\s{{0,9}}(?:{_HEDGE}|[-\d., ]{{1,20}}(?:\n|$)))"
     r"|\b(?:because|since|which|where|not(?<=, not))\b"
     rf"| \((?=[\d. ]{{1,20}}[-+*/x\\][^()]{{1,80}}\)\.?\s*$)(?<=\d \()|(?<=\w) \((?!{_HEDGE})(?=[a-z]{{3}})"
+    rf"|(?<=\w) \((?![^()]{{0,80}}(?:{_HEDGE}|\balso\b))(?=[^()]{{1,40}} (?!{FUNCTIONS})[a-z]{{3}}|=)"
 )
 _NOT_MATHS = re.compile(
     r"\\(?:begin|end)\{(?:align|equation|gather)\w{0,4}\*?\}|</?[a-zA-Z]{1,20}>|[\u2600-\u27bf\U0001f000-\U0001faff]"
@@ -31,7 +32,12 @@ _NOT_MATHS = re.compile(
     r"|/?[^\W\d_]{2,}(?:'[a-z]{1,2})?|\b[aAI](?= [a-z]{2})|[.?:](?!\S)|[\n#]"
 )
 _SUFFIX = re.compile(rf"(?: {MODIFIER})?(?: {UNIT})?")
-_QUALIFIER = re.compile(r"(?i)(?:\bnot|n't(?: be)?|\bthan|\bminus|\b(?:root|half) of) $")
+_QUALIFIER = re.compile(
+    r"(?i)(?:\bnot|n't(?: be)?|\bthan|\bminus|\b(?:root|half) of"
+    r"|^(?:at least|at most|up to|over|under|above|below)) $"  # "she needs at least 11" does answer 11
+)
+_SETTING = re.compile(r"(?i) ?(?:after|in|on|for|with|from|of|if|when|the|all|each)\b")
+_AMOUNT = rf"(-?(?:[\d./]|,(?=\d{{3}}))*\d)( ?%| percent| {UNIT})?"
 _LIST_GAP = re.compile(r"(?i)(?: ?[a-z]+)?[ ,]*\b(?:and|plus|minus|times|divided by)[ ,]*| to |[ ,;&]*")
 _ARITHMETIC = re.compile(r"\(*\d[\d.,() ]*(?:(?:[-+*x]|\\times|\\div|\\cdot)[\d.,() ]+)+")
 _EDGE = " ,;:&"
@@ -48,14 +54,14 @@ def final_answer(reply: str) -> str | None:
     before, opened, _ = reply.partition("<think>")
     _, closed, after = reply.rpartition("</think>")
     visible = (before if opened or not closed else "") + "\n" + (after.partition("<think>")[0] if closed else "")
-    text = without_markup(visible.rstrip()[-MAX_TEXT:])
-    answer = _marked(text) or _last_number(text)
+    text = without_markup(visible.strip()[-MAX_TEXT:])
+    answer = _marked(text) or _last_number(text) or _bare(text)
     return answer if answer and len(answer) <= MAX_ANSWER else None
 
 
 def gold_answer(gold: str) -> str | None:
     """The answer in a gold field. A worked solution must mark it: a guess here would mislabel every rollout."""
-    text = without_markup(gold.rstrip()[-MAX_TEXT:]).strip()
+    text = without_markup(gold.strip()[-MAX_TEXT:]).strip()
     answer = _marked(text)
     if not answer:
         runs = _runs(text)
@@ -71,6 +77,12 @@ def _marked(text: str) -> str | None:
             return _with_alternatives(text, spans)
     spans = list(_statements(text))
     return _with_alternatives(text, spans) if spans else None
+
+
+def _bare(text: str) -> str | None:
+    """A reply that is one word or one expression, and nothing else."""
+    text = text.strip().rstrip(".! ")
+    return text if text.isalpha() or [run.text for run in _runs(text)] == [text] else None
 
 
 def _boxes(text: str) -> list[_Span]:
@@ -119,10 +131,21 @@ def _with_alternatives(text: str, spans: list[_Span]) -> str:
             break
         first -= 1
     before, after = text[: spans[first].start][-80:], text[spans[-1].end :][:80]
-    beside = re.findall(r"(-?[\d.]*\d)(?: [a-z]+)?,? or (?:\w+ )?$", before)
-    beside += re.findall(r"(?:^|[.:] |\b(?:is|are) )(-?[\d.]*\d) ?(?:,|and) $", before)
-    beside += re.findall(rf"^(?: ?[a-z]+)?[ ,.(]*(?:{_HEDGE} (?:\w+ )??|(?:,|and) (?=\S+\s*$))(-?[\d.]*\d)", after)
-    return ", ".join(dict.fromkeys([span.text for span in spans[first:]] + beside))
+    beside = re.findall(rf"{_AMOUNT}(?: [a-z]+)? ?,? or (?:\w+ )?$", before)
+    beside += re.findall(r"(?:^|[.:] |\b(?:is|are) )(-?[\d.]*\d)() ?(?:,|and) $", before)
+    beside += re.findall(rf"^(?: ?[a-z]+)?[ ,.(]*(?:{_HEDGE} (?:\w+ )??|(?:,|and) (?=\S+\s*$)){_AMOUNT}", after)
+    answer = spans[-1].text + "".join(re.findall(rf"^ {UNIT}", after))
+    others = [number for number, unit in beside if not _restates(answer, number + unit)]
+    return ", ".join(dict.fromkeys([span.text for span in spans[first:]] + others))
+
+
+def _restates(answer: str, other: str) -> bool:
+    """Whether `other` is the same amount in another form. Units are not converted, so another unit is trusted."""
+    left, right = read(answer), read(other)
+    if left.units and right.units and left.units != right.units:
+        return True
+    one, two = plain_number(left.value), plain_number(right.value)
+    return one is not None and two is not None and one * 100**right.percent == two * 100**left.percent
 
 
 def _runs(text: str) -> list[_Span]:
@@ -153,10 +176,13 @@ def _stated(text: str) -> str | None:
     runs = _runs(text)
     if not runs:
         return None
-    opens = len(text[: runs[0].start].split()) <= 2
+    lead, between = text[: runs[0].start], text[runs[0].end : runs[-1].start]
+    hedged = re.search(rf"{_HEDGE}|\b(?:wait|actually)\b", between)
+    # In "After 3 days she has 18" and "She sells 9 and makes 18", the first number only sets the scene.
+    scene = _SETTING.match(lead) or (len(lead.split()) == 2 and re.search(r"\b(?:and|so|then) [a-z]{2}", between))
+    opens = len(lead.split()) <= 2 and (hedged or not scene)
     if not opens or any("=" in run.text for run in runs[1:]) > ("=" in runs[0].text):
         return _last_number(text)
-    hedged = re.search(_HEDGE, text[runs[0].end : runs[-1].start])
     last = len(runs) - 1 if hedged else 0
     while last + 1 < len(runs) and _listed(text, runs[last], runs[last + 1]):
         last += 1

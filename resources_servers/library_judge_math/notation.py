@@ -17,7 +17,10 @@ _UNIT_NAMES = {name: names.split("|")[0] for names in _UNITS.split() for name in
 _UNIT_NAME = "(?:" + "|".join(name + "s?" * (len(name) > 1) for name in _UNIT_NAMES) + r")\b"
 UNIT = rf"(?i:(?:(?:square|sq|cubic) )?{_UNIT_NAME}(?: ?\^\{{?[23]\}}?)?(?:(?: ?/ ?| per ){_UNIT_NAME}(?:\^2)?)?)"
 # Words that change the number before them, and so belong to the answer.
-MODIFIER = rf"(?i:{'|'.join(_SCALES)}|percent|squared|cubed|factorial|halves|thirds|fourths|tenths|and a half)\b"
+MODIFIER = (
+    rf"(?i:{'|'.join(_SCALES)}|percent|squared|cubed|factorial|halves|thirds|fourths|tenths|and a half"
+    r"|or (?:more|less|fewer)|is(?: wrong| incorrect| not|n't))\b"
+)
 
 _SYMBOLS = str.maketrans(
     {"−": "-", "–": "-", "×": r"\times ", "·": r"\cdot ", "÷": r"\div ", "π": r"\pi ", "∞": r"\infty ", "±": r"\pm "}
@@ -26,6 +29,8 @@ _SYMBOLS = str.maketrans(
 )
 _MARKUP = [
     (r"<<[^<>\n]{0,200}>>", ""),  # GSM8K's calculator notes
+    # A Markdown bullet is no minus, but a dash that opens the text or a block of maths is one.
+    (r"(?<![\[{>\\&=])(?<!\$\$)\n[ \t]*- (?!\\[a-z])", "\n"),
     (r"(?<=\d)(?:\{,\}|,\\! ?|\\,)(?=\d{3}(?!\d))|\\!", ""),
     (r"(?<=[\d)])\*\*(?=[\d(])|(?<=\b[a-z])\*\*(?=\d)", "^"),
     (r"\^ ?(?:\\circ|\{\\circ\})|\\degree", " degrees "),
@@ -72,7 +77,7 @@ def without_markup(text: str) -> str:
 
 def read(answer: str) -> Quantity:
     """Split a short answer that has been through `without_markup`."""
-    value = " ".join(answer.split()).rstrip(". ")
+    value = " ".join(answer.split()).rstrip(". ").lstrip("= ")
     units = frozenset(map(_unit_name, _UNIT_AFTER_VALUE.findall(value)))
     value = _UNIT_AFTER_VALUE.sub("", value)
     value, percents = re.subn(r" ?(?:%|\bpercent\b)", "", value)

@@ -22,6 +22,7 @@ import sympy.physics.units  # `simplify` would import it later, and that needs t
 from latex2sympy2_extended import NormalizationConfig, latex2sympy, normalize_latex
 from math_verify.grader import verify
 from sympy.core.cache import clear_cache
+from sympy.core.function import AppliedUndef
 from sympy.parsing import sympy_parser
 
 MAX_MEMORY = 1 << 30
@@ -29,6 +30,7 @@ MAX_MEMORY = 1 << 30
 # Its own unit removal would turn 2m into 2, and `11 \text{ or } 6 \text{ cm}` into 11.
 _NORMALIZATION = NormalizationConfig(units=False, malformed_operators=True, nits=True, boxed="none")
 _I = sympy.Symbol("i", real=True)
+_CALLS = (sympy.Function, sympy.Derivative, sympy.Limit, sympy.Sum, sympy.Integral)
 # The parser reads a sentence as a product of letters, and `5 6` as 11.
 _NOT_MATHS = re.compile(r"(?<![\\{a-zA-Z])(?:[a-zA-Z]{5}|[a-zA-Z]{2,} [a-zA-Z]{2})|(?<![\w^])\d+ \d")
 
@@ -51,10 +53,24 @@ def parse(latex: str) -> Any:
     return parsed.xreplace({_I: sympy.I}) if _I in parsed.free_symbols else parsed
 
 
+def gives_value(equation: Any) -> bool:
+    """Whether the right side can stand for the equation: the left side names it, or works it out."""
+    left, right = equation.args
+    if isinstance(left, (sympy.Set, sympy.Tuple)):
+        return isinstance(right, (sympy.Set, sympy.Tuple))  # `6, x = 11` is parsed as one equation
+    # A name such as AB is parsed as a product.
+    if all(factor.is_Symbol for factor in sympy.Mul.make_args(left)):
+        return True
+    if isinstance(left, _CALLS) and (left.free_symbols or left.has(AppliedUndef)) and not isinstance(left, sympy.Abs):
+        return True
+    # 1/4 = 25% arrives without its percent sign.
+    return equal(left, right) or equal(100 * left, right)
+
+
 def equal(gold: Any, answer: Any) -> bool:
-    # Of an equation only the right side is compared, and `6, x = 11` is parsed as one.
-    if isinstance(answer, sympy.Eq) and isinstance(answer.lhs, (sympy.Set, sympy.Tuple)):
-        answer = answer if isinstance(answer.rhs, (sympy.Set, sympy.Tuple)) else None
+    # Against a plain gold, math-verify looks only at the last right side of an equation.
+    if not gold.has(sympy.Eq) and not all(map(gives_value, answer.atoms(sympy.Eq))):
+        return False
     # Differences below the precision count as none, so the default would take 2^-99 for 2^-100.
     return bool(verify(gold, answer, numeric_precision=400, allow_set_relation_comp=True, timeout_seconds=None))
 

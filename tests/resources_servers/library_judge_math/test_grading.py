@@ -115,6 +115,24 @@ ELEVEN = [
     r"I get \boxed{6}. No, that misses 5, so it is \boxed{11}.",
     r"<think>\boxed{6}</think>It is 11.",
     r"maybe \boxed{6}</think>11",
+    "Answer: Janet sells 9 eggs and makes $11.",
+    "Answer: After 3 days, she has 11 eggs.",
+    "Answer: The 3 boys have 11 apples in total.",
+    "Answer: She makes $11 by selling 9 eggs.",
+    "**Answer:**\n- $11 per day",
+    "The total is:\n- 11 apples",
+    "The answer is 11 (5 eggs at $2 each, and a tip).",
+    "The answer is 11 (= 5 + 6).",
+    r"\boxed{11} hours, or 660 minutes",
+    r"That is 39,600 seconds, or $\boxed{11}$ hours.",
+    r"The fraction is 0.11, or \boxed{11\%}.",
+    r"\boxed{f(2) = 11}",
+    r"\boxed{AB = 11}",
+    r"\boxed{\text{Area} = 11}",
+    r"\boxed{\frac{dy}{dx} = 11}",
+    r"\boxed{x_1 = 5 + 6 = 11}",
+    r"\boxed{11_{10}}",
+    "<answer>She needs at least 11 points.</answer>",
 ]
 
 NOT_ELEVEN = [
@@ -176,6 +194,26 @@ NOT_ELEVEN = [
     r"\boxed{\frac{11}{0}}",
     r"<think>\boxed{11}</think>I give up.",
     r"<think>so it is \boxed{11}",
+    "Answer: After 11 days, she has 18 eggs.",
+    "Answer: It is 6 or so and maybe 11.",
+    "The total is:\n- -11",
+    "The total is\n$$\n- 11\n$$",
+    "Answer:\n- 6\n- 11",
+    "The answer is 11 (6 also works).",
+    r"\boxed{6} or 11",
+    r"\boxed{11} hours, or 6 hours",
+    r"\boxed{660} minutes, or 11 hours",
+    r"\boxed{11\%} or 6%",
+    r"\boxed{x^2+x-7=11}",
+    r"\boxed{x^2+y^2=11}",
+    r"\boxed{6 = 7 = 8 = 11}",
+    r"\boxed{x = 6 = 11}",
+    r"\boxed{|x| = 11}",
+    r"\boxed{\text{at least } 11}",
+    r"\boxed{11 \text{ or more}}",
+    r"\boxed{11 \text{ is wrong, it is } 6}",
+    r"\boxed{11 \text{, no wait, it is } 6}",
+    r"\boxed{11_8}",
 ]
 
 
@@ -235,6 +273,20 @@ def test_a_list_equals_only_a_list(grade, form, listed):
         (r"\frac{\sqrt{3}}{2}", r"So the sine is $\frac{\sqrt{3}}{2}$ here."),
         ("(2, 2)", "The point is (2, 2)."),
         ("yes", "Since 2 < 3, the answer is yes."),
+        (r"\frac{3}{4}", r"\boxed{\frac{3}{4}} or 75%"),
+        ("25", "The answer is 1/4 = 25%."),
+        ("(1, 2)", r"\boxed{(x, y) = (1, 2)}"),
+        ("x^2 + y^2 = 1", r"\boxed{y^2 + x^2 = 1}"),
+        ("- 5", "-5"),
+        ("52_8", r"\boxed{52}"),
+        ("B", "B"),
+        ("yes", "Yes."),
+        ("no", "**No**"),
+        (r"\pi", r"$\pi$"),
+        ("x+y", "x + y"),
+        ("mn", r"\boxed{nm}"),
+        ("None", r"\boxed{\text{none}}"),
+        (r"\text{all real numbers}", "The answer is all real numbers."),
         (18, "18"),
         (18.0, "18"),
         (0.1 + 0.2, "0.3"),
@@ -252,7 +304,24 @@ def test_other_forms(grade, gold, reply):
     assert grade(gold, reply).reward == 1
 
 
-@pytest.mark.parametrize("gold", ["", " ", "???", "N/A", r"\frac{1}{", "1/0", "see page 3 of the book", float("nan")])
+@pytest.mark.parametrize(
+    ("gold", "reply"),
+    [
+        ("no", r"\boxed{on}"),
+        ("B", "A or B"),
+        ("0", r"\boxed{x^2+x-7=0}"),
+        ("x = 11", r"\boxed{6, x = 11}"),
+        (r"\frac{3}{4}", r"\boxed{\frac{3}{4}} or 80%"),
+        (r"\text{all real numbers}", r"\boxed{\text{all even numbers}}"),
+    ],
+)
+def test_other_wrong_answers(grade, gold, reply):
+    assert grade(gold, reply).reward == 0
+
+
+@pytest.mark.parametrize(
+    "gold", ["", " ", "???", "N/A", "TODO", r"\frac{1}{", "1/0", "see page 3 of the book", float("nan")]
+)
 @pytest.mark.parametrize("reply", ["", r"\boxed{3}", r"\boxed{\frac{1}{}"])
 def test_unreadable_gold_is_a_failure(grade, gold, reply):
     with pytest.raises(MeshError) as raised:
@@ -284,6 +353,7 @@ PIECES = [
     *(r"\boxed{", r"\boxed{1}", r"\text{", "<answer>", "</answer>", "<think>", "</think>", "the answer is ", "#### "),
     *("A: ", "{", "}", "(", ")", "1", "1,", "1 ", "111,", "1+", "1.", " or ", "a", "a ", " ", "\n", "$", "*", "<<"),
     *("\\", "=", "%", " cm", "²", "٣", "\ud800", "√", "-", " million", "/", "0", ". ", "_", ", ", "İ", "ſ"),
+    *("\n- ", "1 (", "1 or "),
 ]
 
 
