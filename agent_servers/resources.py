@@ -6,10 +6,10 @@ from collections.abc import Coroutine, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ng_core.errors import MeshError
+from ng_core.errors import MeshError, did_you_mean
 from ng_core.jsontext import Json, dumps
 from ng_core.rollout import Rollout
-from ng_core.wire import ROLLOUT_SESSION
+from ng_core.wire import RESERVED_TOOL_NAMES, ROLLOUT_SESSION
 
 if TYPE_CHECKING:
     from ng_core.mesh import Mesh
@@ -102,11 +102,17 @@ class Session:
         """Whether a new session would give this rollout the same score."""
         return not self.foreign and (self.listing.stateless or not self.opened)
 
-    async def seed(self) -> None:
-        """Only a foreign server needs this hop: ours take the task with the first call."""
-        if self.foreign:
+    async def begin(self, declared: list[Json]) -> None:
+        if self.foreign:  # Only these need the hop: ours take the task with the first call.
             await self._post("/seed_session", self.row)
             self.opened = True
+        elif declared is not self.listing.tools:
+            # Now, or only the rollouts in which the model calls it would fail.
+            offered = [tool["name"] for tool in self.listing.tools]
+            names = {tool["name"] for tool in declared if tool["type"] == "function"} - RESERVED_TOOL_NAMES
+            if lacking := names.difference(offered):
+                message = f"there is no tool '{min(lacking)}' as the row declares{did_you_mean(min(lacking), offered)}"
+                raise MeshError("invalid_task", message, status=422, server=self.resources.key)
 
     async def call_tool(self, name: str, arguments: Json) -> str:
         body = arguments if self.opened else {"task": self.row, "arguments": arguments}

@@ -107,7 +107,7 @@ class Agent(Server):
                 played = await self._play_in(session, transcript)
             try:
                 verdict = await session.verify(played["response"])
-                check_score(verdict, self.resources.key)
+                check_score(verdict, self.resources.key, row if session.foreign else None)
             except MeshError as error:
                 error.partial = played | {"verify_only": session.can_verify_alone and not mode.episode}
                 raise
@@ -118,7 +118,7 @@ class Agent(Server):
 
     async def _play_in(self, session: Session, transcript: Transcript) -> Json:
         try:
-            await session.seed()
+            await session.begin(transcript.params.get("tools", []))
             termination = await self.play(transcript, session.rollout, session)
         except MeshError as error:
             error.partial = {"response": transcript.response()} if transcript.started else {}

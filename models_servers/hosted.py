@@ -1,10 +1,10 @@
 """A model behind an OpenAI-compatible endpoint, used as text: no tokenizer, and so no token ids."""
 
 import os
-from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Iterable
+from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, SecretStr
 
@@ -14,7 +14,7 @@ from models_servers.server import Caller, ModelConfig, ModelServer
 from models_servers.upstream import Endpoint, Upstream
 from ng_core.config.schema import Operational, Positive
 from ng_core.errors import MeshError
-from ng_core.jsontext import Json
+from ng_core.jsontext import Json, dumps, loads
 
 OPENAI = "https://api.openai.com/v1"
 
@@ -35,16 +35,13 @@ class EndpointConfig(ModelConfig):
 
 def short_block_fallbacks(fields: Json, variables: Json, url_field: str, key_field: str) -> Json:
     """The model, URL and key that a block leaves out: from the `policy_*` variables, else from `OPENAI_*`."""
-    environment_url, environment_key = os.environ.get("OPENAI_BASE_URL"), os.environ.get("OPENAI_API_KEY")
-    found = {
-        "model_name": variables.get("policy_model_name"),
-        url_field: variables.get("policy_base_url") or environment_url,
-        key_field: variables.get("policy_api_key") or environment_key,
-    }
-    own_url = str(fields.get(url_field, "")).rstrip("/")
-    if own_url and own_url != str(found[url_field] or OPENAI).rstrip("/"):
-        # A block that names its own endpoint is never sent a key that was meant for another.
-        found[key_field] = environment_key if own_url == (environment_url or OPENAI).rstrip("/") else None
+    environment_url = os.environ.get("OPENAI_BASE_URL")
+    policy_url = variables.get("policy_base_url") or environment_url
+    # A key is sent only to the endpoint that it was meant for.
+    keys = [(policy_url, variables.get("policy_api_key")), (environment_url, os.environ.get("OPENAI_API_KEY"))]
+    url = str(fields.get(url_field) or policy_url or OPENAI).rstrip("/")
+    key = next((key for meant_for, key in keys if key and url == str(meant_for or OPENAI).rstrip("/")), None)
+    found = {"model_name": variables.get("policy_model_name"), url_field: policy_url, key_field: key}
     return {name: value for name, value in found.items() if value and name not in fields}
 
 
@@ -54,6 +51,7 @@ class HostedModel(ModelServer):
     # The one API that the endpoint speaks, once that is known.
     only: Literal["responses", "chat"] | None = None
     extra_body: Json
+    _answered: frozenset[str] = frozenset()
 
     def connect(self) -> Upstream:
         raise NotImplementedError
@@ -74,12 +72,13 @@ class HostedModel(ModelServer):
         return await self.upstream.retrying(lambda to: to.call("completions", body, CompletionReply), caller.rollout)
 
     async def _either_api(self, asked: str, request: Json, endpoint: Endpoint) -> Json:
-        if self.only:
-            return await self._through(self.only, asked, request, endpoint)
+        api = self.only or asked
         try:
-            return await self._through(asked, asked, request, endpoint)
+            return await self._through(api, asked, request, endpoint)
         except MeshError as error:
-            if error.type != "upstream_not_found":
+            if error.type == "upstream_not_found" and api in self._answered:  # A gateway's hiccup.
+                error.type, error.retryable = "upstream_unavailable", True
+            if error.type != "upstream_not_found" or self.only:
                 raise
             missing = error
         other: Literal["responses", "chat"] = "chat" if asked == "responses" else "responses"
@@ -98,12 +97,27 @@ class HostedModel(ModelServer):
         """Send a request that came in as `asked` through the endpoint's `api`."""
         if api == "chat":
             body = (request if asked == api else as_chat.request(request)) | self.extra_body
+            for message in body["messages"]:
+                _mend_arguments(call.get("function") for call in message.get("tool_calls") or ())
             reply = await endpoint.call("chat/completions", body, ChatReply)
+            self._answered |= {api}
             return reply if asked == api else as_responses.reply(reply, request)
         body = (request if asked == api else as_responses.request(request)) | self.extra_body
+        _mend_arguments(body["input"] if isinstance(body["input"], list) else ())
         reply = as_responses.with_required_fields(await endpoint.call("responses", body, ResponsesReply), body)
+        self._answered |= {api}
         written, limit = (reply.get("usage") or {}).get("output_tokens"), body.get("max_output_tokens")
         if reply.get("status") != "incomplete" and isinstance(written, int) and limit and written >= limit:
             # Some servers say "completed" of a reply that they cut.
             reply |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         return reply if asked == api else as_chat.reply(reply)
+
+
+def _mend_arguments(calls: Iterable[Any]) -> None:
+    """Some endpoints refuse a history with a malformed call, which would turn the model's mistake into a failure."""
+    for call in calls:
+        if isinstance(call, dict) and isinstance(text := call.get("arguments"), str):
+            with suppress(ValueError):
+                if isinstance(loads(text), dict):
+                    continue
+            call["arguments"] = dumps({"_raw": text} if text.strip() else {}).decode()

@@ -23,9 +23,10 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 _AVOID_SECONDS = 10
-# The wordings of OpenAI, vLLM, SGLang, llama.cpp and Anthropic.
+# The wordings of OpenAI, vLLM, SGLang, llama.cpp, Anthropic and Gemini.
 _OVERFLOW = re.compile(
-    r"context[ _](length|window|size)|maximum (allowed|model) length|prompt is too long", re.IGNORECASE
+    r"context[ _](length|window|size)|maximum (allowed|model) length|prompt is too long|input token count",
+    re.IGNORECASE,
 )
 
 

@@ -34,6 +34,9 @@ async def run(config: MeshConfig, terminal: Terminal) -> int:
             logger.info("Starting %s", ", ".join(config.servers))
             await launcher.until_ready()
             terminal.servers(launcher.instances)
+            for instance in launcher.instances:
+                if instance.status == "unreachable":
+                    logger.warning("%s does not answer at %s", instance.process_name, instance.url)
             terminal.say(f"Ready. The head server is at {url}; stop with Ctrl-C.")
             await launcher.during(asyncio.Event().wait())
     return 0

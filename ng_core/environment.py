@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ng_core.config.schema import Implementation, Operational, Positive, ServerConfig
+from ng_core.config.schema import DefinitionError, Implementation, Operational, Positive, ServerConfig
 from ng_core.wire import Response
 
 TaskT = TypeVar("TaskT", bound=BaseModel)
@@ -60,6 +60,11 @@ class Environment(Implementation, Generic[TaskT]):
     config: EnvironmentConfig
     task: TaskT
     shared: Any
+
+    @classmethod
+    def check_definition(cls) -> None:
+        if cls.verify is Environment.verify:
+            raise DefinitionError(f"{cls.__name__} has no method verify(self, response)")
 
     @classmethod
     @asynccontextmanager

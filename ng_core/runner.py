@@ -36,7 +36,7 @@ class Runner:
             rollout = Rollout(f"{self.run_id}.{next(self._serial)}", None if seed is None else str(seed))
             path, body = ("/run?verify_only=true", row | kept) if kept else ("/run", row)
             try:
-                return _scored(await self.mesh.call_json(agent, path, dumps(body), rollout=rollout), agent)
+                return _scored(await self.mesh.call_json(agent, path, dumps(body), rollout=rollout), agent, row)
             except MeshError as error:
                 kept = kept_episode(error.partial) or kept
                 first_error = first_error or error
@@ -57,8 +57,8 @@ def kept_episode(partial: Json) -> Json | None:
     return None
 
 
-def _scored(result: Json, agent: str) -> Json:
-    check_score(result, agent)
+def _scored(result: Json, agent: str, row: Json) -> Json:
+    check_score(result, agent, None if "termination" in result else row)
     if not isinstance(result.get("response"), dict):
         raise MeshError("bad_reply", "/run answered without a response", status=502, server=agent)
     return result

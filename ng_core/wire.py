@@ -41,10 +41,14 @@ def check(model: type[Model], body: Any) -> Model:
         raise bad_request(describe_invalid(error).replace("Value error, ", "")) from None
 
 
-def check_score(result: Json, server: str) -> None:
-    """Refuse a result that is no real score. NeMo Gym marks some with a reward of 0 and a flag."""
+def check_score(result: Json, server: str, foreign_row: Json | None = None) -> None:
+    """Refuse a result that is no real score.
+
+    NeMo Gym's servers mark some with a reward of 0 and a flag. For one of those, pass the row that it echoes.
+    """
     reward = result.get("reward")
-    if result.get("mask_sample") is True or result.get("failure_kind"):
+    flags = ("mask_sample", "failure_kind")
+    if foreign_row is not None and any(result.get(flag) and result[flag] != foreign_row.get(flag) for flag in flags):
         reason = result.get("failure_reason") or result.get("failure_kind") or "the result is masked (mask_sample)"
         error = MeshError("no_score", str(reason), status=502, server=server)
     elif not isinstance(reward, int | float) or not (abs(reward) < math.inf):

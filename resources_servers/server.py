@@ -17,7 +17,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
 from ng_core.environment import Environment, EnvironmentConfig, ToolError, Verdict
-from ng_core.errors import MeshError, UsageError, describe_invalid, did_you_mean
+from ng_core.errors import MeshError, describe_invalid, did_you_mean
 from ng_core.jsontext import Json, dumps
 from ng_core.server.base import Call, Context, Route, Server
 from ng_core.wire import OUTPUT_FIELDS, ROLLOUT_ID, ROLLOUT_SESSION, Body, Response, VerifyRequest, check
@@ -41,8 +41,6 @@ class EnvironmentServer(Server):
 
     def __init__(self, environment: type[Environment[Any]], config: EnvironmentConfig, context: Context) -> None:
         super().__init__(config, context)
-        if environment.verify is Environment.verify:
-            raise UsageError(f"{environment.__name__} has no method verify(self, response)")
         self.environment = environment
         self.tools = tools_of(environment)
         self.sessions = Sessions(environment, config)
@@ -105,7 +103,7 @@ class EnvironmentServer(Server):
         else:
             session, arguments = session or await self.sessions.start(session_id, {}), call.json()
         try:
-            return await self.sessions.run(session, tool.name, tool.parse(arguments), _tool_result)
+            return await self.sessions.run(session, tool.name, _tool_result, **tool.parse(arguments))
         except ToolError as error:
             return {"error": str(error)}
 
@@ -117,8 +115,9 @@ class EnvironmentServer(Server):
         if not (session or ours or self.environment.stateless) and self._used_tools(response):
             raise _state_lost("the response has tool calls, but the request names no open session")
         try:
-            session = session or await self.sessions.start(session_id, row)
-            verdict: Json = await self.sessions.run(session, "verify", {"response": response}, _verdict_fields)
+            task = {name: value for name, value in row.items() if name != "response"}
+            session = session or await self.sessions.start(session_id, task)
+            verdict: Json = await self.sessions.run(session, "verify", _verdict_fields, response)
         finally:
             await self.sessions.close(session_id)
         # NeMo Gym's agents return this reply as their own. Ours still have the row.

@@ -5,10 +5,11 @@ import copy
 import inspect
 import logging
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from types import ModuleType, SimpleNamespace
 from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
@@ -16,11 +17,10 @@ from pydantic import BaseModel, ValidationError
 from ng_core.environment import Environment, EnvironmentConfig, ToolError
 from ng_core.errors import MeshError, UsageError, describe_invalid
 from ng_core.jsontext import Json
-from ng_core.wire import Body
+from ng_core.wire import OUTPUT_FIELDS
 
 logger = logging.getLogger(__name__)
-# Threads start only as they are needed. A small pool would let one rollout's blocking tool stall the others.
-_MAX_THREADS = 4096
+_IMMUTABLE = (str, bytes, int, float, type(None), type, ModuleType)
 
 
 @dataclass(slots=True)
@@ -30,26 +30,29 @@ class Session:
     calls_running: int = 0
     # Once set, the rollout can't be scored, whatever its agent goes on to do.
     fault: MeshError | None = None
+    # One thread for all of its `def` methods, because objects such as a SQLite connection are bound to theirs.
+    thread: ThreadPoolExecutor | None = None
+
+    async def invoke(self, method: Callable[[], Any]) -> Any:
+        if inspect.iscoroutinefunction(method):
+            return await method()
+        self.thread = self.thread or ThreadPoolExecutor(1)
+        result = await asyncio.get_running_loop().run_in_executor(self.thread, _blocking, method)
+        return await result if inspect.isawaitable(result) else result
 
 
 class Sessions:
     def __init__(self, environment: type[Environment[Any]], config: EnvironmentConfig) -> None:
         self._type, self._config = environment, config
-        self.task_type = _task_type(environment)
+        self._task_type = _task_type(environment)
+        self._state = _initial_state(environment)
         self.shared: Any = None
         self.open: dict[str, Session] = {}
         self._closing: set[asyncio.Task[None]] = set()
-        self._threads = ThreadPoolExecutor(_MAX_THREADS)
-        # `items: list[str] = []` on the class must not be one list for all rollouts.
-        self._state = {
-            name: value
-            for name, value in inspect.getmembers(environment, lambda value: isinstance(value, _MUTABLE))
-            if not name.startswith("__") and not hasattr(Environment, name) and not _is_class_var(environment, name)
-        }
 
     async def start(self, session_id: str, row: Json) -> Session:
         try:
-            task = self.task_type.model_validate(row)
+            task = self._task_type.model_validate(row) if self._task_type else SimpleNamespace(**row)
         except ValidationError as error:
             message = f"the row is no valid task: {describe_invalid(error)}"
             raise MeshError("invalid_task", message, status=422) from None
@@ -57,20 +60,22 @@ class Sessions:
         environment = self._type.__new__(self._type)
         vars(environment).update(copy.deepcopy(self._state) if self._state else ())
         environment.config, environment.task, environment.shared = self._config, task, self.shared
-        environment.__init__()  # type: ignore[misc]
         session = self.open[session_id] = Session(environment, time.monotonic())
-        if self._type.setup is not Environment.setup:
-            await self.run(session, "setup", {})
+        for method in ("__init__", "setup"):
+            if getattr(self._type, method) is not getattr(Environment, method):
+                await self.run(session, method, bool)
         return session
 
-    async def run(self, session: Session, method: str, arguments: Json, finish: Callable[[Any], Any] = bool) -> Any:
+    async def run(
+        self, session: Session, method: str, finish: Callable[[Any], Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         """Call the environment and pass the result through `finish`. Only a tool's ToolError is not a fault."""
         if session.fault:
             raise session.fault
         session.calls_running += 1
         try:
             async with asyncio.timeout(self._config.timeout) as deadline:
-                return finish(await self._invoke(getattr(session.environment, method), arguments))
+                return finish(await session.invoke(partial(getattr(session.environment, method), *args, **kwargs)))
         except asyncio.CancelledError:
             session.fault = MeshError("state_lost", f"{method} was interrupted", status=410, retryable=True)
             raise
@@ -95,10 +100,14 @@ class Sessions:
             closing = asyncio.create_task(self._release(session))
             self._closing.add(closing)
             closing.add_done_callback(self._closing.discard)
-            await asyncio.shield(closing)
+            if not session.fault:  # After a fault it may have to wait, and the error should not.
+                await asyncio.shield(closing)
+        elif session and session.thread:
+            session.thread.shutdown(wait=False)
 
     async def close_all(self) -> None:
-        await asyncio.gather(*map(self.close, list(self.open)), *self._closing)
+        await asyncio.gather(*map(self.close, list(self.open)))
+        await asyncio.gather(*self._closing)
 
     async def expire_forever(self) -> None:
         lease = self._config.session_lease
@@ -111,40 +120,57 @@ class Sessions:
             await asyncio.gather(*map(self.close, idle))
 
     async def _release(self, session: Session) -> None:
+        if session.thread:
+            # A call that overran may still acquire something. One that never ends may need `close` to end it.
+            try:
+                await asyncio.wait_for(session.invoke(lambda: None), self._config.timeout)
+            except TimeoutError:
+                session.thread = None
         try:
-            async with asyncio.timeout(self._config.timeout):
-                await self._invoke(session.environment.close, {})
+            await asyncio.wait_for(session.invoke(session.environment.close), self._config.timeout)
         except (Exception, SystemExit):
             logger.exception("close failed")
-
-    async def _invoke(self, method: Callable[..., Any], arguments: Json) -> Any:
-        if inspect.iscoroutinefunction(method):
-            return await method(**arguments)
-        result = await asyncio.get_running_loop().run_in_executor(self._threads, _blocking, method, arguments)
-        return await result if inspect.isawaitable(result) else result
+        if session.thread:
+            session.thread.shutdown(wait=False)
 
 
-def _blocking(method: Callable[..., Any], arguments: Json) -> Any:
+def _blocking(method: Callable[[], Any]) -> Any:
     try:
-        return method(**arguments)
+        return method()
     except StopIteration as error:  # An asyncio future can't hold this one, and its waiter would hang.
         raise RuntimeError("StopIteration") from error
 
 
-_MUTABLE = (list, dict, set, bytearray, deque, BaseModel)
+def _initial_state(environment: type) -> Json:
+    """The class's data attributes. `items: list[str] = []` must not be one list for all rollouts."""
+    state: Json = {}
+    shared = set()
+    for base in reversed(environment.__mro__):
+        state |= vars(base)
+        shared |= {name for name, hint in inspect.get_annotations(base).items() if "ClassVar" in str(hint)}
+    for name, value in list(state.items()):
+        internal = name.startswith(("__", "_abc_")) or hasattr(Environment, name) or hasattr(type(value), "__get__")
+        if internal or name in shared or isinstance(value, _IMMUTABLE):
+            del state[name]
+            continue
+        try:
+            copy.deepcopy(value)
+        except Exception as error:
+            fix = "annotate it with ClassVar to share it, or make it in setup()"
+            raise UsageError(
+                f"{environment.__name__}.{name} can't be copied for each rollout ({error}); {fix}"
+            ) from None
+    return state
 
 
-def _is_class_var(environment: type, name: str) -> bool:
-    return any("ClassVar" in str(inspect.get_annotations(base).get(name)) for base in environment.__mro__)
-
-
-def _task_type(environment: type) -> type[BaseModel]:
+def _task_type(environment: type) -> type[BaseModel] | None:
     """The `Task` of `Environment[Task]`. Without one, the task has the row's columns as attributes."""
-    for owner in environment.__mro__:
-        for base in vars(owner).get("__orig_bases__", ()):
-            if issubclass(get_origin(base) or object, Environment) and isinstance(task := get_args(base)[0], type):
-                if issubclass(task, BaseModel):
-                    return task
-                if task is not Any:
-                    raise UsageError(f"the task type {task.__name__} must be a pydantic BaseModel")
-    return Body
+    for base in (base for owner in environment.__mro__ for base in vars(owner).get("__orig_bases__", ())):
+        task = get_args(base)[0] if issubclass(get_origin(base) or object, Environment) else Any
+        if isinstance(task, type) and task is not Any:
+            if not issubclass(task, BaseModel):
+                raise UsageError(f"the task type {task.__name__} must be a pydantic BaseModel")
+            if taken := {field.alias or name for name, field in task.model_fields.items()} & OUTPUT_FIELDS:
+                raise UsageError(f"'{min(taken)}' is an output field, so a task gets that column as input_{min(taken)}")
+            return task
+    return None

@@ -7,6 +7,7 @@ from typing import Annotated, Any, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
+from ng_core.config.tree import leaves
 from ng_core.environment import Environment, ToolError
 from ng_core.errors import UsageError, describe_invalid
 from ng_core.jsontext import Json
@@ -32,16 +33,23 @@ class Tool:
             parsed = self.arguments.model_validate(arguments)
         except ValidationError as error:
             raise ToolError(f"bad arguments for {self.name}: {describe_invalid(error)}") from None
-        return {field.removeprefix(_PREFIX): value for field, value in parsed}
+        values = {field.removeprefix(_PREFIX): value for field, value in parsed}
+        if any(isinstance(value, int) and value.bit_length() > _MAX_INTEGER_BITS for _, value in leaves(values)):
+            raise ToolError("an integer in the arguments is too large")
+        return values
 
 
 # Lets an argument be called `json`, `copy` or `schema`, which are attributes of every pydantic model.
 _PREFIX = "argument_"
+# Python refuses to print an integer of over 4,300 digits, so a model could crash a verifier with a sum of two.
+_MAX_INTEGER_BITS = 4096
 
 
 def tools_of(environment: type[Environment[Any]]) -> dict[str, Tool]:
-    methods = inspect.getmembers(environment, lambda member: hasattr(member, "__rollmesh_tool__"))
-    return {name: _describe(name, method) for name, method in methods}
+    # A method that overrides a tool is a tool, with or without the decorator.
+    members = (item for base in environment.__mro__ for item in vars(base).items())
+    names = {name for name, member in members if inspect.isfunction(member) and hasattr(member, "__rollmesh_tool__")}
+    return {name: _describe(name, method) for name in sorted(names) if (method := getattr(environment, name))}
 
 
 def _describe(name: str, method: Any) -> Tool:

@@ -40,7 +40,10 @@ class Collection:
         self._agent_ref = {"type": "responses_api_agents", "name": plan.agent}
         self._overrides = plan.overrides
         self._log = ThrottledLog(logging.getLogger(__name__))
-        self._running = self._finished = self._outages_in_a_row = 0
+        self._running = self._failures_in_a_row = 0
+        # Scored rollouts that called the model. Only they show what one costs.
+        self._finished = 0
+        self._stop: str | None = None
         self._one_finished = asyncio.Event()
 
     async def prepare(self, mesh: "Mesh") -> None:
@@ -94,6 +97,8 @@ class Collection:
                     continue
                 while self._running >= self.settings.num_samples_in_parallel:
                     await self._next_finish()
+                if self._stop:
+                    return self._stop
                 if self.settings.max_cost and (reason := await self._wait_for_budget(self.settings.max_cost)):
                     return reason
                 self._running += 1
@@ -104,8 +109,9 @@ class Collection:
         started, earlier = time.monotonic(), self.files.failure(index)
         data = data | {"responses_create_params": data["responses_create_params"] | self._overrides}
         seed = None if self.settings.seed is None else zlib.crc32(repr((self.settings.seed, *index)).encode())
+        kept = kept_episode(earlier) if earlier else None
         try:
-            result = await self.runner.run(self.plan.agent, data, seed=seed, kept=earlier and kept_episode(earlier))
+            result = await self.runner.run(self.plan.agent, data, seed=seed, kept=kept)
         except MeshError as error:
             self._failed(index, row, error)
             self._stop_if_hopeless(error, failed_before=earlier is not None)
@@ -113,9 +119,9 @@ class Collection:
             self._scored(index, data | result)
             self.times["rollout_seconds"] += time.monotonic() - started
             self.times["rollouts_timed"] += 1
-            self._outages_in_a_row = 0
+            self._failures_in_a_row = 0
+            self._finished += kept is None
         self._running -= 1
-        self._finished += 1
         self._one_finished.set()
 
     def _scored(self, index: Index, record: Json) -> None:
@@ -140,18 +146,20 @@ class Collection:
     def _stop_if_hopeless(self, error: MeshError, *, failed_before: bool) -> None:
         if error.type in FATAL_ERRORS:
             raise RunError(f"stopped early: {error}\nThe same command resumes the run.")
-        # Rows that an endpoint always rejects come first in a resumed run, and must not keep it from going on.
-        if error.retryable or (error.type.startswith("upstream_") and not failed_before):
-            self._outages_in_a_row += 1
-        if self._outages_in_a_row >= self.settings.max_consecutive_failures:
-            count = f"{self._outages_in_a_row} failures in a row (max_consecutive_failures)"
-            raise RunError(f"stopped early after {count}: {error}\nThe same command resumes the run.")
+        outage = error.retryable or error.type.startswith("upstream_")
+        # Rows that always fail come first in a resumed run, and must not keep it from going on.
+        self._failures_in_a_row += not failed_before and (outage or not self.tally.scored)
+        if self._failures_in_a_row >= self.settings.max_consecutive_failures and not self._stop:
+            count = f"{self._failures_in_a_row} failures in a row (max_consecutive_failures)"
+            self._stop = f"stopped early after {count}: {error}\nThe same command resumes the run."
 
     async def _wait_for_budget(self, max_cost: float) -> str | None:
         while True:
             finished = self._finished
             await self._count_spending()
             cost = self.spending.known_cost()
+            if self._stop:
+                return self._stop
             if unpriced := self.spending.unpriced():
                 return f"stopped: {unpriced[0]} does not report its token usage, so max_cost can't be kept"
             if cost >= max_cost:
@@ -160,7 +168,7 @@ class Collection:
             uncounted = self._running + self._finished - finished
             if can_afford(max_cost - cost, cost - self._cost_at_start, finished, uncounted):
                 return None
-            if finished == self._finished:
+            if finished == self._finished and self._running:
                 await self._next_finish()
 
     async def _next_finish(self) -> None:

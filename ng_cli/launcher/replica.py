@@ -50,6 +50,8 @@ class Replica:
             ending = await self._run_once()
             stable = self._ready_at is not None and time.monotonic() - self._ready_at > _STABLE_SECONDS
             quick_deaths = 1 if stable else quick_deaths + 1
+            if any("No module named 'ng_cli'" in line for line in self._last_lines):
+                raise UsageError(f"{self.name}: Rollmesh is not installed for its python, {self._python}")
             if not self.was_ready.is_set():
                 raise (UsageError if self._bad_config else RunError)(self._obituary(f"did not start: it {ending}"))
             if quick_deaths > self._settings.max_restarts:
@@ -79,7 +81,8 @@ class Replica:
             return f"could not run {self._python}: {error.strerror}"
         assert process.stdin and process.stdout and process.stderr
         self.instance.pid = process.pid
-        process.stdin.write(json.dumps(self._orders.model_dump()).encode() + b"\n")
+        with contextlib.suppress(RuntimeError, OSError):  # It has exited already, and its log says why.
+            process.stdin.write(json.dumps(self._orders.model_dump()).encode() + b"\n")
         logs = asyncio.create_task(self._relay_logs(process.stderr))
         watchdog = asyncio.create_task(self._watch(process.stdout, process.pid))
         try:

@@ -37,8 +37,8 @@ class Layers:
 
     def stack(self, overrides: Sequence[Override]) -> Node:
         listed = [override.value for override in overrides if override.path == ("config_paths",)]
-        if listed:
-            self._include(Node.of(listed[-1], Origin()), [])
+        for files in listed:
+            self._include(Node.of(files, Origin()), [])
         if self.env_file.is_file():
             self._add_file(self.env_file, [])
         for override in overrides:

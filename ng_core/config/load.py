@@ -67,9 +67,14 @@ def load_config(arguments: Sequence[str], *, may_attach: bool = False) -> MeshCo
     problems += [p for p in found if p.path not in failed and (complete or "there is no server" not in p.message)]
     problems += _port_clashes(tree, servers, settings)
     problems += filter(None, (_redefined(item, servers) for item in layers.redefinitions))
+    fallbacks = [
+        value for spec in servers.values() for name, value in spec.fields.items() if name not in spec.written_as
+    ]
+    used |= {name for name in POLICY_VARIABLES if name in resolved and resolved[name] in fallbacks}
     for key in resolved:
-        if complete and key not in {*keys, *used, *Settings.model_fields, *POLICY_VARIABLES}:
-            problems += _stray_key(key, tree, [*keys, *used], tree.members[key].origin.file == layers.env_file)
+        if complete and key not in {*keys, *used, *Settings.model_fields}:
+            in_env_file = tree.members[key].origin.file == layers.env_file
+            problems += _stray_key(key, tree, [*keys, *used], in_env_file, attached=may_attach and not servers)
 
     public, secrets = hide_secrets(written, resolved, servers.values())
     scrub = Scrubber({*secrets, os.environ.get("NG_MESH_TOKEN", "")})
@@ -159,18 +164,27 @@ def _redefined(item: Redefinition, servers: dict[str, ServerSpec]) -> Problem | 
     return Problem(item.second.origin, (item.key,), message, warning=True)
 
 
-def _stray_key(key: str, tree: Node, known: list[str], in_env_file: bool) -> list[Problem]:
+def _stray_key(key: str, tree: Node, known: list[str], in_env_file: bool, *, attached: bool) -> list[Problem]:
     """A top-level key that is no server, no setting and no variable in use."""
     block = tree.members[key]
-    words = [word for path, value in leaves({key: block.plain()}) for word in (*path, value)]
-    for word in words:
-        if (feature := NOT_BUILT.get(str(word).lower())) and not in_env_file:
-            return [Problem(block.origin, (key,), f"'{word}' asks for {feature}, which Rollmesh does not have")]
     if in_env_file:
-        return []
-    match = nearest(key, [*Settings.model_fields, *POLICY_VARIABLES, *known])
-    hint = f"; did you mean '{match}'?" if match else ""
-    message = f"is not a setting or a server, and nothing interpolates it{hint}"
+        # It may hold anything, but a misspelt policy_base_url would send the key to OpenAI.
+        match = None if key in POLICY_VARIABLES else nearest(key, POLICY_VARIABLES, cutoff=0.9)
+        return [Problem(block.origin, (key,), f"is not used; did you mean '{match}'?", warning=True)] if match else []
+    for word in (word for path, value in leaves({key: block.plain()}) for word in (*path, value)):
+        if feature := NOT_BUILT.get(str(word).lower()):
+            return [Problem(block.origin, (key,), f"'{word}' asks for {feature}, which Rollmesh does not have")]
+    if attached and (block.members or key in POLICY_VARIABLES):
+        message = "is not a setting, and a mesh that is already running can't be changed; pass this to ng_run"
+    elif key in POLICY_VARIABLES:
+        message = (
+            "no model block reads it; add a hosted model's config, or set a field as in +policy_model.model_name=..."
+        )
+    else:
+        match = nearest(key, [*Settings.model_fields, *POLICY_VARIABLES, *known])
+        message = "is not a setting or a server, and nothing interpolates it" + (
+            f"; did you mean '{match}'?" if match else ""
+        )
     return [Problem(block.origin, (key,), message, warning=block.origin.file is not None)]
 
 

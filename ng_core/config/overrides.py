@@ -25,8 +25,10 @@ class Override:
 def parse_override(argument: str) -> Override:
     match = _ARGUMENT.fullmatch(argument)
     if not match or (match[3] is None and match[1] != "~"):
-        name = argument.partition("=")[0][:80]
-        fix = f'"+config_paths=[{name}]"' if name.endswith((".yaml", ".yml")) else "+key=value"
+        is_file = argument.endswith((".yaml", ".yml")) and "=" not in argument
+        # What follows the key may be a secret.
+        name = argument if is_file else re.split(r"[^\w+~./-]", argument[:80])[0]
+        fix = f'"+config_paths=[{name}]"' if is_file else "+key=value"
         raise Unreadable(Origin(), f"can't read the argument '{name}'; write {fix}")
     path = tuple(match[2].split("."))
     if len(path) > MAX_NESTING:

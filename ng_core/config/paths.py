@@ -22,6 +22,7 @@ def not_found(name: str, origin: Origin) -> str:
     folders = {path.parent for path in _candidates(name, origin) if os.path.isdir(path.parent)}
     match = nearest(Path(name).name, [entry.name for folder in folders for entry in folder.glob("*")])
     hint = f"; did you mean '{Path(name).parent / match}'?" if match else ""
+    hint = '; several files need brackets: "+config_paths=[a.yaml,b.yaml]"' if "," in name else hint
     return f"'{name}' is not {beside}in the working folder or among the shipped files{hint}"
 
 

@@ -1,5 +1,6 @@
 """The fields that every server has, and the types that implementations build their config from."""
 
+import inspect
 import sys
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -8,9 +9,16 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
 
 from ng_core.config.kinds import KIND_NAMES
-from ng_core.errors import did_you_mean
+from ng_core.errors import UsageError, did_you_mean
 from ng_core.jsontext import Json
 from ng_core.wire import Kind
+
+_LAUNCH_FIELDS = {"host", "port", "public_url", "replicas", "max_concurrent", "max_queued", "entrypoint", "python"}
+_LAUNCH_FIELDS |= {"url", "token", "datasets"}
+
+
+class DefinitionError(UsageError):
+    """A mistake in an implementation's classes."""
 
 
 class Operational:
@@ -36,6 +44,7 @@ def _not_bool(value: Any) -> Any:
 
 Url = Annotated[str, AfterValidator(_http_url)]
 Urls = Annotated[list[Url], BeforeValidator(_listed)]
+Host = Annotated[str, Field(min_length=1)]
 Port = Annotated[int, Field(ge=0, le=65535), BeforeValidator(_not_bool)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_bool)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_bool)]
@@ -96,7 +105,7 @@ class ServerConfig(Section):
     # Other spellings of fields, each with the field that it means.
     aliases: ClassVar[dict[str, str]] = {}
 
-    host: str | None = None
+    host: Host | None = None
     port: Port | None = None
     public_url: Urls = Field(default_factory=list)
     replicas: Count = 1
@@ -115,6 +124,12 @@ class ServerConfig(Section):
     verified_url: Any = None
     value: Any = None
     dataset_name: Any = None
+
+    @classmethod
+    def own_fields(cls) -> set[str]:
+        """The fields that subclasses declare."""
+        subclasses = cls.__mro__[: cls.__mro__.index(ServerConfig)]
+        return {name for subclass in subclasses for name in inspect.get_annotations(subclass)}
 
     @classmethod
     def fallbacks(cls, fields: Json, variables: Json) -> Json:
@@ -150,10 +165,20 @@ class Implementation:
 
     @classmethod
     def config_type(cls) -> type[ServerConfig]:
+        if isinstance(assigned := getattr(cls, "config", None), type):
+            raise DefinitionError(f"write `config: {assigned.__name__}` in {cls.__name__}, with a colon")
         owner = next(base for base in cls.__mro__ if "config" in getattr(base, "__annotations__", {}))
         declared = owner.__annotations__["config"]
         if isinstance(declared, str):  # from __future__ import annotations
             declared = getattr(owner, declared, None) or getattr(sys.modules[owner.__module__], declared, None)
         if not (isinstance(declared, type) and issubclass(declared, ServerConfig)):
-            raise TypeError(f"{cls.__name__}.config must be annotated with a subclass of EnvironmentConfig")
+            raise DefinitionError(f"{cls.__name__}.config must be annotated with a subclass of EnvironmentConfig")
+        if taken := declared.own_fields() & _LAUNCH_FIELDS:
+            raise DefinitionError(
+                f"'{min(taken)}' says how every server is run; rename that field of {declared.__name__}"
+            )
         return declared
+
+    @classmethod
+    def check_definition(cls) -> None:
+        """Raise DefinitionError if the class can't be served."""

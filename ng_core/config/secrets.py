@@ -15,45 +15,55 @@ from ng_core.errors import nearest
 from ng_core.jsontext import Json
 from ng_core.scrubbing import MASK
 
-_SECRET_NAME = re.compile(
-    r"passw(or)?d|passphrase|secrets?$|credentials?$|authorization$|(api|access|private|auth|secret)[_-]?keys?($|[_-])"
-    r"|(^|[_-]|access|auth)token$",
-    re.IGNORECASE,
+_SECRET_FIELD = re.compile(
+    r"passw(or)?d|passphrase|(secret|credential)s?$|authorization$|(api|access|private|auth|secret)_?keys?($|_)"
+    r"|(^|access_?|auth_?|api_?|hf_?|bearer_?)token$"
 )
-_TOKENIZER_NAME = re.compile(r"(^|_)(eos|bos|pad|unk|sep|cls|mask|stop|start|end|per)_token$")
+# A variable has no type to go by, so a vaguer name is enough.
+_SECRET_VARIABLE = re.compile(r"_(key|token|pass|pwd)$")
+_HARMLESS_VARIABLE = re.compile(
+    r"(eos|bos|pad|unk|sep|cls|mask|stop|start|end|per)_token$|(answer|prompt|label|input|output|column|reward)_key$"
+)
 _ENV_VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*(\w+)[^{}]*\}")
+# A shorter value of unknown type is more likely a word, which logs should go on showing.
+_LIKELY_KEY_LENGTH = 12
 
 
-def is_secret_name(name: str | int) -> bool:
-    return bool(_SECRET_NAME.search(str(name))) and not _TOKENIZER_NAME.search(str(name))
+def is_secret_name(name: str | int, *, variable: bool = False) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", str(name)).lower().rstrip("0123456789_")
+    vaguely = variable and _SECRET_VARIABLE.search(words) and not _HARMLESS_VARIABLE.search(words)
+    return bool(vaguely or _SECRET_FIELD.search(words))
 
 
 def hide_secrets(written: Json, resolved: Json, servers: Iterable[ServerSpec]) -> tuple[Json, set[str]]:
     """The resolved tree with every secret masked, and the secrets themselves."""
+    named = [name for name in variables_used(written) if is_secret_name(name, variable=True)]
+    secrets = {os.environ[name] for name in named if name in os.environ}
     typed: set[KeyPath] = set()
-    secrets = {os.environ[name] for name in variables_used(written) if is_secret_name(name) and name in os.environ}
     keys = set()
     for spec in servers:
         keys.add(spec.key)
-        typed |= {spec.path(name) for name in spec.fields if _is_secret_field(spec.config_type, name)}
         for path, value in leaves(spec.fields):
-            if _is_typed_secret(spec.config_type, path) and _holds_something(value):
+            # Without its class we can't tell which of a server's own fields are typed as secret.
+            unknown = spec.unread and path[0] not in spec.config_type.model_fields and path[-1] not in ("name", "type")
+            certain = _is_secret_field(spec.config_type, str(path[0])) or _is_typed_secret(spec.config_type, path)
+            if _holds_something(value) and (certain or (unknown and isinstance(value, str))):
                 typed.add(spec.path(*path))
-                secrets.add(str(value))
+                secrets |= {str(value)} if certain or len(value) >= _LIKELY_KEY_LENGTH else set()
 
-    def is_secret(path: KeyPath, value: Any) -> bool:
-        own_name = next(name for name in reversed(path) if isinstance(name, str))
-        in_secret_variable = path[0] not in keys and is_secret_name(path[0])
-        is_typed = path in typed or path[:4] in typed
-        return _holds_something(value) and (is_typed or in_secret_variable or is_secret_name(own_name))
+    def is_named_secret(path: KeyPath, value: Any) -> bool:
+        names = [name for name in path if isinstance(name, str)]
+        in_variable = path[0] not in keys and any(is_secret_name(name, variable=True) for name in (path[0], names[-1]))
+        is_header = path[0] in keys and len(path) == 5 and str(path[3]).endswith("headers")
+        return _holds_something(value) and (in_variable or is_header or is_secret_name(names[-1]))
 
-    secrets |= {str(value) for path, value in leaves(resolved) if is_secret(path, value)}
+    secrets |= {str(value) for path, value in leaves(resolved) if is_named_secret(path, value)}
 
     def masked(path: KeyPath, value: Any) -> Any:
-        if is_secret(path, value):
+        if path in typed or is_named_secret(path, value):
             return MASK
         if isinstance(value, str):
-            return _ENV_VARIABLE.sub(lambda match: MASK if is_secret_name(match[1]) else match[0], value)
+            return _ENV_VARIABLE.sub(lambda match: MASK if match[1] in named else match[0], value)
         return value
 
     # Masking before interpolation hides a secret wherever it flows, and nothing that merely equals it.

@@ -13,9 +13,9 @@ from ng_core.config.implementations import MissingImport, Source, built_ins, loa
 from ng_core.config.kinds import FOLDERS, KIND_NAMES
 from ng_core.config.model_errors import explain, nested_model
 from ng_core.config.paths import find_path
-from ng_core.config.schema import OpaqueConfig, ServerConfig, ServerRef
+from ng_core.config.schema import DefinitionError, OpaqueConfig, ServerConfig, ServerRef
 from ng_core.config.tree import KeyPath, Node, Problem, like_a_kind, map_leaves, names_a_kind
-from ng_core.errors import UsageError, did_you_mean
+from ng_core.errors import UsageError, did_you_mean, nearest
 from ng_core.jsontext import Json
 from ng_core.wire import Kind
 
@@ -35,6 +35,8 @@ class ServerSpec:
     written_as: dict[str, str] = field(default_factory=dict)
     source: Source | None = None
     config_type: type[ServerConfig] = OpaqueConfig
+    # The user's own class did not check its fields, so their types are unknown.
+    unread: bool = False
     config: ServerConfig | None = None
     references: list[str] = field(default_factory=list)
     found_paths: dict[KeyPath, str] = field(default_factory=dict)
@@ -107,21 +109,29 @@ class ServerValidator:
 
     def _load(self, spec: ServerSpec) -> bool:
         """Find the implementation and its config class."""
-        if spec.fields.get("url"):
-            return True
         entrypoint, python = spec.fields.get("entrypoint"), spec.fields.get("python")
+        elsewhere = bool(spec.fields.get("url"))
         where = spec.path("entrypoint") if entrypoint else spec.path()
+        if python and not elsewhere and not self._find_interpreter(spec, str(python)):
+            self._error(spec.path("python"), f"there is no interpreter at '{python}'")
         try:
-            if python and not self._find_interpreter(spec, str(python)):
-                self._error(spec.path("python"), f"there is no interpreter at '{python}'")
             origin = self.tree.origin_at(where)
-            spec.source = locate(spec.kind, spec.implementation, str(entrypoint) if entrypoint else None, origin)
-            spec.config_type = load_class(spec.source).config_type()
-        except (UsageError, TypeError) as error:
-            if python and isinstance(error, MissingImport):
-                return True  # Its own process checks its fields.
-            self._error(where, str(error))
-            return False
+            source = locate(spec.kind, spec.implementation, str(entrypoint) if entrypoint else None, origin)
+            spec.source, spec.unread = None if elsewhere else source, bool(source.file)
+            # Also for a server that runs elsewhere: its class may have meant `url` as a field of its own.
+            implementation = load_class(source)
+            config_type = implementation.config_type()
+            implementation.check_definition()
+            if not elsewhere:
+                spec.config_type, spec.unread = config_type, False
+        except UsageError as error:
+            # Under another interpreter, the server's own process checks its fields.
+            excused = (
+                not isinstance(error, DefinitionError) if elsewhere else python and isinstance(error, MissingImport)
+            )
+            if not excused:
+                self._error(where, str(error))
+                return False
         return True
 
     def _find_interpreter(self, spec: ServerSpec, python: str) -> str | None:
@@ -148,6 +158,15 @@ class ServerValidator:
             for path, message in explain(error, model):
                 self._error(spec.path(*path), message)
             return
+        except Exception as error:  # From the user's own config class.
+            self._error(spec.path(), f"{model.__name__} failed: {type(error).__name__}: {error}".partition("\n")[0])
+            return
+        for name in spec.config.model_extra or ():
+            if close := nearest(name, model.model_fields, cutoff=0.85):
+                message = f"has no effect here; did you mean '{close}'?"
+                self.problems.append(
+                    Problem(self.tree.origin_at(spec.path(name)), (spec.key, name), message, warning=True)
+                )
         spec.missing_extras = [] if spec.config.python else missing_extras(spec.config, spec.implementation)
         for path, value in _typed_values(spec.config):
             if isinstance(value, Path) and (found := find_path(value, self.tree.origin_at(spec.path(*path)))):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, SecretStr
 
-from ng_core.config.schema import Count, Port, Positive, Section, Url
+from ng_core.config.schema import Count, Host, Port, Positive, Section, Url
 from ng_core.datasets.options import DatasetOptions
 from ng_core.jsontext import MAX_BODY_BYTES, MAX_NESTING
 from ng_core.wire import ResponsesParams
@@ -14,7 +14,7 @@ LOOPBACK = "127.0.0.1"
 
 
 class HeadSettings(Section):
-    host: str | None = None
+    host: Host | None = None
     port: Port = 11000
     url: Url | None = None
 
@@ -37,7 +37,7 @@ class HeadAccess(Section):
 
 
 class LaunchSettings(HeadAccess):
-    default_host: str = Field(default=LOOPBACK, description="Address that servers bind unless they set `host`.")
+    default_host: Host = Field(default=LOOPBACK, description="Address that servers bind unless they set `host`.")
     output_dir: Path = Field(default=Path("results"), description="Folder for logs, and for rollouts by default.")
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(lambda v: str(v).lower())] = (
         Field(default="info", description="debug, info, warning or error.")
@@ -80,9 +80,7 @@ class CollectSettings(Section):
         default=None, description="Stop once the run has cost this much. It can be resumed."
     )
     max_attempts: Count = Field(default=5, description="Tries at one rollout before it counts as failed.")
-    max_consecutive_failures: Count = Field(
-        default=50, description="Stop after this many rollouts in a row meet an outage."
-    )
+    max_consecutive_failures: Count = Field(default=50, description="Start no more after an outage fails this many.")
     overwrite: bool = Field(default=False, description="Discard the run that is at the output path and start again.")
     resume_from_cache: bool = Field(
         default=True, description="With false, an existing run is refused instead of resumed."

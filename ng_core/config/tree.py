@@ -140,6 +140,8 @@ def merge_block(old: Node | None, new: Node) -> Node:
     """Merge what two layers say under one top-level key."""
     new = _normalised(new)
     before, after = server_of(old), server_of(new)
+    if old and before and new.value is None:  # A key whose only line is commented out.
+        return old
     if before and after and before[:2] != after[:2]:
         return new
     if old and (server := before or after):

@@ -50,6 +50,7 @@ MISTAKES = [
     ("missing", {}),
     ("verify", {}),
     ("../close_session", {}),
+    ("note", {"amount": 10**2000}),
 ]
 SCRIPTS = {
     "twice": [calls(("note", {"amount": 1}), ("note", {"amount": 2})), "Done."],
@@ -88,20 +89,20 @@ def test_each_rollout_has_its_own_state_on_whichever_replica(running):
 def test_the_models_mistakes_go_back_to_it(running):
     reply = run(running, "mistakes")
     *mistakes, last = results(reply)
-    expected = ["amount", "no debts", "not valid JSON", "JSON object", "nested", *["unknown tool"] * 3]
-    assert [text in mistake["error"] for text, mistake in zip(expected, mistakes, strict=True)] == [True] * 8
+    expected = ["amount", "no debts", "not valid JSON", "JSON object", "nested", *["unknown tool"] * 3, "too large"]
+    assert [text in mistake["error"] for text, mistake in zip(expected, mistakes, strict=True)] == [True] * 9
     assert (last, reply.json["reward"], reply.json["termination"]) == (3, 1, "completed")
 
 
 def test_the_rows_tools_replace_the_environments_but_never_open_a_route(running):
-    declared = [{"type": "function", "name": name} for name in ("verify", "../close_session")]
+    declared = [{"type": "function", "name": name} for name in ("verify", "close_session")]
     reply = run(running, "mistakes", tools=declared)
     assert all("unknown tool" in result["error"] for result in results(reply))
     assert reply.json["reward"] == 0
 
 
 def test_a_declared_tool_that_the_environment_lacks_is_a_failure(running):
-    reply = run(running, "mistakes", tools=[{"type": "function", "name": "missing"}])
+    reply = run(running, "talk", tools=[{"type": "function", "name": "missing"}])
     assert "no tool 'missing'" in reply.json["error"]["message"]
 
 

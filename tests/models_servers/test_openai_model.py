@@ -141,6 +141,24 @@ def test_an_endpoint_that_speaks_only_chat_completions(project, upstream):
     assert [message["role"] for message in upstream.seen[-1].body["messages"]] == ["user", "assistant", "tool"]
 
 
+def test_one_stray_404_does_not_change_the_api(project, upstream):
+    upstream.behave = lambda seen: seen.number == 3 and error(404)
+    project.write("mesh.yaml", mesh(upstream.model()))
+    project.prompts(3)
+    project.collect("+num_samples_in_parallel=1")
+    assert [seen.path for seen in upstream.seen] == ["/v1/responses"] * 7
+
+
+def test_a_malformed_call_is_scored_even_if_the_endpoint_would_refuse_to_see_it_again(project, upstream):
+    broken = {"type": "function_call", "call_id": "c", "name": "get_weather", "arguments": '{"city": Oslo'}
+    upstream.behave = lambda seen: seen.number == 1 and (200, {"output": [broken]}, {})
+    project.write("mesh.yaml", mesh(upstream.model()))
+    project.prompts(1)
+    project.collect()
+    assert json.loads(upstream.seen[1].body["input"][1]["arguments"]) == {"_raw": broken["arguments"]}
+    assert project.records()[0]["response"]["output"][0] == broken
+
+
 def test_a_wrong_model_name_stops_the_run(project, upstream):
     upstream.behave = lambda seen: error(404, "The model `hosted` does not exist")
     project.write("mesh.yaml", mesh(upstream.model()))

@@ -31,13 +31,14 @@ def test_what_merged_is_printed_in_spite_of_errors(project):
 
 
 def test_secrets_are_masked_wherever_they_flow(project):
+    vague = {name: f"canary-{name}" for name in ("WANDB_KEY", "db_pass", "client_secret_1", "hfToken")}
     project.env |= {"SERVICE_API_KEY": "canary-environment"}
-    project.write("env.yaml", {"db_password": "canary", "pin_secret": 96, "harmless": "canary-typed"})
+    project.write("env.yaml", {"db_password": "canary", "pin_secret": 96, "harmless": "canary-typed", **vague})
     fields = {
         "model_name": "m",
         "api_key": "${harmless}",
         "openai_api_kye": "canary-misspelt",
-        "openai_base_url": "http://user:canary-url@host/v1",
+        "openai_base_url": "http://user:canary-url@host/v1?key=canary-query",
         "openai_default_headers": {"X-Custom": "canary-header"},
         "extra_body": {"dsn": "db://x${db_password}x", "pin": "${pin_secret}", "env": "${oc.env:SERVICE_API_KEY}"},
     }

@@ -170,6 +170,15 @@ def test_another_interpreter_may_have_what_ours_lacks(project):
     assert request(f"{running.url('agent')}/run", ASK).json["reward"] == 0.25
 
 
+def test_an_interpreter_without_rollmesh(project):
+    project.write("python", f'#!/bin/sh\nexec {sys.executable} -S "$@"\n').chmod(0o755)
+    project.write("mesh.yaml", mesh(agent={"python": "./python"}, head_server={"port": 0}))
+    assert (
+        "Rollmesh is not installed for its python"
+        in project.run("ng_run", "+config_paths=[mesh.yaml]", status=2).stderr
+    )
+
+
 def test_a_users_own_resources_servers_folder_does_not_shadow_ours(project):
     project.env["PYTHONPATH"] = str(project.folder)
     project.write("resources_servers/__init__.py", "raise ImportError('shadowed')")

@@ -88,7 +88,7 @@ def test_a_bug_in_a_tool_fails_the_rollout_even_if_its_agent_goes_on(running, mo
     cookie = seed(url, {"name": "bug"})
     assert request(f"{url}/buggy", {}, cookie).status == 500
     assert "first cause" in request(f"{url}/verify", SILENT, cookie).json["error"]["message"]
-    assert (module_project.folder / "closed_bug").exists()
+    wait_for((module_project.folder / "closed_bug").exists)
 
 
 def test_an_abandoned_session_is_closed_when_its_lease_ends(running, module_project):

@@ -72,6 +72,50 @@ def test_three_of_twenty_tasks_crash_their_verifier(project):
     assert "environment_error" in result.stdout
 
 
+def test_an_environment_as_people_write_them(project):
+    project.write(
+        "env.py",
+        """
+        import dataclasses, sqlite3
+        from ng_core import Environment, Verdict, tool
+
+        @dataclasses.dataclass
+        class Board:
+            moves: int = 0
+
+        class Base(Environment):
+            board = Board()
+
+            def setup(self):
+                self.database = sqlite3.connect(":memory:")
+
+            @tool
+            def get_weather(self, city: str): raise NotImplementedError
+
+        class Game(Base):
+            def get_weather(self, city: str):
+                self.board.moves += self.database.execute("select 1").fetchone()[0]
+
+            def verify(self, anything):
+                right = self.board.moves == 1 and self.task.schema == "a column"
+                return Verdict(reward=right, failure_kind="a field like any other")
+        """,
+    )
+    project.write("mesh.yaml", mesh(resources=OWN))
+    project.prompts(40, schema="a column", mask_sample=True)
+    project.collect()
+    project.assert_each_scored_once(40)
+
+
+def test_a_verifier_that_never_works_stops_the_run(project):
+    project.write("env.py", "import ng_core\nclass Mine(ng_core.Environment):\n def verify(self, r): return typo")
+    project.write("mesh.yaml", mesh({"mock_model": {}}, OWN))
+    project.prompts(100)
+    result = project.collect("+num_samples_in_parallel=1", "+max_consecutive_failures=5", status=1)
+    assert "NameError" in result.stderr.partition("stopped early")[2]
+    assert project.counts() == (100, 0, 5)
+
+
 def test_bad_rows_fail_alone_and_can_be_mended(project):
     project.write("mesh.yaml", mesh())
     good, misspelt = '{"prompt": "a"}', '{"responses_create_params": {"input": "a", "temprature": 1}}'

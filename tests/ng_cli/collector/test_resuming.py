@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.project import alive, mesh, wait_for
+from tests.support.upstream import error
 
 ADD = {"tool_calls": [{"name": "increment_counter", "arguments": {"count": 2}}]}
 # Right only if both calls and the verification meet the same session.
@@ -155,6 +156,28 @@ def test_max_cost_stops_a_run_that_can_be_resumed(project, upstream):
     assert len(upstream.seen) == 22
     assert "cost $16.00" in project.collect("+max_cost=100").stdout
     project.assert_each_scored_once(40)
+
+
+def test_rollouts_that_are_only_verified_again_do_not_make_the_rest_look_free(project):
+    source = "import ng_core\nclass Mine(ng_core.Environment):\n def verify(self, r): return int(open('reward').read())"
+    project.write("env.py", source)
+    model = {"mock_model": {"replies": ["word"], "prices": {"input": 0, "output": 1e6}, "delay": 0.2}}
+    project.write("mesh.yaml", mesh(model, {"mine": {"entrypoint": "env.py"}}))
+    project.prompts(200)
+    project.collect("+limit=30", status=1)
+    project.write("reward", "1")
+    project.collect("+max_cost=35", status=1)
+    assert project.metrics()["models"]["model"]["cost"] == 35
+
+
+def test_rows_that_always_fail_do_not_block_a_resumed_run(project, upstream):
+    upstream.behave = lambda seen: seen.body["input"][0]["content"][-1] in "13579" and error(500)
+    project.write("mesh.yaml", mesh(upstream.model(max_retries=0)))
+    project.prompts(20)
+    limits = ("+max_attempts=1", "+max_consecutive_failures=3", "+num_samples_in_parallel=1")
+    project.collect("+limit=10", *limits, status=1)
+    project.collect(*limits, status=1)
+    assert project.counts() == (20, 10, 10)
 
 
 def test_a_run_in_format_1_resumes(project):

@@ -1,5 +1,7 @@
 """Layers, references and validation."""
 
+import sys
+
 import pytest
 
 from ng_core.config.fingerprint import server_fingerprint
@@ -204,6 +206,9 @@ def test_every_error_is_reported_at_once_with_its_line_and_the_nearest_name(proj
         (["+extra.simple_agent.max_steps=2"], "unknown kind 'simple_agent'"),
         (["+head_server.prot=1"], "did you mean 'port'?"),
         (["+responses_create_params.temprature=1"], "did you mean 'temperature'?"),
+        (["+policy_model_name=x"], "no model block reads it"),
+        (["+default_host="], "at least 1 character"),
+        (["+policy_api_key:canary"], "'+policy_api_key';"),
         (["+limit=0"], "greater than or equal to 1"),
         (["+actor.training_backend=megatron"], "the Megatron back end"),
         (["rllm/backend=tinker"], "the Tinker back end"),
@@ -225,6 +230,45 @@ def test_a_broken_entrypoint_is_reported_with_its_line(project):
     project.write("env.py", "x = 1\nimport not_a_module\n")
     project.write("mesh.yaml", mesh(resources={"mine": {"entrypoint": "env.py"}}))
     assert "importing env.py:2 failed: ModuleNotFoundError" in errors()[0]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("words: Path", "url: str", "rename that field of Config"),
+        ("config: Config", "config = Config", "with a colon"),
+        ("def verify", "def verfy", "no method verify"),
+        ("words: Path", "words: type(print)", "Config failed"),
+    ],
+)
+def test_mistakes_in_an_environments_classes(project, old, new, message):
+    project.write("env.py", ENVIRONMENT.replace(old, new))
+    fields = {"url": "http://127.0.0.1:1"} if "url" in new else {"words": "w"}
+    project.write("mesh.yaml", mesh(resources={"mine": {"entrypoint": "env.py", **fields}}))
+    assert message in errors()[0]
+
+
+def test_an_environments_own_fields_are_in_its_fingerprint_whatever_their_names(project):
+    project.write("env.py", ENVIRONMENT.replace("words: Path", "value: float; answer_token: str"))
+    project.write("mesh.yaml", mesh(resources={"mine": {"entrypoint": "env.py", "value": 2, "answer_token": "A:"}}))
+    config = load()
+    assert server_fingerprint(config.servers["env"], config).items() >= {"value": 2, "answer_token": "A:"}.items()
+
+
+def test_the_fields_of_a_class_that_we_can_not_import_are_masked_but_still_count(project):
+    def shown(value):
+        config = load(f"+env.serp={value}")
+        return repr([config.public, server_fingerprint(config.servers["env"], config)])
+
+    project.write("env.py", "import not_a_module")
+    project.write("mesh.yaml", mesh(resources={"mine": {"entrypoint": "env.py", "python": sys.executable}}))
+    assert "canary" not in shown("canary") != shown("other")
+
+
+def test_a_key_with_nothing_under_it_leaves_its_server_alone(project):
+    project.write("mesh.yaml", mesh())
+    project.write("more.yaml", "config_paths: [mesh.yaml]\nagent:\n  # max_steps: 3\n")
+    assert "agent" in load(files="more.yaml").servers
 
 
 def test_a_block_in_nemo_gyms_style(project):
@@ -269,6 +313,9 @@ def test_a_short_model_block_takes_policy_variables_then_the_environment(project
     project.write("env.yaml", {"policy_base_url": "http://policy/v1", "policy_api_key": "from-policy"})
     assert endpoint() == ("http://policy/v1", "from-policy")
     assert endpoint("+model.base_url=http://other/v1") == ("http://other/v1", None)
+    assert endpoint("~policy_api_key") == ("http://policy/v1", None)
+    project.write("env.yaml", {"policy_base_ulr": "http://policy/v1"})
+    assert "did you mean 'policy_base_url'" in messages(load())[0]
 
 
 SHIPPED = [*REPOSITORY.glob("configs/**/*.yaml"), *REPOSITORY.glob("*_servers/*/configs/*.yaml")]
@@ -276,7 +323,8 @@ SHIPPED = [*REPOSITORY.glob("configs/**/*.yaml"), *REPOSITORY.glob("*_servers/*/
 
 @pytest.mark.parametrize("file", [str(path.relative_to(REPOSITORY)) for path in sorted(SHIPPED)])
 def test_every_shipped_config_is_valid_from_any_folder(project, file):
-    config = load("+policy_model_name=m", files=f"configs/base/models/policy.yaml,{file}")
+    project.write("env.yaml", {"policy_model_name": "m", "policy_base_url": "http://127.0.0.1:1/v1"})
+    config = load(files=f"configs/base/models/policy.yaml,{file}")
     for spec in config.servers.values():
         assert all((REPOSITORY / entry["jsonl_fpath"]).is_file() for entry in spec.launch_fields().get("datasets", ()))
 
