@@ -7,7 +7,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints co
 # Without compiled bytecode every server takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart install test test-slow lint format bench
+.PHONY: quickstart install test test-engines test-slow lint format bench
 
 quickstart: .venv/quickstart.stamp
 	$(BIN)/ng_collect_rollouts "+config_paths=[configs/quickstart.yaml]" +output_jsonl_fpath=results/quickstart.jsonl
@@ -17,8 +17,13 @@ install: .venv/dev.stamp
 test: install
 	$(BIN)/pytest -n 2 --dist loadfile
 
-test-slow: install
-	$(BIN)/pytest -m slow
+# The embedded engine's part of the suite is in `make test` too.
+ENGINES ?= sglang vllm
+test-engines: install $(ENGINES:%=.cache/engines/%/installed)
+	$(BIN)/pytest tests/models_servers/engines -m "not slow$(foreach e,$(filter-out $(ENGINES),sglang vllm), and not $(e))"
+
+test-slow: install .cache/engines/vllm/installed
+	$(BIN)/pytest -m "slow or vllm"
 
 lint: install
 	$(BIN)/ruff check
@@ -32,6 +37,7 @@ format: install
 
 bench: install
 	$(BIN)/python -m benchmarks.weather $(BENCH_FLAGS)
+	$(BIN)/python -m benchmarks.embedded_engine
 
 $(BIN)/uv:
 	@test -n "$(PYTHON)" || { echo "Rollmesh needs Python 3.11 or newer; name one with make PYTHON=..."; exit 2; }
@@ -47,4 +53,13 @@ $(BIN)/uv:
 
 .venv/quickstart.stamp .venv/dev.stamp: .venv/%.stamp: pyproject.toml .venv/torch.stamp
 	$(INSTALL) --compile-bytecode --editable ".[$*]"
+	@touch $@
+
+# Each engine gets its own environment, about 6 GB. Its own requirements would add packages that need a GPU.
+sglang_VERSION := 0.5.23
+vllm_VERSION := 0.35.0
+.cache/engines/%/installed: tests/support/engines/%.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --requirements $<
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --no-deps $*==$($*_VERSION)
 	@touch $@

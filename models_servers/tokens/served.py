@@ -155,6 +155,9 @@ class ServedEngine:
             self._busy[endpoint] += 1
         try:
             piece = await self.sample(endpoint, job)
+        except UpstreamError as error:
+            error.message = f"{self.name} at {error.message}"
+            raise
         finally:
             self._busy[endpoint] -= 1
         if piece.aborted and not self._gate.locked():

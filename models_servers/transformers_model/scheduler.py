@@ -78,15 +78,15 @@ class Scheduler:
         def switch() -> None:
             try:
                 network.load_state_dict(state)
+                # No cache outlives its weights: what is running is read again, and goes on from where it was.
+                self.batch.clear()
             except Exception as error:
                 self._missing = MeshError("weights_missing", f"a weight update broke off: {error}", status=503)
                 switched.set_exception(MeshError("engine_error", self._missing.message))
                 raise
             self._version, self._missing = weights.version, None
-            # No cache outlives its weights: what is running is read again, and goes on from where it was.
             self._waiting.extendleft(reversed(self.running))
             self.running = []
-            self.batch.clear()
             switched.set_result(None)
 
         self._inbox.put(switch)
@@ -102,18 +102,17 @@ class Scheduler:
             await self.load(weights)
 
     def _serve(self) -> None:
-        while True:
-            try:
-                while not (self._inbox.empty() and (self.running or self._waiting)):
-                    self._inbox.get()()
-                with torch.inference_mode():
+        with torch.inference_mode():
+            while True:
+                try:
+                    while not (self._inbox.empty() and (self.running or self._waiting)):
+                        self._inbox.get()()
                     self._step()
-            except Exception as error:
-                logger.exception("a step failed")
-                for request in self.running:
-                    request.end(_engine_error(error))
-                self.running = []
-                with torch.inference_mode():
+                except Exception as error:
+                    logger.exception("a step failed")
+                    for request in self.running:
+                        request.end(_engine_error(error))
+                    self.running = []
                     self.batch.clear()
 
     def _step(self) -> None:

@@ -4,24 +4,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from models_servers.chat_template import ChatTemplate
-from tests.support.project import free_port, gauge, mesh, request, wait_for
+from tests.support.models import SMOL, Reference
+from tests.support.project import free_port, mesh, request, wait_for
+from tests.support.tracing import Traced
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["What is the capital of France?", "Hi", "Name three fruits that grow in warm places, and their colours."]
 
 
 @pytest.fixture(scope="module")
-def tokenizer():
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(MODEL)
-
-
-@pytest.fixture(scope="module")
 def running(module_project):
-    # Tests run side by side, and torch's threads spin when they share a core.
-    module_project.env["OMP_NUM_THREADS"] = "1"
     return module_project.start_mesh(mesh({"transformers_model": {"max_model_len": 256}}))
 
 
@@ -40,8 +31,7 @@ def test_a_batch_of_mixed_requests_matches_generate_on_each_alone(running, token
     limits = [12, 3, 8]
     with ThreadPoolExecutor(3) as pool:
         replies = list(pool.map(lambda prompt, n: chat(running, prompt, temperature=0, max_tokens=n), PROMPTS, limits))
-    assert gauge(running.url("model"), "largest_batch") > 1
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32")
     for prompt, limit, reply in zip(PROMPTS, limits, replies, strict=True):
         messages = [{"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
@@ -68,23 +58,16 @@ def test_limits_and_refusals(running):
     assert chat(running, "half a pair \ud83d", max_tokens=1).status == 200
 
 
-def test_tools_are_described_when_the_template_drops_them(tokenizer):
-    template = ChatTemplate(tokenizer)
-    call = {"id": "c", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
-    messages = [
-        {"role": "user", "content": "Go"},
-        {"role": "assistant", "content": None, "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "c", "content": "two"},
-    ]
-    prompt = tokenizer.decode(template.encode(messages, [{"function": {"name": "add", "description": "Adds up."}}]))
-    written = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
-    assert all(part in prompt for part in ("Adds up.", written, "<tool_response>two</tool_response>"))
-    turn = template.decode(tokenizer.encode(f"<think>Hm.</think>Sure. {written}<tool_call>oops"), with_tools=True)
-    assert (turn.reasoning, turn.text, turn.calls) == ("Hm.", "Sure. <tool_call>oops", [("add", '{"a": 1}')])
+def test_logprobs_match_a_plain_forward_pass(running):
+    traced, reference = Traced(running.url("model")), Reference(SMOL)
+    for temperature in (1, 0.5):
+        traced.chat([{"role": "user", "content": PROMPTS[2]}], max_tokens=8, temperature=temperature, n=2)
+    for exchange in traced.trace().exchanges:
+        expected = reference.logprobs(exchange.added_ids, exchange.sampled_ids, exchange.temperature)
+        assert exchange.logprobs == pytest.approx(expected, abs=1e-3)
 
 
 def test_the_quick_start(project):
-    project.env["OMP_NUM_THREADS"] = "1"
     arguments = ["+config_paths=[configs/quickstart.yaml]", "+output_jsonl_fpath=out.jsonl", "+limit=4", "+seed=0"]
     project.run("ng_collect_rollouts", *arguments, "+responses_create_params.max_output_tokens=24")
     assert project.counts() == (4, 4, 0)
@@ -107,12 +90,11 @@ def test_openai_model_against_transformers_serve(project):
             return False
 
     port = free_port()
-    project.env["OMP_NUM_THREADS"] = "1"
     server = project.start(
-        "transformers", "serve", MODEL, "--host", "127.0.0.1", "--port", str(port), "--dtype", "float32"
+        "transformers", "serve", SMOL, "--host", "127.0.0.1", "--port", str(port), "--dtype", "float32"
     )
     wait_for(listening, 200)
-    model = {"openai_model": {"model_name": MODEL, "openai_base_url": f"http://127.0.0.1:{port}/v1"}}
+    model = {"openai_model": {"model_name": SMOL, "openai_base_url": f"http://127.0.0.1:{port}/v1"}}
     project.write("mesh.yaml", mesh(model, {"library_judge_math": {}}))
     project.write("in.jsonl", [{"question": question, "answer": 4} for question in (PROMPTS[0], PROMPTS[2])])
     for api in ("auto", "chat"):

@@ -102,5 +102,9 @@ def test_the_official_client_works_on_both_apis(project, upstream):
         assert client.responses.create(model="any", input="Hello").output_text == "Cold."
         reply = client.chat.completions.create(model="any", messages=[{"role": "user", "content": "Hello"}])
         assert reply.choices[0].message.content == "Cold."
+        with client.responses.stream(model="any", input="Hello") as stream:
+            assert stream.get_final_response().output_text == "Cold."
+        with client.chat.completions.stream(model="any", messages=[{"role": "user", "content": "Hello"}]) as stream:
+            assert stream.get_final_completion().choices[0].message.content == "Cold."
     assert [model.id for model in client.models.list()] == ["mock"]
     assert client.responses.create(model="any", input="The weather?").output[0].name == "get_weather"

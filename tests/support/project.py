@@ -64,12 +64,12 @@ class Reply:
         return json.loads(self.text)
 
 
-def request(url, body=None, headers=None, timeout=60):
+def request(url, body=None, headers=None, timeout=60, method=None):
     parts = urlsplit(url)
     data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
     with contextlib.closing(http.client.HTTPConnection(parts.netloc, timeout=timeout)) as connection:
         path = url.partition(parts.netloc)[2]
-        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
         reply = connection.getresponse()
         return Reply(reply.status, reply.headers, reply.read().decode(errors="surrogatepass"))
 
@@ -106,7 +106,7 @@ class Command:
         return self
 
     def ready(self):
-        wait_for(lambda: "Ready." in self.stdout or self.process.poll() is not None, 200)
+        wait_for(lambda: "Ready." in self.stdout or self.process.poll() is not None, 600)
         assert self.process.poll() is None, self.output
         return self
 
@@ -130,6 +130,8 @@ class Project:
         self.bin = bin_folder or Path(sys.executable).parent
         self.env = {name: value for name, value in os.environ.items() if name not in self.HIDDEN_VARIABLES}
         self.env["XDG_CONFIG_HOME"] = str(folder / "user_config")
+        # Tests run side by side, and torch's threads spin when they share a core.
+        self.env["OMP_NUM_THREADS"] = "1"
         self._commands = []
 
     def __enter__(self):

@@ -1,0 +1,275 @@
+"""One suite for every engine. Its tests share a server, and so run in this order: the weights change half way."""
+
+import os
+import shutil
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from ng_core.errors import MeshError
+from tests.support.models import QUESTION, TOOLS, WINDOW, Reference, engine_fields, turn_ids
+from tests.support.project import Project, alive, mesh, request, wait_for
+from tests.support.tracing import Traced, push, sampled
+
+pytestmark = pytest.mark.timeout(900)
+ENGINES = [
+    "transformers",
+    pytest.param("sglang", marks=pytest.mark.sglang),
+    pytest.param("vllm", marks=pytest.mark.vllm),
+]
+ASK = [{"role": "user", "content": QUESTION}]
+# Long enough for an engine to keep in its prefix cache.
+LONG_PROMPT = list(range(1000, 1200))
+WEATHER = """
+    from ng_core import Environment, tool
+
+    class Weather(Environment):
+        @tool
+        def get_weather(self, city: str): return f"cold in {city}"
+        def verify(self, response): return response.final_text == "I see a rainbow."
+"""
+
+
+@pytest.fixture(scope="module", params=ENGINES)
+def engine(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def running(engine, tiny_model, tmp_path_factory):
+    fields = {"model_name": str(tiny_model)} | ({} if engine == "transformers" else engine_fields(engine))
+    with Project(tmp_path_factory.mktemp(engine)) as project:
+        project.write("env.py", WEATHER)
+        running = project.start_mesh(mesh({f"{engine}_model": fields}, {"weather": {"entrypoint": "env.py"}}))
+        running.references = {0: Reference(tiny_model)}
+        yield running
+        processes = running.descendants()
+        running.process.kill()
+        wait_for(lambda: not alive(processes), seconds=5)
+
+
+@pytest.fixture
+def url(running):
+    return running.url("model")
+
+
+@pytest.fixture
+def new_weights(running, tiny_model, tmp_path):
+    def make(version):
+        running.references[version] = Reference(tiny_model).save_changed(tmp_path / str(version), version)
+        return tmp_path / str(version)
+
+    return make
+
+
+def complete(url, prompt=LONG_PROMPT, **settings):
+    traced = Traced(url)
+    reply = request(f"{traced.base}/completions", {"prompt": prompt, "max_tokens": 12, **settings}, timeout=600)
+    assert reply.status == 200, reply.text
+    return traced.sequences()
+
+
+def assert_exact(running, sequence):
+    """Each sampled token has the log-prob that a plain forward pass gives under the version that it carries."""
+    for turn in sequence.turns:
+        for version in set(sequence.versions[turn.start : turn.end]):
+            prompt, reply = sequence.ids[: turn.start], sequence.ids[turn.start : turn.end]
+            expected = running.references[version].logprobs(prompt, reply, turn.temperature)
+            at = [index for index in range(turn.start, turn.end) if sequence.versions[index] == version]
+            found = [sequence.logprobs[index] for index in at]
+            assert found == pytest.approx([expected[index - turn.start] for index in at], abs=1e-3)
+
+
+def assert_serves(running, version):
+    for temperature in (1, 0.5, 0):
+        for sequence in complete(running.url("model"), temperature=temperature, n=2):
+            assert set(sequence.versions) == {-1, version}
+            assert_exact(running, sequence)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_three_turn_tool_conversation_is_one_sequence_of_untouched_ids(running, url, tokenizer, streamed):
+    traced, messages = Traced(url), list(ASK)
+    for city in ("Oslo", "Lima", None):
+        if streamed:
+            with traced.client.chat.completions.stream(
+                model="m", messages=messages, temperature=0, extra_body={"tools": TOOLS}
+            ) as stream:
+                message = stream.get_final_completion().choices[0].message
+        else:
+            message = traced.chat(messages, tools=TOOLS, temperature=0).choices[0].message
+        messages.append(message.model_dump(exclude_none=True))
+        if city:
+            messages.append({"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": f"cold in {city}"})
+    assert message.content == "I see a rainbow."
+    [sequence] = traced.sequences()
+    assert sampled(sequence) == turn_ids(tokenizer)
+    assert tokenizer.encode(tokenizer.decode(sequence.ids)) != sequence.ids
+    assert sum(sequence.loss_mask) == sum(map(len, turn_ids(tokenizer)))
+    assert_exact(running, sequence)
+
+
+def test_the_agent_returns_its_episode(running, tokenizer):
+    params = {"input": QUESTION, "temperature": 0, "tools": [{"type": "function", **TOOLS[0]["function"]}]}
+    reply = request(f"{running.url('agent')}/run?episode=true", {"responses_create_params": params}).json
+    [trajectory] = reply["episode"]["trajectories"]
+    [sequence] = trajectory["payload"]["sequences"]
+    assert (reply["reward"], trajectory["reward"], trajectory["role"]) == (1, 1, "policy")
+    with_loss = [id for id, mask in zip(sequence["ids"], sequence["loss_mask"], strict=True) if mask]
+    assert with_loss == [id for turn in turn_ids(tokenizer) for id in turn]
+
+
+def test_logprobs_match_a_plain_forward_pass(running):
+    assert_serves(running, 0)
+
+
+def test_top_p_and_top_k_leave_logprobs_alone_or_are_refused(running, url, engine):
+    for settings in ({"top_p": 0.8}, {"top_k": 3}):
+        if engine == "vllm":
+            assert "leave those off" in request(f"{Traced(url).base}/completions", {"prompt": "a", **settings}).text
+        else:
+            assert_exact(running, *complete(url, temperature=0.5, **settings))
+    greedy, narrow = ({"prompt": "Hello", "max_tokens": 8, **more} for more in ({"temperature": 0}, {"top_k": 1}))
+    assert (
+        request(f"{url}/v1/completions", narrow).json["choices"]
+        == request(f"{url}/v1/completions", greedy).json["choices"]
+    )
+
+
+def test_n_and_top_logprobs(url):
+    reply = Traced(url).chat([{"role": "user", "content": "Hi"}], n=3, max_tokens=4, logprobs=True, top_logprobs=2)
+    assert [choice.index for choice in reply.choices] == [0, 1, 2]
+    entries = [entry for choice in reply.choices for entry in choice.logprobs.content]
+    assert len(entries) == reply.usage.completion_tokens
+    assert all(
+        len(e.top_logprobs) == 2 and e.top_logprobs[0].logprob >= max(e.logprob, e.top_logprobs[1].logprob)
+        for e in entries
+    )
+
+
+def test_a_seed_is_honoured_or_refused(url, engine):
+    def text(seed):
+        return request(f"{url}/v1/completions", {"prompt": "a", "max_tokens": 8, "temperature": 2, "seed": seed}).json
+
+    if engine == "sglang":
+        assert "can't honour 'seed'" in text(1)["error"]["message"]
+    else:
+        assert text(1)["choices"] == text(1)["choices"] != text(2)["choices"]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_stop_string_is_cut_from_the_text_but_stays_in_the_ids(url, tokenizer, streamed):
+    traced = Traced(url)
+    reply = traced.chat(ASK, tools=TOOLS, temperature=0, stop=["lo"], tool_choice="none", stream=streamed)
+    text = "".join(c.choices[0].delta.content or "" for c in reply) if streamed else reply.choices[0].message.content
+    [[ids]] = map(sampled, traced.sequences())
+    assert text.endswith('"Os')
+    assert tokenizer.decode(ids) == text + "lo"
+
+
+def test_the_limit_is_clamped_to_the_window_and_an_overflow_is_named(url, engine):
+    window = WINDOW - (6 if engine == "sglang" else 0)
+    for room in (26, 1):
+        [sequence] = complete(url, [7] * (window - room), max_tokens=64, temperature=50)
+        assert len(sequence.ids) == window
+    error = request(f"{url}/v1/completions", {"prompt": [7] * window}).json["error"]
+    assert error["type"] == "context_length_exceeded"
+
+
+BAD = [{"prompt": prompt} for prompt in ([49152], [-1], [2**70], [], "", [1.5], [[1]], [True], "a" * 10**6)]
+BAD += [{"temperature": value} for value in (-1, 1e-30, 1e30, float("nan"), "hot")]
+BAD += [
+    {"top_p": 0},
+    {"top_k": -2},
+    {"max_tokens": 0},
+    {"n": 10**6},
+    {"logprobs": 10**6},
+    {"stop": [""]},
+    {"stop": [1]},
+]
+BAD += [{"logit_bias": {"99999": 1}}, {"echo": True}, {"frequency_penalty": 1}, {"unheard_of": 1}, {"stop": "\ud83d"}]
+EXTREME = [{"top_p": 1e-300}, {"top_k": 10**30}, {"max_tokens": 10**30, "stop": list("aeiou")}, {"temperature": 0.01}]
+EXTREME += [{"prompt": "\ud83d\x00"}, {"temperature": 100}]
+
+
+def test_no_request_kills_the_engine(running, url):
+    for settings, statuses in [*((bad, {400}) for bad in BAD), *((extreme, {200, 400}) for extreme in EXTREME)]:
+        reply = request(f"{url}/v1/completions", {"prompt": "a", "max_tokens": 4} | settings)
+        assert reply.status in statuses, (str(settings)[:80], reply.text)
+    assert_serves(running, 0)
+    assert "exited" not in running.stderr
+
+
+def test_a_bad_update_leaves_the_old_weights_serving(running, url, new_weights):
+    from safetensors.torch import load_file, save_file
+
+    folder = new_weights(9)
+    file = folder / "model.safetensors"
+    good, norm = {name: tensor.clone() for name, tensor in load_file(file).items()}, "model.norm.weight"
+    damages = {
+        "cut short": lambda: os.truncate(file, 5000),
+        "not finite": lambda: save_file(good | {norm: good[norm] / 0}, file),
+        "but the model has": lambda: save_file(good | {norm: good[norm][:4]}, file),
+        "is missing": lambda: save_file({name: good[name] for name in good.keys() - {norm}}, file),
+        "no safetensors file": file.unlink,
+    }
+    for message, damage in damages.items():
+        damage()
+        with pytest.raises(MeshError, match=message):
+            push(url, folder, 9)
+    assert request(f"{url}/weights").json == {"version": 0}
+    assert_serves(running, 0)
+
+
+def test_no_cache_outlives_its_weights(running, url, new_weights):
+    push(url, new_weights(1), 1)
+    assert request(f"{url}/weights").json == {"version": 1}
+    assert_serves(running, 1)
+
+
+def test_updates_under_load_lose_no_request(running, url, new_weights):
+    folders, stop, sequences = {version: new_weights(version) for version in (2, 3)}, threading.Event(), []
+
+    def keep_sampling():
+        while not stop.is_set():
+            sequences.extend(complete(url, [5, 6, 7], max_tokens=200, temperature=3))
+
+    with ThreadPoolExecutor(4) as pool:
+        samplers = [pool.submit(keep_sampling) for _ in range(4)]
+        try:
+            for version, folder in folders.items():
+                wait_for(lambda: any(max(sequence.versions) == version - 1 for sequence in sequences), 300)  # noqa: B023
+                push(url, folder, version, shared=version == 2)
+        finally:
+            stop.set()
+        for sampler in samplers:
+            sampler.result()
+    assert any(len(set(sequence.versions) - {-1}) > 1 for sequence in sequences)
+    for sequence in sequences:
+        assert sequence.versions == sorted(sequence.versions)
+        assert_exact(running, sequence)
+    shutil.rmtree(folders[3])
+    assert_serves(running, 3)
+
+
+def test_after_a_kill_the_last_pushed_weights_serve_again(running, engine):
+    server = psutil.Process(running.instance("model")["pid"])
+    victim = server if engine == "transformers" else server.children()[0]
+    doomed = [victim, *victim.children(recursive=True)]
+    victim.kill()
+    wait_for(lambda: not alive(doomed))
+    assert_serves(running, 3)
+
+
+def test_a_restarted_server_without_its_weights_answers_503_until_it_has_them(running, url, new_weights):
+    push(url, folder := new_weights(4), 4)
+    shutil.rmtree(folder)
+    os.kill(running.instance("model")["pid"], signal.SIGKILL)
+    wait_for(lambda: running.instance("model")["status"] != "ready")
+    reply = request(f"{url}/v1/completions", {"prompt": "a", "max_tokens": 2}, timeout=600)
+    assert (reply.status, reply.json["error"]["type"]) == (503, "weights_missing")
+    push(url, new_weights(5), 5)
+    assert_serves(running, 5)
