@@ -114,7 +114,7 @@ class TokenModel(ModelServer):
         choices = []
         for index, drawn in enumerate(samples):
             turn = self.template.parse(drawn.text, prompt.ids, tools)
-            calls = turn.calls if params.parallel_tool_calls else turn.calls[:1]
+            calls = turn.calls if params.parallel_tool_calls and not self.template.takes_one_call else turn.calls[:1]
             choice = chat_choice(index, turn.text, calls, drawn.cut)
             message = choice["message"]
             if caller.trace:

@@ -38,6 +38,8 @@ class ChatTemplate:
         # A tokenizer may say how to parse its model's replies, in which case transformers does it.
         self.parses_itself = not tool_format and bool(getattr(tokenizer, "response_template", None))
         self.tool_format = tool_format or self._detect_tool_format()
+        # Llama 3.1's template raises on a turn with two calls, so the conversation could not go on after one.
+        self.takes_one_call = self._shows_tools and not self._probe([_calling(2)])
 
     def encode(self, text: str, *, plain_prompt: bool = False) -> list[int]:
         # A tokenizer takes only valid Unicode. A chat template writes its own special tokens.
@@ -116,9 +118,7 @@ class ChatTemplate:
         """See how the template writes a call."""
         if not self._shows_tools:
             return "hermes"
-        written = self._probe([{"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]}]).partition(
-            self._mark
-        )[2]
+        written = self._probe([_calling(1)]).partition(self._mark)[2]
         signs: dict[ToolFormat, str] = {"qwen_xml": "<function=", "hermes": "<tool_call>", "llama3": '"parameters"'}
         return next((name for name, sign in signs.items() if sign in written), None)
 
@@ -141,6 +141,10 @@ class ChatTemplate:
         if written[0]["role"] == "system":
             guide = f"{written.pop(0)['content']}\n\n{guide}"
         return [{"role": "system", "content": guide}, *written]
+
+
+def _calling(count: int) -> Json:
+    return {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL] * count}
 
 
 def digests(messages: list[Json], start: bytes) -> list[bytes]:

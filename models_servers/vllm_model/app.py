@@ -95,7 +95,8 @@ class Vllm(ServedEngine):
             await self._refuse_other_logprobs(endpoint, job)
         params = {"max_tokens": job.max_tokens, "temperature": job.temperature, "top_p": job.top_p}
         params |= {"top_k": job.top_k or 0, "logprobs": job.top_logprobs}
-        stops = {"stop": job.stop, "stop_token_ids": self.end_tokens, "skip_special_tokens": False}
+        # It takes four stop strings. The layer above finds them all.
+        stops = {"stop": job.stop[:4], "stop_token_ids": self.end_tokens, "skip_special_tokens": False}
         seed = job.rollout_seed if job.seed is None else job.seed
         choice = await self._complete(endpoint, {"prompt": job.prompt, "seed": seed, **params, **stops})
         scored = zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)

@@ -5,6 +5,7 @@ import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
@@ -173,8 +174,8 @@ def test_a_stop_string_is_cut_from_the_text_but_stays_in_the_ids(url, tokenizer,
 def test_the_limit_is_clamped_to_the_window_and_an_overflow_is_named(url, engine):
     window = WINDOW - (6 if engine == "sglang" else 0)
     for room in (26, 1):
-        [sequence] = complete(url, [7] * (window - room), max_tokens=64, temperature=50)
-        assert len(sequence.ids) == window
+        sequences = complete(url, [7] * (window - room), max_tokens=64, temperature=2, n=8)
+        assert max(len(sequence.ids) for sequence in sequences) == window
     error = request(f"{url}/v1/completions", {"prompt": [7] * window}).json["error"]
     assert error["type"] == "context_length_exceeded"
 
@@ -235,13 +236,17 @@ def test_updates_under_load_lose_no_request(running, url, new_weights):
 
     def keep_sampling():
         while not stop.is_set():
-            sequences.extend(complete(url, [5, 6, 7], max_tokens=200, temperature=3))
+            sequences.extend(complete(url, [5, 6, 7], max_tokens=200, temperature=2))
+
+    def has_sampled(version):
+        assert not any(sampler.done() and sampler.result() for sampler in samplers)
+        return any(max(sequence.versions) == version for sequence in sequences)
 
     with ThreadPoolExecutor(4) as pool:
         samplers = [pool.submit(keep_sampling) for _ in range(4)]
         try:
             for version, folder in folders.items():
-                wait_for(lambda: any(max(sequence.versions) == version - 1 for sequence in sequences), 300)  # noqa: B023
+                wait_for(partial(has_sampled, version - 1), 300)
                 push(url, folder, version, shared=version == 2)
         finally:
             stop.set()

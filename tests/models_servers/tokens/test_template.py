@@ -136,6 +136,12 @@ def test_an_unknown_call_format_is_refused_unless_the_tokenizer_can_parse_it(tok
     )
 
 
+def test_a_template_that_refuses_two_calls_in_a_turn_is_recognised(tokenizer):
+    strict = "{% if messages[-1].tool_calls | length > 1 %}{{ raise_exception('one only') }}{% endif %}"
+    assert template_of(tokenizer, strict + TEMPLATES["llama3"]).takes_one_call
+    assert not template_of(tokenizer, TEMPLATES["llama3"]).takes_one_call
+
+
 def test_messages_match_by_role_text_and_parsed_arguments():
     def digest(arguments, **message):
         call = {"id": arguments, "function": {"name": "f", "arguments": arguments}}
