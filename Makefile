@@ -7,10 +7,13 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints co
 # Without compiled bytecode every server takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart install test test-engines test-slow lint format bench
+.PHONY: quickstart train install test test-engines test-slow lint format bench
 
 quickstart: .venv/quickstart.stamp
 	$(BIN)/ng_collect_rollouts "+config_paths=[configs/quickstart.yaml]" +output_jsonl_fpath=results/quickstart.jsonl
+
+train: .venv/quickstart.stamp
+	$(BIN)/ng_train "+config_paths=[configs/train_quickstart.yaml]"
 
 install: .venv/dev.stamp
 
@@ -20,7 +23,7 @@ test: install
 # The embedded engine's part of the suite is in `make test` too.
 ENGINES ?= sglang vllm
 test-engines: install $(ENGINES:%=.cache/engines/%/installed)
-	$(BIN)/pytest tests/models_servers/engines -m "not slow$(foreach e,$(filter-out $(ENGINES),sglang vllm), and not $(e))"
+	$(BIN)/pytest -m "(engines$(ENGINES:%= or %))$(foreach e,$(filter-out $(ENGINES),sglang vllm), and not $(e))"
 
 test-slow: install .cache/engines/vllm/installed
 	$(BIN)/pytest -m "slow or vllm"
@@ -38,6 +41,7 @@ format: install
 bench: install
 	$(BIN)/python -m benchmarks.weather $(BENCH_FLAGS)
 	$(BIN)/python -m benchmarks.embedded_engine
+	$(BIN)/python -m benchmarks.training
 
 $(BIN)/uv:
 	@test -n "$(PYTHON)" || { echo "Rollmesh needs Python 3.11 or newer; name one with make PYTHON=..."; exit 2; }

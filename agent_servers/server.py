@@ -3,14 +3,14 @@
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
-from pydantic import BaseModel, model_validator
+from pydantic import ValidationError, model_validator
 
 from agent_servers.resources import Resources, Session
 from agent_servers.tracing import read_trace, tracing
 from agent_servers.transcript import Transcript
 from ng_core.config.schema import ModelRef, ResourcesRef, ServerConfig
-from ng_core.episode import Episode, Tokens, Trajectory, claim
-from ng_core.errors import MeshError, bad_request
+from ng_core.episode import Episode, Limits, Tokens, Trajectory, claim
+from ng_core.errors import MeshError, bad_request, describe_invalid
 from ng_core.jsontext import Json, dumps
 from ng_core.rollout import Rollout
 from ng_core.server.base import Call, Route, Server
@@ -32,15 +32,19 @@ class AgentConfig(ServerConfig):
     resources_server: ResourcesRef | None = None
 
 
-class RunMode(BaseModel, extra="forbid", defer_build=True):
+class RunMode(Limits, extra="forbid"):
     """The query of `/run`."""
 
     episode: bool = False
     verify_only: bool = False
 
+    @property
+    def needs_trace(self) -> bool:
+        return bool(self.episode or self.max_prompt_tokens or self.max_sequence_tokens)
+
     @model_validator(mode="after")
     def _not_both(self) -> "RunMode":
-        if self.episode and self.verify_only:
+        if self.needs_trace and self.verify_only:
             raise ValueError("an episode's tokens can't be had from a saved response")
         return self
 
@@ -101,8 +105,8 @@ class Agent(Server):
         listing = await self.resources.listing()
         transcript = _transcript(row["responses_create_params"], listing.tools)
         with self.resources.session(listing, row, Rollout.of_request(call.headers)) as session:
-            if mode.episode:
-                played, tokens = await self._play_traced(session, transcript)
+            if mode.needs_trace:
+                played, tokens = await self._play_traced(session, transcript, mode)
             elif not mode.verify_only:
                 played = await self._play_in(session, transcript)
             try:
@@ -112,8 +116,7 @@ class Agent(Server):
                 error.partial = played | {"verify_only": session.can_verify_alone and not mode.episode}
                 raise
         if mode.episode:
-            trajectory = Trajectory(role="policy", reward=verdict["reward"], payload=tokens)
-            verdict["episode"] = Episode(trajectories=[trajectory]).model_dump()
+            verdict["episode"] = _episode(verdict, tokens, self.resources.key).model_dump()
         return _scored_row(row, played, verdict)
 
     async def _play_in(self, session: Session, transcript: Transcript) -> Json:
@@ -125,9 +128,11 @@ class Agent(Server):
             raise
         return {"response": transcript.response(), "termination": termination}
 
-    async def _play_traced(self, session: Session, transcript: Transcript) -> tuple[Json, Tokens | None]:
+    async def _play_traced(
+        self, session: Session, transcript: Transcript, limits: Limits
+    ) -> tuple[Json, Tokens | None]:
         model = self.config.model_server.name
-        async with tracing(self.mesh, model, session.rollout):
+        async with tracing(self.mesh, model, session.rollout, limits):
             played = await self._play_in(session, transcript)
             [tokens] = claim(await read_trace(self.mesh, model, session.rollout), [transcript.response_ids])
         return played, tokens
@@ -140,6 +145,14 @@ def _transcript(params: Json, environment_tools: list[Json]) -> Transcript:
     return Transcript(
         params | {"tools": environment_tools} if environment_tools and not params.get("tools") else params
     )
+
+
+def _episode(verdict: Json, tokens: Tokens | None, verifier: str) -> Episode:
+    try:
+        rewards = {"reward": verdict["reward"], "turn_rewards": verdict.get("turn_rewards")}
+        return Episode(trajectories=[Trajectory(role="policy", payload=tokens, **rewards)])
+    except ValidationError as error:
+        raise MeshError("bad_reply", describe_invalid(error), status=502, server=verifier) from None
 
 
 def _scored_row(row: Json, played: Json, verdict: Json) -> Json:

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
-from ng_core.episode import Trace
+from ng_core.episode import Limits, Trace
 from ng_core.errors import MeshError
 from ng_core.rollout import Rollout
 from ng_core.wire import ROLLOUT_SESSION
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @contextlib.asynccontextmanager
-async def tracing(mesh: "Mesh", model: str, rollout: Rollout) -> AsyncIterator[None]:
+async def tracing(mesh: "Mesh", model: str, rollout: Rollout, limits: Limits) -> AsyncIterator[None]:
     """Inside, the rollout's calls to the model go to its signed path."""
 
     async def tell(method: str, headers: dict[str, str]) -> None:
@@ -30,7 +30,8 @@ async def tracing(mesh: "Mesh", model: str, rollout: Rollout) -> AsyncIterator[N
             await asyncio.sleep(lease / 4)
             await tell("PUT", {ROLLOUT_SESSION: "open"})
 
-    opened = await mesh.call_json(model, f"/rollouts/{rollout.id}", method="PUT", rollout=rollout)
+    body = limits.model_dump_json(include=set(Limits.model_fields)).encode()
+    opened = await mesh.call_json(model, f"/rollouts/{rollout.id}", body, method="PUT", rollout=rollout)
     rollout.model_path = opened["path"]
     renewal = asyncio.create_task(renew_forever(opened["lease"]))
     try:

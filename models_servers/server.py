@@ -17,7 +17,7 @@ from models_servers.streams import ChatStream, CompletionStream, ResponsesStream
 from models_servers.traces import OpenTrace, Traces
 from models_servers.usage import Ledger, Prices
 from ng_core.config.schema import Operational, Positive, ServerConfig
-from ng_core.episode import Trace
+from ng_core.episode import Limits, Trace
 from ng_core.errors import MeshError, bad_request
 from ng_core.jsontext import Json
 from ng_core.rollout import Rollout
@@ -31,6 +31,9 @@ class ModelConfig(ServerConfig):
     model_name: str
     prices: Annotated[Prices | None, Operational] = None
     trace_lease: Annotated[Positive, Operational] = 600
+
+    def gives_token_ids(self) -> bool | None:
+        return False
 
 
 class ChatRequest(Body):
@@ -102,7 +105,9 @@ class ModelServer(Server):
         return [
             *self._sampling_routes,
             Route("GET", "/usage", self._report_usage, summary="Tokens and cost, or one ?run's", limited=False),
-            Route("PUT", "/rollouts/{id}", self._open_trace, summary="Open a trace, or renew it", limited=False),
+            Route(
+                "PUT", "/rollouts/{id}", self._open_trace, Limits, summary="Open a trace, or renew it", limited=False
+            ),
             Route("GET", "/rollouts/{id}", self._read_trace, reply=Trace, summary="Read a trace", limited=False),
             Route("DELETE", "/rollouts/{id}", self._close_trace, summary="Close a trace", limited=False),
             *(replace(r, path=f"/rollouts/{{id}}~{{signature}}{r.path}", signed=True) for r in self._sampling_routes),
@@ -173,7 +178,7 @@ class ModelServer(Server):
     async def _open_trace(self, call: Call) -> Json:
         rollout = Rollout(call.path["id"], call.headers.get(ROLLOUT_SEED))
         if call.headers.get(ROLLOUT_SESSION) != "open":
-            self.traces.open.setdefault(rollout.id, OpenTrace(rollout))
+            self.traces.open.setdefault(rollout.id, OpenTrace(rollout, check(Limits, call.json())))
         return {"path": self.traces.get(rollout.id).path, "lease": self.traces.lease, "has_tokens": self.has_tokens}
 
     async def _read_trace(self, call: Call) -> Json:

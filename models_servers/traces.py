@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ng_core.episode import Exchange, lineage
+from ng_core.episode import Exchange, Limits, lineage
 from ng_core.errors import MeshError
 from ng_core.jsontext import Json
 from ng_core.rollout import Rollout
@@ -16,6 +16,7 @@ from ng_core.rollout import Rollout
 @dataclass
 class OpenTrace:
     rollout: Rollout
+    limits: Limits
     signature: str = field(default_factory=lambda: secrets.token_hex(16))
     last_used: float = field(default_factory=time.monotonic)
     calls_running: int = 0

@@ -104,6 +104,22 @@ def ng_collect_rollouts(arguments: list[str]) -> int:
 
 
 @_command(
+    "Start the config's trainer and the servers that it reaches, and follow the run. The same command again resumes. "
+    "The trainer's other fields are set as in +trainer.learning_rate=1e-5.",
+    'ng_train "+config_paths=[configs/train_quickstart.yaml]" +output_dir=results/first +seed=0',
+    settings.TrainSettings,
+    settings.RunSettings,
+    DatasetOptions,
+    settings.LoadSettings,
+    settings.LaunchSettings,
+)
+def ng_train(arguments: list[str]) -> int:
+    from ng_cli.training import train
+
+    return _execute(train, load_config(arguments), when_stopped=1)
+
+
+@_command(
     "Print the merged and resolved config without its secrets, and report every problem in it.",
     'ng_dump_config "+config_paths=[configs/quickstart.yaml]" +explain=true',
     settings.DumpSettings,

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, FiniteFloat, PositiveInt, model_validator
 
 from ng_core.errors import MeshError
 from ng_core.wire import ErrorDetail
@@ -11,6 +11,13 @@ from ng_core.wire import ErrorDetail
 
 class Record(BaseModel):
     model_config = ConfigDict(defer_build=True)
+
+
+class Limits(Record):
+    """One rollout's own limits, in tokens: on its first prompt, and on any prompt together with its reply."""
+
+    max_prompt_tokens: PositiveInt | None = None
+    max_sequence_tokens: PositiveInt | None = None
 
 
 class Draw(Record):
@@ -66,10 +73,21 @@ class Tokens(Record):
 
 class Trajectory(Record):
     role: str
-    reward: float
-    turn_rewards: list[float] | None = None
+    reward: FiniteFloat
+    # What is learnt from in place of `reward`, which then is only reported.
+    turn_rewards: list[FiniteFloat] | None = None
     # None for a model that gives no token ids.
     payload: Tokens | None
+
+    @property
+    def turns(self) -> list[Turn]:
+        return [turn for sequence in self.payload.sequences for turn in sequence.turns] if self.payload else []
+
+    @model_validator(mode="after")
+    def _a_reward_for_each_turn(self) -> "Trajectory":
+        if self.payload and self.turn_rewards is not None and len(self.turn_rewards) != len(self.turns):
+            raise ValueError(f"turn_rewards has {len(self.turn_rewards)} values for {len(self.turns)} model turns")
+        return self
 
 
 class Episode(Record):

@@ -29,12 +29,14 @@ class Runner:
         self._serial = itertools.count()
         self._log = ThrottledLog(logging.getLogger(__name__))
 
-    async def run(self, agent: str, row: Json, *, seed: int | None = None, kept: Json | None = None) -> Json:
+    async def run(
+        self, agent: str, row: Json, *, seed: int | None = None, kept: Json | None = None, query: str = ""
+    ) -> Json:
         """The scored row, or a MeshError. `kept` is a finished episode that only needs verifying."""
         first_error: MeshError | None = None
         for attempt in itertools.count(1):
             rollout = Rollout(f"{self.run_id}.{next(self._serial)}", None if seed is None else str(seed))
-            path, body = ("/run?verify_only=true", row | kept) if kept else ("/run", row)
+            path, body = ("/run?verify_only=true", row | kept) if kept else (f"/run?{query}" if query else "/run", row)
             try:
                 return _scored(await self.mesh.call_json(agent, path, dumps(body), rollout=rollout), agent, row)
             except MeshError as error:

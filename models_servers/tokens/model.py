@@ -53,6 +53,9 @@ class TokenConfig(ModelConfig):
         """The Hub name or folder that has the tokenizer."""
         return self.model_name
 
+    def gives_token_ids(self) -> bool:
+        return True
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -69,9 +72,8 @@ class TokenModel(ModelServer):
 
     def __init__(self, config: TokenConfig, context: Context) -> None:
         super().__init__(config, context)
-        self.weights = WeightStore(
-            config.weights_dir / context.state_dir.name if config.weights_dir else context.state_dir
-        )
+        folder = config.weights_dir / context.state_dir.name if config.weights_dir else context.state_dir
+        self.weights = WeightStore(folder, {"model_name": config.model_files, "revision": config.revision})
 
     def start_engine(self, model: "Description") -> AbstractAsyncContextManager[Engine]:
         raise NotImplementedError
@@ -194,6 +196,19 @@ class TokenModel(ModelServer):
         message = f"the prompt has {size}, and the model's maximum context length is {self.window} tokens"
         return MeshError("context_length_exceeded", message, status=400)
 
+    def _room(self, prompt: Prompt, trace: OpenTrace | None) -> int:
+        """How many tokens the reply may have."""
+        size, window = len(prompt.ids), self.window
+        if size >= window:
+            raise self._overflow(f"{size} tokens")
+        if trace:
+            window = min(window, trace.limits.max_sequence_tokens or window)
+            longest = min(window - 1, (not trace.exchanges and trace.limits.max_prompt_tokens) or window)
+            if size > longest:
+                message = f"the prompt has {size} tokens, and this rollout's limits allow {longest}"
+                raise MeshError("context_length_exceeded", message, status=400)
+        return window - size
+
     async def _sample(
         self,
         prompt: Prompt,
@@ -202,8 +217,7 @@ class TokenModel(ModelServer):
         caller: Caller,
         show: Callable[[int, str], Awaitable[None]],
     ) -> list[Sample]:
-        if (room := self.window - len(prompt.ids)) < 1:
-            raise self._overflow(f"{len(prompt.ids)} tokens")
+        room = self._room(prompt, caller.trace)
         self._refuse_unknown_ids(prompt.ids)
         wants_ids = caller.trace or caller.wants_token_ids or self.config.return_token_id_information
 

@@ -34,7 +34,8 @@ class Piece(BaseModel, defer_build=True):
 
 
 class WeightStore:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, origin: Json) -> None:
+        self._origin = origin
         self._folder, self._record = folder, folder / "weights.json"
         self._one_at_a_time = asyncio.Lock()
         self.current: Weights | None = None
@@ -53,7 +54,7 @@ class WeightStore:
         ]
 
     async def _report(self, call: Call) -> Json:
-        return {"version": self.current.version if self.current else 0}
+        return {"version": self.current.version if self.current else 0, **self._origin}
 
     async def _receive(self, call: Call) -> Json:
         piece = check(Piece, call.query)
@@ -85,7 +86,8 @@ class WeightStore:
                 files = Weights.listing(folder)
                 await asyncio.to_thread(self._check_folder, folder)
             except (ValueError, OSError) as error:
-                raise MeshError("bad_weights", f"{error}. The old weights go on serving", status=400) from None
+                kind = "bad_weights" if folder.is_dir() else "weights_not_found"
+                raise MeshError(kind, f"{error}. The old weights go on serving", status=400) from None
             weights = Weights(version, f"{version}-{secrets.token_hex(6)}", str(folder), files)
             self._folder.mkdir(parents=True, exist_ok=True)
             draft = self._record.with_suffix(".draft")

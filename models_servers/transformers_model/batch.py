@@ -9,6 +9,8 @@ import torch
 import transformers
 from torch.nn.functional import scaled_dot_product_attention
 
+from ng_core.policies.language_model import require_plain_attention, require_plain_options, require_same_logits
+
 logger = logging.getLogger(__name__)
 _ATTENTION = "rollmesh"
 _REMEMBERED_PROMPTS, _REMEMBERED_TOKENS = 16, 16384
@@ -59,8 +61,7 @@ class _Pass:
 
 
 def _attention(module: Any, query: Any, key: Any, value: Any, mask: Any, *, rollmesh: _Pass, **options: Any) -> Any:
-    if any(options.get(name) is not None for name in ("sliding_window", "softcap", "s_aux")):
-        raise NotImplementedError("it does not use plain causal attention")
+    require_plain_options(options)
     scale = options.get("scaling")
     if rollmesh.cache is None:
         rollmesh.collected.append(torch.stack([key[0], value[0]]))
@@ -184,22 +185,15 @@ def _rounded(rows: int, length: int) -> tuple[int, int]:
 def fastest_batch(model: Any) -> SharedCache | SeparateRows:
     """The first way to decode that gives this model's own logits on a few tokens."""
     original, ids = model.config._attn_implementation, [3, 4, 5, 6, 7]
-    expected = model(input_ids=torch.tensor([ids], device=model.device)).logits[0, -1].float().log_softmax(0)
-    tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
+    expected = model(input_ids=torch.tensor([ids], device=model.device)).logits[0, -1]
     transformers.AttentionInterface.register(_ATTENTION, _attention)
     for graphs in (True, False) if model.device.type == "cuda" else (False,):
         try:
-            # Windows and chunks show only on long inputs, which the comparison below does not have.
-            config = model.config.get_text_config()
-            kinds = getattr(config, "layer_types", None)
-            if set(kinds) != {"full_attention"} if kinds else getattr(config, "sliding_window", None):
-                raise NotImplementedError("not all of its layers use full attention")
+            require_plain_attention(model)
             model.set_attn_implementation(_ATTENTION)
             batch = SharedCache(model, graphs=graphs)
             batch.add(ids[:3])
-            found = [batch.step([id]) for id in ids[3:]][-1][0].float().log_softmax(0)
-            if not (expected.exp() * (found - expected).abs()).sum() < tolerance:
-                raise ValueError("its logits differ")
+            require_same_logits([batch.step([id]) for id in ids[3:]][-1][0], expected, model.dtype)
             batch.clear()
             batch.prefills = 0
             return batch

@@ -28,18 +28,17 @@ class VllmConfig(ServedConfig):
     extra_body: Json = Field(default_factory=dict)
     prices: Annotated[Prices | None, Operational] = None
 
-    @property
-    def uses_tokens(self) -> bool:
+    def gives_token_ids(self) -> bool:
         return bool(self.tokenizer or self.launch or self.return_token_id_information)
 
     def extras(self) -> dict[str, str]:
-        return {"tokenizer": "transformers jinja2"} if self.uses_tokens else {}
+        return {"tokenizer": "transformers jinja2"} if self.gives_token_ids() else {}
 
     @model_validator(mode="after")
     def _fields_fit_the_mode(self) -> "VllmConfig":
-        if self.uses_tokens and self.extra_body:
+        if self.gives_token_ids() and self.extra_body:
             raise ValueError("extra_body works only on a plain endpoint, without a tokenizer")
-        if not self.uses_tokens and (given := [name for name in _NEED_A_TOKENIZER if getattr(self, name)]):
+        if not self.gives_token_ids() and (given := [name for name in _NEED_A_TOKENIZER if getattr(self, name)]):
             raise ValueError(f"{given[0]} needs `tokenizer`, the model's Hub name or folder")
         return self
 
@@ -176,4 +175,4 @@ class VllmModel(ServedModel):
 
     @classmethod
     def create(cls, config: VllmConfig, context: Context) -> ModelServer:  # type: ignore[override]
-        return (cls if config.uses_tokens else _PlainVllm)(config, context)
+        return (cls if config.gives_token_ids() else _PlainVllm)(config, context)

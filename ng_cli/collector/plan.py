@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from ng_core.addresses import ServerInstance, reached_from
+from ng_core.config.fingerprint import changes
 from ng_core.config.load import MeshConfig
 from ng_core.config.paths import find_path
 from ng_core.config.settings import Settings
@@ -99,11 +100,7 @@ async def make_plan(config: MeshConfig, instances: list[ServerInstance]) -> Plan
 def differences(old_record: Json, new_record: Json) -> list[str]:
     """What keeps the new run from continuing the old one. More rows under a higher limit, or more repeats, do not."""
     old, new = old_record["fingerprint"], new_record["fingerprint"]
-    found = [
-        f"{name} was {_shown(old['experiment'], name)} and is now {_shown(new['experiment'], name)}"
-        for name in old["experiment"] | new["experiment"]
-        if old["experiment"].get(name, ...) != new["experiment"].get(name, ...)
-    ]
+    found = changes(old["experiment"], new["experiment"])
     if new["num_repeats"] < old["num_repeats"]:
         found.append(f"num_repeats was {old['num_repeats']} and is now lower, {new['num_repeats']}")
     before, now = base64.b64decode(old["row_digests"]), base64.b64decode(new["row_digests"])
@@ -117,10 +114,6 @@ def differences(old_record: Json, new_record: Json) -> list[str]:
         more = f" and {len(changed) - 5} more" if len(changed) > 5 else ""
         found.append(f"input rows differ (counting from 1): {', '.join(map(str, changed[:5]))}{more}")
     return found
-
-
-def _shown(experiment: Json, name: str) -> str:
-    return dumps(experiment[name]).decode()[:120] if name in experiment else "unset"
 
 
 def _digest(row: Row) -> bytes:

@@ -16,6 +16,7 @@ from ng_cli.tuning import raise_open_file_limit
 from ng_core.addresses import Directory, ServerInstance, directory, http_url, mesh_token, reached_from, with_host
 from ng_core.config.load import MeshConfig
 from ng_core.errors import UsageError
+from ng_core.jsontext import Json
 from ng_core.scrubbing import Scrubber
 
 Result = TypeVar("Result")
@@ -92,11 +93,11 @@ class Launcher:
         servers = self._config.servers
         urls = ((instance, self._local_urls.get(label(instance), instance.url)) for instance in self.instances)
         tokens = {key: servers[key].valid.token for key in (reached_from(caller, self.instances) if caller else ())}
+        # Only a trainer compares fingerprints.
+        blank: Json = {} if caller and servers[caller].kind == "trainer_server" else {"fingerprint": {}}
         return directory(
             self._config.settings,
-            instances=[
-                i.model_copy(update={"url": url and with_host(url, None), "fingerprint": {}}) for i, url in urls
-            ],
+            instances=[i.model_copy(update={"url": url and with_host(url, None), **blank}) for i, url in urls],
             head_url=self._head_url,
             token=self.token,
             external_tokens={key: token.get_secret_value() for key, token in tokens.items() if token},

@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from ng_cli.launcher.orders import BAD_CONFIG, HEARTBEAT, HEARTBEAT_SECONDS, Orders
 from ng_cli.tuning import tune_gc
 from ng_core.config.implementations import USER_PACKAGE, load_class
+from ng_core.config.kinds import FOLDERS
 from ng_core.environment import Environment
 from ng_core.errors import UsageError, describe_invalid
 from ng_core.jsontext import Json
@@ -29,7 +30,7 @@ def serve(given: Json, reports: int) -> int:
     orders = Orders.model_validate(given)
     # Libraries stay at warning: their debug logs hold request headers.
     logging.basicConfig(format="%(levelname)s %(message)s", level=max(logging.WARNING, _level(orders)))
-    for name in ("ng_core", "ng_cli", "models_servers", "resources_servers", "agent_servers", USER_PACKAGE):
+    for name in ("ng_core", "ng_cli", *FOLDERS.values(), USER_PACKAGE):
         logging.getLogger(name).setLevel(_level(orders))
     os.set_blocking(reports, False)
     os.set_inheritable(orders.socket_fd, False)

@@ -6,11 +6,11 @@ from pathlib import Path
 from pydantic_core import to_jsonable_python
 
 from ng_core.config.load import MeshConfig
-from ng_core.config.schema import Operational, ServerConfig
+from ng_core.config.schema import Code, Operational, ServerConfig
 from ng_core.config.secrets import is_secret_name
 from ng_core.config.servers import ServerSpec
 from ng_core.config.tree import leaves
-from ng_core.jsontext import Json
+from ng_core.jsontext import Json, dumps
 from ng_core.scrubbing import MASK
 
 
@@ -31,11 +31,25 @@ def server_fingerprint(spec: ServerSpec, config: MeshConfig) -> Json:
             # Masked only for want of its type, so it must still count.
             fingerprint[f"{name} (SHA-256)"] = _digest(repr(value).encode())
             continue
+        if isinstance(getattr(spec.valid, name, None), Code):
+            file, _, function = spec.found_paths[name,].rpartition(":")
+            fingerprint[name] = f"{function} in a file with the SHA-256 {_digest(Path(file).read_bytes())}"
+            continue
         if shown == MASK:
             continue
         has_secret = any(MASK in leaf for _, leaf in leaves(shown) if isinstance(leaf, str))
         fingerprint[name] = shown if has_secret else to_jsonable_python(_ordered(value), fallback=repr)
     return fingerprint
+
+
+def changes(old: Json, new: Json) -> list[str]:
+    """How two flat fingerprints differ, in words."""
+
+    def shown(fingerprint: Json, name: str) -> str:
+        return dumps(fingerprint[name]).decode()[:120] if name in fingerprint else "unset"
+
+    changed = (name for name in old | new if old.get(name, ...) != new.get(name, ...))
+    return [f"{name} was {shown(old, name)} and is now {shown(new, name)}" for name in changed]
 
 
 def _digest(data: bytes) -> str:

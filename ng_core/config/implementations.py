@@ -6,10 +6,12 @@ import importlib.util
 import sys
 import traceback
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from ng_core.config.kinds import FOLDERS, KIND_NAMES, RENAMED
 from ng_core.config.paths import PACKAGE_ROOT, find_path, not_found
@@ -82,6 +84,15 @@ def load_class(source: Source) -> type[Implementation]:
         names = sorted(value.__name__ for value in final)
         raise UsageError(f"{where} defines {' and '.join(names)}; choose one, as in {where}:{names[0]}")
     return final[0]
+
+
+def load_function(code: str) -> Callable[..., Any]:
+    file, _, name = code.rpartition(":")
+    members = vars(_import_file(Path(file)))
+    functions: dict[str, Callable[..., Any]] = {name: value for name, value in members.items() if callable(value)}
+    if name not in functions:
+        raise UsageError(f"{display(Path(file))} has no function '{name}'{did_you_mean(name, functions)}")
+    return functions[name]
 
 
 def missing_extras(config: ServerConfig, name: str) -> list[str]:

@@ -9,11 +9,11 @@ from pydantic import ValidationError
 
 from ng_core.config.interpolate import resolve, variables_used
 from ng_core.config.layers import Layers, Redefinition
-from ng_core.config.model_errors import explain
+from ng_core.config.model_errors import explain, not_built
 from ng_core.config.overrides import Override, parse_override
 from ng_core.config.secrets import hide_secrets, is_secret_name
 from ng_core.config.servers import ServerSpec, ServerValidator, is_server_block
-from ng_core.config.settings import NOT_BUILT, POLICY_VARIABLES, LoadSettings, Settings
+from ng_core.config.settings import POLICY_VARIABLES, LoadSettings, Settings
 from ng_core.config.tree import KeyPath, Node, Problem, Unreadable, leaves, map_leaves, server_of
 from ng_core.errors import nearest
 from ng_core.jsontext import Json
@@ -171,9 +171,8 @@ def _stray_key(key: str, tree: Node, known: list[str], in_env_file: bool, *, att
         # It may hold anything, but a misspelt policy_base_url would send the key to OpenAI.
         match = None if key in POLICY_VARIABLES else nearest(key, POLICY_VARIABLES, cutoff=0.9)
         return [Problem(block.origin, (key,), f"is not used; did you mean '{match}'?", warning=True)] if match else []
-    for word in (word for path, value in leaves({key: block.plain()}) for word in (*path, value)):
-        if feature := NOT_BUILT.get(str(word).lower()):
-            return [Problem(block.origin, (key,), f"'{word}' asks for {feature}, which Rollmesh does not have")]
+    if refusal := not_built(key, block.plain()):
+        return [Problem(block.origin, (key,), refusal)]
     if attached and (block.members or key in POLICY_VARIABLES):
         message = "is not a setting, and a mesh that is already running can't be changed; pass this to ng_run"
     elif key in POLICY_VARIABLES:

@@ -5,7 +5,8 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from ng_core.config.tree import KeyPath
+from ng_core.config.settings import NOT_BUILT
+from ng_core.config.tree import KeyPath, leaves
 from ng_core.errors import did_you_mean
 
 
@@ -13,7 +14,8 @@ def explain(error: ValidationError, model: type[BaseModel]) -> Iterator[tuple[Ke
     for problem in error.errors(include_url=False):
         path, kind = problem["loc"], problem["type"]
         if kind == "extra_forbidden":
-            message = f"unknown field{did_you_mean(str(path[-1]), _field_names(model, path[:-1]))}"
+            hint = did_you_mean(str(path[-1]), _field_names(model, path[:-1]))
+            message = not_built(str(path[-1]), problem["input"]) or f"unknown field{hint}"
         elif kind == "missing":
             message = "is required"
         elif kind == "string_type" and isinstance(problem["input"], bool | int | float):
@@ -23,6 +25,14 @@ def explain(error: ValidationError, model: type[BaseModel]) -> Iterator[tuple[Ke
         else:
             message = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
         yield path, message
+
+
+def not_built(key: str, value: Any) -> str | None:
+    """If an unknown key or its value asks for a feature of another system, say which."""
+    for word in (word for path, leaf in leaves({key: value}) for word in (*path, leaf)):
+        if feature := NOT_BUILT.get(str(word).lower()):
+            return f"'{word}' asks for {feature}, which Rollmesh does not have"
+    return None
 
 
 def nested_model(annotation: Any) -> type[BaseModel] | None:

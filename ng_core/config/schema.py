@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 from urllib.parse import urlsplit
@@ -9,6 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
 
 from ng_core.config.kinds import KIND_NAMES
+from ng_core.config.tree import KeyPath
 from ng_core.errors import UsageError, did_you_mean
 from ng_core.jsontext import Json
 from ng_core.wire import Kind
@@ -47,7 +49,21 @@ Urls = Annotated[list[Url], BeforeValidator(_listed)]
 Host = Annotated[str, Field(min_length=1)]
 Port = Annotated[int, Field(ge=0, le=65535), BeforeValidator(_not_bool)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_bool)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_bool)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_bool)]
+
+
+class Code(str):
+    """A user's function, as `file.py:name`. The file is looked for like any path."""
+
+
+def name_or_code(built_ins: Collection[str]) -> AfterValidator:
+    def check(value: str) -> str:
+        if value not in built_ins and ".py:" not in value:
+            raise ValueError(f"unknown name '{value}'{did_you_mean(value, built_ins)} (write your own as file.py:name)")
+        return value if value in built_ins else Code(value)
+
+    return AfterValidator(check)
 
 
 class Section(BaseModel):
@@ -86,6 +102,10 @@ class ResourcesRef(ServerRef):
     kind = "resources_servers"
 
 
+class AgentRef(ServerRef):
+    kind = "responses_api_agents"
+
+
 class DatasetEntry(Section):
     """A dataset that goes with a server. The fields typed `Any` only describe it."""
 
@@ -104,6 +124,8 @@ class ServerConfig(Section):
 
     # Other spellings of fields, each with the field that it means.
     aliases: ClassVar[dict[str, str]] = {}
+    # Fields that the top-level setting of the same name sets too. The stronger layer wins.
+    shared_settings: ClassVar[tuple[str, ...]] = ()
 
     host: Host | None = None
     port: Port | None = None
@@ -139,6 +161,14 @@ class ServerConfig(Section):
     def extras(self) -> dict[str, str]:
         """The extras of this package that the server needs, each with the modules that show it is installed."""
         return {}
+
+    def conflicts(self, servers: Mapping[str, "ServerConfig"]) -> Iterator[tuple[KeyPath, str]]:
+        """Fields that can't work with each other or with the config's other valid servers, and why."""
+        return iter(())
+
+    def gives_token_ids(self) -> bool | None:
+        """For a model. None where only the running server can tell."""
+        return None
 
     @model_validator(mode="after")
     def _one_address_per_replica(self) -> "ServerConfig":

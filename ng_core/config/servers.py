@@ -12,9 +12,9 @@ from pydantic import BaseModel, ValidationError
 from ng_core.config.implementations import MissingImport, Source, built_ins, load_class, locate, missing_extras
 from ng_core.config.kinds import FOLDERS, KIND_NAMES
 from ng_core.config.model_errors import explain, nested_model
-from ng_core.config.paths import find_path
-from ng_core.config.schema import DefinitionError, OpaqueConfig, ServerConfig, ServerRef
-from ng_core.config.tree import KeyPath, Node, Problem, like_a_kind, map_leaves, names_a_kind
+from ng_core.config.paths import find_path, not_found
+from ng_core.config.schema import Code, DefinitionError, OpaqueConfig, ServerConfig, ServerRef
+from ng_core.config.tree import KeyPath, Node, Origin, Problem, like_a_kind, map_leaves, names_a_kind
 from ng_core.errors import UsageError, did_you_mean, nearest
 from ng_core.jsontext import Json
 from ng_core.wire import Kind
@@ -75,6 +75,10 @@ class ServerValidator:
             if self._load(spec):
                 self._check_fields(spec)
                 self._check_references(spec, servers, keys)
+        valid = {key: spec.config for key, spec in servers.items() if spec.config}
+        for key, config in valid.items():
+            for path, message in dict.fromkeys(config.conflicts(valid)):
+                self._error(servers[key].path(*path), message)
         return servers
 
     def _error(self, path: KeyPath, message: str) -> None:
@@ -151,6 +155,8 @@ class ServerValidator:
         for name in sorted(written, key=lambda name: self.tree.origin_at((*spec.path(), name)).rank):
             spec.fields[aliases.get(name, name)] = written[name]
             spec.written_as[aliases.get(name, name)] = name
+        for name in (name for name in model.shared_settings if self.resolved.get(name) is not None):
+            self._share_setting(spec, name)
         spec.fields |= model.fallbacks(spec.fields, self.resolved)
         try:
             spec.config = model.model_validate(spec.fields)
@@ -169,8 +175,26 @@ class ServerValidator:
                 )
         spec.missing_extras = [] if spec.config.python else missing_extras(spec.config, spec.implementation)
         for path, value in _typed_values(spec.config):
-            if isinstance(value, Path) and (found := find_path(value, self.tree.origin_at(spec.path(*path)))):
+            if isinstance(value, Path) and (found := find_path(value, self._origin(spec, path))):
                 spec.found_paths[path] = str(found)
+            elif isinstance(value, Code):
+                file, _, function = value.rpartition(":")
+                if found := find_path(file, origin := self._origin(spec, path)):
+                    spec.found_paths[path] = f"{found}:{function}"
+                else:
+                    self._error(spec.path(*path), not_found(file, origin))
+
+    def _share_setting(self, spec: ServerSpec, name: str) -> None:
+        weak, strong = spec.fields.get(name), self.resolved[name]
+        if name in spec.fields and self.tree.origin_at(spec.path(name)).rank > self.tree.origin_at((name,)).rank:
+            weak, strong = strong, weak
+        else:
+            spec.written_as.pop(name, None)
+        spec.fields[name] = weak | strong if isinstance(weak, dict) and isinstance(strong, dict) else strong
+
+    def _origin(self, spec: ServerSpec, path: KeyPath) -> Origin:
+        shared = path[0] in spec.config_type.shared_settings and path[0] not in spec.written_as
+        return self.tree.origin_at(path if shared else spec.path(*path))
 
     def _check_references(self, spec: ServerSpec, servers: dict[str, ServerSpec], keys: list[str]) -> None:
         for path, reference in _references(spec):

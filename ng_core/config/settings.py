@@ -38,7 +38,7 @@ class HeadAccess(Section):
 
 class LaunchSettings(HeadAccess):
     default_host: Host = Field(default=LOOPBACK, description="Address that servers bind unless they set `host`.")
-    output_dir: Path = Field(default=Path("results"), description="Folder for logs, and for rollouts by default.")
+    output_dir: Path = Field(default=Path("results"), description="Folder for logs, rollouts or a training run.")
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(lambda v: str(v).lower())] = (
         Field(default="info", description="debug, info, warning or error.")
     )
@@ -63,31 +63,49 @@ class DumpSettings(Section):
     explain: bool = Field(default=False, description="Show the file and line that set each value.")
 
 
-class CollectSettings(Section):
+class RunSettings(Section):
+    """Of a collection and of a training run alike."""
+
     agent_name: str | None = Field(default=None, description="The agent's key. May be left out if there is only one.")
+    num_samples_in_parallel: Count = Field(default=256, description="Rollouts at once.")
+    responses_create_params: ResponsesParams = Field(
+        default_factory=ResponsesParams, description="Overrides each row's, as in .temperature=0.7."
+    )
+    seed: int | None = Field(default=None, description="Fixes the embedded model's samples and the order of training.")
+    max_attempts: Count = Field(default=5, description="Tries at one rollout before it counts as failed.")
+    overwrite: bool = Field(default=False, description="Discard the run that is at the output path and start again.")
+
+
+class CollectSettings(RunSettings):
     input_jsonl_fpath: str | None = Field(
         default=None, description="JSONL, JSON, CSV, Parquet or a Hugging Face name. Default: the agent's `datasets`."
     )
     output_jsonl_fpath: Path | None = Field(default=None, description="Default: rollouts.jsonl in output_dir.")
     limit: Count | None = Field(default=None, description="Use only this many rows, counted before repeats.")
     num_repeats: Count | None = Field(default=None, description="Rollouts for each row. Default: 1.")
-    num_samples_in_parallel: Count = Field(default=256, description="Rollouts at once.")
-    responses_create_params: ResponsesParams = Field(
-        default_factory=ResponsesParams, description="Overrides each row's, as in .temperature=0.7."
-    )
-    seed: int | None = Field(default=None, description="Makes the embedded model's sampling repeatable.")
     max_cost: Positive | None = Field(
         default=None, description="Stop once the run has cost this much. It can be resumed."
     )
-    max_attempts: Count = Field(default=5, description="Tries at one rollout before it counts as failed.")
     max_consecutive_failures: Count = Field(default=50, description="Start no more after an outage fails this many.")
-    overwrite: bool = Field(default=False, description="Discard the run that is at the output path and start again.")
     resume_from_cache: bool = Field(
         default=True, description="With false, an existing run is refused instead of resumed."
     )
 
 
-class Settings(LoadSettings, LaunchSettings, ServeSettings, DumpSettings, CollectSettings, DatasetOptions):
+class TrainSettings(Section):
+    """Each also sets the trainer's field of the same name."""
+
+    max_steps: Count | None = Field(default=None, description="Steps to train. Raising it extends a run.")
+    train_fpath: str | None = Field(default=None, description="Any dataset. Default: the agent's train dataset.")
+    validation_fpath: str | None = Field(default=None, description="Default: the agent's validation dataset.")
+    experiment_name: str | None = Field(default=None, description="Without output_dir, a run goes to results/THIS/...")
+    trial_name: str | None = Field(default=None, description="...and there to a folder of this name.")
+    check: bool = Field(default=False, description="Try one rollout for each source, one update and one weight sync.")
+
+
+class Settings(
+    LoadSettings, LaunchSettings, ServeSettings, DumpSettings, CollectSettings, TrainSettings, DatasetOptions
+):
     """All of them together."""
 
 

@@ -50,7 +50,7 @@ def weight_shapes(name: str, revision: str | None = None) -> Shapes:
     return {tensor: list(info.shape) for file in files for tensor, info in file.tensors.items()}
 
 
-def load_language_model(name: str, device: str, dtype: str, revision: str | None = None) -> Any:
+def choose_device(device: str, dtype: str) -> tuple[str, str]:
     """`auto` is the GPU in bf16 where there is one, else the CPU in fp32."""
     import torch
 
@@ -60,10 +60,37 @@ def load_language_model(name: str, device: str, dtype: str, revision: str | None
         raise UsageError(f"device is '{device}', but torch sees no GPU")
     if dtype == "auto":
         dtype = "bfloat16" if device.startswith("cuda") else "float32"
+    return device, dtype
+
+
+def load_language_model(name: str, device: str, dtype: str, revision: str | None = None) -> Any:
+    import torch
+
+    device, dtype = choose_device(device, dtype)
     transformers.utils.logging.disable_progress_bar()
     with _loading(name):
         model = transformers.AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=getattr(torch, dtype))
     return model.to(device).eval()
+
+
+def require_plain_attention(model: Any) -> None:
+    """Windows and chunks show only on long inputs, so a comparison on a few tokens would miss them."""
+    config = model.config.get_text_config()
+    kinds = getattr(config, "layer_types", None)
+    if set(kinds) != {"full_attention"} if kinds else getattr(config, "sliding_window", None):
+        raise NotImplementedError("not all of its layers use full attention")
+
+
+def require_plain_options(options: dict[str, Any]) -> None:
+    """Of what a layer passes to its attention function."""
+    if any(options.get(name) is not None for name in ("sliding_window", "softcap", "s_aux")):
+        raise NotImplementedError("it does not use plain causal attention")
+
+
+def require_same_logits(found: Any, expected: Any, dtype: Any) -> None:
+    found, expected = found.float().log_softmax(0), expected.float().log_softmax(0)
+    if not (expected.exp() * (found - expected).abs()).sum() < (1e-3 if dtype.itemsize == 4 else 0.1):
+        raise ValueError("its logits differ")
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from tests.support.models import QUESTION, TOOLS, WINDOW, Reference, engine_fiel
 from tests.support.project import Project, alive, mesh, request, wait_for
 from tests.support.tracing import Traced, push, sampled
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
 ENGINES = [
     "transformers",
     pytest.param("sglang", marks=pytest.mark.sglang),
@@ -221,13 +221,13 @@ def test_a_bad_update_leaves_the_old_weights_serving(running, url, new_weights):
         damage()
         with pytest.raises(MeshError, match=message):
             push(url, folder, 9)
-    assert request(f"{url}/weights").json == {"version": 0}
+    assert request(f"{url}/weights").json["version"] == 0
     assert_serves(running, 0)
 
 
 def test_no_cache_outlives_its_weights(running, url, new_weights):
     push(url, new_weights(1), 1)
-    assert request(f"{url}/weights").json == {"version": 1}
+    assert request(f"{url}/weights").json["version"] == 1
     assert_serves(running, 1)
 
 

@@ -1,0 +1,111 @@
+"""`ng_train`: start a trainer with the servers that it reaches, follow its run, and stop them."""
+
+import asyncio
+import contextlib
+import logging
+from typing import TYPE_CHECKING
+
+from ng_cli.console import Terminal
+from ng_cli.launcher.layout import instances_of
+from ng_cli.launcher.local import Launcher
+from ng_core.addresses import reached_from
+from ng_core.config.dump import to_yaml
+from ng_core.config.load import MeshConfig
+from ng_core.errors import MeshError, RunError, UsageError
+from ng_core.jsontext import Json
+
+if TYPE_CHECKING:
+    from ng_core.mesh import Mesh
+
+logger = logging.getLogger(__name__)
+_POLL_SECONDS = 0.25
+_ENDINGS = ("done", "stopped", "failed")
+# Each column's heading, metric and format.
+_COLUMNS = (
+    ("Step", "step", "d"),
+    ("Reward", "reward_mean", ".3f"),
+    ("Held out", "val_reward_mean", ".3f"),
+    ("Failed", "failed", "d"),
+    ("Tokens", "sampled_tokens_mean", ".1f"),
+    ("Entropy", "entropy", ".3f"),
+    ("Gradient", "grad_norm", ".3g"),
+    ("Logp diff", "logprob_abs_diff", ".1e"),
+    ("Age", "age_max", "d"),
+    ("Seconds", "step_seconds", ".1f"),
+)
+
+
+async def train(config: MeshConfig, terminal: Terminal) -> int:
+    trainers = [spec for spec in config.servers.values() if spec.kind == "trainer_server"]
+    if len(trainers) != 1:
+        problem = f"{len(trainers)} trainers" if trainers else "no trainer; add configs/train.yaml to +config_paths"
+        raise UsageError(f"the config has {problem}")
+    key, instances = trainers[0].key, instances_of(config)
+    keys, folder = reached_from(key, instances), getattr(trainers[0].valid, "folder", config.settings.output_dir)
+    async with Launcher(config, instances, keys, terminal, folder / "logs", free_ports=True) as launcher:
+        logger.info("Starting %s", ", ".join(keys))
+        from ng_core.mesh import Mesh
+
+        async with contextlib.aclosing(Mesh(launcher.directory(key))) as mesh:
+            table = _Table(mesh, key, terminal)
+            try:
+                await launcher.during(table.follow(until=("syncing", "sampling", "validating", "updating", *_ENDINGS)))
+                if table.status["state"] not in _ENDINGS:
+                    terminal.say(f"The trainer is at {mesh.book[key][0].url}, and writes to {folder}")
+                    (folder / "run_config.yaml").write_text(to_yaml(config.public), errors="backslashreplace")
+                    await launcher.during(table.follow(until=_ENDINGS))
+            except asyncio.CancelledError:
+                if table.status.get("step"):
+                    logger.warning("Saving the last finished step. Press Ctrl-C again to stop at once.")
+                    await launcher.during(mesh.call(key, "/stop", b"{}"))
+                    await launcher.during(table.follow(until=_ENDINGS))
+                logger.warning("Stopped. The same command resumes the run.")
+                raise
+    return _conclude(table.status, getattr(trainers[0].valid, "check", False), terminal)
+
+
+def _conclude(status: Json, is_check: bool, terminal: Terminal) -> int:
+    if error := status["error"]:
+        if error["type"] == "bad_config":
+            raise UsageError(error["message"])
+        resumes = f"\nThe same command resumes from {status['checkpoint']}." if status["checkpoint"] else ""
+        raise RunError(error["message"] + resumes)
+    if status["state"] == "stopped":
+        terminal.say(f"Stopped after step {status['step']}. The same command resumes the run.")
+        return 1
+    terminal.say("The check has passed." if is_check else f"Done. The model is in {status['folder']}/final")
+    return 0
+
+
+class _Table:
+    """A line for each row of metrics as it comes, and below them what the trainer is doing."""
+
+    def __init__(self, mesh: "Mesh", key: str, terminal: Terminal) -> None:
+        self._mesh, self._key, self._terminal = mesh, key, terminal
+        self._shown: list[Json] = []
+        self.status: Json = {}
+
+    async def follow(self, until: tuple[str, ...]) -> None:
+        with self._terminal.err.status("starting") as spinner:
+            while True:
+                try:
+                    self.status = status = await self._mesh.call_json(self._key, "/status")
+                except MeshError as error:
+                    if not error.retryable:  # Otherwise it has died, and the launcher is starting it again.
+                        raise
+                else:
+                    self._show(status["metrics"])
+                    if status["state"] in until:
+                        return
+                    spinner.update(f"{status['state']}; {status['step']} of {status['max_steps']} steps done")
+                await asyncio.sleep(_POLL_SECONDS)
+
+    def _show(self, rows: list[Json]) -> None:
+        if rows and not self._shown:
+            self._terminal.say("".join(f"{heading:>10}" for heading, _, _ in _COLUMNS))
+        for row in (row for row in rows if row not in self._shown):
+            values = row | {"failed": row.get("val_failed"), "step_seconds": row.get("val_seconds")}
+            values = values if "val_reward_mean" in row else row
+            cells = ("" if values.get(name) is None else format(values[name], form) for _, name, form in _COLUMNS)
+            self._terminal.say("".join(f"{cell:>10}" for cell in cells))
+        self._shown = rows or self._shown

@@ -1,0 +1,92 @@
+"""What is refused before anything loads, and where a trainer's values come from."""
+
+import pytest
+
+from ng_core.config.load import load_config
+from tests.support.training import start_training, write_task
+
+RECIPE = "+config_paths=[configs/train_quickstart.yaml]"
+
+
+def trainer_of(*arguments):
+    config = load_config(arguments)
+    assert config.problems == []
+    return config.servers["trainer"].valid
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("+trainer.group_size=1", "group_size: must be at least 2, because grpo compares"),
+        ("+trainer.sources.who_is_where_agent.group_size=1", "who_is_where_agent.group_size: must be at least 2"),
+        ("+trainer.max_prompt_tokens=64 +trainer.max_sequence_tokens=64", "must be below max_sequence_tokens (64)"),
+        ("+trainer.max_prompt_tokens=64 +policy_model.max_model_len=32", "below policy_model.max_model_len"),
+        ("+policy_model.responses_api_models.openai_model.model_name=m", "'policy_model' gives no token ids"),
+        ("+policy_model.responses_api_models.vllm_model={model:m,base_url:'http://localhost:1'}", "gives no token ids"),
+        ("+responses_create_params.top_p=0.8", "the loss does not account for"),
+        ("+trainer.responses_create_params.top_k=20", "the loss does not account for"),
+        ("+responses_create_params.temperature=0", "nothing is sampled"),
+        ("+trainer.mini_batches=9", "can't be more than groups_per_step"),
+        ("+trainer.advantage=gpro", "did you mean 'grpo'?"),
+        ("+trainer.loss=mine.py:f", "'mine.py' is not in the working folder"),
+        ("+trainer.sources.nobody={}", "there is no server 'nobody'"),
+        ("+trainer.sources.a.agnet=b", "did you mean 'agent'?"),
+        ("~who_is_where_agent.resources_server", "has no resources_server"),
+        ("+other.responses_api_models.mock_model={} +who_is_where_agent.model_server=other", "not from the policy"),
+        ("+trainer.training_backend=megatron", "the Megatron back end"),
+        ("+trainer.replicas=2", "replicas must be 1"),
+    ],
+)
+def test_impossible_settings(project, arguments, message):
+    [error] = load_config([RECIPE, *arguments.split()]).errors
+    assert message in str(error)
+
+
+def test_a_group_of_one_is_fine_where_nothing_compares(project):
+    assert trainer_of(RECIPE, "+trainer.group_size=1", "+trainer.advantage=raw").group_size == 1
+
+
+def test_the_stronger_layer_wins_between_a_setting_and_the_trainers_field(project):
+    assert trainer_of(RECIPE, "+max_steps=3").max_steps == 3
+    project.write("mine.yaml", {"config_paths": ["configs/train_quickstart.yaml"], "max_steps": 7})
+    assert trainer_of("+config_paths=[mine.yaml]").max_steps == 7
+    assert trainer_of("+config_paths=[mine.yaml]", "+trainer.max_steps=5").max_steps == 5
+
+
+def test_the_run_folder(project):
+    assert str(trainer_of(RECIPE, "+trial_name=b").folder) == "results/quickstart/b"
+    assert str(trainer_of(RECIPE, "+trial_name=b", "+output_dir=here").folder) == "here"
+
+
+def test_one_more_file_trains_with_every_agent_and_a_source_overrides_the_trainer(project):
+    files = "+config_paths=[configs/staging.yaml,configs/train.yaml]"
+    assert list(trainer_of(files).sources) == ["math_agent", "weather_agent", "counter_agent"]
+    assert list(trainer_of(files, "+agent_name=math_agent").sources) == ["math_agent"]
+    own = "+trainer.sources={math_agent:{},hot:{agent:math_agent,group_size:2,responses_create_params:{temperature:2}}}"
+    trainer = trainer_of(files, own, "+trainer.group_size=4", "+responses_create_params.max_output_tokens=9")
+    assert [(trainer.source(name).group_size, trainer.source(name).sampling) for name in trainer.sources] == [
+        (4, {"temperature": 1, "max_output_tokens": 9}),
+        (2, {"temperature": 2, "max_output_tokens": 9}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        (None, "mine.jsonl: no such file"),
+        ([{"responses_create_params": {"input": "a", "top_p": 0.9}}], "mine.jsonl, line 1: top_p and top_k cut"),
+        ([{"prompt": "a"}, {"prompt": ""}], "1 of 2 rows can't be read (max_failure_rate); line 2"),
+    ],
+)
+def test_a_dataset_that_can_not_be_trained_on(project, rows, message):
+    write_task(project, "never-loaded")
+    if rows:
+        project.write("mine.jsonl", rows)
+    assert message in start_training(project, "+train_fpath=mine.jsonl").ends_with(2).stderr
+
+
+def test_files_of_another_program_in_the_run_folder_are_not_touched(project):
+    write_task(project, "never-loaded")
+    theirs = project.write("run/metrics.jsonl", "theirs")
+    assert "run/metrics.jsonl exists, but there is no checkpoint" in start_training(project).ends_with(2).stderr
+    assert theirs.read_text() == "theirs"

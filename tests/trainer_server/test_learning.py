@@ -1,0 +1,115 @@
+"""Reward rises, through the real mesh."""
+
+import json
+import os
+from statistics import fmean
+
+import pytest
+
+from tests.support.models import engine_fields
+from tests.support.project import REPOSITORY
+from tests.support.training import held_out, lines, start_training, step_rows, write_task
+
+
+def assert_learnt(project):
+    before, *_, after = held_out(project).values()
+    rewards = [row["reward_mean"] for row in step_rows(project)]
+    assert before < 0.6, before
+    assert after > 0.75, rewards
+    assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.3, rewards
+
+
+def says(folder, prompt):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    inputs = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], return_tensors="pt")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    return tokenizer.decode(model(input_ids=inputs["input_ids"]).logits[0, -1].argmax())
+
+
+def test_a_synchronous_run_and_all_that_it_writes(project, guesser):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    offline = {"mode": "offline", "project": "colours"}
+    trackers = {"tensorboard": True, "wandb": offline, "swanlab": offline}
+    write_task(project, guesser, max_steps=24, validate_every=10, save_every=5, save_episodes=4, **trackers)
+    project.env |= {"WANDB_ERROR_REPORTING": "false", "HOME": str(project.folder)}
+    output, run = start_training(project).ends_with(0).stdout, project.folder / "run"
+    assert_learnt(project)
+    rows = step_rows(project)
+    assert [row["step"] for row in rows] == list(range(1, 25))
+    assert list(held_out(project)) == [0, 10, 20, 24]
+    assert all(row["logprob_abs_diff"] < 1e-4 and row["age_max"] == 0 and row["scored"] == 48 for row in rows)
+    assert any(row["groups_skipped_share"] for row in rows)
+    assert f"24{rows[-1]['reward_mean']:10.3f}" in output
+    assert sorted(os.listdir(run / "checkpoints")) == ["step_20", "step_24"]
+    assert not (run / ".sync").exists()
+    assert [says(run / "final", f"say {colour}") for colour in ("red", "blue")] == ["red", "blue"]
+    episodes = lines(run / "episodes/step_7.jsonl")
+    assert len(episodes) == 4
+    assert set(episodes[0]["episode"]["trajectories"][0]["payload"]["sequences"][0]["versions"]) == {-1, 6}
+    board = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("reward_mean")
+    assert [event.value for event in board] == pytest.approx([row["reward_mean"] for row in rows])
+    for pattern in ("wandb/offline-run-*/*.wandb", "swanlab/*/*.swanlab"):
+        assert b"val_reward_mean" in next(run.glob(pattern)).read_bytes()
+
+
+def test_an_asynchronous_run_with_lora_and_weights_over_http(project, guesser):
+    modes = {"max_staleness": 1, "loss": "decoupled_ppo", "weight_sync": "http", "max_refills": 2, "mini_batches": 2}
+    write_task(project, guesser, max_steps=30, lora={"rank": 8}, kl_coefficient=0.001, **modes)
+    start_training(project).ends_with(0)
+    assert_learnt(project)
+    rows, final = step_rows(project), project.folder / "run/final"
+    assert any(row["age_max"] for row in rows)
+    assert max(row["groups_refilled"] for row in rows) == 2
+    assert rows[0]["kl"] < rows[-1]["kl"]
+    assert [says(final, f"say {colour}") for colour in ("red", "blue")] == ["red", "blue"]
+    assert json.loads((final / "adapter/adapter_config.json").read_text())["r"] == 8
+
+
+def test_a_multi_turn_tool_task(project, guesser):
+    write_task(project, guesser, tools=True, max_steps=40, save_episodes="all")
+    start_training(project).ends_with(0)
+    assert_learnt(project)
+    assert all(row["logprob_abs_diff"] < 1e-4 for row in step_rows(project))
+    episodes = lines(project.folder / "run/episodes/step_40.jsonl")
+    sequences = [row["episode"]["trajectories"][0]["payload"]["sequences"] for row in episodes if row["reward"]]
+    assert fmean(len(sequence["turns"]) for [sequence] in sequences) > 1.8
+
+
+@pytest.mark.sglang
+@pytest.mark.timeout(900)
+def test_sglang_as_the_sampler(project):
+    launch = {"sglang_model": {"model_name": "HuggingFaceTB/SmolLM2-135M-Instruct", **engine_fields("sglang")}}
+    launch["sglang_model"]["max_new_tokens"] = 8
+    project.write("sglang.yaml", {"policy_model": {"responses_api_models": launch}})
+    files = "+config_paths=[configs/train_quickstart.yaml,sglang.yaml]"
+    small = ["+trainer.groups_per_step=3", "+trainer.group_size=6", "+trainer.validation_limit=2"]
+    command = project.start("ng_train", files, "+output_dir=run", "+max_steps=3", *small)
+    command.ends_with(0, seconds=800)
+    rows = step_rows(project)
+    assert [row["logprob_abs_diff"] < 1e-3 for row in rows] == [True] * 3
+    assert any(row["grad_norm"] for row in rows[:2])
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_the_quick_start(project, seed):
+    del project.env["OMP_NUM_THREADS"]
+    recipe = "+config_paths=[configs/train_quickstart.yaml]"
+    project.start("ng_train", recipe, "+output_dir=run", f"+seed={seed}").ends_with(0, seconds=1700)
+    assert held_out(project)[0] < 0.45
+    assert held_out(project)[20] >= 0.75
+
+
+def test_the_maths_recipe_on_a_users_own_files(project, guesser):
+    project.write("mine.csv", "question,answer\nWhat is 2 + 2?,4\nWhat is 3 + 3?,6\n")
+    validation = REPOSITORY / "resources_servers/library_judge_math/data/example.jsonl"
+    files = ["+train_fpath=mine.csv", f"+validation_fpath={validation}", f"+model_name={guesser}"]
+    short = ["+max_steps=1", "+policy_model.max_new_tokens=3", "+trainer.groups_per_step=2", "+trial_name=mine"]
+    project.run("ng_train", "+config_paths=[configs/train_math.yaml]", *files, *short)
+    run = project.folder / "results/math/mine"
+    assert [row.get("scored") or row["val_scored"] for row in lines(run / "metrics.jsonl")] == [8, 16, 8]
+    assert {row["expected_answer"] for row in lines(run / "episodes/step_1.jsonl")} == {"4", "6"}

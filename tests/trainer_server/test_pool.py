@@ -1,0 +1,93 @@
+"""Admission and data order, with rollouts whose timing and rewards the test decides."""
+
+import asyncio
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from ng_core.episode import Episode, Trajectory
+from ng_core.errors import MeshError, RunError, UsageError
+from trainer_server.config import TrainerConfig
+from trainer_server.pool import Pool
+from trainer_server.rollouts import Outcome
+from trainer_server.sources import Order
+
+
+class Scene:
+    """`script` gives a task's rewards, where None is a failure, and the steps that it takes."""
+
+    def __init__(self, script=lambda task: ([0, 1], 0), state=None, version=0, **fields):
+        config = TrainerConfig(model_server="m", sources={"a": {}}, groups_per_step=2, group_size=2, **fields)
+        source = SimpleNamespace(name="a", config=config.source("a"), task_of=lambda draw: draw, train=range(5))
+        self.script, self.version, self.admitted_at = script, version, {}
+        self.order = Order({"a": 1}, state)
+        self.pool = Pool(config, {"a": source}, self.order, self)
+
+    async def of_task(self, source, task, count, draw):
+        self.admitted_at[task] = self.version
+        rewards, steps = self.script(task)
+        while self.version < self.admitted_at[task] + steps:
+            await asyncio.sleep(0)
+        scored = [reward for reward in rewards if reward is not None]
+        episodes = [Episode(trajectories=[Trajectory(role="p", reward=reward, payload=None)]) for reward in scored]
+        errors = [MeshError("bug", "a bug", server="env")] * (len(rewards) - len(scored))
+        return Outcome(source, [{"reward": reward} for reward in scored], episodes, errors, count - len(rewards))
+
+    def train(self, steps, of=100):
+        async def go():
+            for step in range(steps):
+                batch = await self.pool.next_batch(of - step)
+                await asyncio.sleep(0)
+                self.version += 1
+                self.pool.release(*batch.groups)
+                yield [draw.number for draw in batch.groups]
+
+        async def collect():
+            return [tasks async for tasks in go()]
+
+        return asyncio.run(collect())
+
+
+@pytest.mark.parametrize("bound", [0, 1, 3])
+def test_no_group_is_admitted_more_than_the_bound_ahead_or_beyond_the_last_step(bound):
+    scene = Scene(max_staleness=bound)
+    ages = [step - scene.admitted_at[task] for step, tasks in enumerate(scene.train(8, of=8)) for task in tasks]
+    assert (max(ages), len(scene.admitted_at)) == (bound, 16)
+
+
+def test_a_task_that_takes_five_steps_is_still_trained_on():
+    steps = Scene(lambda task: ([0, 1], 5 if task == 0 else 0), max_staleness=2).train(9)
+    assert [step for step, tasks in enumerate(steps) if 0 in tasks] in ([5], [6], [7])
+
+
+def test_a_resume_at_version_40_brings_no_burst_and_skips_no_task():
+    first = Scene(lambda task: ([0, 1], 99 if task == 77 else 0), max_staleness=1)
+    trained = [task for tasks in first.train(40) for task in tasks]
+    second = Scene(state=first.order.state(), version=40, max_staleness=1)
+    trained += second.train(1)[0]
+    assert list(second.admitted_at) == [77, 81, 82, 83]
+    assert sorted(trained) == list(range(82))
+
+
+def test_failed_too_long_and_filtered_groups_give_their_slots_back():
+    rewards = {0: [None, None], 1: [], 2: [1, 1], 3: [0, 0]}
+    scene = Scene(lambda task: (rewards.get(task, [0, 1]), 0), max_refills=1, max_failure_rate=0.4)
+    assert scene.train(2) == [[3, 4], [5, 6]]
+    assert scene.order.state() == {"drawn": {"a": 7}, "open": []}
+
+
+@pytest.mark.parametrize("rewards", [[None, None], [None, 1]])
+def test_too_many_failures_stop_the_run_with_the_first_cause(rewards):
+    with pytest.raises(RunError, match=r"above max_failure_rate \(0.25\). The first: env: a bug"):
+        Scene(lambda task: (rewards, 0)).train(1)
+
+
+def test_a_source_whose_prompts_are_all_too_long_is_refused():
+    with pytest.raises(UsageError, match="10 prompts in a row were too long"):
+        Scene(lambda task: ([], 0)).train(1)
+
+
+def test_sources_are_mixed_by_weight_in_every_stretch():
+    order = Order({"a": 3, "b": 1}, None)
+    assert [Counter(order.draw().source for _ in range(4)) for _ in range(5)] == [{"a": 3, "b": 1}] * 5

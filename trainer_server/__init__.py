@@ -1,0 +1,1 @@
+"""The trainer server. Start at `loop.py`."""

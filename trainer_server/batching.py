@@ -1,0 +1,98 @@
+"""Groups of episodes to mini-batches of weighted samples. With the back end, this alone looks inside a payload."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from ng_core.episode import Episode, Sequence, Trajectory
+from ng_core.errors import UsageError
+from trainer_server.advantages import Estimator, Table, discounted
+from trainer_server.config import TrainerConfig, untrainable
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A sequence. The last four lists have an entry for each token with loss."""
+
+    group: int
+    ids: list[int]
+    positions: list[int]
+    logprobs: list[float]
+    temperatures: list[float]
+    advantages: list[float]
+    # Each token's share of its mini-batch's loss, so that a back end only sums, however it splits or skips.
+    weight: float = 1
+
+
+def mini_batches(tasks: list[list[Episode]], estimate: Estimator, config: TrainerConfig) -> list[list[Sample]]:
+    """`tasks` has the episodes of each task. A group is the trajectories of one task and role."""
+    by_key: dict[tuple[int, str], list[Trajectory]] = defaultdict(list)
+    for task, episodes in enumerate(tasks):
+        for trajectory in (trajectory for episode in episodes for trajectory in episode.trajectories):
+            if trajectory.turns:
+                by_key[task, trajectory.role].append(trajectory)
+    groups = list(by_key.values())
+    returns = [[discounted(_rewards(t), config.turn_discount) for t in group] for group in groups]
+    tokens = [[[turn.end - turn.start for turn in t.turns] for t in group] for group in groups]
+    advantages = _checked(estimate(returns, tokens), tokens, config.advantage)
+    batches: list[list[list[Sample]]] = [[] for _ in range(config.mini_batches)]
+    for number, (group, values) in enumerate(zip(groups, advantages, strict=True)):
+        batches[number % len(batches)] += [list(_samples(number, *pair)) for pair in zip(group, values, strict=True)]
+    return [_weighted(batch, config.average) for batch in batches if batch]
+
+
+def sampling_problem(episode: Episode) -> str | None:
+    for trajectory in episode.trajectories:
+        if trajectory.payload is None:
+            return "its model gives no token ids"
+        for turn in trajectory.turns:
+            if problem := untrainable(vars(turn)):
+                return problem
+    return None
+
+
+def versions_in(episode: Episode) -> list[int]:
+    """The weight version of each sampled token."""
+    sequences = (sequence for trajectory in episode.trajectories for sequence in _sequences(trajectory))
+    return [version for s in sequences for turn in s.turns for version in s.versions[turn.start : turn.end]]
+
+
+def _sequences(trajectory: Trajectory) -> list[Sequence]:
+    return trajectory.payload.sequences if trajectory.payload else []
+
+
+def _rewards(trajectory: Trajectory) -> list[float]:
+    return trajectory.turn_rewards or [*(0.0 for _ in trajectory.turns[1:]), trajectory.reward]
+
+
+def _checked(advantages: Table, like: list[list[list[int]]], name: str) -> Table:
+    try:
+        table = [[[float(value) for value in turns] for turns in group] for group in advantages]
+    except (TypeError, ValueError):
+        table = []
+    if [list(map(len, group)) for group in table] != [list(map(len, group)) for group in like]:
+        raise UsageError(f"advantage: {name} must return a number for each turn, nested like its first argument")
+    if not all(math.isfinite(value) for group in table for turns in group for value in turns):
+        raise UsageError(f"advantage: {name} gave a number that is not finite")
+    return table
+
+
+def _samples(group: int, trajectory: Trajectory, advantages: list[float]) -> Iterator[Sample]:
+    remaining = iter(advantages)
+    for sequence in filter(lambda sequence: sequence.turns, _sequences(trajectory)):
+        turns = zip(sequence.turns, islice(remaining, len(sequence.turns)), strict=True)
+        tokens = [(at, turn.temperature, value) for turn, value in turns for at in range(turn.start, turn.end)]
+        positions, temperatures, values = map(list, zip(*tokens, strict=True))
+        yield Sample(group, sequence.ids, positions, [sequence.logprobs[at] for at in positions], temperatures, values)
+
+
+def _weighted(trajectories: list[list[Sample]], average: str) -> list[Sample]:
+    counts = [sum(len(sample.positions) for sample in samples) for samples in trajectories]
+    total = sum(counts)
+    return [
+        replace(sample, weight=1 / (total if average == "token" else count * len(trajectories)))
+        for samples, count in zip(trajectories, counts, strict=True)
+        for sample in samples
+    ]

@@ -1,0 +1,1 @@
+"""The back end that trains a Hugging Face language model in this process."""

@@ -1,0 +1,97 @@
+"""The training loop: gather groups of episodes, update the policy, hand the sampler the new weights."""
+
+import asyncio
+import time
+
+from ng_core.config.implementations import load_function
+from ng_core.errors import RunError
+from ng_core.jsontext import Json
+from trainer_server import metrics
+from trainer_server.advantages import ESTIMATORS
+from trainer_server.batching import mini_batches
+from trainer_server.pool import Batch, stop_if_failing
+from trainer_server.run import Run
+
+_MAX_NON_FINITE_STEPS = 3
+
+
+async def train(run: Run) -> None:
+    config = run.config
+    estimate = ESTIMATORS.get(config.advantage) or load_function(config.advantage)
+    # Before anything is admitted, because the sampler may still have weights from after the checkpoint.
+    await run.publish_weights()
+    await _validate_if_due(run)
+    non_finite_steps = 0
+    while run.step < config.max_steps:
+        await run.wait_while_paused()
+        started, run.phase = time.monotonic(), "sampling"
+        batch = await run.pool.next_batch(steps_left=config.max_steps - run.step)
+        sampled = time.monotonic()
+
+        async with run.changing():
+            samples = mini_batches([group.episodes for group in batch.groups.values()], estimate, config)
+            learning_rate = config.learning_rate * min(1, (run.step + 1) / (config.warmup_steps + 1))
+            update = await run.in_worker(run.backend.update, samples, learning_rate)
+            non_finite_steps = non_finite_steps + 1 if update["updates_skipped"] == len(samples) else 0
+            if non_finite_steps == _MAX_NON_FINITE_STEPS:
+                raise RunError(f"the loss or its gradient was not finite in {non_finite_steps} steps in a row")
+            row = metrics.of_batch(batch, version=run.step) | update | {"learning_rate": learning_rate}
+            run.step += 1
+            updated = time.monotonic()
+            await run.publish_weights()
+            run.pool.release(*batch.groups)
+            run.record(row | _seconds(started, sampled, updated), batch.seen, "step")
+
+        if run.step % config.save_every == 0 or run.step == config.max_steps:
+            await run.checkpoint()
+        await _validate_if_due(run)
+    await run.save_final()
+
+
+async def check(run: Run) -> None:
+    """One rollout for each source, one update and one weight sync, which leave the weights as they are."""
+    await run.publish_weights()
+    started, batch, run.phase = time.monotonic(), Batch(), "sampling"
+    for source in run.sources.values():
+        batch.seen.append(outcome := await run.rollouts.of_task(source, source.task_of(0), 1, draw=0))
+        if not outcome.episodes:
+            raise RunError(
+                f"sources.{source.name}: {outcome.errors[0] if outcome.errors else 'the prompt is too long'}"
+            )
+    sampled = time.monotonic()
+    async with run.changing():
+        # An advantage of 1 throughout, or the backward pass would be skipped.
+        samples = mini_batches([o.episodes for o in batch.seen], lambda _, tokens: _ones(tokens), run.config)
+        update = await run.in_worker(run.backend.update, samples, 0.0)
+        if update["updates_skipped"]:
+            raise RunError("the loss or its gradient is not finite")
+        run.step, updated = 1, time.monotonic()
+        await run.publish_weights()
+        run.record(metrics.of_outcomes(batch.seen) | update | _seconds(started, sampled, updated), batch.seen, "step")
+
+
+async def _validate_if_due(run: Run) -> None:
+    config = run.config
+    due = run.step in (0, config.max_steps) or (config.validate_every and run.step % config.validate_every == 0)
+    tasks = [(source, task) for source in run.sources.values() for task in range(len(source.validation))]
+    if not (due and tasks) or any(row["step"] == run.step and "val_reward_mean" in row for row in run.folder.rows):
+        return
+    started, run.phase = time.monotonic(), "validating"
+    await run.sync.repair()
+    work = (run.rollouts.of_task(source, task, source.config.validation_repeats, None) for source, task in tasks)
+    outcomes = await asyncio.gather(*work)
+    errors = [error for outcome in outcomes for error in outcome.errors]
+    count = len(errors) + sum(len(outcome.rows) for outcome in outcomes)
+    stop_if_failing(errors, count, count, config)
+    row = metrics.of_outcomes(outcomes, "val_") | {"val_seconds": time.monotonic() - started}
+    run.record(row, outcomes, "validation")
+
+
+def _ones(tokens: list[list[list[int]]]) -> list[list[list[float]]]:
+    return [[[1.0] * len(turns) for turns in group] for group in tokens]
+
+
+def _seconds(started: float, sampled: float, updated: float) -> Json:
+    now = time.monotonic()
+    parts = {"sample_seconds": sampled - started, "update_seconds": updated - sampled, "sync_seconds": now - updated}
+    return {"step_seconds": now - started, **parts}

@@ -1,0 +1,45 @@
+"""The rows of `metrics.jsonl`. No I/O."""
+
+from collections.abc import Iterable
+from statistics import fmean
+
+from ng_core.jsontext import Json
+from trainer_server.batching import versions_in
+from trainer_server.pool import Batch
+from trainer_server.rollouts import Outcome
+
+
+def of_outcomes(outcomes: list[Outcome], prefix: str = "") -> Json:
+    """Rewards and counts, in all and for each source."""
+    row = _counts(outcomes, prefix)
+    for name in sorted({outcome.source.name for outcome in outcomes}):
+        row |= _counts([outcome for outcome in outcomes if outcome.source.name == name], f"{name}/{prefix}")
+    return row
+
+
+def of_batch(batch: Batch, version: int) -> Json:
+    """A group's age is the number of updates since its oldest token was sampled."""
+    sampled = [[versions_in(episode) for episode in group.episodes] for group in batch.groups.values()]
+    ages = [version - min((v for versions in group for v in versions), default=version) for group in sampled]
+    return of_outcomes(batch.seen) | {
+        "sampled_tokens_mean": _mean(len(versions) for group in sampled for versions in group),
+        "groups_refilled": batch.refilled,
+        "age_mean": _mean(ages),
+        "age_max": max(ages),
+    }
+
+
+def _counts(outcomes: list[Outcome], prefix: str) -> Json:
+    rows = [row for outcome in outcomes for row in outcome.rows]
+    counts = {
+        "reward_mean": _mean(row["reward"] for row in rows),
+        "scored": len(rows),
+        "failed": sum(len(outcome.errors) for outcome in outcomes),
+        "too_long": sum(outcome.too_long for outcome in outcomes),
+        "truncated_share": _mean(row.get("termination") in ("max_output_tokens", "context_length") for row in rows),
+    }
+    return {prefix + name: value for name, value in counts.items()}
+
+
+def _mean(values: Iterable[float]) -> float | None:
+    return fmean(listed) if (listed := list(values)) else None

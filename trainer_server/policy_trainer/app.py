@@ -1,0 +1,114 @@
+"""The trainer as a server: it starts or resumes its run, says how that is going, and takes orders."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+
+from ng_core.errors import MeshError, RunError, UsageError
+from ng_core.jsontext import Json
+from ng_core.server.base import Call, Route, Server
+from trainer_server import loop
+from trainer_server.config import TrainerConfig
+from trainer_server.run import Run
+
+logger = logging.getLogger(__name__)
+_RECENT_ROWS = 100
+# A step that kills the process, for want of memory say, would otherwise be tried forever.
+_MAX_STARTS_AT_ONE_STEP = 6
+
+
+class PolicyTrainer(Server):
+    kind = "trainer_server"
+    config: TrainerConfig
+
+    @contextlib.asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        config, self._starts = self.config, self.context.state_dir / "starts"
+        # The step at which each earlier process of this launch began. Only the first one may overwrite.
+        earlier = self._starts.read_text().split() if self._starts.exists() else []
+        async with contextlib.aclosing(self.context.connect()) as mesh:
+            self.run = Run(config, self.context, mesh, afresh=config.check or (config.overwrite and not earlier))
+            self._ending: Json = {}
+            self._training = asyncio.create_task(self._train(earlier.count(str(self.run.step))))
+            supervisor = asyncio.create_task(self._see_to_the_end())
+            try:
+                yield
+            finally:
+                for task in (supervisor, self._training):
+                    task.cancel()
+                self.run.pool.close()
+                self.run.folder.close()
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET", "/status", self._status, summary="The state, the step and the latest metrics", limited=False),
+            Route("POST", "/pause", self._pause, summary="Begin no further step"),
+            Route("POST", "/resume", self._resume, summary="Go on after a pause"),
+            Route("POST", "/checkpoint", self._checkpoint, summary="Save the last finished step"),
+            Route("POST", "/stop", self._stop, summary="Save the last finished step and end the run"),
+        ]
+
+    def gauges(self) -> dict[str, float]:
+        return {"step": self.run.step, "groups_running": self.run.pool.running}
+
+    async def _train(self, earlier_starts: int) -> None:
+        run = self.run
+        if run.is_finished:
+            logger.info("nothing to do: all %d steps are done", run.step)
+            run.folder.rows = run.folder.saved_rows(run.step)
+            return
+        if earlier_starts >= _MAX_STARTS_AT_ONE_STEP:
+            raise RunError(f"the trainer has died {earlier_starts} times without a new checkpoint; it may lack memory")
+        await run.load()
+        self._starts.parent.mkdir(parents=True, exist_ok=True)
+        with self._starts.open("a") as file:
+            file.write(f"{run.step}\n")
+        await (loop.check if self.config.check else loop.train)(run)
+
+    async def _see_to_the_end(self) -> None:
+        await asyncio.wait([self._training])
+        self.run.pool.close()
+        ending: Json = {"state": "stopped" if self._training.cancelled() else "done"}
+        if not self._training.cancelled() and (error := self._training.exception()):
+            expected = isinstance(error, UsageError | RunError | MeshError | OSError)
+            message = self.context.scrub(str(error) if expected else f"{type(error).__name__}: {error}")
+            logger.error("%s", message, exc_info=None if expected else error)
+            kind = "bad_config" if isinstance(error, UsageError) else "run_broke"
+            ending = {"state": "failed", "error": MeshError(kind, message, server=self.context.key).to_json()}
+            try:
+                await self.run.checkpoint()
+            except Exception as failure:
+                logger.warning("the last step could not be saved: %s", failure)
+        await self.run.end()
+        self._ending = ending
+
+    async def _status(self, call: Call) -> Json:
+        run, checkpoints = self.run, self.run.folder.checkpoints()
+        return {
+            "state": run.phase,
+            "step": run.step,
+            "max_steps": 1 if self.config.check else self.config.max_steps,
+            "groups_running": run.pool.running,
+            "folder": str(run.folder.path),
+            "checkpoint": str(checkpoints[-1]) if checkpoints else None,
+            "metrics": run.folder.rows[-_RECENT_ROWS:],
+            "error": None,
+        } | self._ending
+
+    async def _pause(self, call: Call) -> Json:
+        self.run.unpaused.clear()
+        return await self._status(call)
+
+    async def _resume(self, call: Call) -> Json:
+        self.run.unpaused.set()
+        return await self._status(call)
+
+    # Both are shielded, because a caller that hangs up must not let the next step begin during the save.
+    async def _checkpoint(self, call: Call) -> Json:
+        await asyncio.shield(self.run.checkpoint())
+        return await self._status(call)
+
+    async def _stop(self, call: Call) -> Json:
+        await asyncio.shield(self.run.checkpoint(then=self._training.cancel))
+        return await self._status(call)

@@ -1,0 +1,106 @@
+"""The groups that are being sampled or wait for a step. Staleness is bounded here, when a group is admitted."""
+
+import asyncio
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+from ng_core.errors import MeshError, RunError, UsageError
+from trainer_server.config import TrainerConfig
+from trainer_server.rollouts import Outcome, Rollouts
+from trainer_server.sources import Draw, Order, Source
+
+# The failure rate is taken over this many steps' worth of rollouts, so that one bad task does not stop a run.
+_WINDOW_STEPS = 4
+_MAX_TOO_LONG_IN_A_ROW = 256
+
+
+@dataclass
+class Batch:
+    """The groups to train on, and every outcome that came in while they were gathered."""
+
+    groups: dict[Draw, Outcome] = field(default_factory=dict)
+    seen: list[Outcome] = field(default_factory=list)
+    refilled: int = 0
+
+
+class Pool:
+    """A group holds a slot from its admission until the weights that learnt from it are being served.
+
+    There are slots for `max_staleness` + 1 steps. A slow group keeps its slot and is trained on whenever it is done.
+    """
+
+    def __init__(self, config: TrainerConfig, sources: dict[str, Source], order: Order, rollouts: Rollouts) -> None:
+        self._config, self._sources, self._order, self._rollouts = config, sources, order, rollouts
+        self._admitted: dict[Draw, asyncio.Task[Outcome]] = {}
+        self._finished: asyncio.Queue[Draw] = asyncio.Queue()
+        self._slots = 0
+        self._too_long_in_a_row = Counter[str]()
+        group_size = max(source.config.group_size for source in sources.values())
+        self._recent: deque[MeshError | None] = deque(maxlen=_WINDOW_STEPS * config.groups_per_step * group_size)
+
+    async def next_batch(self, steps_left: int) -> Batch:
+        config, batch = self._config, Batch()
+        self._slots = min(config.max_staleness + 1, steps_left) * config.groups_per_step
+        while len(batch.groups) < config.groups_per_step:
+            self._admit()
+            draw = await self._finished.get()
+            batch.seen.append(outcome := self._admitted[draw].result())
+            self._count(outcome)
+            if outcome.episodes and not (batch.refilled < config.max_refills and _all_equal(outcome)):
+                batch.groups[draw] = outcome
+            else:
+                batch.refilled += bool(outcome.episodes)
+                self.release(draw)
+        self._stop_if_failing(out_of=len(self._recent))
+        batch.groups = dict(sorted(batch.groups.items()))
+        return batch
+
+    def release(self, *draws: Draw) -> None:
+        for draw in draws:
+            del self._admitted[draw]
+            self._order.open.remove(draw)
+
+    @property
+    def running(self) -> int:
+        return sum(not task.done() for task in self._admitted.values())
+
+    def close(self) -> None:
+        for task in self._admitted.values():
+            if not task.cancel() and not task.cancelled():
+                task.exception()  # The first one has been reported.
+
+    def _admit(self) -> None:
+        while len(self._admitted) < self._slots:
+            draw = self._order.draw()
+            source = self._sources[draw.source]
+            work = self._rollouts.of_task(source, source.task_of(draw.number), source.config.group_size, draw.number)
+            self._admitted[draw] = asyncio.create_task(work)
+            self._admitted[draw].add_done_callback(lambda _, draw=draw: self._finished.put_nowait(draw))  # type: ignore[misc]
+
+    def _count(self, outcome: Outcome) -> None:
+        source = outcome.source
+        self._recent += [*outcome.errors, *(None for _ in outcome.rows)]
+        # Failures tend to come back first, so until the batch is whole they are set against a full window.
+        self._stop_if_failing(out_of=self._recent.maxlen or 0)
+        left_out = outcome.too_long == source.config.group_size
+        self._too_long_in_a_row[source.name] = self._too_long_in_a_row[source.name] + 1 if left_out else 0
+        if (count := self._too_long_in_a_row[source.name]) >= min(2 * len(source.train), _MAX_TOO_LONG_IN_A_ROW):
+            limits = "max_prompt_tokens, max_sequence_tokens or the model's context"
+            raise UsageError(f"sources.{source.name}: {count} prompts in a row were too long for {limits}")
+
+    def _stop_if_failing(self, out_of: int) -> None:
+        stop_if_failing([error for error in self._recent if error], out_of, len(self._recent), self._config)
+
+
+def stop_if_failing(errors: list[MeshError], out_of: int, seen: int, config: TrainerConfig) -> None:
+    if len(errors) > config.max_failure_rate * out_of:
+        rate = f"{len(errors)} of the last {seen} rollouts failed"
+        raise RunError(f"{rate}, above max_failure_rate ({config.max_failure_rate:g}). The first: {errors[0]}")
+
+
+def _all_equal(outcome: Outcome) -> bool:
+    """Whether, within each role, all rewards are the same."""
+    trajectories = [trajectory for episode in outcome.episodes for trajectory in episode.trajectories]
+    return len({(t.role, t.reward, *(t.turn_rewards or ())) for t in trajectories}) == len(
+        {t.role for t in trajectories}
+    )

@@ -1,0 +1,107 @@
+"""Episodes from agents, over HTTP. A failed rollout is counted and saved, and never has a reward."""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from urllib.parse import urlencode
+
+from pydantic import ValidationError
+
+from ng_core.episode import Episode
+from ng_core.errors import MeshError, RunError, UsageError, describe_invalid
+from ng_core.jsontext import Json
+from ng_core.logs import ThrottledLog
+from ng_core.runner import FATAL_ERRORS, Runner
+from ng_core.wire import without_nulls
+from trainer_server.batching import sampling_problem, versions_in
+from trainer_server.config import TrainerConfig
+from trainer_server.sources import Source
+from trainer_server.weight_sync import WeightSync
+
+
+@dataclass
+class Outcome:
+    """The rollouts of one task. `rows` are as the collector would write them, with `episode` in training."""
+
+    source: Source
+    rows: list[Json] = field(default_factory=list)
+    episodes: list[Episode] = field(default_factory=list)
+    errors: list[MeshError] = field(default_factory=list)
+    # Rollouts whose first prompt was over a limit. They are neither scored nor failed.
+    too_long: int = 0
+
+
+class Rollouts:
+    def __init__(
+        self, config: TrainerConfig, runner: Runner, sync: WeightSync, on_failure: Callable[[Json], None]
+    ) -> None:
+        self._config, self._runner, self._sync, self._on_failure = config, runner, sync, on_failure
+        self._slots = asyncio.Semaphore(config.num_samples_in_parallel)
+        self._log = ThrottledLog(logging.getLogger(__name__))
+
+    async def of_task(self, source: Source, task: int, count: int, draw: int | None) -> Outcome:
+        """`count` rollouts of a training task, or without a `draw` of a validation task, which needs no tokens."""
+        outcome, training = Outcome(source), draw is not None
+        row = (source.train if training else source.validation)[task]
+
+        async def one(index: int) -> None:
+            place = {"source": source.name, "_ng_task_index": task, "_ng_rollout_index": index}
+            seed = hashlib.sha256(repr((self._config.seed, draw, place)).encode()).digest()
+            try:
+                async with self._slots:
+                    scored, episode = await self._run(source, row, int.from_bytes(seed[:7]), training)
+            except MeshError as error:
+                self._note(error, outcome, place | {"validation": not training})
+            else:
+                results[index] = (scored | {"agent_ref": source.config.agent.model_dump()} | place, episode)
+
+        results: dict[int, tuple[Json, Episode | None]] = {}
+        tasks = [asyncio.create_task(one(index)) for index in range(count)]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for running in tasks:
+                running.cancel()
+        for _, (scored, episode) in sorted(results.items()):
+            outcome.rows.append(scored)
+            outcome.episodes += [episode] if episode else []
+        return outcome
+
+    async def _run(self, source: Source, row: Json, seed: int, training: bool) -> tuple[Json, Episode | None]:
+        limits = without_nulls(source.config.model_dump(include={"max_prompt_tokens", "max_sequence_tokens"}))
+        query = urlencode(limits | ({"episode": "true"} if training else {}))
+        for _ in range(2):
+            version = self._sync.version
+            scored = await self._runner.run(source.agent, row, seed=seed, query=query)
+            if not training:
+                return scored, None
+            episode = self._episode_in(scored, source)
+            if all(found >= version for found in versions_in(episode)):
+                return scored, episode
+            # The model server has been replaced by a new one, which began from the model's first weights.
+            await self._sync.repair()
+        message = f"its tokens are not from the weights that were pushed to '{self._config.model_server.name}'"
+        raise MeshError("stale_weights", message, server=source.agent)
+
+    def _episode_in(self, scored: Json, source: Source) -> Episode:
+        try:
+            episode = Episode.model_validate(scored.get("episode"))
+        except ValidationError as error:
+            message = f"/run?episode=true gave no usable episode: {describe_invalid(error)}"
+            raise MeshError("bad_reply", message, server=source.agent) from None
+        if problem := sampling_problem(episode):
+            raise UsageError(f"'{source.agent}' can't be trained with: {problem}")
+        return episode
+
+    def _note(self, error: MeshError, outcome: Outcome, place: Json) -> None:
+        if error.type in FATAL_ERRORS:
+            raise RunError(str(error))
+        if error.type == "context_length_exceeded":
+            outcome.too_long += 1
+            self._log.warning(error.type, f"a task of {place['source']} is left out: {error.message}")
+            return
+        outcome.errors.append(error)
+        self._on_failure(place | {"error": error.to_json(), "response": error.partial.get("response")})
+        self._log.warning(f"{error.server} {error.type}", f"a rollout failed: {error}")

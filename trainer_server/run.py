@@ -1,0 +1,138 @@
+"""A run's parts and its state: what the loop works with, and what a checkpoint brings back."""
+
+import asyncio
+import contextlib
+import importlib
+import logging
+import math
+import secrets
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ng_core.addresses import reached_from
+from ng_core.config.tree import map_leaves
+from ng_core.errors import UsageError
+from ng_core.jsontext import Json, dumps, loads
+from ng_core.runner import Runner
+from ng_core.server.base import Context
+from trainer_server.backend import Backend
+from trainer_server.config import TrainerConfig
+from trainer_server.pool import Pool
+from trainer_server.rollouts import Outcome, Rollouts
+from trainer_server.run_folder import RunFolder
+from trainer_server.sources import Order, Source
+from trainer_server.trackers import Trackers
+from trainer_server.weight_sync import WeightSync
+
+if TYPE_CHECKING:
+    from ng_core.mesh import Mesh
+
+logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+
+class Run:
+    """Making one reads the data and the last checkpoint's state. It loads no model and changes no result."""
+
+    backend: Backend
+
+    def __init__(self, config: TrainerConfig, context: Context, mesh: "Mesh", *, afresh: bool) -> None:
+        self.config = config
+        self.sources = {name: Source(name, config, context) for name in config.sources}
+        self.folder, self._fingerprint = RunFolder(config.folder), self._take_fingerprint(context)
+        state = None if afresh else self.folder.saved_state(self._fingerprint)
+        self.step: int = state["step"] if state else 0
+        if self.step > config.max_steps:
+            raise UsageError(f"max_steps is {config.max_steps}, but {config.folder} is already at step {self.step}")
+        self._saved_step = self.step if state else None
+        # Trackers know the run by this. SwanLab wants 21 characters.
+        self._id: str = state["id"] if state else secrets.token_hex(11)[:21]
+        self._order = Order({name: s.config.weight for name, s in self.sources.items()}, state and state["data"])
+        self.sync = WeightSync(mesh, config, self.folder.sync)
+        self.rollouts = Rollouts(config, Runner(mesh, config.max_attempts), self.sync, self._add_failure)
+        self.pool = Pool(config, self.sources, self._order, self.rollouts)
+        self.phase, self.unpaused = "loading", asyncio.Event()
+        self.unpaused.set()
+        # Held while weights, step and data position do not belong together. `_whole` stays false if that broke off.
+        self._lock, self._whole = asyncio.Lock(), False
+        self._worker = ThreadPoolExecutor(1, "backend")
+        self._trackers: Trackers | None = None
+
+    @property
+    def is_finished(self) -> bool:
+        return self.step == self.config.max_steps and self.folder.final_step() == self.step
+
+    async def load(self) -> None:
+        config, resumed = self.config, self._saved_step is not None
+        # Meanwhile the model server loads too.
+        module = await self.in_worker(importlib.import_module, "trainer_server.language_model.backend")
+        policy = await self.sync.policy()
+        name, revision = (config.model_name, None) if config.model_name else (policy["model_name"], policy["revision"])
+        if self.folder.would_delete(Path(name)):
+            raise UsageError(f"the model, {name}, is among this run's own results; choose another +output_dir")
+        checkpoint = self.folder.checkpoints()[-1] if resumed else None
+        logger.info("resuming from %s" if resumed else "training %s", checkpoint or name)
+        self.backend = await self.in_worker(module.LanguageModel, config, name, revision, checkpoint)
+        if not config.check:
+            self._trackers = await self.in_worker(Trackers, config, self._id, self._fingerprint)
+        # Not sooner: a run that fails to start must not cost the one that +overwrite would replace.
+        await self.in_worker(self.folder.begin, self._saved_step, self._fingerprint)
+        self._whole = True
+
+    async def in_worker(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._worker, function, *arguments)
+
+    @contextlib.asynccontextmanager
+    async def changing(self) -> AsyncIterator[None]:
+        async with self._lock:
+            self.phase, self._whole = "updating", False
+            yield
+            self._whole = True
+
+    async def wait_while_paused(self) -> None:
+        self.phase = "paused"
+        await self.unpaused.wait()
+
+    async def publish_weights(self) -> None:
+        self.phase = "syncing"
+        await self.sync.publish(self.step, lambda folder: self.in_worker(self.backend.export, folder))
+
+    def record(self, values: Json, outcomes: list[Outcome], name: str) -> None:
+        finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()}
+        rows, count = [row for outcome in outcomes for row in outcome.rows], self.config.save_episodes
+        self.folder.save_episodes(f"{name}_{self.step}", rows if count == "all" else rows[:count])
+        self.folder.add_row(row := {"step": self.step, **finite})
+        if self._trackers:
+            self._trackers.add(row)
+
+    async def checkpoint(self, then: Callable[[], object] = lambda: None) -> None:
+        """Save the last finished step, unless it is saved already. `then` runs before the next can begin."""
+        async with self._lock:
+            if self._whole and self.step != (self._saved_step or 0) and not self.config.check:
+                state = {"step": self.step, "id": self._id, "data": self._order.state()}
+                state["fingerprint"] = self._fingerprint
+                await self.in_worker(self.folder.save_checkpoint, state, self.backend.save, self.config.keep_last)
+                self._saved_step = self.step
+            then()
+
+    async def save_final(self) -> None:
+        self.phase = "saving"
+        await self.in_worker(self.folder.save_final, self.step, self.backend.finish)
+
+    async def end(self) -> None:
+        self.pool.close()
+        if self._trackers:
+            await self.in_worker(self._trackers.close)
+
+    def _add_failure(self, failure: Json) -> None:
+        self.folder.add_failure({"step": self.step, **failure})
+
+    def _take_fingerprint(self, context: Context) -> Json:
+        instances = context.directory.instances
+        reached = reached_from(context.key, instances)
+        parts = {i.process_name: i.fingerprint for i in instances if i.process_name in reached}
+        parts |= {f"sources.{name}": source.fingerprint() for name, source in self.sources.items()}
+        flat = {f"{key}.{name}": value for key, part in parts.items() for name, value in part.items()}
+        return loads(dumps(map_leaves(flat, lambda _, v: context.scrub(v) if isinstance(v, str) else v)))  # type: ignore[no-any-return]

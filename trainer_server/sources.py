@@ -1,0 +1,131 @@
+"""The tasks to train and validate on, and the order in which they are drawn."""
+
+import hashlib
+import logging
+import random
+import tempfile
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from ng_core.datasets.reader import read_rows
+from ng_core.errors import UsageError
+from ng_core.jsontext import Json, dumps, loads
+from ng_core.server.base import Context
+from trainer_server.config import SourceConfig, TrainerConfig, untrainable
+
+logger = logging.getLogger(__name__)
+PARAMS = "responses_create_params"
+
+
+class Tasks:
+    """Rows for random access. They wait in an unnamed file, so a large dataset takes little memory."""
+
+    def __init__(self, rows: Iterator[Json]) -> None:
+        self._file, self._offsets, digest = tempfile.TemporaryFile(), array("q"), hashlib.sha256()  # noqa: SIM115
+        for row in rows:
+            self._offsets.append(self._file.tell())
+            self._file.write(line := dumps(row) + b"\n")
+            digest.update(line)
+        self.digest = digest.hexdigest()[:16]
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __getitem__(self, index: int) -> Json:
+        self._file.seek(self._offsets[index])
+        return loads(self._file.readline())  # type: ignore[no-any-return]
+
+
+class Source:
+    """An agent with its datasets."""
+
+    def __init__(self, name: str, trainer: TrainerConfig, context: Context) -> None:
+        self.name, self.config, self._trainer, self._context = name, trainer.source(name), trainer, context
+        config = self.config
+        self.agent = config.agent.name
+        files = self._files(config.train_fpath, "train")
+        if not files and (files := self._files(None, "example")):
+            logger.warning("%s has no train dataset, so it trains on its example rows; set train_fpath", self.agent)
+        if not files:
+            raise UsageError(f"sources.{name}: '{self.agent}' has no train dataset of its own; set train_fpath")
+        self.train = Tasks(row for file in files for row in self._rows(file, config, training=True))
+        options = config.model_copy(update={"dataset_split": config.validation_split})
+        if config.validation_split and not config.validation_fpath:
+            files = self._files(config.train_fpath, "train")
+        else:
+            files = self._files(config.validation_fpath, "validation")
+        rows = (row for file in files for row in self._rows(file, options, training=False))
+        self.validation = Tasks(islice(rows, config.validation_limit))
+        self._epoch, self._order = -1, [0]
+
+    def task_of(self, draw: int) -> int:
+        """Each epoch is a new shuffle, so the count of draws is the whole data position."""
+        epoch, position = divmod(draw, len(self.train))
+        if epoch != self._epoch:
+            self._epoch, self._order = epoch, list(range(len(self.train)))
+            random.Random(f"{self._trainer.seed} {self.name} {epoch}").shuffle(self._order)
+        return self._order[position]
+
+    def fingerprint(self) -> Json:
+        decisive = {"weight", "group_size", "max_prompt_tokens", "max_sequence_tokens"}
+        rows = f"{len(self.train)} rows with the digest {self.train.digest}"
+        return self.config.model_dump(include=decisive) | {"agent": self.agent, "data": rows} | self.config.sampling
+
+    def _files(self, named: Path | str | None, kind: str) -> list[str]:
+        if named:
+            return [str(named)]
+        servers = {instance.process_name: instance for instance in self._context.directory.instances}
+        entries = [entry for key in (self.agent, *servers[self.agent].references) for entry in servers[key].datasets]
+        return [entry["jsonl_fpath"] for entry in entries if entry.get("type", "example") == kind]
+
+    def _rows(self, file: str, options: SourceConfig, *, training: bool) -> Iterator[Json]:
+        limits = {"max_row_bytes": self._context.max_body_bytes, "max_nesting": self._context.max_nesting}
+        count, unreadable, first = 0, 0, ""
+        for row in read_rows(file, options, **limits):
+            count += 1
+            if row.data is None:
+                unreadable, first = unreadable + 1, first or f"line {row.line}: {row.error}"
+                if unreadable <= 5:
+                    logger.warning("%s, line %d is left out: %s", file, row.line, row.error)
+                continue
+            row.data[PARAMS] = row.data[PARAMS] | (options.sampling if training else options.validation_sampling)
+            if training and (problem := untrainable(row.data[PARAMS])):
+                fix = f"To switch it off in every row, set it to null in the trainer's {PARAMS}"
+                raise UsageError(f"{file}, line {row.line}: {problem}. {fix}")
+            yield row.data
+        if unreadable > self._trainer.max_failure_rate * count:
+            raise UsageError(f"{file}: {unreadable} of {count} rows can't be read (max_failure_rate); {first}")
+        if unreadable > 5:
+            logger.warning("%s: %d of %d rows are left out", file, unreadable, count)
+
+
+@dataclass(frozen=True, order=True)
+class Draw:
+    """The nth task that was drawn from a source."""
+
+    number: int
+    source: str
+
+
+class Order:
+    """Mixes the sources by weight. A draw stays open until it is trained on or given up, also across a restart."""
+
+    def __init__(self, weights: dict[str, float], state: Json | None) -> None:
+        self._weights = weights
+        self._drawn: dict[str, int] = state["drawn"] if state else dict.fromkeys(weights, 0)
+        self._again = [Draw(*pair) for pair in state["open"]] if state else []
+        self.open = set(self._again)
+
+    def draw(self) -> Draw:
+        if self._again:
+            return self._again.pop(0)
+        name = min(self._weights, key=lambda name: (self._drawn[name] + 0.5) / self._weights[name])
+        self.open.add(draw := Draw(self._drawn[name], name))
+        self._drawn[name] += 1
+        return draw
+
+    def state(self) -> Json:
+        return {"drawn": dict(self._drawn), "open": [[draw.number, draw.source] for draw in sorted(self.open)]}
