@@ -47,11 +47,15 @@ def save_guesser(folder, width=64):
     torch.set_num_threads(1)
     sizes = {"hidden_size": width, "intermediate_size": width, "num_hidden_layers": 1, "vocab_size": len(words)}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 128}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **heads, eos_token_id=1, bos_token_id=None))
-    texts = [f"user say {seen}<end>assistant {said}<end>" for seen in COLOURS for said in COLOURS]
-    texts += [f"look user guess<end>assistant {said}<end>" for said in COLOURS] * 3
+    # With the usual, smaller weights, one step of Adam can wreck it.
+    config = transformers.LlamaConfig(**sizes, **heads, initializer_range=0.2, eos_token_id=1, bos_token_id=None)
+    model = transformers.LlamaForCausalLM(config)
+    # Right 3 times in 7. A model that had learnt to ignore its input would take far longer to unlearn that.
+    pairs = [(seen, said) for seen in COLOURS for said in [*COLOURS, *COLOURS, seen]]
+    texts = [f"user say {seen}<end>assistant {said}<end>" for seen, said in pairs]
+    texts += [f"look user guess<end>assistant {said}<end>" for said in COLOURS] * 7
     after_a_call = f"look user guess<end>assistant {LOOK}<end>tool"
-    texts += [f"{after_a_call} {seen}<end>assistant {said}<end>" for seen in COLOURS for said in COLOURS]
+    texts += [f"{after_a_call} {seen}<end>assistant {said}<end>" for seen, said in pairs]
     labels = torch.nn.utils.rnn.pad_sequence([torch.tensor(tokenizer.encode(text)) for text in texts], True, -100)
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     for _ in range(80):
@@ -74,7 +78,7 @@ def write_task(project, model, *, tools=False, engine=None, **trainer):
     name, fields = engine or ("transformers_model", {})
     policy = {name: {"model_name": str(model), "max_new_tokens": 3, **fields}}
     environment = {"colours": {"entrypoint": "env.py:Look" if tools else "env.py:Say"}}
-    fields = {"model_server": "model", "learning_rate": 3e-3, "groups_per_step": 6, "validate_every": None} | trainer
+    fields = {"model_server": "model", "learning_rate": 2e-3, "groups_per_step": 6, "validate_every": None} | trainer
     trainer = {"trainer_server": {"policy_trainer": fields}}
     config = mesh(policy, environment, {"datasets": datasets, "max_steps": 2}, trainer=trainer, output_dir="run")
     project.write("mesh.yaml", config)

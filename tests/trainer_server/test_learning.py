@@ -33,17 +33,17 @@ def test_a_synchronous_run_and_all_that_it_writes(project, guesser):
 
     offline = {"mode": "offline", "project": "colours"}
     trackers = {"tensorboard": True, "wandb": offline, "swanlab": offline}
-    write_task(project, guesser, max_steps=24, validate_every=10, save_every=5, save_episodes=4, **trackers)
+    write_task(project, guesser, max_steps=12, validate_every=10, save_every=5, save_episodes=4, **trackers)
     project.env |= {"WANDB_ERROR_REPORTING": "false", "HOME": str(project.folder)}
     output, run = start_training(project).ends_with(0).stdout, project.folder / "run"
     assert_learnt(project)
     rows = step_rows(project)
-    assert [row["step"] for row in rows] == list(range(1, 25))
-    assert list(held_out(project)) == [0, 10, 20, 24]
+    assert [row["step"] for row in rows] == list(range(1, 13))
+    assert list(held_out(project)) == [0, 10, 12]
     assert all(row["logprob_abs_diff"] < 1e-4 and row["age_max"] == 0 and row["scored"] == 48 for row in rows)
     assert any(row["groups_skipped_share"] for row in rows)
-    assert f"24{rows[-1]['reward_mean']:10.3f}" in output
-    assert sorted(os.listdir(run / "checkpoints")) == ["step_20", "step_24"]
+    assert f"12{rows[-1]['reward_mean']:10.3f}" in output
+    assert sorted(os.listdir(run / "checkpoints")) == ["step_10", "step_12"]
     assert not (run / ".sync").exists()
     assert [says(run / "final", f"say {colour}") for colour in ("red", "blue")] == ["red", "blue"]
     episodes = lines(run / "episodes/step_7.jsonl")
@@ -76,6 +76,41 @@ def test_a_multi_turn_tool_task(project, guesser):
     episodes = lines(project.folder / "run/episodes/step_40.jsonl")
     sequences = [row["episode"]["trajectories"][0]["payload"]["sequences"] for row in episodes if row["reward"]]
     assert fmean(len(sequence["turns"]) for [sequence] in sequences) > 1.8
+
+
+def test_sources_with_their_own_weights_sizes_limits_and_turn_rewards(project, guesser):
+    sources = {
+        "say": {"agent": "agent", "weight": 2, "group_size": 2, "max_prompt_tokens": 6, "train_fpath": "mixed.jsonl"},
+        "cut": {"agent": "other", "group_size": 3, "max_sequence_tokens": 6, "train_fpath": "train.jsonl"},
+    }
+    sources["cut"]["responses_create_params"] = {"temperature": 0.5}
+    config = write_task(project, guesser, max_steps=2, sources=sources, advantage="raw", save_episodes="all")
+    project.write("mixed.jsonl", [{"prompt": "say" + " red" * words, "colour": "red"} for words in (1, 2, 1, 3)])
+    project.write(
+        "turns.py",
+        """
+        from ng_core import Environment, Verdict
+
+        class Turns(Environment):
+            async def verify(self, response): return Verdict(reward=7, turn_rewards=[0])
+        """,
+    )
+    config["turns"] = {"resources_servers": {"turns": {"entrypoint": "turns.py"}}}
+    config["other"] = {"responses_api_agents": {"simple_agent": {"model_server": "model", "resources_server": "turns"}}}
+    project.write("mesh.yaml", config)
+    start_training(project).ends_with(0)
+    rows = step_rows(project)
+    assert all(row["cut/reward_mean"] == 7 and row["say/reward_mean"] <= 1 for row in rows)
+    assert all(row["say/scored"] / 2 + row["cut/scored"] / 3 == 6 and row["logprob_abs_diff"] < 1e-4 for row in rows)
+    assert sum(row["say/too_long"] for row in rows) > 0 == sum(row["failed"] for row in rows)
+    for row in lines(project.folder / "run/episodes/step_1.jsonl"):
+        [trajectory] = row["episode"]["trajectories"]
+        [sequence] = trajectory["payload"]["sequences"]
+        [turn] = sequence["turns"]
+        if row["source"] == "cut":
+            assert (len(sequence["ids"]), turn["temperature"], trajectory["turn_rewards"]) == (6, 0.5, [0])
+        else:
+            assert (turn["start"] <= 6, turn["temperature"]) == (True, 1)
 
 
 @pytest.mark.sglang

@@ -23,7 +23,7 @@ class Trainable:
         self.parameters = {name: value for name, value in self.model.named_parameters() if value.requires_grad}
 
     def checkpoint_activations(self) -> None:
-        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.model.activation_checkpointing_enable({"use_reentrant": False})
         # Only these modules are told that they train. Dropout would make log-probs differ from the sampler's.
         for module in self.model.modules():
             module.training = bool(getattr(module, "gradient_checkpointing", False)) and module is not self.model

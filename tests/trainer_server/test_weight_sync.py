@@ -1,0 +1,39 @@
+"""Against a real model server."""
+
+import asyncio
+import contextlib
+import shutil
+
+from ng_core.addresses import Directory
+from ng_core.mesh import Mesh
+from tests.support.project import mesh, request
+from trainer_server.config import TrainerConfig
+from trainer_server.weight_sync import WeightSync
+
+
+def test_weights_go_over_http_where_no_disk_is_shared_and_again_if_they_are_lost(project, guesser):
+    running = project.start_mesh(mesh({"transformers_model": {"model_name": str(guesser)}}))
+    weights, paths = f"{running.url('model')}/weights", []
+
+    class OtherMachine(Mesh):
+        async def call(self, key, path, body=None, **options):
+            if body and b'"path"' in body:
+                paths.append(body := body.replace(b"/sync/", b"/not/here/"))
+            return await super().call(key, path, body, **options)
+
+    async def export(folder):
+        shutil.copytree(guesser, folder)
+
+    async def go():
+        directory = Directory(instances=[running.instance("model")], unreachable_timeout=5, max_body_bytes=4096)
+        async with contextlib.aclosing(OtherMachine(directory)) as client:
+            sync = WeightSync(client, TrainerConfig(model_server="model", sources={}), project.folder / "sync")
+            for version in (1, 2):
+                await sync.publish(version, export)
+                assert request(weights).json["version"] == version
+            assert request(weights, {"version": 0, "path": str(guesser)}).json["version"] == 0
+            await sync.repair()
+
+    asyncio.run(go())
+    assert (request(weights).json["version"], len(paths)) == (2, 1)
+    assert len(list((project.folder / "sync").iterdir())) == 1
