@@ -1,6 +1,7 @@
 """Rollmesh's Python API. The names in `__all__` are public; everything else may change."""
 
+from ng_core.config.schema import ModelRef
 from ng_core.environment import Environment, EnvironmentConfig, ToolError, Verdict, tool
 from ng_core.wire import OutputItem, Response
 
-__all__ = ["Environment", "EnvironmentConfig", "OutputItem", "Response", "ToolError", "Verdict", "tool"]
+__all__ = ["Environment", "EnvironmentConfig", "ModelRef", "OutputItem", "Response", "ToolError", "Verdict", "tool"]

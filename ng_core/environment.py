@@ -6,8 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ng_core.config.schema import DefinitionError, Implementation, Operational, Positive, ServerConfig
+from ng_core.config.schema import DefinitionError, Implementation, ModelRef, Operational, Positive, ServerConfig
+from ng_core.errors import MeshError
+from ng_core.jsontext import Json, dumps
+from ng_core.rollout import Rollout
 from ng_core.wire import Response
+
+if TYPE_CHECKING:
+    from ng_core.mesh import Mesh
 
 TaskT = TypeVar("TaskT", bound=BaseModel)
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -60,6 +66,8 @@ class Environment(Implementation, Generic[TaskT]):
     config: EnvironmentConfig
     task: TaskT
     shared: Any
+    _rollout: Rollout
+    _mesh: Callable[[], "Mesh"]
 
     @classmethod
     def check_definition(cls) -> None:
@@ -79,6 +87,16 @@ class Environment(Implementation, Generic[TaskT]):
     def verify(self, response: Response) -> Verdict | float | Awaitable[Verdict | float]:
         """Score the finished rollout."""
         raise NotImplementedError
+
+    async def ask_model(self, model: ModelRef, request: Json) -> Response:
+        """Send a Responses request to a model of the mesh, such as a judge. Its tokens count as the run's."""
+        try:
+            reply = await self._mesh().call_json(model.name, "/v1/responses", dumps(request), rollout=self._rollout)
+        except MeshError as error:
+            if error.type == "context_length_exceeded":  # Further up, this type would mean the policy's context.
+                error.type = "request_too_long"
+            raise
+        return Response.model_validate(reply)
 
     def close(self) -> Awaitable[None] | None:
         """Runs once when the rollout has ended, however it ended."""

@@ -43,7 +43,7 @@ class EnvironmentServer(Server):
         super().__init__(config, context)
         self.environment = environment
         self.tools = tools_of(environment)
-        self.sessions = Sessions(environment, config)
+        self.sessions = Sessions(environment, config, context)
         self._listing = dumps(
             {
                 "tools": [tool.declaration() for tool in self.tools.values()],

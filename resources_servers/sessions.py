@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from types import ModuleType, SimpleNamespace
 from typing import Any, get_args, get_origin
 
@@ -17,6 +17,8 @@ from pydantic import BaseModel, ValidationError
 from ng_core.environment import Environment, EnvironmentConfig, ToolError
 from ng_core.errors import MeshError, UsageError, describe_invalid
 from ng_core.jsontext import Json
+from ng_core.rollout import Rollout
+from ng_core.server.base import Context
 from ng_core.wire import OUTPUT_FIELDS
 
 logger = logging.getLogger(__name__)
@@ -42,8 +44,10 @@ class Session:
 
 
 class Sessions:
-    def __init__(self, environment: type[Environment[Any]], config: EnvironmentConfig) -> None:
+    def __init__(self, environment: type[Environment[Any]], config: EnvironmentConfig, context: Context) -> None:
         self._type, self._config = environment, config
+        # Made at its first use, because most environments call no other server.
+        self._mesh = cache(context.connect)
         self._task_type = _task_type(environment)
         self._state = _initial_state(environment)
         self.shared: Any = None
@@ -60,6 +64,7 @@ class Sessions:
         environment = self._type.__new__(self._type)
         vars(environment).update(copy.deepcopy(self._state) if self._state else ())
         environment.config, environment.task, environment.shared = self._config, task, self.shared
+        environment._mesh, environment._rollout = self._mesh, Rollout(session_id)
         session = self.open[session_id] = Session(environment, time.monotonic())
         for method in ("__init__", "setup"):
             if getattr(self._type, method) is not getattr(Environment, method):
@@ -108,6 +113,8 @@ class Sessions:
     async def close_all(self) -> None:
         await asyncio.gather(*map(self.close, list(self.open)))
         await asyncio.gather(*self._closing)
+        if self._mesh.cache_info().currsize:
+            await self._mesh().aclose()
 
     async def expire_forever(self) -> None:
         lease = self._config.session_lease

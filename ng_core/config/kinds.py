@@ -14,6 +14,7 @@ KIND_NAMES: dict[str, Kind] = {name: kind for kind, folder in FOLDERS.items() fo
 # NeMo Gym's present names for implementations of ours.
 RENAMED = {
     "math_with_judge": "library_judge_math",
+    "code_gen": "comp_coding",
     "example_single_tool_call": "example_simple_weather",
     "example_session_state_mgmt": "example_counter",
 }
