@@ -1,0 +1,41 @@
+"""Reads which option a reply to a multiple-choice question chose."""
+
+import re
+from collections.abc import Collection, Mapping
+
+from resources_servers.answers import last_box, without_thinking
+
+_STYLE = re.compile(r"\\(?:text|textbf|mathrm|mathbf|boxed)(?![a-z])|[{}*$]")
+_LETTER = re.compile(r"[\W_]*([A-Za-z])[\W_]*")
+_LABELLED = re.compile(r"\(?([A-Za-z])[).:] (.+)")
+_ANSWER_COLON = re.compile(r"(?i)\banswer[ *]{0,4}:[\s*]{0,20}")
+_MAX_LINE = 2000
+
+
+def chosen_letter(text: str, letters: Collection[str], mode: str = "strict_single_letter_boxed") -> str | None:
+    """The one of the capital `letters` that the reply commits to, under one of NeMo Gym's grading modes.
+
+    If `letters` maps each to its option's text, the lenient modes accept that text too.
+    """
+    text = without_thinking(text)
+    if mode == "lenient_answer_colon":
+        *before, after = _ANSWER_COLON.split(text)
+        said = after[:_MAX_LINE].partition("\n")[0] if before else ""
+    else:
+        said = last_box(text) or ""
+    said = _plain(said)
+    letter = match[1] if (match := _LETTER.fullmatch(said)) else ""
+    if mode == "strict_single_letter_boxed":
+        return letter if letter and letter in letters else None
+    if letter and letter.upper() in letters:
+        return letter.upper()
+    options = {key: _plain(value).casefold() for key, value in letters.items()} if isinstance(letters, Mapping) else {}
+    if (labelled := _LABELLED.fullmatch(said)) and options.get(labelled[1].upper()) == labelled[2].casefold():
+        return labelled[1].upper()
+    # The whole text must match: an option inside "not Paris", or inside a longer option, was not chosen.
+    named = [key for key, option in options.items() if said and option == said.casefold()]
+    return named[0] if len(named) == 1 else None
+
+
+def _plain(text: str) -> str:
+    return " ".join(_STYLE.sub("", text).split()).removesuffix(".")
