@@ -1,31 +1,36 @@
-"""Scores a maths answer 1 if it equals the expected one, else 0."""
+"""Scores a maths answer 1 if it equals the expected one, else 0. A judge model may overrule the library's 0."""
 
-import logging
 import os
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from decimal import Decimal
 from typing import Annotated, Any
 
-from pydantic import AliasChoices, BaseModel, Field, field_validator
+from pydantic import AliasChoices, BaseModel, Field, ValidationInfo, field_validator
 
-from ng_core import Environment, EnvironmentConfig, Response, Verdict
+from ng_core import Environment, Response, Verdict
 from ng_core.config.schema import Count, ModelRef, Operational, Positive
 from ng_core.jsontext import Json
+from resources_servers.answers import unreadable_gold, without_thinking
+from resources_servers.judging import JudgeConfig, Labels, judge, prompt_text
 from resources_servers.library_judge_math.comparison import is_correct
 from resources_servers.library_judge_math.extraction import final_answer, gold_answer
-from resources_servers.library_judge_math.pool import WorkerPool, unreadable_gold
+from resources_servers.library_judge_math.pool import WorkerPool
 
-logger = logging.getLogger(__name__)
+_RUBRIC = (
+    "A is the final result that the answer commits to, and B is the reference below. They are equal if they are "
+    "mathematically the same, whatever the notation. Do not solve the task or grade the working. An approximation of "
+    "an exact B, a choice of several results, or no result at all is not equal.\nB: "
+)
+_LABELS = Labels({"A=B": 1.0, "A!=B": 0.0}, "A!?=B", "[[A=B]] if A and B are equal, else [[A!=B]]")
 
 
-class MathConfig(EnvironmentConfig):
+class MathConfig(JudgeConfig):
     num_processes: Annotated[Count, Operational] = Field(
         min(4, os.cpu_count() or 1), description="The most grading processes that run at once."
     )
     grading_timeout: Annotated[Positive, Operational] = Field(5, description="Seconds of CPU time for one answer.")
     judge_model_server: ModelRef | None = None
-    judge_responses_create_params: Json | None = None
     should_use_judge: bool | None = None
 
     def extras(self) -> dict[str, str]:
@@ -33,15 +38,17 @@ class MathConfig(EnvironmentConfig):
 
     @field_validator("should_use_judge")
     @classmethod
-    def _refuse_judge(cls, wanted: bool | None) -> bool | None:
-        if wanted:
-            raise ValueError("a judge model is not supported yet; set it to false to grade with math-verify alone")
+    def _has_a_judge(cls, wanted: bool | None, info: ValidationInfo) -> bool | None:
+        # An invalid reference is missing from the data, and has its own error.
+        if wanted and not info.data.get("judge_model_server", True):
+            raise ValueError("needs judge_model_server, the key of the model that judges")
         return wanted
 
 
 class Task(BaseModel):
     expected_answer: str = Field(validation_alias=AliasChoices("expected_answer", "answer", "ground_truth"))
     question: Any = None
+    responses_create_params: Json = Field(default_factory=dict)
 
     @field_validator("expected_answer", mode="before")
     @classmethod
@@ -61,8 +68,6 @@ class LibraryJudgeMath(Environment[Task]):
     @classmethod
     @asynccontextmanager
     async def lifespan(cls, config: MathConfig) -> AsyncIterator[WorkerPool]:
-        if config.judge_model_server and config.should_use_judge is not False:
-            logger.warning("judge_model_server is set, but no judge is consulted: math-verify alone grades answers")
         async with aclosing(WorkerPool(config.num_processes, config.grading_timeout)) as pool:
             yield pool
 
@@ -71,5 +76,14 @@ class LibraryJudgeMath(Environment[Task]):
         if gold is None:
             raise unreadable_gold(self.task.expected_answer, "is empty or too long")
         answer = final_answer(response.final_text)
-        reward = float(await is_correct(gold, answer, self.shared))
-        return Verdict(reward=reward, extracted_answer=answer, library_reward=reward, judge_evaluations=None)
+        reward = library_reward = float(await is_correct(gold, answer, self.shared))
+        evaluations = None
+        model = None if self.config.should_use_judge is False else self.config.judge_model_server
+        # The judge reads the whole reply, because the library's mistake may be in what it extracted.
+        if model and not reward and (reply := without_thinking(response.final_text)):
+            task = str(self.task.question or prompt_text(self.task.responses_create_params))
+            found = await judge(self, model, _LABELS, task=task, rubric=_RUBRIC + gold, answer=reply)
+            reward, evaluations = found.reward, [found.evaluation]
+        return Verdict(
+            reward=reward, extracted_answer=answer, library_reward=library_reward, judge_evaluations=evaluations
+        )

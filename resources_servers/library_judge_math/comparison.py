@@ -3,8 +3,9 @@
 import re
 from fractions import Fraction
 
+from resources_servers.answers import unreadable_gold
 from resources_servers.library_judge_math.notation import plain_number, read
-from resources_servers.library_judge_math.pool import WorkerPool, unreadable_gold
+from resources_servers.library_judge_math.pool import WorkerPool
 
 # Two letters are a product, unless one is o, which nobody uses as a variable.
 _WORDS = re.compile(r"(?i)(?!infinity|[a-dx-z]{3}$)[a-z]{3,}|[a-z]o|o[a-z]|[a-z]{2,}(?: [a-z]{2,}){1,4}")

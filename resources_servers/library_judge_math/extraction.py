@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from resources_servers.answers import without_thinking
 from resources_servers.library_judge_math.notation import FUNCTIONS, MODIFIER, UNIT, plain_number, read, without_markup
 
 # Together these bound the time that a text of any size holds the event loop.
@@ -51,10 +52,7 @@ class _Span(NamedTuple):
 
 def final_answer(reply: str) -> str | None:
     """The answer that a reply commits to. Alternatives come back together, as a list."""
-    before, opened, _ = reply.partition("<think>")
-    _, closed, after = reply.rpartition("</think>")
-    visible = (before if opened or not closed else "") + "\n" + (after.partition("<think>")[0] if closed else "")
-    text = without_markup(visible.strip()[-MAX_TEXT:])
+    text = without_markup(without_thinking(reply)[-MAX_TEXT:])
     answer = _marked(text) or _last_number(text) or _bare(text)
     return answer if answer and len(answer) <= MAX_ANSWER else None
 

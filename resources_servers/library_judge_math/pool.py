@@ -9,6 +9,7 @@ from asyncio.subprocess import PIPE, Process
 from contextlib import suppress
 
 from ng_core.errors import MeshError
+from resources_servers.answers import unreadable_gold
 
 _COMMAND = (sys.executable, "-P", "-m", "resources_servers.library_judge_math.worker")
 # Out of CPU time, stack or memory. Any other death comes from outside.
@@ -16,10 +17,6 @@ _SELF_INFLICTED = (-signal.SIGPROF, -signal.SIGSEGV, -signal.SIGABRT)
 _START_SECONDS = 120
 # Only a stopped or starved worker reaches the wall deadline: an answer can't wait without using CPU time.
 _WALL_SECONDS, _WALL_FACTOR = 60, 20
-
-
-def unreadable_gold(gold: str, why: str) -> MeshError:
-    return MeshError("unreadable_gold", f"the expected answer {gold[:100]!r} {why}", status=422)
 
 
 def _lost(why: str) -> MeshError:
