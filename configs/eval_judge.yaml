@@ -1,0 +1,3 @@
+# A hosted model answers your questions, and a judge compares each answer with yours:
+# +input_jsonl_fpath=questions.csv +policy_model_name=... +judge_model_name=...
+config_paths: [base/models/hosted_policy.yaml, resources_servers/llm_judge/configs/llm_judge.yaml]

@@ -1,0 +1,29 @@
+"""Fills a rubric from a row, with the syntax of `prompt_template`."""
+
+from typing import Any
+
+from ng_core.datasets.columns import Columns
+from ng_core.errors import MeshError
+from ng_core.jsontext import Json
+
+
+class _RubricColumns(Columns):
+    named_one = False
+
+    def require(self, name: str, setting: str) -> tuple[str, Any]:
+        self.named_one = True
+        spelt, value = super().require(name, "the rubric")
+        # A judge would grade against nothing. NaN, the one value unequal to itself, is how pandas writes a gap.
+        if value is None or value != value or not str(value).strip():
+            raise MeshError("unreadable_gold", f"the rubric names '{name}', which is empty in this row", status=422)
+        return spelt, value
+
+
+def fill_rubric(rubric: str, row: Json) -> str:
+    columns = _RubricColumns(row)
+    try:
+        return columns.fill(rubric, None)
+    except ValueError as error:
+        if not columns.named_one:  # Unlike a prompt, a rubric may be the same for every row.
+            return rubric
+        raise MeshError("invalid_task", str(error).replace("prompt_template", "the rubric"), status=422) from None
