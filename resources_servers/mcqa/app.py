@@ -1,0 +1,35 @@
+"""Scores a multiple-choice answer 1 if it is the expected letter, else 0."""
+
+import json
+from typing import Any, Literal
+
+from pydantic import BaseModel, field_validator
+
+from ng_core import Environment, Response, Verdict
+from resources_servers.answers import unreadable_gold
+from resources_servers.choices import chosen_letter
+
+
+class Task(BaseModel):
+    # Parquet gives each option every letter, with null for all but its own.
+    options: list[dict[str, str | int | float | None]]
+    expected_answer: str
+    grading_mode: Literal["strict_single_letter_boxed", "lenient_boxed", "lenient_answer_colon", "", None] = None
+
+    @field_validator("options", mode="before")
+    @classmethod
+    def _from_a_csv_cell(cls, options: Any) -> Any:
+        return json.loads(options) if isinstance(options, str) else options
+
+
+class Mcqa(Environment[Task]):
+    stateless = True
+
+    async def verify(self, response: Response) -> Verdict:
+        task = self.task
+        options = {key.upper(): str(text) for entry in task.options for key, text in entry.items() if text is not None}
+        gold = task.expected_answer.strip().upper()
+        if gold not in options or not (len(gold) == 1 and "A" <= gold <= "Z"):
+            raise unreadable_gold(task.expected_answer, f"is not the letter of an option ({', '.join(options)})")
+        letter = chosen_letter(response.final_text, options, task.grading_mode or "strict_single_letter_boxed")
+        return Verdict(reward=float(letter == gold), extracted_answer=letter)

@@ -1,0 +1,10 @@
+mcqa:
+  resources_servers:
+    mcqa: {}
+mcqa_simple_agent:
+  responses_api_agents:
+    simple_agent:
+      model_server: policy_model
+      resources_server: mcqa
+      datasets:
+        - {name: example, type: example, jsonl_fpath: resources_servers/mcqa/data/example.jsonl}
