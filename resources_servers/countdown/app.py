@@ -1,0 +1,51 @@
+"""Scores 1 for an expression that uses each given number once and equals the target, else 0."""
+
+import json
+from typing import Any
+
+from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, field_validator
+
+from ng_core import Environment, Response, Verdict
+from resources_servers.answers import last_box, without_thinking
+from resources_servers.countdown.arithmetic import MAX_EXPRESSION, evaluate
+
+
+class Task(BaseModel):
+    numbers: list[NonNegativeInt] = Field(min_length=1, validation_alias=AliasChoices("numbers", "nums"))
+    target: int
+
+    @field_validator("numbers", mode="before")
+    @classmethod
+    def _from_a_csv_cell(cls, numbers: Any) -> Any:
+        return json.loads(numbers) if isinstance(numbers, str) else numbers
+
+
+def final_expression(reply: str) -> str | None:
+    text = without_thinking(reply)
+    _, opened, tagged = text.rpartition("</answer>")[0].rpartition("<answer>")
+    return (last_box(tagged) or tagged.strip()) if opened else last_box(text)
+
+
+def mistake_in(expression: str | None, task: Task) -> str | None:
+    if not expression:
+        return "there is no expression in <answer> tags or a box"
+    left, equals, right = expression.partition("=")
+    try:
+        value, numbers = evaluate(left)
+    except ValueError as error:
+        return str(error)
+    if sorted(numbers) != sorted(task.numbers):
+        return "it does not use each number exactly once"
+    if value != task.target:
+        return f"it equals {value}"
+    return "only the target may follow '='" if equals and right.strip(" $") != str(task.target) else None
+
+
+class Countdown(Environment[Task]):
+    stateless = True
+
+    async def verify(self, response: Response) -> Verdict:
+        expression = final_expression(response.final_text)
+        mistake = mistake_in(expression, self.task)
+        shown = expression and expression[:MAX_EXPRESSION]
+        return Verdict(reward=float(mistake is None), extracted_answer=shown, mistake=mistake)
