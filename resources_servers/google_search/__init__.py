@@ -1,0 +1,1 @@
+"""Multiple-choice questions that the model answers by searching and reading."""

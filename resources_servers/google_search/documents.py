@@ -1,0 +1,61 @@
+"""Reads the user's documents from a folder or a dataset file."""
+
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ng_core.errors import UsageError
+from resources_servers.google_search.extraction import decode, from_html
+
+logger = logging.getLogger(__name__)
+_HTML = (".html", ".htm")
+_SUFFIXES = (".txt", ".md", ".markdown", ".rst", *_HTML)
+
+
+class Document(NamedTuple):
+    url: str
+    title: str
+    text: str
+
+
+def read_documents(path: Path) -> Iterator[Document]:
+    if not path.exists():
+        raise UsageError(f"documents: there is no file or folder '{path}'")
+    if path.is_dir():
+        names = (file.relative_to(path) for file in sorted(path.rglob("*")) if file.is_file())
+        return _from_files(path, [name for name in names if not any(part.startswith(".") for part in name.parts)])
+    return _from_files(path.parent, [Path(path.name)]) if path.suffix.lower() in _SUFFIXES else _from_dataset(path)
+
+
+def _from_files(folder: Path, names: list[Path]) -> Iterator[Document]:
+    if others := [name for name in names if name.suffix.lower() not in _SUFFIXES]:
+        logger.warning("documents: leaving out %d of other types, such as %s", len(others), others[0])
+    for name in (name for name in names if name.suffix.lower() in _SUFFIXES):
+        try:
+            text = re.sub(r"\r\n?", "\n", decode((folder / name).read_bytes()))
+        except OSError as error:
+            raise UsageError(f"documents: {folder / name} can't be read: {error.strerror}") from None
+        if "\0" in text:
+            raise UsageError(f"documents: {folder / name} is not text; save it as UTF-8, or remove it")
+        heading = re.match(r"\s*# +(.+)", text)
+        title, text = from_html(text) if name.suffix.lower() in _HTML else (heading[1] if heading else "", text)
+        yield Document(f"local://{name.as_posix()}", title.strip() or name.stem, text)
+
+
+def _from_dataset(file: Path) -> Iterator[Document]:
+    from ng_core.datasets.columns import Columns
+    from ng_core.datasets.options import DatasetOptions
+    from ng_core.datasets.reader import read_rows
+
+    try:
+        for number, row in enumerate(read_rows(str(file), DatasetOptions(prompt_column="text")), 1):
+            if row.data is None:
+                raise UsageError(f"{file}:{row.line}: {row.error}")
+            columns = Columns(row.data)
+            url, title, text = (next((str(v) for _, v in columns.present([n]) if v), "") for n in Document._fields)
+            yield Document(url or f"local://{number}", title or f"Document {number}", text)
+    except UsageError as error:
+        # The reader's own advice is about tasks.
+        raise UsageError(f"documents must be UTF-8, and each row needs a column named text: {error}") from None

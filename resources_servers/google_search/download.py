@@ -1,0 +1,82 @@
+"""Fetches a URL that a model chose. `ng_core.http` can't be told which address to connect to."""
+
+import asyncio
+import re
+import socket
+from typing import NamedTuple
+
+import aiohttp
+from yarl import URL
+
+from ng_core import ToolError
+from ng_core.errors import MeshError
+from ng_core.http import proxy_for
+from resources_servers.google_search.config import SearchConfig
+from resources_servers.google_search.guard import may_connect
+
+_MAX_REDIRECTS = 5
+_CONNECT_SECONDS = 5
+_MAX_URL_CHARS = 8192
+
+
+class Page(NamedTuple):
+    data: bytes
+    charset: str | None
+    is_html: bool
+
+
+async def download(address: str, config: SearchConfig) -> Page:
+    # A session for each page, so that no cookie or connection passes from one rollout to another.
+    session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS))
+    try:
+        async with session, asyncio.timeout(config.browse_timeout):
+            url = URL(address)
+            for _ in range(_MAX_REDIRECTS + 1):
+                async with await _get(session, url, config) as reply:
+                    if reply.status // 100 != 3 or "Location" not in reply.headers:
+                        return await _page(reply, config.max_page_bytes)
+                    url = url.join(URL(reply.headers["Location"]))
+        raise ToolError(f"the page redirects more than {_MAX_REDIRECTS} times")
+    except aiohttp.ClientProxyConnectionError as error:
+        raise MeshError("upstream_unavailable", f"the proxy is down: {error}", status=502, retryable=True) from None
+    except TimeoutError:
+        raise ToolError("the page took too long to load") from None
+    except (aiohttp.ClientError, OSError, ValueError) as error:
+        # Not its text, which may hold the proxy's password.
+        raise ToolError(f"the page can't be loaded ({type(error).__name__})") from None
+
+
+async def _get(session: aiohttp.ClientSession, url: URL, config: SearchConfig) -> aiohttp.ClientResponse:
+    if url.scheme not in ("http", "https") or not url.raw_host or len(str(url)) > _MAX_URL_CHARS:
+        raise ToolError(f"a URL must start with http:// or https:// and have at most {_MAX_URL_CHARS} characters")
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(url.raw_host, url.port, type=socket.SOCK_STREAM)
+    except socket.gaierror:
+        raise ToolError("the URL's host is not known") from None
+    addresses = [str(entry[4][0]) for entry in found]
+    if not all(may_connect(address, config.allowed_networks) for address in addresses):
+        raise ToolError("the URL leads to a private address, which is refused")
+    headers = {"Host": url.host_port_subcomponent or "", "User-Agent": "Rollmesh", "Accept-Encoding": "gzip, deflate"}
+    proxy = proxy_for(str(url))
+    while True:
+        # By address, because a second look-up of the name, ours or the proxy's, could give another one.
+        pinned, name = url.with_host(addresses.pop(0)), url.raw_host if url.scheme == "https" else None
+        try:
+            return await session.get(pinned, headers=headers, server_hostname=name, proxy=proxy, allow_redirects=False)
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError):
+            if not addresses:
+                raise
+
+
+async def _page(reply: aiohttp.ClientResponse, max_bytes: int) -> Page:
+    if reply.status // 100 != 2:
+        raise ToolError(f"the page answered with HTTP status {reply.status}")
+    kind = reply.content_type if "Content-Type" in reply.headers else "text/html"
+    if not re.search(r"^text/|[/+](json|xml)$", kind):
+        raise ToolError(f"the page is {kind}, and only HTML and text can be read")
+    data = bytearray()
+    async for chunk in reply.content.iter_any():
+        data += chunk
+        if len(data) > max_bytes:
+            raise ToolError(f"the page is larger than {max_bytes} bytes")
+    return Page(bytes(data), reply.charset, "html" in kind)

@@ -1,0 +1,61 @@
+"""A BM25 index over documents, in a temporary SQLite database."""
+
+import asyncio
+import re
+import sqlite3
+import threading
+import unicodedata
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Any
+
+from ng_core.errors import UsageError
+from resources_servers.google_search.documents import Document
+
+_CREATE = "CREATE VIRTUAL TABLE pages USING fts5(url UNINDEXED, title, text, tokenize='porter unicode61')"
+_SEARCH = "SELECT url, title, snippet(pages, 2, '', '', '...', 40) FROM pages WHERE pages MATCH ? ORDER BY rank LIMIT ?"
+
+
+class Index:
+    """A long document is split into pages, so that `browse` can reach all that `search` can find."""
+
+    def __init__(self, documents: Iterable[Document], page_chars: int) -> None:
+        self._db, self._lock = sqlite3.connect("", check_same_thread=False), threading.Lock()
+        self._db.execute(_CREATE)
+        self._rows: dict[str, int | None] = {}
+        self._next: dict[str, str] = {}
+        page = re.compile(rf".{{1,{page_chars}}}(?:\s+|\Z)|.{{{page_chars}}}", re.DOTALL)
+        for document in documents:
+            # SQLite refuses the lone surrogates that JSON and file names can hold.
+            first, title, text = (field.encode(errors="replace").decode().strip() for field in document)
+            parts = page.findall(text)
+            urls = [first, *(f"{first}#page={number + 1}" for number in range(1, len(parts)))]
+            self._next.update(pairwise(urls))
+            for url, part in zip(urls, parts, strict=False):
+                if url in self._rows:
+                    raise UsageError(f"documents: two have the URL '{url}'; give each its own, or drop the url column")
+                row = (url, title, part.rstrip())
+                self._rows[url] = self._db.execute("INSERT INTO pages VALUES (?, ?, ?)", row).lastrowid
+        if not self._rows:
+            raise UsageError("documents: found no text; name a folder of .txt, .md or .html files, or a dataset file")
+        self._db.commit()
+
+    async def search(self, query: str, count: int) -> list[Document]:
+        # Quoted, so that nothing in a query is FTS5 syntax.
+        words = dict.fromkeys(re.findall(r"[^\W_]+", unicodedata.normalize("NFC", query)))
+        rows = await asyncio.to_thread(self._select, _SEARCH, '"' + '" OR "'.join(words) + '"', count)
+        return [Document(*row) for row in rows]
+
+    async def read(self, url: str) -> str | None:
+        if url not in self._rows:
+            return None
+        [[text]] = await asyncio.to_thread(self._select, "SELECT text FROM pages WHERE rowid = ?", self._rows[url])
+        return f"{text}\n[Continues at {self._next[url]}]" if url in self._next else str(text)
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
+
+    def _select(self, statement: str, *values: Any) -> list[Any]:
+        with self._lock:
+            return self._db.execute(statement, values).fetchall()

@@ -1,0 +1,98 @@
+"""Search services, and whose fault it is when one gives no results."""
+
+import re
+from typing import Any, ClassVar
+from urllib.parse import urlencode
+
+from pydantic import BaseModel
+
+from ng_core import ToolError
+from ng_core.errors import MeshError
+from ng_core.jsontext import MAX_BODY_BYTES, dumps, loads
+from ng_core.retry import parse_retry_after
+from ng_core.scrubbing import Scrubber
+from resources_servers.google_search.config import SearchConfig
+from resources_servers.google_search.documents import Document
+
+
+class _Result(BaseModel):
+    url: str | None = None
+    title: str | None = None
+    content: str | None = None
+
+
+class _Reply(BaseModel):
+    results: list[_Result]
+    unresponsive_engines: Any = None
+
+    def hits(self, count: int) -> list[Document]:
+        return [Document(hit.url, hit.title or "", hit.content or "") for hit in self.results if hit.url][:count]
+
+
+def _failure(type: str, message: str, retry_after: float | None = None) -> MeshError:
+    retryable = type in ("upstream_unavailable", "upstream_bad_reply")
+    return MeshError(type, message, status=502, retryable=retryable, retry_after=retry_after)
+
+
+class _Service:
+    if_refused: ClassVar[str]
+
+    def __init__(self, config: SearchConfig) -> None:
+        from ng_core.http import HttpClient  # Not at the top: validating a config imports this module.
+
+        self._config, self._http = config, HttpClient(MAX_BODY_BYTES)
+        self._key = config.tavily_api_key.get_secret_value().strip() if config.tavily_api_key else ""
+
+    async def aclose(self) -> None:
+        await self._http.close()
+
+    async def _post(self, url: str, body: bytes, headers: dict[str, str]) -> _Reply:
+        from ng_core.http import proxy_for
+
+        try:
+            reply = await self._http.send(url, body, headers, timeout=self._config.search_timeout, proxy=proxy_for(url))
+            if (status := reply.status) == 200:
+                return _Reply.model_validate(loads(reply.body))
+        except ConnectionError as error:
+            raise _failure("upstream_unavailable", f"{url}: {error}") from None
+        except ValueError:
+            raise _failure("upstream_bad_reply", f"{url} did not answer with search results as JSON") from None
+        # Scrubbed before it is cut, or half of an echoed key would remain.
+        said = " ".join(Scrubber([self._key])(reply.body[:65536].decode(errors="replace")).split())[:600]
+        message = f"{url} answered {status}: {said}"
+        if status in (400, 422) and "query" in said.lower():
+            raise ToolError(f"the query was refused: {said}")
+        if status in (401, 403):
+            raise _failure("upstream_unauthorized", f"{message}. {self.if_refused}")
+        if status in (402, 432, 433):
+            raise _failure("upstream_out_of_quota", message)
+        if status in (408, 429) or status >= 500:
+            raise _failure("upstream_unavailable", message, parse_retry_after(reply.headers.get("retry-after")))
+        raise _failure("upstream_not_found" if status in (301, 308, 404, 405) else "upstream_rejected", message)
+
+
+class Searxng(_Service):
+    if_refused = "Check searxng_url, and that search.formats in SearXNG's settings.yml lists json"
+
+    async def search(self, query: str, count: int) -> list[Document]:
+        # These prefixes choose engines, time-outs and redirects, with which a model could cause a failure.
+        if not (query := re.sub(r"(?<!\S)[!:<]+", "", query).strip()):
+            return []
+        reply = await self._ask(query)
+        # Some engine is nearly always down. A word that all of them know tells an outage from a query without hits.
+        if not reply.results and reply.unresponsive_engines and not (await self._ask("wikipedia")).results:
+            raise _failure("upstream_unavailable", f"SearXNG's engines do not answer: {reply.unresponsive_engines}")
+        return reply.hits(count)
+
+    async def _ask(self, query: str) -> _Reply:
+        form, headers = urlencode({"q": query, "format": "json"}), {"Content-Type": "application/x-www-form-urlencoded"}
+        return await self._post(f"{self._config.searxng_url}/search", form.encode(), headers)
+
+
+class Tavily(_Service):
+    if_refused = "Check tavily_api_key"
+
+    async def search(self, query: str, count: int) -> list[Document]:
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self._key}"}
+        body = dumps({"query": query, "max_results": count})
+        return (await self._post(f"{self._config.tavily_base_url}/search", body, headers)).hits(count)

@@ -1,0 +1,86 @@
+import asyncio
+import re
+from contextlib import closing
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from ng_core.errors import UsageError
+from resources_servers.google_search.documents import Document, read_documents
+from resources_servers.google_search.index import Index
+
+DOCUMENTS = [
+    Document("local://a", "Harbour", "The island has a harbour, and the island has boats."),
+    Document("local://b", "Towers", "The island has two lighthouses."),
+    Document("local://c", "Trains", "Nothing runs to Zürich."),
+]
+
+
+def found(query, count=5):
+    with closing(Index(DOCUMENTS, 1000)) as index:
+        return [hit.url[-1] for hit in asyncio.run(index.search(query, count))]
+
+
+def test_ranking():
+    assert found("island lighthouse") == ["b", "a"]
+    assert found("island lighthouse", 1) == found("TOWER") == found('title:"towers* NOT (') == ["b"]
+    assert found("zurich") == found("Zu\u0308rich") == ["c"]
+    assert found("volcano") == found("?!") == []
+
+
+@settings(max_examples=30)
+@given(st.text())
+@example('a" OR \0 NEAR(')
+def test_no_query_is_a_syntax_error(query):
+    assert set(found(query)) <= {"a", "b", "c"}
+
+
+@given(st.text("ab \n", min_size=1).filter(str.strip), st.integers(1, 12))
+def test_pages_lead_through_the_whole_document(text, size):
+    with closing(Index([Document("local://a", "", text)], size)) as index:
+        url, pages = "local://a", []
+        while url:
+            page, url = re.fullmatch(r"(?s)(.*?)(?:\n\[Continues at (.*)\])?", asyncio.run(index.read(url))).groups()
+            pages.append(page)
+    assert max(map(len, pages)) <= size
+    assert "".join("".join(pages).split()) == "".join(text.split())
+
+
+def test_a_folder(project, caplog):
+    project.write("docs/deep/a b.MD", "\ufeff# Café\r\nOpen daily.")
+    project.write("docs/page.html", "<html><title>Tides</title><body><script>x()</script><p>High at six.</p></body>")
+    project.write("docs/.git/notes.txt", "hidden")
+    project.write("docs/scan.pdf", "%PDF")
+    (project.folder / "docs/wide.txt").write_text("Grüße aus Köln", encoding="utf-16")
+    assert list(read_documents(project.folder / "docs")) == [
+        ("local://deep/a b.MD", "Café", "# Café\nOpen daily."),
+        ("local://page.html", "Tides", "High at six."),
+        ("local://wide.txt", "wide", "Grüße aus Köln"),
+    ]
+    assert "scan.pdf" in caplog.text
+
+
+def test_a_dataset_file(project):
+    file = project.write("docs.csv", "Title;URL;Text\nTides;wiki/tides;High at six.\n;;No name.\n")
+    assert list(read_documents(file)) == [
+        ("wiki/tides", "Tides", "High at six."),
+        ("local://2", "Document 2", "No name."),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "told"),
+    [
+        ("other/a.md", "x", "no file or folder"),
+        ("docs.jsonl/a.md", " ", "found no text"),
+        ("docs.jsonl/a.md", "a\0b", "a.md is not text"),
+        ("docs.jsonl", [{"body": "x"}], "needs a column named text"),
+        ("docs.jsonl", '{"text": "x"}\n{broken\n', "docs.jsonl:2"),
+        ("docs.jsonl", [{"text": "x", "url": "u"}] * 2, "two have the URL 'u'"),
+    ],
+)
+def test_unusable_documents(project, name, content, told):
+    project.write(name, content)
+    with pytest.raises(UsageError, match=told):
+        Index(read_documents(project.folder / "docs.jsonl"), 1000)
