@@ -136,6 +136,8 @@ class ModelServer(Server):
         check(schema, request)
         if request.pop("background", False):
             raise bad_request("'background' is not supported")
+        if not isinstance(request.get("stream", False), bool):
+            raise bad_request("'stream' must be true or false")
         request["model"] = self.config.model_name
         if stream and request.pop("stream", False):
             caller.stream = stream(call, request, caller.response_id)

@@ -4,7 +4,7 @@ import hmac
 import itertools
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from ng_core.episode import Exchange, Limits, lineage
@@ -21,8 +21,8 @@ class OpenTrace:
     last_used: float = field(default_factory=time.monotonic)
     calls_running: int = 0
     exchanges: list[Exchange] = field(default_factory=list)
-    # Finds an exchange by the digest of the conversation up to and including its reply.
-    by_conversation: dict[bytes, int] = field(default_factory=dict)
+    # Exchanges with their replies' marks, by the digest of the conversation up to and including the reply.
+    _by_conversation: dict[bytes, dict[int, set[str]]] = field(default_factory=dict)
     fault: Json | None = None
     # Numbers the samples, so that each gets its own seed.
     next_draw: Callable[[], int] = field(default_factory=lambda: itertools.count().__next__)
@@ -31,9 +31,29 @@ class OpenTrace:
     def path(self) -> str:
         return f"/rollouts/{self.rollout.id}~{self.signature}"
 
+    def add(self, exchange: Exchange, digests: Iterable[bytes] = (), reply: Json | None = None) -> None:
+        self.exchanges.append(exchange)
+        for digest in digests:
+            known = self._by_conversation.get(digest, {})
+            self._by_conversation[digest] = known | {len(self.exchanges) - 1: _marks(reply or {})}
+
+    def find(self, digest: bytes, reply: Json) -> int | None:
+        """The exchange that a conversation repeats. None also if several with different ids fit it equally."""
+        if not (known := self._by_conversation.get(digest)):
+            return None
+        fit = {index: len(marks & _marks(reply)) for index, marks in known.items()}
+        best = [index for index in fit if fit[index] == max(fit.values())]
+        return best[-1] if len({tuple(self.ids_through(index)) for index in best}) == 1 else None
+
     def ids_through(self, index: int) -> list[int]:
         path = (self.exchanges[at] for at in lineage(self.exchanges, index))
         return [id for exchange in path for part in (exchange.added_ids, exchange.sampled_ids) for id in part]
+
+
+def _marks(reply: Json) -> set[str]:
+    """What tells apart replies that say the same, if the client has kept it."""
+    thought = reply.get("reasoning_content") or reply.get("reasoning") or ""
+    return {str(call.get("id")) for call in reply.get("tool_calls") or ()} | {str(thought).strip()} - {""}
 
 
 class Traces:

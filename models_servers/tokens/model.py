@@ -4,6 +4,7 @@ import asyncio
 import functools
 import hashlib
 import logging
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 # Longer than any token, so a text can be refused by its length before it is tokenized.
 _MAX_TOKEN_CHARACTERS = 128
+_REMEMBERED_ROLLOUTS = 65536
 
 
 class TokenConfig(ModelConfig):
@@ -66,6 +68,15 @@ class Prompt:
     digest: bytes = b""
 
 
+@dataclass(frozen=True)
+class Earlier:
+    """A reply of ours among a request's messages: its place, all ids through it, and its own."""
+
+    turn: int
+    ids: list[int]
+    sampled: list[int]
+
+
 class TokenModel(ModelServer):
     has_tokens = True
     config: TokenConfig
@@ -74,6 +85,7 @@ class TokenModel(ModelServer):
         super().__init__(config, context)
         folder = config.weights_dir / context.state_dir.name if config.weights_dir else context.state_dir
         self.weights = WeightStore(folder, {"model_name": config.model_files, "revision": config.revision})
+        self._draws = OrderedDict[str, int]()
 
     def start_engine(self, model: "Description") -> AbstractAsyncContextManager[Engine]:
         raise NotImplementedError
@@ -119,12 +131,12 @@ class TokenModel(ModelServer):
             calls = turn.calls if params.parallel_tool_calls and not self.template.takes_one_call else turn.calls[:1]
             choice = chat_choice(index, turn.text, calls, drawn.cut)
             message = choice["message"]
+            message |= {"reasoning_content": turn.reasoning} if turn.reasoning else {}
             if caller.trace:
                 # An agent sends the reply back as it got it, or with the stop string put back.
-                for form in (message, message | {"content": turn.text + drawn.stop_string}):
-                    caller.trace.by_conversation[digests([form], prompt.digest)[0]] = len(caller.trace.exchanges)
-            self._record(caller, prompt, params, index, drawn)
-            message |= {"reasoning_content": turn.reasoning} if turn.reasoning else {}
+                forms = (message, message | {"content": turn.text + drawn.stop_string})
+                found_by = [digests([form], prompt.digest)[0] for form in forms]
+                caller.trace.add(_exchange(caller, prompt, params, index, drawn), found_by, message)
             message |= self._token_fields(caller, prompt, drawn)
             message |= {"generation_text": drawn.text} if caller.wants_token_ids else {}
             choice["logprobs"] = chat_logprobs(drawn.tokens, self.model.tokenizer) if params.logprobs else None
@@ -143,7 +155,8 @@ class TokenModel(ModelServer):
         samples = await self._sample(prompt, params, params.logprobs, caller, show)
         choices = []
         for index, drawn in enumerate(samples):
-            self._record(caller, prompt, params, index, drawn)
+            if caller.trace:
+                caller.trace.add(_exchange(caller, prompt, params, index, drawn))
             logprobs = None if params.logprobs is None else completion_logprobs(drawn.tokens, self.model.tokenizer)
             choice = {"index": index, "text": drawn.text, "finish_reason": "length" if drawn.cut else "stop"}
             choices.append(choice | {"logprobs": logprobs} | self._token_fields(caller, prompt, drawn))
@@ -152,32 +165,41 @@ class TokenModel(ModelServer):
     def _chat_prompt(self, params: ChatParameters, trace: OpenTrace | None) -> Prompt:
         """Extend the latest earlier exchange that these messages repeat, else start a new sequence."""
         messages, tools = params.messages, params.tools
+        if not trace:
+            return Prompt(self._extend(messages, tools, self._earlier_in_fields(params))[0])
+        chain = digests(messages, dumps(tools))
+        for turn in reversed(range(len(messages))):
+            if (parent := trace.find(chain[turn], messages[turn])) is not None:
+                earlier = Earlier(turn, trace.ids_through(parent), trace.exchanges[parent].sampled_ids)
+                ids, inherited = self._extend(messages, tools, earlier)
+                return Prompt(ids, parent if inherited else None, inherited, chain[-1])
+        return Prompt(self._extend(messages, tools, None)[0], digest=chain[-1])
+
+    def _extend(self, messages: list[Json], tools: list[Json], earlier: Earlier | None) -> tuple[list[int], int]:
+        """A prompt's ids, and how many of them are the earlier ones."""
         whole = self.template.render(messages, tools)
         self._refuse_overlong(whole)
-        chain = digests(messages, dumps(tools)) if trace else [b""]
-        for turn in reversed(range(len(messages))):
-            parent = trace.by_conversation.get(chain[turn]) if trace else None
-            if trace and parent is not None:
-                earlier, sampled = trace.ids_through(parent), trace.exchanges[parent].sampled_ids
-            elif not trace and (sampled := self._sampled_ids_in(messages[turn], tools)):
-                earlier = messages[turn]["prompt_token_ids"] + sampled
-            else:
-                continue
-            if (added := self.template.continuation(whole, messages, tools, turn, sampled)) is not None:
-                return Prompt(earlier + added, parent, len(earlier), chain[-1])
-            break
-        return Prompt(self.template.encode(whole), digest=chain[-1])
+        if earlier:
+            added = self.template.continuation(whole, messages, tools, earlier.turn, earlier.sampled)
+            if added is not None:
+                return earlier.ids + added, len(earlier.ids)
+        return self.template.encode(whole), 0
 
-    def _sampled_ids_in(self, message: Json, tools: list[Json]) -> list[int]:
-        """NeMo Gym's agents open no trace, but send our token fields back. They count if they still say the message."""
-        if not (self.config.return_token_id_information and message.get("generation_token_ids")):
-            return []
-        prompt, sampled = message["prompt_token_ids"], message["generation_token_ids"]
-        self._refuse_unknown_ids(prompt + sampled)
-        text = self.template.decode(sampled[:-1] if sampled[-1] in self.model.end_tokens else sampled)
-        turn = self.template.parse(text, prompt, tools)
-        said = chat_choice(0, turn.text, turn.calls, cut=False)["message"]
-        return list(sampled) if digests([said], b"") == digests([message], b"") else []
+    def _earlier_in_fields(self, params: ChatParameters) -> Earlier | None:
+        """NeMo Gym's agents open no trace, but send our token fields back. They count unless anything was edited."""
+        earlier, tools = None, params.tools
+        for at, message in enumerate(params.messages if self.config.return_token_id_information else ()):
+            if not (at and (sampled := message.get("generation_token_ids"))):
+                continue
+            prompt = message["prompt_token_ids"]
+            self._refuse_unknown_ids(prompt + sampled)
+            text = self.template.decode(sampled[:-1] if sampled[-1] in self.model.end_tokens else sampled)
+            texts = (text, *(text.partition(stop)[0] for stop in params.stop))
+            turns = (self.template.parse(form, prompt, tools) for form in texts)
+            said = [digests([chat_choice(0, turn.text, turn.calls, cut=False)["message"]], b"") for turn in turns]
+            if digests([message], b"") in said and prompt == self._extend(params.messages[:at], tools, earlier)[0]:
+                earlier = Earlier(at, prompt + sampled, sampled)
+        return earlier
 
     def _encode(self, text: str, *, plain: bool) -> list[int]:
         self._refuse_overlong(text)
@@ -222,8 +244,6 @@ class TokenModel(ModelServer):
         wants_ids = caller.trace or caller.wants_token_ids or self.config.return_token_id_information
 
         def draw(choice: int) -> Awaitable[Sample]:
-            # Each call of a rollout must draw other numbers, or two solvers with one prompt would always agree.
-            call = caller.trace.next_draw() if caller.trace else (len(prompt.ids), choice)
             job = Job(
                 prompt=prompt.ids,
                 max_tokens=min(params.max_tokens or self.config.max_new_tokens or room, room),
@@ -232,7 +252,7 @@ class TokenModel(ModelServer):
                 top_k=params.top_k if 0 < params.top_k < self.model.vocabulary_size else None,
                 top_logprobs=top_logprobs or 0,
                 seed=None if params.seed is None else _mix(params.seed, choice),
-                rollout_seed=_mix(caller.rollout.seed, call) if caller.rollout.seed else None,
+                rollout_seed=_mix(caller.rollout.seed, self._next_draw(caller)) if caller.rollout.seed else None,
                 stop=params.stop,
                 streamed=caller.stream is not None,
                 needs_logprobs=bool(wants_ids) or top_logprobs is not None,
@@ -248,21 +268,14 @@ class TokenModel(ModelServer):
             for task in draws:
                 task.cancel()
 
-    def _record(self, caller: Caller, prompt: Prompt, params: Parameters, choice: int, drawn: Sample) -> None:
+    def _next_draw(self, caller: Caller) -> int:
+        """Each call of a rollout must draw other numbers, or two solvers with one prompt would always agree."""
         if caller.trace:
-            exchange = Exchange(
-                response_id=caller.response_id,
-                choice=choice,
-                parent=prompt.parent,
-                added_ids=prompt.ids[prompt.inherited :],
-                sampled_ids=drawn.ids,
-                logprobs=[token.logprob for token in drawn.tokens],
-                versions=[token.version for token in drawn.tokens],
-                temperature=params.temperature,
-                top_p=params.top_p,
-                top_k=params.top_k if params.top_k > 0 else None,
-            )
-            caller.trace.exchanges.append(exchange)
+            return caller.trace.next_draw()
+        count = self._draws[caller.rollout.id] = self._draws.pop(caller.rollout.id, -1) + 1
+        if len(self._draws) > _REMEMBERED_ROLLOUTS:
+            self._draws.popitem(last=False)
+        return count
 
     def _token_fields(self, caller: Caller, prompt: Prompt, drawn: Sample) -> Json:
         if not (self.config.return_token_id_information or caller.wants_token_ids):
@@ -272,6 +285,21 @@ class TokenModel(ModelServer):
     def _reply(self, caller: Caller, prompt: Prompt, samples: list[Sample], choices: list[Json]) -> Json:
         written = sum(len(drawn.tokens) for drawn in samples)
         return completion(caller.response_id, self.config.model_name, choices, len(prompt.ids), written)
+
+
+def _exchange(caller: Caller, prompt: Prompt, params: Parameters, choice: int, drawn: Sample) -> Exchange:
+    return Exchange(
+        response_id=caller.response_id,
+        choice=choice,
+        parent=prompt.parent,
+        added_ids=prompt.ids[prompt.inherited :],
+        sampled_ids=drawn.ids,
+        logprobs=[token.logprob for token in drawn.tokens],
+        versions=[token.version for token in drawn.tokens],
+        temperature=params.temperature,
+        top_p=params.top_p,
+        top_k=params.top_k if params.top_k > 0 else None,
+    )
 
 
 def _mix(*parts: object) -> int:

@@ -56,6 +56,14 @@ class ChatParameters(Parameters):
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: bool = True
 
+    @model_validator(mode="after")
+    def _complete(self) -> "ChatParameters":
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs")
+        if not all(isinstance(tool.get("function"), dict) and tool["function"].get("name") for tool in self.tools):
+            raise ValueError("each tool must be a function with a name")
+        return self
+
 
 class CompletionParameters(Parameters):
     prompt: str | list[int]

@@ -1,6 +1,7 @@
 """One reply from an engine's tokens: where it stops, and what can be shown of it so far."""
 
 import math
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -10,6 +11,11 @@ from models_servers.tokens.engine import Engine, Job, Token
 from models_servers.tokens.parsing import without_partial
 from ng_core.errors import MeshError
 from ng_core.jsontext import Json
+
+# A byte-level vocabulary writes a printable byte as itself, and the others as the characters from 256 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE}
+_BYTES |= {chr(256 + n): byte for n, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,7 @@ async def sample(
 def chat_logprobs(tokens: list[Token], tokenizer: Any) -> Json:
     def entry(id: int, logprob: float) -> Json:
         text = tokenizer.decode([id])
-        return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
+        return {"token": text, "logprob": logprob, "bytes": _bytes_of(id, text, tokenizer)}
 
     return {"content": [entry(t.id, t.logprob) | {"top_logprobs": [entry(*top) for top in t.top]} for t in tokens]}
 
@@ -69,6 +75,14 @@ def completion_logprobs(tokens: list[Token], tokenizer: Any) -> Json:
         "token_logprobs": [token.logprob for token in tokens],
         "top_logprobs": [{tokenizer.decode([id]): logprob for id, logprob in token.top} for token in tokens],
     }
+
+
+def _bytes_of(id: int, text: str, tokenizer: Any) -> list[int]:
+    """A token may hold part of a character, which its text can't."""
+    piece = tokenizer.convert_ids_to_tokens(id) if "\ufffd" in text else ""
+    if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+        return [int(piece[1:-1], 16)]
+    return [_BYTES[sign] for sign in piece] if piece and set(piece) <= _BYTES.keys() else list(text.encode())
 
 
 def _decode(tokenizer: Any, tokens: list[Token]) -> str:

@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 # A streamed reply is asked for in pieces that grow, each extending the last, which the engine has in its cache.
 _FIRST_PIECE, _LARGEST_PIECE = 4, 64
+_PROBE_SECONDS = 20
+# An engine's label after a push, and while it is unknown which weights it has.
+_PUSHED, CHANGING = re.compile(r"\d+-[0-9a-f]{12}$"), "changing"
 Word = Annotated[str, BeforeValidator(lambda word: str(word) if type(word) in (int, float) else word)]
 
 
@@ -85,7 +88,7 @@ class ServedEngine:
     name: ClassVar[str]
     # Positions of the context that the engine keeps for itself.
     reserved: ClassVar[int] = 0
-    window: int
+    window = 0
 
     def __init__(self, upstream: Upstream, config: ServedConfig, end_tokens: frozenset[int]) -> None:
         self.upstream, self.config, self.end_tokens = upstream, config, sorted(end_tokens)
@@ -94,6 +97,9 @@ class ServedEngine:
         # Held while weights change. Requests pass through it, so none starts meanwhile.
         self._gate = asyncio.Lock()
         self._busy = dict.fromkeys(upstream.endpoints, 0)
+        self._windows: dict[Endpoint, int] = {}
+        # The engines that are known to have the right weights.
+        self._sound: set[Endpoint] = set()
 
     @staticmethod
     def command(config: ServedConfig, port: int) -> tuple[list[str], dict[str, str]]:
@@ -114,23 +120,15 @@ class ServedEngine:
         raise NotImplementedError
 
     async def connect(self) -> None:
-        """Wait until one engine answers, and learn its context length."""
+        """Wait until one engine answers. The context length is the least among those that do."""
         for waited in range(2**31):
-            for endpoint in self.upstream.endpoints:
-                try:
-                    cards = (await endpoint.call("v1/models", None, _Models))["data"]
-                except UpstreamError as error:
-                    if not error.retryable or error.type == "upstream_bad_reply":
-                        raise UsageError(f"this is no {self.name} server: {error.message}") from None
-                    if waited % 30 == 0:
-                        logger.warning("waiting for %s: %s", self.name, error.message)
-                    continue
-                names = [card["id"] for card in cards]
-                if self.config.model_name not in names and not self.config.tokenizer:
-                    # A tokenizer of another model would give nonsense without an error.
-                    hint = did_you_mean(self.config.model_name, names)
-                    raise UsageError(f"{endpoint.url} does not serve '{self.config.model_name}'{hint}")
-                self.window = cards[0]["max_model_len"] - self.reserved
+            for error in await asyncio.gather(*map(self._probe, self.upstream.endpoints), return_exceptions=True):
+                if error and not (isinstance(error, UpstreamError) and error.type == "upstream_unavailable"):
+                    raise UsageError(f"can't use this as {self.name}: {error}")
+                if error and waited % 30 == 0:
+                    logger.warning("waiting for %s: %s", self.name, error)
+            if self._windows:
+                self.window = min(self._windows.values())
                 return
             await asyncio.sleep(1)
 
@@ -151,12 +149,17 @@ class ServedEngine:
     async def _attempt(self, job: Job, endpoint: Endpoint) -> Piece:
         if self.process:
             await self.process.ready.wait()
+        if endpoint not in self._sound:
+            await self._probe(endpoint)
         async with self._gate:
+            if endpoint not in self._sound:
+                await self._repair(endpoint)
             self._busy[endpoint] += 1
         try:
             piece = await self.sample(endpoint, job)
         except UpstreamError as error:
             error.message = f"{self.name} at {error.message}"
+            self._sound -= {endpoint} if error.retryable else set()
             raise
         finally:
             self._busy[endpoint] -= 1
@@ -164,21 +167,22 @@ class ServedEngine:
             raise UpstreamError("upstream_unavailable", f"{endpoint.url} aborted a request", status=502, retryable=True)
         if self.weights is None or piece.label == self.weights.label:
             return piece
-        # The engine has restarted, or missed an update. What it sampled from other weights is dropped.
-        async with self._gate:
-            if await self.label_of(endpoint) != self.weights.label:
-                logger.warning("%s does not have version %d; loading it", endpoint.url, self.weights.version)
-                self.weights.require_intact()
-                await self._switch(endpoint, self.weights)
+        # The engine has restarted unnoticed. What it sampled from other weights is dropped.
+        self._sound.discard(endpoint)
         return Piece([], None, aborted=True)
 
     async def load(self, weights: Weights) -> None:
         if self.process:
             await self.process.ready.wait()
+        # Outside the gate, so that a silent engine holds up no request to the others.
+        endpoints = self.upstream.endpoints
+        probes = await asyncio.gather(*map(self._probe, endpoints), return_exceptions=True)
         async with self._gate:
-            switches = (self._switch(endpoint, weights) for endpoint in self.upstream.endpoints)
-            errors = [error for error in await asyncio.gather(*switches, return_exceptions=True) if error]
-            if len(errors) == len(self.upstream.endpoints):
+            self._sound.clear()
+            answering = [endpoint for endpoint, error in zip(endpoints, probes, strict=True) if not error]
+            switches = await asyncio.gather(*(self._switch(e, weights) for e in answering), return_exceptions=True)
+            errors = [error for error in (*switches, *probes) if error]
+            if not self._sound:
                 raise MeshError("bad_weights", f"{self.name} did not load the weights: {errors[0]}", status=502)
             for error in errors:
                 logger.warning("an engine missed version %d, and gets it when it is back: %s", weights.version, error)
@@ -195,6 +199,53 @@ class ServedEngine:
         await self.reload(endpoint, weights)
         if await self.label_of(endpoint) != weights.label:
             raise MeshError("engine_error", f"{endpoint.url} does not report the version that it was given", status=502)
+        self._sound.add(endpoint)
+
+    async def _probe(self, endpoint: Endpoint) -> None:
+        """See that it answers soon, and the first time that it serves our model."""
+        try:
+            cards = (await asyncio.wait_for(endpoint.call("v1/models", None, _Models), _PROBE_SECONDS))["data"]
+        except TimeoutError:
+            message = f"{endpoint.url} did not answer in {_PROBE_SECONDS} s"
+            raise UpstreamError("upstream_unavailable", message, status=502, retryable=True) from None
+        if endpoint in self._windows:
+            return
+        names, window = [card["id"] for card in cards], cards[0]["max_model_len"] - self.reserved
+        # A tokenizer of another model would give nonsense without an error. SGLang renames itself at a push.
+        if not (self.config.model_name in names or self.config.tokenizer or _PUSHED.match(await self._label(endpoint))):
+            hint = did_you_mean(self.config.model_name, names)
+            raise _unusable(f"{endpoint.url} does not serve '{self.config.model_name}'{hint}")
+        if window < self.window:
+            raise _unusable(f"{endpoint.url} has a shorter context than the other engines")
+        self._windows[endpoint] = window
+
+    async def _repair(self, endpoint: Endpoint) -> None:
+        """Before an engine's first sample, and after it has failed or missed an update."""
+        label = await self._label(endpoint)
+        if self.weights and label != self.weights.label:
+            logger.warning("%s does not have version %d; loading it", endpoint.url, self.weights.version)
+            self.weights.require_intact()
+            await self._switch(endpoint, self.weights)
+        elif label == CHANGING:
+            await self._switch(endpoint, Weights(0, "default", self.config.model_name, []))
+        elif not self.weights and _PUSHED.match(label):
+            fix = "restart the engine, or push weights to this server"
+            raise _unusable(
+                f"{endpoint.url} holds version {label} from another run, not the model's own weights; {fix}"
+            )
+        self._sound.add(endpoint)
+
+    async def _label(self, endpoint: Endpoint) -> str:
+        try:
+            return await self.label_of(endpoint) or ""
+        except UpstreamError as error:
+            if error.type != "upstream_not_found":  # As from a vLLM that takes no weights.
+                raise
+        return ""
+
+
+def _unusable(message: str) -> UpstreamError:
+    return UpstreamError("upstream_not_found", message, status=502)
 
 
 class ServedModel(TokenModel):

@@ -82,12 +82,15 @@ class ChatTemplate:
         rest = after.partition(max(ends, key=len))[2] if ends else after
         if not (found and after and whole.endswith(rest)):
             return None
+        # Some templates write a tool's result from the turn that called it, which the marked copy lacks.
+        if any(text in whole and text not in after for text in _texts(messages[turn + 1 :])):
+            return None
         last = self._end_texts.get(sampled[-1])
-        if ends and last and whole.endswith(last + rest):
+        if ends and last and (last in ends or whole.endswith(last + rest)):
             # With the end token in front, a tokenizer does not take `rest` for the start of a text.
             return self.encode(last + rest)[1:]
-        # A stop string or a length cut may have left part of the end-of-turn text already sampled.
-        ending = after[: len(after) - len(rest)] if ends else after[: len(after) - len(after.lstrip())]
+        # A stop string or a length cut may have left white space of the end-of-turn text already sampled.
+        ending = after[: len(after) - len(after.lstrip())]
         tail = self.decode(sampled[-len(ending) :]) if ending else ""
         return self.encode(after[max(n for n in range(len(ending) + 1) if tail.endswith(ending[:n])) :])
 
@@ -101,6 +104,8 @@ class ChatTemplate:
             message = self.tokenizer.parse_response(text, prefix=self.decode(prompt[-64:]), tools=tools or None)
             calls = [as_call(call["function"]) for call in message.get("tool_calls") or ()]
         except Exception:  # A malformed call is the model's mistake, and stays text.
+            return Turn("", text)
+        if calls and not tools:
             return Turn("", text)
         reasoning = message.get("reasoning_content") or message.get("thinking") or ""
         return Turn(reasoning, text_of(message.get("content")), [call for call in calls if call])
@@ -141,6 +146,10 @@ class ChatTemplate:
         if written[0]["role"] == "system":
             guide = f"{written.pop(0)['content']}\n\n{guide}"
         return [{"role": "system", "content": guide}, *written]
+
+
+def _texts(messages: list[Json]) -> list[str]:
+    return [text_of(message.get("content")).strip() for message in messages]
 
 
 def _calling(count: int) -> Json:

@@ -165,7 +165,8 @@ def _sample(logits: Any, requests: list[_Request], version: int) -> list[Token]:
     """One token a row. Each row draws from its own generator, so a seed does not depend on the batch."""
     jobs = [request.job for request in requests]
     settings = [(r.job.temperature, r.job.top_p, r.job.top_k or logits.shape[1], r.random.random()) for r in requests]
-    temperature, top_p, top_k, draw = torch.tensor(settings, device=logits.device).split(1, dim=1)
+    # While another thread loads new weights, torch's default dtype is theirs.
+    temperature, top_p, top_k, draw = torch.tensor(settings, dtype=torch.float32, device=logits.device).split(1, dim=1)
     logprobs = torch.log_softmax(logits.float() / temperature.where(temperature > 0, 1), dim=1)
     probabilities = logprobs.exp()
     if rows := [row for row, job in enumerate(jobs) if job.temperature and (job.top_p < 1 or job.top_k)]:
@@ -179,7 +180,8 @@ def _sample(logits: Any, requests: list[_Request], version: int) -> list[Token]:
     ids = torch.searchsorted(cumulative, (draw * cumulative[:, -1:]).clamp(min=1e-30)).clamp(max=logits.shape[1] - 1)
     if any(job.temperature == 0 for job in jobs):
         ids = ids.where(temperature > 0, logits.argmax(dim=1, keepdim=True))
-    values, likeliest = (part.tolist() for part in logprobs.topk(max(job.top_logprobs for job in jobs), dim=1))
+    alternatives = min(max(job.top_logprobs for job in jobs), logits.shape[1])
+    values, likeliest = (part.tolist() for part in logprobs.topk(alternatives, dim=1))
     drawn = zip(ids[:, 0].tolist(), logprobs.gather(1, ids)[:, 0].tolist(), strict=True)
     return [
         Token(id, logprob, version, tuple(zip(likeliest[row], values[row], strict=True))[: jobs[row].top_logprobs])

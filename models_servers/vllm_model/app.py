@@ -9,7 +9,7 @@ from pydantic import Field, FiniteFloat, model_validator
 from models_servers.hosted import HostedModel
 from models_servers.server import ModelServer
 from models_servers.tokens.engine import Job, Token, Weights
-from models_servers.tokens.served import Piece, ServedConfig, ServedEngine, ServedModel
+from models_servers.tokens.served import CHANGING, Piece, ServedConfig, ServedEngine, ServedModel
 from models_servers.upstream import Endpoint, Upstream
 from models_servers.usage import Prices
 from ng_core.config.schema import Operational
@@ -116,7 +116,7 @@ class Vllm(ServedEngine):
 
     async def reload(self, endpoint: Endpoint, weights: Weights) -> None:
         # Until the last line it is unknown which weights the engine has, and it must not pass for having the old.
-        await endpoint.call("update_weight_version", {"new_version": "changing"}, None)
+        await endpoint.call("update_weight_version", {"new_version": CHANGING}, None)
         await endpoint.call(
             "collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": weights.folder}}, None
         )

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,8 @@ _MAX_HEADER_BYTES = 100_000_000
 # A float is infinite or NaN when its exponent bits are all set.
 _EXPONENTS = {"F32": ("<u4", 0x7F800000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
 _SCAN_ELEMENTS = 2**24
+# In a model's files, but not loaded with its language model.
+_NOT_FOR_TEXT = re.compile(r"(^|\.)(visual|vision_tower|multi_modal_projector|mtp)\.|rotary_emb\.inv_freq$")
 
 
 async def push_weights(mesh: "Mesh", key: str, folder: Path, version: int, *, shared: bool = True) -> None:
@@ -54,6 +57,7 @@ def check_weights(folder: Path, expected: Shapes, tied_embeddings: bool) -> None
 
     found = shapes_in(folder)
     optional = {name for name in {*found, *expected} if tied_embeddings and name.endswith("lm_head.weight")}
+    optional |= {name for name in expected.keys() - found.keys() if _NOT_FOR_TEXT.search(name)}
     for name in sorted({*found, *expected} - optional):
         if found.get(name) != expected.get(name):
             here, wanted = found.get(name, "missing"), expected.get(name, "no such tensor")

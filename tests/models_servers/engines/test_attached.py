@@ -127,9 +127,51 @@ def test_a_rollout_keeps_to_one_engine_until_that_one_dies(project, upstream):
 
 
 def test_an_engine_that_serves_another_model_is_refused(project, upstream):
-    upstream.behave = lambda seen: (
-        (200, {"data": [{"id": "other", "max_model_len": 9}]}, {}) if seen.number == 1 else error(500)
-    )
-    project.write("mesh.yaml", mesh({"sglang_model": {"model_name": SMOL, "base_url": upstream.origin}}))
-    project.prompts(1)
-    assert f"does not serve '{SMOL}'" in project.collect(status=2).stderr
+    upstream.behave = lambda seen: (200, {"data": [{"id": "other", "max_model_len": 9}]}, {})
+    with Upstream() as right:
+        right.behave, urls = sglang_replies([]), [right.origin, upstream.origin]
+        project.write("mesh.yaml", mesh({"sglang_model": {"model_name": SMOL, "base_url": urls}}))
+        project.prompts(1)
+        assert f"does not serve '{SMOL}'" in project.collect(status=2).stderr
+
+
+class ScriptedVllm:
+    """The documented replies of vLLM, which dies at a request that follows a failed reload."""
+
+    def __init__(self, replies):
+        self.label, self.loaded, self.replies = "default", SMOL, replies
+
+    def __call__(self, seen):
+        reply = {"success": True, "weight_version": self.label, "data": [{"id": SMOL, "max_model_len": 256}]}
+        if seen.path == "/update_weight_version":
+            self.label = seen.body["new_version"]
+        elif seen.path == "/collective_rpc":
+            self.loaded = seen.body["kwargs"]["weights_path"]
+            return (200, {}, {}) if self.loaded == SMOL else error(500)
+        elif seen.path == "/v1/completions":
+            assert self.loaded == SMOL
+            ids = self.replies.pop(0)
+            scored = {"token_ids": ids, "logprobs": {"token_logprobs": [-1] * len(ids)}, "finish_reason": "stop"}
+            reply = {"choices": [scored]}
+        return 200, reply, {}
+
+
+def test_an_engine_with_unknown_weights_is_repaired_or_refused_and_equal_replies_are_told_apart(
+    project, upstream, tokenizer
+):
+    from huggingface_hub import snapshot_download
+
+    thoughts = [[*tokenizer.encode(f"<think>{plan}</think>Four"), 2] for plan in ("one", "two")]
+    engine = upstream.behave = ScriptedVllm([*thoughts, [5, 2], [5, 2]])
+    fields = {"model_name": SMOL, "tokenizer": SMOL, "base_url": upstream.origin, "max_retries": 0}
+    url = project.start_mesh(mesh({"vllm_model": fields})).url("model")
+    engine.label, traced = "7-0123456789ab", Traced(url)
+    assert "from another run" in request(f"{url}/v1/completions", {"prompt": "a"}).text
+    folder = snapshot_download(SMOL, allow_patterns=["model.safetensors"])
+    assert request(f"{url}/weights", {"version": 1, "path": folder}).status == 502
+
+    first, _ = (traced.chat(ASK).choices[0].message.model_dump(exclude_none=True) for _ in range(2))
+    traced.chat([*ASK, first, *ASK])
+    traced.chat([*ASK, {"role": "assistant", "content": "Four"}, *ASK])
+    assert [exchange.parent for exchange in traced.trace().exchanges] == [None, None, 0, None]
+    assert engine.label == "default"

@@ -5,6 +5,9 @@ import asyncio
 import openai
 import pytest
 
+from models_servers.tokens.engine import Token
+from models_servers.tokens.sampling import chat_logprobs
+from ng_core.wire import ROLLOUT_SEED
 from tests.support.models import QUESTION, TOOLS, TURNS, turn_ids
 from tests.support.project import gauge, mesh, request, wait_for
 from tests.support.tracing import Traced, sampled
@@ -102,6 +105,8 @@ def test_what_an_engine_can_not_honour_is_a_clear_error_also_when_streaming(trac
             traced.chat(ASK, tools=TOOLS, tool_choice="required", stream=streamed)
         with pytest.raises(openai.BadRequestError, match="text only"):
             traced.chat(image, stream=streamed)
+    for wrong in ({"top_logprobs": 3}, {"stream": "false"}, {"tools": [{"function": 5}]}):
+        assert request(f"{traced.base}/chat/completions", {"messages": ASK, **wrong}).status == 400
     assert traced.trace().model_dump() == {"has_tokens": True, "exchanges": [], "fault": None}
 
 
@@ -126,6 +131,26 @@ def test_nemo_gyms_token_fields_extend_each_other_without_a_trace(running, token
         assert len(last["generation_log_probs"]) == len(expected)
         before = last["prompt_token_ids"] + expected
         items += [last, {"type": "function_call_output", "call_id": last.get("call_id"), "output": f"cold in {city}"}]
+    edited = {"input": [{"role": "user", "content": "BANANA"}, *items[1:3]], "tools": FLAT_TOOLS, "max_output_tokens": 1}
+    last = request(f"{running.url('model')}/v1/responses", edited).json["output"][-1]
+    assert "BANANA" in tokenizer.decode(last["prompt_token_ids"])
+
+
+def test_a_seeded_rollout_draws_anew_in_each_call_and_the_same_when_it_is_repeated(running):
+    def texts(rollout):
+        body, headers = {"prompt": "a", "temperature": 5, "max_tokens": 4}, {"X-Rollout-Id": rollout, ROLLOUT_SEED: "1"}
+        replies = (request(f"{running.url('model')}/v1/completions", body, headers) for _ in range(3))
+        return [reply.json["choices"][0]["text"] for reply in replies]
+
+    first = texts("run.a")
+    assert (len(set(first)), texts("run.b")) == (3, first)
+
+
+def test_log_prob_bytes_rebuild_characters_that_span_tokens(tokenizer):
+    tokens = [Token(id, -1, 0, ()) for id in tokenizer.encode("你好 😀")]
+    assert (
+        b"".join(bytes(entry["bytes"]) for entry in chat_logprobs(tokens, tokenizer)["content"]) == "你好 😀".encode()
+    )
 
 
 def test_rllms_model_response(traced, tokenizer):

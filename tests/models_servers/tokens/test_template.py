@@ -91,6 +91,20 @@ def test_end_of_turn_text_that_was_sampled_is_not_added_again(tokenizer):
     assert spliced(template, "Four\n", later) == template.render([*ASK, *later], TOOLS)
 
 
+def test_a_reply_that_is_cut_at_a_bracket_still_gets_its_end_token(tokenizer):
+    template, messages = template_of(tokenizer, None), [*ASK, {"role": "assistant", "content": "a <"}, *ASK]
+    assert template.continuation(template.render(messages, []), messages, [], 1, template.encode("a <"))[0] == 2
+
+
+def test_no_splice_where_it_would_lose_a_tools_result(tokenizer):
+    text = "{% for m in messages if m.role != 'tool' %}{{ m.content }}{% if m.tool_calls %}<tool_call>"
+    text += "{{ messages[2].content }}{% endif %}<|im_end|>{% endfor %}"
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}
+    template = template_of(tokenizer, "{{ tools }}" + text)
+    template.tool_format = "hermes"
+    assert spliced(template, "<tool_call>", [call, {"role": "tool", "content": "the result"}, *ASK]) is None
+
+
 def test_thinking_that_the_template_drops_stays_in_the_spliced_prompt(tokenizer):
     template = template_of(tokenizer, chatml("{{ c.function | tojson }}", thinking="<think>\n"))
     first = template.render(ASK, TOOLS)
@@ -134,6 +148,7 @@ def test_an_unknown_call_format_is_refused_unless_the_tokenizer_can_parse_it(tok
     assert template.parse('Yes[call]{"name": "f", "arguments": {}}[end]', prompt, TOOLS) == Turn(
         "", "Yes", [("f", "{}")]
     )
+    assert not template.parse('Yes[call]{"name": "f", "arguments": {}}[end]', prompt, []).calls
 
 
 def test_a_template_that_refuses_two_calls_in_a_turn_is_recognised(tokenizer):
