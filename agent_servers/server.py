@@ -149,7 +149,7 @@ def _transcript(params: Json, environment_tools: list[Json]) -> Transcript:
 
 def _episode(verdict: Json, tokens: Tokens | None, verifier: str) -> Episode:
     try:
-        rewards = {"reward": verdict["reward"], "turn_rewards": verdict.get("turn_rewards")}
+        rewards = {name: verdict[name] for name in ("reward", "turn_rewards", "turn_discount") if name in verdict}
         return Episode(trajectories=[Trajectory(role="policy", payload=tokens, **rewards)])
     except ValidationError as error:
         raise MeshError("bad_reply", describe_invalid(error), status=502, server=verifier) from None

@@ -49,7 +49,9 @@ async def train(config: MeshConfig, terminal: Terminal) -> int:
         async with contextlib.aclosing(Mesh(launcher.directory(key))) as mesh:
             table = _Table(mesh, key, terminal)
             try:
-                await launcher.during(table.follow(until=("syncing", "sampling", "validating", "updating", *_ENDINGS)))
+                await launcher.during(
+                    table.follow(until=("syncing", "sampling", "paused", "validating", "updating", *_ENDINGS))
+                )
                 if table.status["state"] not in _ENDINGS:
                     terminal.say(f"The trainer is at {mesh.book[key][0].url}, and writes to {folder}")
                     (folder / "run_config.yaml").write_text(to_yaml(config.public), errors="backslashreplace")

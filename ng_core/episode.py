@@ -1,9 +1,9 @@
 """What a trainer learns from: a model server's trace, and the episode that is made of it. No I/O."""
 
 from collections.abc import Collection
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, FiniteFloat, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, model_validator
 
 from ng_core.errors import MeshError
 from ng_core.wire import ErrorDetail
@@ -76,6 +76,8 @@ class Trajectory(Record):
     reward: FiniteFloat
     # What is learnt from in place of `reward`, which then is only reported.
     turn_rewards: list[FiniteFloat] | None = None
+    # The environment's choice, for a trainer that makes none.
+    turn_discount: Annotated[float, Field(ge=0, le=1)] = 1
     # None for a model that gives no token ids.
     payload: Tokens | None
 

@@ -59,7 +59,8 @@ def raw(returns: Table, tokens: object) -> Table:
 
 def _is_flat(group: list[list[float]]) -> bool:
     """Tested apart, because rounding would leave such a group a tiny advantage where it must have none."""
-    return all(math.isclose(fmean(turns), fmean(group[0]), rel_tol=1e-12) for turns in group)
+    values = (value for turns in group for value in turns)
+    return len(group) == 1 or all(math.isclose(value, group[0][0], rel_tol=1e-12) for value in values)
 
 
 def _zeros(group: list[list[float]]) -> list[list[float]]:

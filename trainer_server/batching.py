@@ -1,14 +1,15 @@
 """Groups of episodes to mini-batches of weighted samples. With the back end, this alone looks inside a payload."""
 
 import math
+import random
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
 from ng_core.episode import Episode, Sequence, Trajectory
 from ng_core.errors import UsageError
-from trainer_server.advantages import Estimator, Table, discounted
+from trainer_server.advantages import NEED_A_GROUP, Estimator, Table, discounted
 from trainer_server.config import TrainerConfig, untrainable
 
 
@@ -34,13 +35,22 @@ def mini_batches(tasks: list[list[Episode]], estimate: Estimator, config: Traine
             if trajectory.turns:
                 by_key[task, trajectory.role].append(trajectory)
     groups = list(by_key.values())
-    returns = [[discounted(_rewards(t), config.turn_discount) for t in group] for group in groups]
+    returns = [_returns(group, config) for group in groups]
     tokens = [[[turn.end - turn.start for turn in t.turns] for t in group] for group in groups]
     advantages = _checked(estimate(returns, tokens), tokens, config.advantage)
     batches: list[list[list[Sample]]] = [[] for _ in range(config.mini_batches)]
-    for number, (group, values) in enumerate(zip(groups, advantages, strict=True)):
-        batches[number % len(batches)] += [list(_samples(number, *pair)) for pair in zip(group, values, strict=True)]
+    # Dealt in a mixed order, because sources and roles come in turns.
+    order = random.Random(0).sample(range(len(groups)), len(groups)) if len(batches) > 1 else range(len(groups))
+    for place, number in enumerate(order):
+        pairs = zip(groups[number], advantages[number], strict=True)
+        batches[place * len(batches) // len(groups)] += [list(_samples(number, *pair)) for pair in pairs]
     return [_weighted(batch, config.average) for batch in batches if batch]
+
+
+def all_equal(trajectories: Iterable[Trajectory]) -> bool:
+    """Whether, within each role, all rewards are the same."""
+    distinct = {(t.role, t.reward, *(t.turn_rewards or ())) for t in trajectories}
+    return len(distinct) == len({role for role, *_ in distinct})
 
 
 def sampling_problem(episode: Episode) -> str | None:
@@ -61,6 +71,14 @@ def versions_in(episode: Episode) -> list[int]:
 
 def _sequences(trajectory: Trajectory) -> list[Sequence]:
     return trajectory.payload.sequences if trajectory.payload else []
+
+
+def _returns(group: list[Trajectory], config: TrainerConfig) -> list[list[float]]:
+    # Discounting alone would make such a group differ by length, and dividing by its std would blow that up.
+    if config.advantage in NEED_A_GROUP and all_equal(group):
+        return [[trajectory.reward] * len(trajectory.turns) for trajectory in group]
+    own = config.turn_discount
+    return [discounted(_rewards(t), t.turn_discount if own is None else own) for t in group]
 
 
 def _rewards(trajectory: Trajectory) -> list[float]:

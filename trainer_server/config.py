@@ -104,7 +104,7 @@ class TrainerConfig(SourceOptions, ServerConfig):
     num_samples_in_parallel: Annotated[Count, Operational] = 256
 
     advantage: Annotated[str, name_or_code(ESTIMATORS)] = "grpo"
-    turn_discount: Annotated[float, Field(ge=0, le=1)] = 1
+    turn_discount: Annotated[float, Field(ge=0, le=1)] | None = None
     loss: Annotated[str, name_or_code(("ppo", "decoupled_ppo"))] = "ppo"
     clip_low: Annotated[float, Field(gt=0, le=1)] = 0.2
     clip_high: Positive = 0.2

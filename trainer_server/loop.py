@@ -3,11 +3,9 @@
 import asyncio
 import time
 
-from ng_core.config.implementations import load_function
 from ng_core.errors import RunError
 from ng_core.jsontext import Json
 from trainer_server import metrics
-from trainer_server.advantages import ESTIMATORS
 from trainer_server.batching import mini_batches
 from trainer_server.pool import Batch, stop_if_failing
 from trainer_server.run import Run
@@ -17,9 +15,6 @@ _MAX_NON_FINITE_STEPS = 3
 
 async def train(run: Run) -> None:
     config = run.config
-    estimate = ESTIMATORS.get(config.advantage) or load_function(config.advantage)
-    # Before anything is admitted, because the sampler may still have weights from after the checkpoint.
-    await run.publish_weights()
     await _validate_if_due(run)
     non_finite_steps = 0
     while run.step < config.max_steps:
@@ -28,13 +23,10 @@ async def train(run: Run) -> None:
         batch = await run.pool.next_batch(steps_left=config.max_steps - run.step)
         sampled = time.monotonic()
 
+        samples = mini_batches([group.episodes for group in batch.groups.values()], run.estimate, config)
+        learning_rate = config.learning_rate * min(1, (run.step + 1) / (config.warmup_steps + 1))
         async with run.changing():
-            samples = mini_batches([group.episodes for group in batch.groups.values()], estimate, config)
-            learning_rate = config.learning_rate * min(1, (run.step + 1) / (config.warmup_steps + 1))
             update = await run.in_worker(run.backend.update, samples, learning_rate)
-            non_finite_steps = non_finite_steps + 1 if update["updates_skipped"] == len(samples) else 0
-            if non_finite_steps == _MAX_NON_FINITE_STEPS:
-                raise RunError(f"the loss or its gradient was not finite in {non_finite_steps} steps in a row")
             row = metrics.of_batch(batch, version=run.step) | update | {"learning_rate": learning_rate}
             run.step += 1
             updated = time.monotonic()
@@ -42,6 +34,9 @@ async def train(run: Run) -> None:
             run.pool.release(*batch.groups)
             run.record(row | _seconds(started, sampled, updated), batch.seen, "step")
 
+        non_finite_steps = non_finite_steps + 1 if update["updates_skipped"] == len(samples) else 0
+        if non_finite_steps == _MAX_NON_FINITE_STEPS:
+            raise RunError(f"the loss or its gradient was not finite in {non_finite_steps} steps in a row")
         if run.step % config.save_every == 0 or run.step == config.max_steps:
             await run.checkpoint()
         await _validate_if_due(run)
@@ -50,7 +45,6 @@ async def train(run: Run) -> None:
 
 async def check(run: Run) -> None:
     """One rollout for each source, one update and one weight sync, which leave the weights as they are."""
-    await run.publish_weights()
     started, batch, run.phase = time.monotonic(), Batch(), "sampling"
     for source in run.sources.values():
         batch.seen.append(outcome := await run.rollouts.of_task(source, source.task_of(0), 1, draw=0))
@@ -59,6 +53,7 @@ async def check(run: Run) -> None:
                 f"sources.{source.name}: {outcome.errors[0] if outcome.errors else 'the prompt is too long'}"
             )
     sampled = time.monotonic()
+    mini_batches([o.episodes * o.source.config.group_size for o in batch.seen], run.estimate, run.config)
     async with run.changing():
         # An advantage of 1 throughout, or the backward pass would be skipped.
         samples = mini_batches([o.episodes for o in batch.seen], lambda _, tokens: _ones(tokens), run.config)

@@ -38,7 +38,8 @@ def decoupled_ppo(
 def kl(logprobs: Tensor, reference: Tensor, estimator: str) -> Tensor:
     difference = logprobs - reference
     if estimator == "k1":
-        return difference
+        # Its own gradient does not depend on the reference. That of k2 is the true one in expectation.
+        return difference.detach() * (1 + difference - difference.detach())
     return difference**2 / 2 if estimator == "k2" else _ratio(reference, logprobs) + difference - 1
 
 

@@ -5,6 +5,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from ng_core.errors import MeshError, RunError, UsageError
+from trainer_server.batching import all_equal
 from trainer_server.config import TrainerConfig
 from trainer_server.rollouts import Outcome, Rollouts
 from trainer_server.sources import Draw, Order, Source
@@ -29,14 +30,18 @@ class Pool:
     There are slots for `max_staleness` + 1 steps. A slow group keeps its slot and is trained on whenever it is done.
     """
 
-    def __init__(self, config: TrainerConfig, sources: dict[str, Source], order: Order, rollouts: Rollouts) -> None:
+    def __init__(
+        self, config: TrainerConfig, sources: dict[str, Source], order: Order, rollouts: Rollouts, step: int
+    ) -> None:
         self._config, self._sources, self._order, self._rollouts = config, sources, order, rollouts
         self._admitted: dict[Draw, asyncio.Task[Outcome]] = {}
         self._finished: asyncio.Queue[Draw] = asyncio.Queue()
         self._slots = 0
         self._too_long_in_a_row = Counter[str]()
         group_size = max(source.config.group_size for source in sources.values())
-        self._recent: deque[MeshError | None] = deque(maxlen=_WINDOW_STEPS * config.groups_per_step * group_size)
+        size = config.groups_per_step * group_size
+        # A resumed run's earlier steps count as sound, or one bad task could stop every attempt to resume.
+        self._recent = deque[MeshError | None]([None] * size * min(step, _WINDOW_STEPS), _WINDOW_STEPS * size)
 
     async def next_batch(self, steps_left: int) -> Batch:
         config, batch = self._config, Batch()
@@ -46,7 +51,9 @@ class Pool:
             draw = await self._finished.get()
             batch.seen.append(outcome := self._admitted[draw].result())
             self._count(outcome)
-            if outcome.episodes and not (batch.refilled < config.max_refills and _all_equal(outcome)):
+            if outcome.episodes and not (
+                batch.refilled < config.max_refills and all_equal(t for e in outcome.episodes for t in e.trajectories)
+            ):
                 batch.groups[draw] = outcome
             else:
                 batch.refilled += bool(outcome.episodes)
@@ -96,11 +103,3 @@ def stop_if_failing(errors: list[MeshError], out_of: int, seen: int, config: Tra
     if len(errors) > config.max_failure_rate * out_of:
         rate = f"{len(errors)} of the last {seen} rollouts failed"
         raise RunError(f"{rate}, above max_failure_rate ({config.max_failure_rate:g}). The first: {errors[0]}")
-
-
-def _all_equal(outcome: Outcome) -> bool:
-    """Whether, within each role, all rewards are the same."""
-    trajectories = [trajectory for episode in outcome.episodes for trajectory in episode.trajectories]
-    return len({(t.role, t.reward, *(t.turn_rewards or ())) for t in trajectories}) == len(
-        {t.role for t in trajectories}
-    )

@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ng_core.addresses import reached_from
+from ng_core.config.implementations import load_function
 from ng_core.config.tree import map_leaves
 from ng_core.errors import UsageError
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.runner import Runner
 from ng_core.server.base import Context
+from trainer_server.advantages import ESTIMATORS, Estimator
 from trainer_server.backend import Backend
 from trainer_server.config import TrainerConfig
 from trainer_server.pool import Pool
@@ -37,6 +39,7 @@ class Run:
     """Making one reads the data and the last checkpoint's state. It loads no model and changes no result."""
 
     backend: Backend
+    estimate: Estimator
 
     def __init__(self, config: TrainerConfig, context: Context, mesh: "Mesh", *, afresh: bool) -> None:
         self.config = config
@@ -52,7 +55,7 @@ class Run:
         self._order = Order({name: s.config.weight for name, s in self.sources.items()}, state and state["data"])
         self.sync = WeightSync(mesh, config, self.folder.sync)
         self.rollouts = Rollouts(config, Runner(mesh, config.max_attempts), self.sync, self._add_failure)
-        self.pool = Pool(config, self.sources, self._order, self.rollouts)
+        self.pool = Pool(config, self.sources, self._order, self.rollouts, self.step)
         self.phase, self.unpaused = "loading", asyncio.Event()
         self.unpaused.set()
         # Held while weights, step and data position do not belong together. `_whole` stays false if that broke off.
@@ -66,6 +69,7 @@ class Run:
 
     async def load(self) -> None:
         config, resumed = self.config, self._saved_step is not None
+        self.estimate = ESTIMATORS.get(config.advantage) or await self.in_worker(load_function, config.advantage)
         # Meanwhile the model server loads too.
         module = await self.in_worker(importlib.import_module, "trainer_server.language_model.backend")
         policy = await self.sync.policy()
@@ -75,8 +79,10 @@ class Run:
         checkpoint = self.folder.checkpoints()[-1] if resumed else None
         logger.info("resuming from %s" if resumed else "training %s", checkpoint or name)
         self.backend = await self.in_worker(module.LanguageModel, config, name, revision, checkpoint)
+        # Before anything is admitted, because the sampler may still have weights from after the checkpoint.
+        await self.sync.publish(self.step, self._export)
         if not config.check:
-            self._trackers = await self.in_worker(Trackers, config, self._id, self._fingerprint)
+            self._trackers = await self.in_worker(Trackers, config, self._id, self._fingerprint, self.step + resumed)
         # Not sooner: a run that fails to start must not cost the one that +overwrite would replace.
         await self.in_worker(self.folder.begin, self._saved_step, self._fingerprint)
         self._whole = True
@@ -97,7 +103,7 @@ class Run:
 
     async def publish_weights(self) -> None:
         self.phase = "syncing"
-        await self.sync.publish(self.step, lambda folder: self.in_worker(self.backend.export, folder))
+        await self.sync.publish(self.step, self._export)
 
     def record(self, values: Json, outcomes: list[Outcome], name: str) -> None:
         finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()}
@@ -125,6 +131,9 @@ class Run:
         self.pool.close()
         if self._trackers:
             await self.in_worker(self._trackers.close)
+
+    async def _export(self, folder: Path) -> None:
+        await self.in_worker(self.backend.export, folder)
 
     def _add_failure(self, failure: Json) -> None:
         self.folder.add_failure({"step": self.step, **failure})

@@ -19,9 +19,9 @@ _START_AGAIN = "Pass +overwrite=true to discard it and start again, or choose an
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.final, self.sync, self._checkpoints = path / "final", path / ".sync", path / "checkpoints"
+        self.final, self.sync, self._checkpoints = path / "final", path / ".rollmesh_sync", path / "checkpoints"
         self._metrics, self._failures = path / "metrics.jsonl", path / "failures.jsonl"
-        self._episodes, self._record, self._scratch = path / "episodes", path / "run.json", path / ".scratch"
+        self._episodes, self._record, self._scratch = path / "episodes", path / "run.json", path / ".rollmesh_scratch"
         # Everything that starting again deletes. The checkpoints go first, so that they never outlive the rest.
         self._results = (self._checkpoints, self.final, self._metrics, self._failures, self._episodes)
         self.rows: list[Json] = []
@@ -45,7 +45,7 @@ class RunFolder:
     def saved_state(self, fingerprint: Json) -> Json | None:
         """The state of the newest checkpoint, if this run may continue it; None if there is nothing to lose."""
         if not (checkpoints := self.checkpoints()):
-            foreign = not self._record.exists() and next(filter(Path.exists, self._results), None)
+            foreign = not self._is_ours() and next(filter(Path.exists, (*self._results, self._record)), None)
             if kept := self.final if self.final.exists() else foreign:
                 raise UsageError(f"{kept} exists, but there is no checkpoint to resume from. {_START_AGAIN}")
             return None
@@ -114,6 +114,11 @@ class RunFolder:
     def close(self) -> None:
         shutil.rmtree(self.sync, ignore_errors=True)
         os.close(self._lock)
+
+    def _is_ours(self) -> bool:
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            return bool(loads(self._record.read_bytes()).keys() >= {"format_version", "fingerprint"})
+        return False
 
     def _write_whole(self, folder: Path, state: Json, write: Callable[[Path], None]) -> None:
         """Fill a folder elsewhere, and give it its name once all of it is on the disk."""

@@ -16,9 +16,9 @@ Log = Callable[[dict[str, float], int], object]
 class Trackers:
     """One that can't start stops the run before its first step. One that fails later only warns."""
 
-    def __init__(self, config: TrainerConfig, run_id: str, details: Json) -> None:
+    def __init__(self, config: TrainerConfig, run_id: str, details: Json, first_step: int) -> None:
         self._closers, self._logs = ExitStack(), dict[str, Log]()
-        self._config, self._run_id, self._details = config, run_id, details
+        self._config, self._run_id, self._details, self._first_step = config, run_id, details, first_step
         for name in config.trackers:
             try:
                 self._logs[name] = getattr(self, f"_{name}")()
@@ -42,7 +42,9 @@ class Trackers:
     def _tensorboard(self) -> Log:
         from torch.utils.tensorboard import SummaryWriter
 
-        writer = self._closers.enter_context(SummaryWriter(str(self._config.folder / "tensorboard"), flush_secs=5))
+        # The purge hides what an earlier start wrote from this step on.
+        writer = SummaryWriter(str(self._config.folder / "tensorboard"), purge_step=self._first_step, flush_secs=5)
+        self._closers.enter_context(writer)
         return lambda values, step: [writer.add_scalar(name, value, step) for name, value in values.items()]
 
     def _wandb(self) -> Log:

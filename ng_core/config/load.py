@@ -38,7 +38,10 @@ class MeshConfig:
 
 
 def load_config(arguments: Sequence[str], *, may_attach: bool = False) -> MeshConfig:
-    """With `may_attach` and no config file, server blocks in `env.yaml` are left to the mesh that is running."""
+    """`may_attach` is for a client's command, which starts no trainer and so minds no setting that would rule one out.
+
+    Without a config file, it leaves server blocks in `env.yaml` to the mesh that is running.
+    """
     problems: list[Problem] = []
     overrides = _parse(arguments, problems)
     limits = _limits(overrides)
@@ -58,7 +61,7 @@ def load_config(arguments: Sequence[str], *, may_attach: bool = False) -> MeshCo
     keys = [key for key, block in blocks.items() if server_of(block) or (key not in used and is_server_block(block))]
 
     found: list[Problem] = []
-    servers = ServerValidator(tree, resolved, found).validate(keys)
+    servers = ServerValidator(tree, resolved, found).validate(keys, trains=not may_attach)
     settings = _settings(tree, resolved, found)
     unresolved |= _unset_values(resolved, servers)
     # A value that failed to resolve is reported as that, not again as a bad value.

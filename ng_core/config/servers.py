@@ -69,15 +69,15 @@ class ServerValidator:
     def __init__(self, tree: Node, resolved: Json, problems: list[Problem]) -> None:
         self.tree, self.resolved, self.problems = tree, resolved, problems
 
-    def validate(self, keys: list[str]) -> dict[str, ServerSpec]:
+    def validate(self, keys: list[str], *, trains: bool) -> dict[str, ServerSpec]:
         servers = {key: spec for key in keys if (spec := self._read_shape(key, self.resolved[key]))}
         for spec in servers.values():
             if self._load(spec):
                 self._check_fields(spec)
                 self._check_references(spec, servers, keys)
         valid = {key: spec.config for key, spec in servers.items() if spec.config}
-        for key, config in valid.items():
-            for path, message in dict.fromkeys(config.conflicts(valid)):
+        for key in (key for key in valid if trains or servers[key].kind != "trainer_server"):
+            for path, message in dict.fromkeys(valid[key].conflicts(valid)):
                 self._error(servers[key].path(*path), message)
         return servers
 

@@ -1,4 +1,4 @@
-"""Advantages, losses and token weights against examples that are worked by hand."""
+"""Advantages, losses and token weights against worked examples."""
 
 import math
 
@@ -92,6 +92,9 @@ def test_decoupled_ppo_clips_against_the_start_and_caps_the_weight(drop, expecte
 def test_kl_estimators(name, expected):
     now, reference = (row.log() for row in tensors([0.4], [0.2]))
     assert losses.kl(now, reference, name).item() == pytest.approx(expected, abs=1e-6)
+    [around] = tensors([-1, -2])
+    losses.kl(around.requires_grad_(), reference, name).sum().backward()
+    assert around.grad[0] > 0 > around.grad[1]
 
 
 def trajectory(reward, *lengths, role="policy", **more):
@@ -125,11 +128,21 @@ def test_each_turns_tokens_get_its_return():
         trajectory(1, 1, 1, turn_rewards=[3])
 
 
+def test_the_environments_discount_counts_unless_the_trainer_has_one_and_spares_equal_rewards():
+    def advantages(rewards, **fields):
+        task = [[trajectory(reward, 1, 1, turn_discount=0.5)] for reward in rewards] + [[trajectory(1, 1)]]
+        return [sample.advantages for sample in batches([task], **fields)[0]]
+
+    assert advantages([4]) == [[0, 2], [-1]]
+    assert advantages([4], turn_discount=1) == [[1.5, 1.5], [-1.5]]
+    assert advantages([1, 1]) == [[0, 0], [0, 0], [0]]
+
+
 def test_denominators_count_groups_without_advantage():
     tasks = [[[trajectory(0, 1)], [trajectory(1, 3)]], [[trajectory(1, 2)], [trajectory(1, 4)]]]
     assert [sample.weight for sample in batches(tasks)[0]] == [1 / 10] * 4
     assert [sample.weight for sample in batches(tasks, average="sequence")[0]] == [1 / 4, 1 / 12, 1 / 8, 1 / 16]
-    assert [[s.weight for s in batch] for batch in batches(tasks, mini_batches=2)] == [[1 / 4] * 2, [1 / 6] * 2]
+    assert sorted([s.weight for s in b] for b in batches(tasks, mini_batches=2)) == [[1 / 6] * 2, [1 / 4] * 2]
 
 
 @pytest.mark.parametrize("result", [None, [[1, 2]], [[[1]]], [[[1], [math.nan]]]])

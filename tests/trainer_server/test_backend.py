@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ng_core.errors import UsageError
 from trainer_server.batching import Sample
 from trainer_server.config import TrainerConfig
 from trainer_server.language_model.packing import packs
@@ -69,6 +70,8 @@ def plain_logprobs(model, sample):
 
 def plain_copy(backend):
     model = copy.deepcopy(backend.weights.model).eval()
+    for module in model.modules():
+        vars(module).pop("forward", None)  # Where activations are checkpointed.
     model.set_attn_implementation("eager")
     model.zero_grad()
     return model
@@ -134,6 +137,29 @@ def test_gradients_match_a_plain_implementation(backend_of, case):
     assert metrics["groups_skipped_share"] == pytest.approx(0 if "kl_coefficient" in fields else 1 / 3)
     if case in ("plain", "activation checkpointing"):
         assert len(layer_calls) == (1 if case == "plain" else 2)
+
+
+def test_activation_checkpointing_brings_no_dropout(backend_of):
+    found = []
+    for checkpointing in (False, True):
+        backend = backend_of("opt", {"ffn_dim": 64, "dropout": 0.5}, activation_checkpointing=checkpointing)
+        found += gradients_of(backend, [random_samples()[:3]])[0]
+    assert (found[0] - found[1]).norm() / found[0].norm() < 1e-5
+
+
+def test_lora_on_experts_and_its_mistakes(backend_of, tmp_path):
+    from ng_core.policies.weights import check_weights, shapes_in
+
+    backend = backend_of("qwen3_moe", {"num_experts": 2, "num_experts_per_tok": 1}, lora=True)
+    backend.export(tmp_path / "export")
+    check_weights(tmp_path / "export", shapes_in(tmp_path / "model"), tied_embeddings=False)
+    with pytest.raises(UsageError, match="no linear layer 'v_prj'; did you mean 'v_proj'"):
+        backend_of(lora={"target_modules": ["q_proj", "v_prj"]})
+    backend.save(tmp_path / "checkpoint")
+    backend.update([random_samples()[:3]], 1e-2)
+    backend.finish(tmp_path / "model")
+    with pytest.raises(UsageError, match="have changed"):
+        backend_of(lora=True, checkpoint=tmp_path / "checkpoint")
 
 
 def test_a_later_mini_batch_is_clipped_against_the_steps_starting_weights(backend_of):

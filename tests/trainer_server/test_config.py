@@ -88,5 +88,12 @@ def test_a_dataset_that_can_not_be_trained_on(project, rows, message):
 def test_files_of_another_program_in_the_run_folder_are_not_touched(project):
     write_task(project, "never-loaded")
     theirs = project.write("run/metrics.jsonl", "theirs")
+    project.write("run/run.json", '{"note": "theirs too"}')
     assert "run/metrics.jsonl exists, but there is no checkpoint" in start_training(project).ends_with(2).stderr
     assert theirs.read_text() == "theirs"
+
+
+def test_a_config_with_a_trainer_still_evaluates_greedily(project):
+    arguments = ["+config_paths=[configs/train_math.yaml]", "+responses_create_params.temperature=0"]
+    assert load_config(arguments).problems
+    assert not load_config(arguments, may_attach=True).problems

@@ -144,6 +144,9 @@ def test_a_run_of_format_1_is_refused_if_changed_and_else_extended(project):
     assert "sources.agent.group_size was 8 and is now 3" in refusal
     assert "model.max_new_tokens was 3 and is now 2" in refusal
     assert "already at step 2" in start_training(project, "+max_steps=1").ends_with(2).stderr
+    project.write("mine.py", "def centred(returns, tokens): return returns")
+    misspelt = start_training(project, "+overwrite=true", "+trainer.advantage=mine.py:centered")
+    assert "did you mean 'centred'" in misspelt.ends_with(2).stderr
     start_training(project, "+max_steps=3").ends_with(0)
     *earlier, last = step_rows(project)
     assert (earlier, last["step"], last["logprob_abs_diff"] < 1e-4) == (before, 3, True)

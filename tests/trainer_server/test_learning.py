@@ -44,7 +44,7 @@ def test_a_synchronous_run_and_all_that_it_writes(project, guesser):
     assert any(row["groups_skipped_share"] for row in rows)
     assert f"12{rows[-1]['reward_mean']:10.3f}" in output
     assert sorted(os.listdir(run / "checkpoints")) == ["step_10", "step_12"]
-    assert not (run / ".sync").exists()
+    assert not (run / ".rollmesh_sync").exists()
     assert [says(run / "final", f"say {colour}") for colour in ("red", "blue")] == ["red", "blue"]
     episodes = lines(run / "episodes/step_7.jsonl")
     assert len(episodes) == 4

@@ -22,7 +22,7 @@ class Scene:
         source = SimpleNamespace(name="a", config=config.source("a"), task_of=lambda draw: draw, train=range(5))
         self.script, self.version, self.admitted_at = script, version, {}
         self.order = Order({"a": 1}, state)
-        self.pool = Pool(config, {"a": source}, self.order, self)
+        self.pool = Pool(config, {"a": source}, self.order, self, version)
 
     async def of_task(self, source, task, count, draw):
         self.admitted_at[task] = self.version
@@ -81,6 +81,10 @@ def test_failed_too_long_and_filtered_groups_give_their_slots_back():
 def test_too_many_failures_stop_the_run_with_the_first_cause(rewards):
     with pytest.raises(RunError, match=r"above max_failure_rate \(0.25\). The first: env: a bug"):
         Scene(lambda task: (rewards, 0)).train(1)
+
+
+def test_one_bad_task_does_not_stop_a_resumed_run():
+    assert Scene(lambda task: ([None, None] if task == 0 else [0, 1], 0), version=2).train(1) == [[1, 2]]
 
 
 def test_a_source_whose_prompts_are_all_too_long_is_refused():

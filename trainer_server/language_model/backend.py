@@ -17,7 +17,7 @@ from trainer_server.batching import Sample
 from trainer_server.config import TrainerConfig
 from trainer_server.language_model.forward import Forward, Targets, Tensor
 from trainer_server.language_model.packing import packs
-from trainer_server.language_model.weights import Trainable
+from trainer_server.language_model.weights import Trainable, digest_of
 
 _OPTIMIZER_FILE = "optimizer.pt"
 
@@ -33,8 +33,10 @@ class LanguageModel:
         self.forward = Forward(self.weights.model, self._dtype)
         if self._on_gpu if config.activation_checkpointing == "auto" else config.activation_checkpointing:
             self.weights.checkpoint_activations()
+        self._base_digest = self.weights.base_digest
         if config.kl_coefficient and not config.lora:
-            self._reference = Forward(load_language_model(name, self._device, dtype, revision), self._dtype)
+            reference = load_language_model(name, self._device, dtype, revision)
+            self._reference, self._base_digest = Forward(reference, self._dtype), digest_of(reference)
         for parameter in self.weights.parameters.values():
             # So that a step over skipped groups moves the weights as a pass over them would.
             parameter.grad = torch.zeros_like(parameter)
@@ -42,6 +44,8 @@ class LanguageModel:
         self.optimizer = torch.optim.AdamW(self.weights.parameters.items(), **options)
         if checkpoint:
             state = torch.load(checkpoint / _OPTIMIZER_FILE, map_location="cpu", weights_only=True)
+            if state.get("base_digest") != self._base_digest:
+                raise UsageError(f"the weights of {name} have changed, so {checkpoint} can't be resumed on them")
             self.optimizer.load_state_dict(state["optimizer"])
             torch.set_rng_state(state["random"])
             if self._on_gpu and state["gpu_random"] is not None:
@@ -81,7 +85,7 @@ class LanguageModel:
         self._tokenizer.save_pretrained(folder)
         gpu_random = torch.cuda.get_rng_state(self._device) if self._on_gpu else None
         state = {"optimizer": self.optimizer.state_dict(), "random": torch.get_rng_state(), "gpu_random": gpu_random}
-        torch.save(state, folder / _OPTIMIZER_FILE)
+        torch.save(state | {"base_digest": self._base_digest}, folder / _OPTIMIZER_FILE)
 
     def finish(self, folder: Path) -> None:
         self.weights.save_merged(folder, self.weights.model.dtype)

@@ -1,12 +1,18 @@
 """The model that is trained, whole or through LoRA, and the folders that it is written to."""
 
+import hashlib
+import re
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint as checkpoint_activations
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
 
-from ng_core.errors import UsageError
+from ng_core.errors import UsageError, did_you_mean
 from ng_core.policies.language_model import load_language_model
 from trainer_server.config import Lora
 
@@ -19,14 +25,15 @@ class Trainable:
     ) -> None:
         source = (str(checkpoint), None) if checkpoint and not lora else (name, revision)
         self.model = load_language_model(source[0], device, dtype if lora else "float32", source[1])
+        self.base_digest = digest_of(self.model) if lora else None
         self._adapter = _with_adapter(self.model, lora, checkpoint) if lora else None
         self.parameters = {name: value for name, value in self.model.named_parameters() if value.requires_grad}
 
     def checkpoint_activations(self) -> None:
-        self.model.activation_checkpointing_enable({"use_reentrant": False})
-        # Only these modules are told that they train. Dropout would make log-probs differ from the sampler's.
+        """transformers' own switch needs training mode, whose dropout makes log-probs differ from the sampler's."""
         for module in self.model.modules():
-            module.training = bool(getattr(module, "gradient_checkpointing", False)) and module is not self.model
+            if isinstance(module, GradientCheckpointingLayer):
+                module.forward = partial(checkpoint_activations, module.forward, use_reentrant=False)
 
     def without_adapter(self) -> AbstractContextManager[None]:
         assert self._adapter
@@ -53,20 +60,41 @@ class Trainable:
         self.model.save_pretrained(folder, state_dict=state)
 
 
+def digest_of(model: Any) -> str:
+    """Of a sample of each tensor, the same in either precision."""
+    samples = (value.detach().flatten()[:4096].bfloat16().float().cpu() for value in model.parameters())
+    return hashlib.sha256(b"".join(sample.numpy().tobytes() for sample in samples)).hexdigest()
+
+
+def _targets(model: Any, lora: Lora) -> str:
+    """A pattern of whole names. From a list, peft skips misspelt ones and adds fused experts, which we can't merge."""
+    linear = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear | Conv1D)}
+    if lora.target_modules == "all-linear":
+        names = [name for name, module in linear.items() if module is not model.get_output_embeddings()]
+    else:
+        names = []
+        for target in lora.target_modules:
+            if not (found := [name for name in linear if f".{name}".endswith(f".{target}")]):
+                hint = did_you_mean(target, {name.rpartition(".")[2] for name in linear})
+                raise UsageError(f"lora.target_modules: the model has no linear layer '{target}'{hint}")
+            names += found
+    return "|".join(map(re.escape, names))
+
+
 def _with_adapter(model: Any, lora: Lora, checkpoint: Path | None) -> Any:
     """peft changes `model` in place, and returns a wrapper around it."""
     import peft
 
-    ends = {id(model.get_input_embeddings()), id(model.get_output_embeddings())}
+    head = model.get_output_embeddings()
     try:
         if checkpoint:
             adapter = peft.PeftModel.from_pretrained(model, checkpoint, is_trainable=True)
         else:
-            config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.target_modules)
+            config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=_targets(model, lora))
             adapter = peft.get_peft_model(model, config)
     except ValueError as error:
         raise UsageError(f"lora: {error}") from None
     tied = getattr(model.config.get_text_config(), "tie_word_embeddings", False)
-    if tied and any(id(getattr(module, "base_layer", None)) in ends for module in model.modules()):
-        raise UsageError("lora.target_modules: this model ties its embeddings to its head, so leave both out")
+    if tied and any(getattr(module, "base_layer", None) is head for module in model.modules()):
+        raise UsageError("lora.target_modules: this model ties its embeddings to its head, so leave that out")
     return adapter.eval()
