@@ -7,7 +7,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints co
 # Without compiled bytecode every server takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart train install test test-engines test-slow lint format bench
+.PHONY: quickstart train install test test-engines test-slow lint format bench base-image check-tasks
 
 quickstart: .venv/quickstart.stamp
 	$(BIN)/ng_collect_rollouts "+config_paths=[configs/quickstart.yaml]" +output_jsonl_fpath=results/quickstart.jsonl
@@ -28,6 +28,20 @@ test-engines: install $(ENGINES:%=.cache/engines/%/installed)
 test-slow: install .cache/engines/vllm/installed
 	$(BIN)/pytest -m "slow or vllm"
 
+check-tasks: .venv/docker.stamp base-image
+	@test -n "$$TASKS" || { echo "Name a folder: make check-tasks TASKS=DIR"; exit 2; }
+	$(BIN)/python -m resources_servers.terminal_bench.check "$$TASKS" $(CHECK_FLAGS)
+
+# Debian with Python and pytest, for a Docker without a registry. Building it needs root.
+base-image:
+	@docker info >/dev/null
+	@docker image inspect rollmesh-base >/dev/null 2>&1 || { set -e; \
+		command -v debootstrap >/dev/null || { apt-get update -q && apt-get install -q -y debootstrap; }; \
+		root=$$(mktemp -d); trap 'rm -rf --one-file-system "$$root"' EXIT; chmod 755 "$$root"; \
+		debootstrap --variant=minbase --include=python3,python3-pytest,python-is-python3,procps bookworm "$$root" >/dev/null; \
+		rm -f "$$root"/var/cache/apt/archives/*.deb; \
+		tar -C "$$root" -c . | docker import -c 'WORKDIR /app' -c 'CMD ["bash"]' - rollmesh-base; }
+
 lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -38,10 +52,11 @@ format: install
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-bench: install
+bench: install base-image
 	$(BIN)/python -m benchmarks.weather $(BENCH_FLAGS)
 	$(BIN)/python -m benchmarks.embedded_engine
 	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.shell
 
 $(BIN)/uv:
 	@test -n "$(PYTHON)" || { echo "Rollmesh needs Python 3.11 or newer; name one with make PYTHON=..."; exit 2; }
@@ -57,6 +72,11 @@ $(BIN)/uv:
 
 .venv/quickstart.stamp .venv/dev.stamp: .venv/%.stamp: pyproject.toml .venv/torch.stamp
 	$(INSTALL) --compile-bytecode --editable ".[$*]"
+	@touch $@
+
+# Without torch.
+.venv/docker.stamp: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --compile-bytecode --editable ".[docker]"
 	@touch $@
 
 # Each engine gets its own environment, about 6 GB. Its own requirements would add packages that need a GPU.

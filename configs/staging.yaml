@@ -1,2 +1,2 @@
-# Every shipped environment on one shared model.
+# Several environments on one shared model.
 config_paths: [dev.yaml, base/servers/weather.yaml, base/servers/counter.yaml]

@@ -7,8 +7,10 @@ policy_model:
   max_new_tokens: 8
 trainer:
   experiment_name: quickstart
-  max_steps: 20
+  max_steps: 25
   groups_per_step: 8
   group_size: 8
   learning_rate: 2e-5
-  validate_every: 10
+  # Only before and after: on a CPU, 200 prompts take as long as six steps.
+  validate_every: null
+  validation_params: {temperature: 0}

@@ -8,7 +8,7 @@ import socket
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
-from ng_cli.console import Terminal
+from ng_cli.console import Terminal, label
 from ng_cli.head import REPORT_SECONDS, Head
 from ng_cli.launcher.layout import bind, head_is_exposed, instances_of
 from ng_cli.launcher.local import Launcher
@@ -78,7 +78,14 @@ async def status(config: MeshConfig, terminal: Terminal) -> int:
             if error.type == "unauthorized":
                 raise UsageError(str(error)) from None
             raise RunError(f"{error.message}. Start a mesh with ng_run, or pass +head_server.url=...") from None
-    terminal.servers(mesh.instances)
+        terminal.servers(mesh.instances)
+        for instance in (instance for instance in mesh.instances if instance.name == "sandbox"):
+            with contextlib.suppress(MeshError, TimeoutError, KeyError):
+                asked = mesh.call_json(instance.process_name, "/health", replica=instance.replica, wait=False)
+                load = (await asyncio.wait_for(asked, 5))["sandboxes"]
+                terminal.say(
+                    f"{label(instance)}: {load['running']} running, {load['queued']} queued, {load['maximum']} at most"
+                )
     return 0 if all(instance.status == "ready" for instance in mesh.instances) else 1
 
 

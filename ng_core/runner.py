@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 # Every further rollout would meet these too.
 FATAL_ERRORS = frozenset(
     {"unauthorized", "unreachable", "upstream_unauthorized", "upstream_out_of_quota", "upstream_not_found"}
+    | {"no_sandbox"}
 )
 
 

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.project import Project
+from tests.support.training import save_guesser
 from tests.support.upstream import Upstream
 
 # Other tests load the machine, so a slow example says nothing.
@@ -23,6 +24,11 @@ def project(tmp_path, monkeypatch):
 def module_project(tmp_path_factory):
     with Project(tmp_path_factory.mktemp("project")) as project:
         yield project
+
+
+@pytest.fixture(scope="session")
+def guesser(tmp_path_factory):
+    return save_guesser(tmp_path_factory.mktemp("guesser"))
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The tool loop: ask the model, run the tools that it calls, and ask again until it stops calling."""
 
 import re
+from typing import ClassVar
 
 from agent_servers.resources import Session
 from agent_servers.server import Agent, AgentConfig
@@ -13,6 +14,8 @@ from ng_core.wire import RESERVED_TOOL_NAMES
 
 
 class SimpleAgentConfig(AgentConfig):
+    aliases: ClassVar[dict[str, str]] = {"max_turns": "max_steps"}
+
     # Model calls in one episode. NeMo Gym's null, for no limit, is accepted.
     max_steps: Count | None = 50
 

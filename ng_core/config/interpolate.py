@@ -56,7 +56,7 @@ def _explain(error: Exception, tree: Json) -> str:
     if match := re.search(r"Environment variable '([^']*)' not found", text):
         return f"the environment variable {match[1]} is not set"
     if match := re.search(r"Interpolation key '([^']*)' not found", text):
-        close = nearest(match[1], tree, cutoff=0.8)
+        close = nearest(match[1], (name for name in tree if not isinstance(tree[name], dict)), cutoff=0.8)
         fix = f"did you mean '{close}'?" if close else f"set it in env.yaml or pass +{match[1]}=..."
         return f"the variable '{match[1]}' is not set; {fix}"
     return "its interpolation refers to itself" if "ecursi" in text else f"can't be interpolated: {text}"

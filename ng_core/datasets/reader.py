@@ -17,6 +17,7 @@ from ng_core.datasets.csv_rows import read_table
 from ng_core.datasets.json_rows import read_lines, read_values
 from ng_core.datasets.options import DatasetOptions
 from ng_core.datasets.records import Record
+from ng_core.datasets.task_folders import read_task_folders
 from ng_core.datasets.tasks import normalise
 from ng_core.errors import UsageError
 from ng_core.jsontext import MAX_BODY_BYTES, MAX_NESTING, Json
@@ -112,7 +113,8 @@ def _like_hub_name(source: str) -> bool:
 
 def _read_file(path: Path, options: DatasetOptions, max_bytes: int, max_nesting: int) -> Iterator[Record]:
     if path.is_dir():
-        raise ValueError("this is a folder; name one file in it")
+        yield from read_task_folders(path, max_bytes)
+        return
     if path.exists() and not path.is_file():
         raise ValueError("a dataset is read twice, so it can't be a pipe or a device; save it to a file")
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix

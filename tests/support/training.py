@@ -46,7 +46,7 @@ def save_guesser(folder, width=64):
     torch.manual_seed(0)
     torch.set_num_threads(1)
     sizes = {"hidden_size": width, "intermediate_size": width, "num_hidden_layers": 1, "vocab_size": len(words)}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 128}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 256}
     # With the usual, smaller weights, one step of Adam can wreck it.
     config = transformers.LlamaConfig(**sizes, **heads, initializer_range=0.2, eos_token_id=1, bos_token_id=None)
     model = transformers.LlamaForCausalLM(config)

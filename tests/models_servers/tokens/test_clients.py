@@ -131,7 +131,11 @@ def test_nemo_gyms_token_fields_extend_each_other_without_a_trace(running, token
         assert len(last["generation_log_probs"]) == len(expected)
         before = last["prompt_token_ids"] + expected
         items += [last, {"type": "function_call_output", "call_id": last.get("call_id"), "output": f"cold in {city}"}]
-    edited = {"input": [{"role": "user", "content": "BANANA"}, *items[1:3]], "tools": FLAT_TOOLS, "max_output_tokens": 1}
+    edited = {
+        "input": [{"role": "user", "content": "BANANA"}, *items[1:3]],
+        "tools": FLAT_TOOLS,
+        "max_output_tokens": 1,
+    }
     last = request(f"{running.url('model')}/v1/responses", edited).json["output"][-1]
     assert "BANANA" in tokenizer.decode(last["prompt_token_ids"])
 

@@ -323,10 +323,12 @@ SHIPPED = [*REPOSITORY.glob("configs/**/*.yaml"), *REPOSITORY.glob("*_servers/*/
 
 @pytest.mark.parametrize("file", [str(path.relative_to(REPOSITORY)) for path in sorted(SHIPPED)])
 def test_every_shipped_config_is_valid_from_any_folder(project, file):
-    project.write("env.yaml", {"policy_model_name": "m", "policy_base_url": "http://127.0.0.1:1/v1"})
-    config = load(files=f"configs/base/models/policy.yaml,{file}")
+    project.write(
+        "env.yaml", {"policy_model_name": "m", "judge_model_name": "j", "policy_base_url": "http://127.0.0.1:1"}
+    )
+    config = load(files=f"configs/{'dev' if file == 'configs/train.yaml' else 'base/models/policy'}.yaml,{file}")
     for spec in config.servers.values():
-        assert all((REPOSITORY / entry["jsonl_fpath"]).is_file() for entry in spec.launch_fields().get("datasets", ()))
+        assert all((REPOSITORY / entry["jsonl_fpath"]).exists() for entry in spec.launch_fields().get("datasets", ()))
 
 
 def test_the_fingerprint_holds_what_changes_results_and_nothing_else(project):

@@ -1,0 +1,11 @@
+config_paths: [resources_servers/sandbox/configs/sandbox.yaml]
+coding:
+  resources_servers:
+    comp_coding: {sandbox_server: sandbox}
+coding_agent:
+  responses_api_agents:
+    simple_agent:
+      model_server: policy_model
+      resources_server: coding
+      datasets:
+        - {name: example, type: example, jsonl_fpath: resources_servers/comp_coding/data/example.jsonl}

@@ -1,0 +1,38 @@
+"""A folder of Terminal-Bench or Harbor tasks, as rows."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+
+from ng_core.datasets.records import Record, too_long
+
+# Harbor's instructions may begin with comments that mark them as benchmark data.
+_CANARY = re.compile(r"\A(\s*(<!--|#).*canary.*\n)+\s*", re.IGNORECASE)
+
+
+def read_task_folders(folder: Path, max_bytes: int) -> Iterator[Record]:
+    tasks = [folder] if _is_task(folder) else sorted(filter(_is_task, folder.iterdir()))
+    if not tasks:
+        raise ValueError("this is a folder, and no folder in it has a task.yaml or a task.toml; name one file in it")
+    for number, task in enumerate(tasks, 1):
+        file = task / ("instruction.md" if (task / "task.toml").exists() else "task.yaml")
+        try:
+            if file.stat().st_size > max_bytes:
+                raise too_long(max_bytes)
+            text = file.read_text("utf-8-sig")
+            found = yaml.safe_load(text) if file.suffix == ".yaml" else {"instruction": _CANARY.sub("", text)}
+            if not (isinstance(found, dict) and "instruction" in found):
+                raise ValueError("it has no instruction")
+        except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+            yield number, ValueError(f"{task.name}/{file.name}: {getattr(error, 'strerror', None) or error}")
+        else:
+            yield (
+                number,
+                {"task_name": task.resolve().name, "prompt": found["instruction"], "task_path": str(task.resolve())},
+            )
+
+
+def _is_task(folder: Path) -> bool:
+    return (folder / "task.yaml").exists() or (folder / "task.toml").exists()

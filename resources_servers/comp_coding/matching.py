@@ -1,0 +1,56 @@
+"""The code in a reply, and whether what it gave is what was expected. No I/O."""
+
+import contextlib
+import math
+import re
+from typing import Any
+
+from ng_core.jsontext import loads
+from resources_servers.answers import without_thinking
+
+_FENCE = re.compile(r"^[ \t]*```[ \t]*(\w*)[ \t\r]*$", re.MULTILINE)
+_DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_TOLERANCE = {"rel_tol": 1e-6, "abs_tol": 1e-6}
+
+
+def code_in(reply: str) -> str | None:
+    """The last block that is marked as Python, else the last unmarked one."""
+    _, *parts = _FENCE.split(without_thinking(reply))
+    blocks = [
+        (parts[at].lower().startswith("py"), parts[at + 1])
+        for at in range(0, len(parts) - 2, 4)
+        if parts[at].lower() in ("", "py", "python", "python3")
+    ]
+    return max(reversed(blocks), key=lambda block: block[0])[1].strip("\r\n") if blocks else None
+
+
+def same_text(found: str, expected: str) -> bool:
+    """Line by line and word by word. An expected number with a decimal point allows for rounding."""
+    lines, wanted = ([line.split() for line in text.strip().split("\n")] for text in (found, expected))
+    if list(map(len, lines)) != list(map(len, wanted)):
+        return False
+    return all(
+        _same_word(*pair)
+        for pair_of_lines in zip(lines, wanted, strict=True)
+        for pair in zip(*pair_of_lines, strict=True)
+    )
+
+
+def same_value(found: str, expected: Any) -> bool:
+    with contextlib.suppress(ValueError, RecursionError, OverflowError):
+        return _same(loads(found.encode()), expected)
+    return False
+
+
+def _same_word(word: str, expected: str) -> bool:
+    if "." in expected and _DECIMAL.fullmatch(expected) and _DECIMAL.fullmatch(word):
+        return math.isclose(float(word), float(expected), **_TOLERANCE)
+    return word == expected
+
+
+def _same(found: Any, expected: Any) -> bool:
+    if isinstance(expected, float) and isinstance(found, int | float):
+        return math.isclose(found, expected, **_TOLERANCE)
+    if isinstance(expected, list) and isinstance(found, list):
+        return len(found) == len(expected) and all(map(_same, found, expected))
+    return bool(found == expected)

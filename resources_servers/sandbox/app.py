@@ -1,0 +1,202 @@
+"""The sandbox server, or dev node: a queue for sandboxes, their leases, and routes to work in them."""
+
+import asyncio
+import base64
+import contextlib
+import io
+import logging
+import secrets
+import tarfile
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from ng_core.errors import MeshError, bad_request
+from ng_core.jsontext import Json
+from ng_core.server.base import Call, Route, Server
+from ng_core.wire import check
+from resources_servers.sandbox.box import Box
+from resources_servers.sandbox.config import SandboxConfig
+from resources_servers.sandbox.providers import Providers
+from resources_servers.sandbox.shells import Shells
+from resources_servers.sandbox_wire import (
+    BROKEN,
+    Command,
+    EndShell,
+    Handle,
+    Network,
+    Outcome,
+    Place,
+    Spec,
+    broken,
+    lost,
+)
+
+logger = logging.getLogger(__name__)
+_TAR_OVERHEAD = 20480
+
+
+@dataclass
+class Lease:
+    box: Box
+    shells: Shells
+    renewed: float = field(default_factory=time.monotonic)
+    one_at_a_time: asyncio.Lock = field(default_factory=asyncio.Lock)
+    # Why it can't be used any more.
+    fault: MeshError | None = None
+    removal: asyncio.Task[None] | None = None
+
+
+class SandboxServer(Server):
+    kind = "resources_servers"
+    config: SandboxConfig
+
+    @contextlib.asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        self._providers = Providers(self.config, self.context.state_dir)
+        self._slots, self._running, self._queued = asyncio.Semaphore(self.config.max_containers), 0, 0
+        self._leases: dict[str, Lease] = {}
+        self._background: set[asyncio.Task[None]] = set()
+        await self._providers.find()
+        try:
+            yield
+        finally:
+            await asyncio.gather(*map(self._end, list(self._leases)))
+
+    def routes(self) -> list[Route]:
+        def on_sandbox(path: str, body: type[Handle], work: Any, summary: str) -> Route:
+            return Route("POST", path, partial(self._use, body, work), body, summary=summary, limited=False)
+
+        return [
+            Route("POST", "/contexts", self._store_context, summary="A tar archive of the files that a build needs"),
+            Route("POST", "/create", self._create, Spec, summary="Wait for a slot, and start a sandbox"),
+            on_sandbox("/exec", Command, _execute, "Run a command in one of its shells"),
+            on_sandbox("/end_shell", EndShell, _end_shell, "End a shell, and perhaps all that it started"),
+            on_sandbox("/upload", Place, _upload, "Unpack the body, a gzipped tar archive, into ?id&path"),
+            on_sandbox("/download", Place, _download, "A file's content in base64, or null"),
+            on_sandbox("/network", Network, _set_network, "Switch its network on or off"),
+            Route("POST", "/renew", self._renew, Handle, summary="Extend its lease", limited=False),
+            Route("POST", "/close", self._close, Handle, summary="Remove it", limited=False),
+        ]
+
+    def gauges(self) -> dict[str, float]:
+        return {"sandboxes_running": self._running, "sandboxes_queued": self._queued}
+
+    async def health(self, call: Call) -> Json:
+        load = {"running": self._running, "queued": self._queued, "maximum": self.config.max_containers}
+        return {"status": "ok", "sandboxes": load}
+
+    async def _store_context(self, call: Call) -> Json:
+        return {"context": await asyncio.to_thread(self._providers.store_context, call.body)}
+
+    async def _create(self, call: Call) -> Json:
+        spec = check(Spec, call.json())
+        self._queued += 1
+        try:
+            box = await self._providers.prepare(spec)
+            await self._slots.acquire()
+        finally:
+            self._queued -= 1
+        self._running += 1
+        id, lease, starting = secrets.token_hex(12), Lease(box, Shells(box)), asyncio.create_task(box.start())
+        try:
+            # Docker goes on when a caller hangs up, so the removal must wait for it.
+            await asyncio.shield(starting)
+        except BaseException:
+            starting.add_done_callback(lambda _: self._remove(lease, starting.exception()))
+            raise
+        lease.renewed, self._leases[id] = time.monotonic(), lease
+        self._in_background(self._watch(id, lease))
+        return {"id": id, "lease": self.config.lease}
+
+    async def _use(self, body: type[Handle], work: Callable[[Lease, Any, Call], Awaitable[Any]], call: Call) -> Any:
+        order = check(body, call.query or call.json())
+        lease = self._lease(order.id)
+        async with lease.one_at_a_time:
+            try:
+                result = None if lease.fault else await work(lease, order, call)
+            except MeshError as error:
+                if error.type == BROKEN and not lease.fault:
+                    await lease.box.require_present()
+                raise lease.fault or error from None
+            finally:
+                lease.renewed = time.monotonic()
+        if lease.fault:
+            raise lease.fault
+        return result or {}
+
+    async def _renew(self, call: Call) -> Json:
+        self._lease(check(Handle, call.json()).id).renewed = time.monotonic()
+        return {}
+
+    async def _close(self, call: Call) -> Json:
+        await self._end(check(Handle, call.json()).id)
+        return {}
+
+    def _lease(self, id: str) -> Lease:
+        if id not in self._leases:
+            raise lost("the sandbox is gone: it was closed, its lease ran out or the server restarted")
+        return self._leases[id]
+
+    async def _watch(self, id: str, lease: Lease) -> None:
+        while id in self._leases:
+            await asyncio.sleep(1)
+            if time.monotonic() - lease.renewed > self.config.lease and not lease.one_at_a_time.locked():
+                await self._end(id)
+            with contextlib.suppress(MeshError):
+                if not lease.fault and (reason := await lease.box.over_limit()):
+                    self._remove(lease, broken(f"the sandbox was ended because {reason}"))
+
+    async def _end(self, id: str) -> None:
+        if lease := self._leases.pop(id, None):
+            await asyncio.shield(self._remove(lease, lost("the sandbox was closed")))
+
+    def _remove(self, lease: Lease, reason: BaseException | None) -> asyncio.Task[None]:
+        async def remove() -> None:
+            lease.shells.close()
+            try:
+                await lease.box.remove()
+            except MeshError as error:
+                logger.warning("a sandbox is left until this server ends: %s", error)
+            finally:
+                self._running -= 1
+                self._slots.release()
+
+        if lease.removal is None:
+            lease.fault = reason if isinstance(reason, MeshError) else None
+            lease.removal = self._in_background(remove())
+        return lease.removal
+
+    def _in_background(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        self._background.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._background.discard)
+        return task
+
+
+async def _execute(lease: Lease, order: Command, call: Call) -> Json:
+    if "\0" in order.command:
+        raise bad_request("a command can't hold a zero byte")
+    outcome: Outcome = await lease.shells.run(order)
+    return outcome.model_dump()
+
+
+async def _end_shell(lease: Lease, order: EndShell, call: Call) -> None:
+    await lease.shells.end(order.shell, order.keep_processes)
+
+
+async def _upload(lease: Lease, order: Place, call: Call) -> None:
+    await lease.box.upload(order.path, call.body)
+
+
+async def _download(lease: Lease, order: Place, call: Call) -> Json:
+    data = await lease.box.download(order.path, order.max_bytes + _TAR_OVERHEAD)
+    with contextlib.suppress(tarfile.TarError), tarfile.open(fileobj=io.BytesIO(data or b""), mode="r:") as tar:
+        if (member := tar.next()) and member.isfile() and member.size <= order.max_bytes:
+            return {"content": base64.b64encode(tar.extractfile(member).read()).decode()}  # type: ignore[union-attr]
+    return {"content": None}
+
+
+async def _set_network(lease: Lease, order: Network, call: Call) -> None:
+    await lease.box.set_network(order.enabled)

@@ -1,0 +1,120 @@
+"""Each image is built or pulled once, however many sandboxes wait for it."""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import re
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from ng_core.errors import MeshError
+from ng_core.jsontext import Json, dumps
+from resources_servers.sandbox.config import SandboxConfig
+from resources_servers.sandbox_wire import Spec
+
+logger = logging.getLogger(__name__)
+_BASE = re.compile(r"^(\s*FROM\s+(?:--\S+\s+)*|\s*COPY\s+(?:--\S+\s+)*?--from=)(\S+)", re.IGNORECASE | re.MULTILINE)
+_STAGE = re.compile(r"^\s*FROM\s.*\sAS\s+(\S+)", re.IGNORECASE | re.MULTILINE)
+_AT_ONCE, _REMEMBER_SECONDS = 4, 10
+
+
+class Images:
+    """Docker's command line does the work, because its SDK has neither BuildKit nor a way to cancel."""
+
+    def __init__(self, config: SandboxConfig) -> None:
+        self._config, self._slots = config, asyncio.Semaphore(_AT_ONCE)
+        self._work: dict[str, asyncio.Task[None]] = {}
+
+    async def of(self, service: Json, spec: Spec, context: Path | None) -> str:
+        timeout = spec.build_timeout or self._config.build_timeout
+        if not (build := service.get("build")):
+            image = self._mapped(str(service.get("image")))
+            return await self._once(image, ["pull", image], "", timeout)
+        build = {"context": build} if isinstance(build, str) else build
+        folder = inside(context, build.get("context", "."))
+        try:
+            text = inside(context, folder / build.get("dockerfile", "Dockerfile")).read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise invalid(f"its Dockerfile can't be read: {type(error).__name__}") from None
+        stages = {"scratch", *map(str, range(100)), *_STAGE.findall(text)}
+        text = _BASE.sub(lambda line: line[0] if line[2] in stages else line[1] + self._mapped(line[2]), text)
+        image = f"{docker_name(spec.name)}:{hashlib.sha256(dumps([spec.context, build, text])).hexdigest()[:16]}"
+        options = [f"--build-arg={name}={value}" for name, value in as_mapping(build.get("args")).items()]
+        options += [f"--target={build['target']}"] if "target" in build else []
+        options += [] if spec.network_build else ["--network=none"]
+        argv = ["build", "--force-rm", "--label=rollmesh.image", f"--tag={image}", "--file=-", *options, str(folder)]
+        return await self._once(image, argv, text, timeout)
+
+    def _mapped(self, image: str) -> str:
+        return next((local for pattern, local in self._config.images.items() if fnmatchcase(image, pattern)), image)
+
+    async def _once(self, image: str, argv: list[str], dockerfile: str, timeout: float) -> str:
+        if image not in self._work:
+            self._work[image] = task = asyncio.create_task(self._make(image, argv, dockerfile, timeout))
+            task.add_done_callback(lambda _: task.get_loop().call_later(_REMEMBER_SECONDS, self._work.pop, image))
+        await asyncio.shield(self._work[image])
+        return image
+
+    async def _make(self, image: str, argv: list[str], dockerfile: str, timeout: float) -> None:
+        if await failure_of(["docker", "image", "inspect", "--", image], timeout) is None:
+            return
+        async with self._slots:
+            logger.info("%sing %s", argv[0], image)
+            if failure := await failure_of(["docker", *argv], timeout, dockerfile):
+                hint = "The sandbox's `images` maps base images to local ones"
+                hint += "; network_build is off" if "--network=none" in argv else ""
+                raise MeshError("image_unavailable", f"can't {argv[0]} {image}. {hint}. Docker says: {failure}")
+
+
+async def failure_of(argv: list[str], timeout: float, text: str = "") -> str | None:
+    """Run a program. If it fails, the end of what it said."""
+    pipe, said = asyncio.subprocess.PIPE, b""
+    try:
+        process = await asyncio.create_subprocess_exec(*argv, stdin=pipe, stdout=pipe, stderr=asyncio.subprocess.STDOUT)
+    except FileNotFoundError:
+        return f"{argv[0]} is not installed"
+    assert process.stdin and process.stdout
+    try:
+        async with asyncio.timeout(timeout):
+            with contextlib.suppress(RuntimeError):  # It has ended already.
+                process.stdin.write(text.encode())
+            process.stdin.close()
+            while chunk := await process.stdout.read(65536):
+                said = (said + chunk)[-1000:]
+            return (
+                f"{said.decode(errors='replace').strip()} (status {code})" if (code := await process.wait()) else None
+            )
+    except TimeoutError:
+        return f"{said.decode(errors='replace').strip()} (not done after {timeout:g} s)"
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+
+
+def inside(context: Path | None, path: Path | str) -> Path:
+    if context is None or not (found := (context / path).resolve()).is_relative_to(context.resolve()):
+        raise invalid(f"{path} is not among its files")
+    return found
+
+
+def invalid(message: str) -> MeshError:
+    return MeshError("invalid_task", f"the sandbox can't be made: {message}", status=422)
+
+
+def docker_name(name: str) -> str:
+    return (
+        "__".join(filter(None, ("-".join(re.findall("[a-z0-9]+", part)) for part in name.lower()[:40].split("__"))))
+        or "sandbox"
+    )
+
+
+def as_mapping(given: Any) -> dict[str, str]:
+    """Compose takes a mapping or a list. A name alone would be filled from this machine, so it is left out."""
+    pairs = given.items() if isinstance(given, dict) else (entry.split("=", 1) for entry in given or () if "=" in entry)
+    return {
+        name: str(value).lower() if isinstance(value, bool) else str(value)
+        for name, value in pairs
+        if value is not None
+    }

@@ -1,0 +1,90 @@
+"""The providers that work on this machine, and which of them makes a sandbox."""
+
+import asyncio
+import contextlib
+import hashlib
+import io
+import logging
+import tarfile
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ng_core.errors import MeshError, bad_request, missing_extra
+from resources_servers.sandbox.box import Box
+from resources_servers.sandbox.bubblewrap import BubblewrapBox
+from resources_servers.sandbox.config import SandboxConfig
+from resources_servers.sandbox_wire import Spec
+
+if TYPE_CHECKING:
+    from resources_servers.sandbox.docker_box import Docker
+
+logger = logging.getLogger(__name__)
+
+
+class Providers:
+    def __init__(self, config: SandboxConfig, state_dir: Path) -> None:
+        self._config, self._state_dir = config, state_dir
+        self._docker: Docker | None = None
+        # Why a provider can't be used.
+        self._missing = dict.fromkeys(("docker", "bubblewrap"), f"provider is {config.provider}")
+
+    async def find(self) -> None:
+        for name, attempt in (("docker", self._try_docker), ("bubblewrap", self._try_bubblewrap)):
+            try:
+                if self._config.provider in ("auto", name):
+                    await attempt()
+                    del self._missing[name]
+            except ImportError:
+                self._missing[name] = missing_extra("docker", "it")
+            except Exception as error:
+                self._missing[name] = str(error)
+        if len(self._missing) == 2:
+            logger.warning("%s", self._none_for("docker", "bubblewrap").message)
+
+    async def prepare(self, spec: Spec) -> Box:
+        config = self._config
+        limits = {name: getattr(spec, name) or getattr(config, name) for name in ("cpus", "memory_mb", "disk_mb")}
+        spec, needs_docker = spec.model_copy(update=limits), spec.image or spec.compose or spec.network
+        if not (needs_docker or "bubblewrap" in self._missing):
+            return BubblewrapBox(spec, config.max_processes)
+        if self._docker is None:
+            raise self._none_for("docker") if needs_docker else self._none_for("docker", "bubblewrap")
+        context = self._state_dir / spec.context if spec.context else None
+        if context and not context.exists():
+            raise MeshError("unknown_context", "send its files to /contexts first", status=404, retryable=True)
+        return await self._docker.prepare(spec, context)
+
+    def store_context(self, archive: bytes) -> str:
+        def keep_modes(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo:
+            return tarfile.data_filter(member, folder).replace(mode=member.mode & 0o777 | 0o400)
+
+        self._state_dir.mkdir(parents=True, exist_ok=True)
+        digest = hashlib.sha256(archive).hexdigest()
+        with tempfile.TemporaryDirectory(dir=self._state_dir) as draft:
+            try:
+                (files := Path(draft, "files")).mkdir()
+                with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+                    tar.extractall(files, filter=keep_modes)
+            except (tarfile.TarError, EOFError) as error:
+                raise bad_request(f"the files can't be unpacked: {error}") from None
+            with contextlib.suppress(OSError):  # Another rollout has sent them meanwhile.
+                files.rename(self._state_dir / digest)
+        return digest
+
+    async def _try_docker(self) -> None:
+        from resources_servers.sandbox.docker_box import Docker
+
+        self._docker = await asyncio.to_thread(Docker, self._config, self._state_dir)
+
+    async def _try_bubblewrap(self) -> None:
+        box = BubblewrapBox(Spec(memory_mb=64, disk_mb=1), self._config.max_processes)
+        try:
+            await box.start()
+        finally:
+            await box.remove()
+
+    def _none_for(self, *names: str) -> MeshError:
+        reasons = "; ".join(f"{name}: {self._missing[name]}" for name in names)
+        fix = f"Install {' or '.join(names)}, or use a dev node. Model code never runs outside a sandbox"
+        return MeshError("no_sandbox", f"there is no sandbox provider for this ({reasons}). {fix}")

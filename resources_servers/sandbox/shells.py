@@ -1,0 +1,102 @@
+"""A sandbox's shells, and the ending of what they have started."""
+
+import asyncio
+import re
+
+from resources_servers.sandbox.box import Box
+from resources_servers.sandbox.shell import PATIENCE, Shell
+from resources_servers.sandbox_wire import Command, Outcome, broken
+
+_LIST = "for p in /proc/[0-9]*; do read -r -d '' s <$p/stat; echo \"${s//$'\\n'}\"; s=; done 2>/dev/null"
+_PROCESS = re.compile(r"^(\d+) \(.*\) ([^Z]) (\d+) ", re.MULTILINE)
+_MAX_ROUNDS, _RECOVERY_SECONDS = 50, 5
+
+
+class Shells:
+    """A keeper shell lists and signals processes. It uses built-ins only, so it works when nothing more can fork."""
+
+    def __init__(self, box: Box) -> None:
+        self._box = box
+        self._keeper: Shell | None = None
+        self._by_name: dict[str, Shell] = {}
+        # Those that have ended too: their output is drained, or a service that writes to it would die.
+        self._all: list[Shell] = []
+        self._before: dict[str, set[int]] = {}
+
+    async def run(self, order: Command) -> Outcome:
+        shell = self._by_name.get(order.shell)
+        if shell is None or shell.ended:
+            self._before.setdefault(order.shell, await self._pids())
+            shell = self._by_name[order.shell] = await self._open(order.user, None, bashrc=order.bashrc)
+        before = await self._pids()
+        try:
+            status = await shell.run(order.command, order.timeout, order.max_output_bytes)
+        except asyncio.CancelledError:
+            shell.give_up()
+            raise
+        if status is None:
+            await self._keep(f"kill -USR1 {shell.pid}")
+            await self._kill_new(before, shell.pid)
+            if not await shell.answers(_RECOVERY_SECONDS):
+                await self._keep(f"kill -STOP {shell.pid}")
+                await self._kill_new(before - {shell.pid}, shell.pid)
+                await self._end(shell)
+        if shell.ended:
+            await self._box.require_present()
+        return shell.outcome(status)
+
+    async def end(self, name: str, keep_processes: bool) -> None:
+        if shell := self._by_name.pop(name, None):
+            await self._end(shell)
+            before = self._before.pop(name)
+            if not keep_processes:
+                await self._kill_new(before, shell.pid)
+
+    def close(self) -> None:
+        for shell in self._all:
+            shell.close()
+
+    async def _open(self, user: str | None, workdir: str | None, *, bashrc: bool = False) -> Shell:
+        self._all.append(shell := await Shell.open(self._box, user, workdir, bashrc=bashrc))
+        return shell
+
+    async def _end(self, shell: Shell) -> None:
+        if not shell.ended:
+            await self._keep(f"kill -KILL {shell.pid}")
+            shell.give_up()
+
+    async def _keep(self, command: str) -> str:
+        for _ in range(2):
+            if self._keeper is None or self._keeper.ended:
+                self._keeper = await self._open("0", "/")
+            outcome = self._keeper.outcome(await self._keeper.run(command, PATIENCE, 2**22))
+            if outcome.exit_code is None:
+                break
+            if not outcome.shell_ended:
+                return outcome.output
+        raise broken("the sandbox does not answer")
+
+    async def _pids(self) -> set[int]:
+        return set(map(int, re.findall(r"\d+", await self._keep("echo /proc/[0-9]*"))))
+
+    async def _kill_new(self, before: set[int], shell: int) -> None:
+        """Spare what earlier services have started. Stop all first, so that none goes on to its next command."""
+        doomed: set[int] = set()
+        for _ in range(_MAX_ROUNDS):
+            parents = {int(pid): int(parent) for pid, _, parent in _PROCESS.findall(await self._keep(_LIST))}
+            assert self._keeper
+            old = before | {self._keeper.pid, parents.get(self._keeper.pid, 1)}
+            found = {pid for pid in parents.keys() - old if _first_old(pid, parents, old) in (0, 1, shell)}
+            if found <= doomed:
+                break
+            doomed |= found
+            await self._keep(f"kill -STOP {' '.join(map(str, found))}")
+        if doomed:
+            await self._keep(f"kill -KILL {' '.join(map(str, doomed))}")
+
+
+def _first_old(pid: int, parents: dict[int, int], old: set[int]) -> int:
+    for _ in parents:
+        if (pid := parents.get(pid, 0)) in old or not pid:
+            return pid
+    return 0

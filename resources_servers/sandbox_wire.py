@@ -1,0 +1,112 @@
+"""What a sandbox server and its clients say to each other. Files travel as tar archives."""
+
+import gzip
+import io
+import tarfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ng_core.config.schema import Count, Positive
+from ng_core.errors import MeshError
+from ng_core.jsontext import Json
+
+# The error type for a sandbox that what ran in it has made unusable. Only the caller knows whose code that was.
+BROKEN = "sandbox_broken"
+Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+Absolute = Annotated[str, Field(pattern=r"^/[^\x00]*$")]
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+# The same files give the same archive, and so the same image.
+_FILE_TIME = 1_700_000_000
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+
+class Spec(Message):
+    """With neither `image` nor `compose`, it is the server's default sandbox."""
+
+    name: str = "sandbox"
+    image: str | None = None
+    # A Compose file, its variables filled in; the service that shells open in; and the files that it refers to.
+    compose: Json | None = None
+    main: str = "main"
+    context: Digest | None = None
+    environment: dict[Text, Text] = Field(default_factory=dict)
+    workdir: Absolute | None = None
+    cpus: Positive | None = None
+    memory_mb: Count | None = None
+    disk_mb: Count | None = None
+    network: bool = False
+    network_build: bool = False
+    build_timeout: Positive | None = None
+
+
+class Handle(Message):
+    id: str
+
+
+class Command(Handle):
+    """A shell is opened by its first command, with that one's `user` and `bashrc`."""
+
+    command: str
+    shell: str = "main"
+    user: str | None = None
+    bashrc: bool = False
+    timeout: Positive = 30
+    max_output_bytes: Annotated[int, Field(ge=2, le=2**25)] = 10_000
+
+
+class Outcome(Message):
+    output: str
+    # None after a time-out.
+    exit_code: int | None
+    # The next command starts a new shell.
+    shell_ended: bool = False
+
+
+class EndShell(Handle):
+    shell: str = "main"
+    keep_processes: bool = True
+
+
+class Place(Handle):
+    path: Absolute
+    max_bytes: Annotated[int, Field(ge=1, le=2**25)] = 2**24
+
+
+class Network(Handle):
+    enabled: bool
+
+
+def broken(message: str) -> MeshError:
+    return MeshError(BROKEN, message, status=409)
+
+
+def lost(message: str) -> MeshError:
+    return MeshError("state_lost", message, status=410, retryable=True)
+
+
+def archive(files: Mapping[str, bytes | Path]) -> bytes:
+    """A path may be a folder. Links stay links."""
+
+    def plain(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        kept = member.replace(uid=0, gid=0, uname="", gname="", mtime=_FILE_TIME)
+        return None if member.name.endswith("__pycache__") else kept
+
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as tar:
+        for name, content in files.items():
+            if isinstance(content, Path):
+                tar.add(content, name, filter=plain)
+            else:
+                member = tarfile.TarInfo(name)
+                member.size, member.mode, member.mtime = len(content), 0o755, _FILE_TIME
+                tar.addfile(member, io.BytesIO(content))
+    return gzip.compress(buffer.getvalue(), 1, mtime=0)
+
+
+def entries_of(folder: Path) -> dict[str, bytes | Path]:
+    return {path.name: path for path in sorted(folder.iterdir())} if folder.is_dir() else {}

@@ -1,0 +1,72 @@
+"""What a run of a task's tests says. Rewards come from its files; its output only helps to place blame. No I/O."""
+
+import contextlib
+import math
+import re
+from dataclasses import dataclass, field
+from statistics import fmean
+from xml.etree import ElementTree
+
+from ng_core.jsontext import loads
+
+_NO_DOWNLOAD = re.compile(
+    r"Could not resolve|Temporary failure (in name resolution|resolving)|Network is unreachable|Failed to fetch"
+    r"|Failed to download|dns error|Could not find a version that satisfies|getaddrinfo"
+)
+_NO_TOOL = re.compile(r"\b(pytest|uvx?|python3?|pip3?): (command )?not found|No module named '?pytest")
+_STATUS = {"failure": "failed", "error": "failed", "skipped": "skipped"}
+
+
+@dataclass(frozen=True)
+class Results:
+    reward: float = 0
+    # Each test's `passed`, `failed` or `skipped`, or else the numbers of Harbor's reward.json.
+    details: dict[str, str | float] = field(default_factory=dict)
+    output: str = ""
+    timed_out: bool = False
+    # Set if the tests did not get as far as a verdict. Either the task or the agent may have caused that.
+    fault: str | None = None
+
+
+def results_of(
+    output: str, timed_out: bool, pytest_started: bool, report: bytes | None, own: bytes | None, *, expects_own: bool
+) -> Results:
+    """`report` is pytest's JUnit file, and `own` is Harbor's reward file."""
+    tests, rewards = _tests_in(report), _rewards_in(own)
+    passed = fmean(status == "passed" for status in tests.values()) if tests else 0
+    reward = rewards.get("reward", fmean(rewards.values())) if rewards else 0 if expects_own else passed
+    # pytest also exits with 0 when tests are skipped, or when the code under test ends the process.
+    if pytest_started and (not tests or "skipped" in tests.values()):
+        reward = min(reward, passed)
+    fault = None
+    if not pytest_started and (timed_out or reward <= 0):
+        if found := _NO_DOWNLOAD.search(output):
+            fault = f"their set-up can't download ('{found[0]}'); see network_tests, or set test_command"
+        elif found := _NO_TOOL.search(output):
+            fault = f"they lack a program ('{found[0]}'); see network_tests, or set test_command"
+        elif timed_out:
+            fault = "they ran out of time before any result; see test_timeout_sec and network_tests"
+    if expects_own and not (rewards or fault or timed_out):
+        fault = "they wrote no finite number to /logs/verifier/reward.txt or reward.json"
+    details: dict[str, str | float] = {**(tests if len(rewards) < 2 else rewards)}
+    return Results(0 if timed_out or fault else reward, details, output, timed_out, fault)
+
+
+def _tests_in(report: bytes | None) -> dict[str, str]:
+    """Nothing, if the run was broken off: the tests that it never reached would be missing from the total."""
+    tests: dict[str, str] = {}
+    with contextlib.suppress(ElementTree.ParseError, ValueError, LookupError):
+        for case in ElementTree.fromstring(report or b"").iter("testcase"):
+            name = "::".join(filter(None, (case.get("classname"), case.attrib["name"])))
+            marks = (_STATUS.get(child.tag) for child in case)
+            tests[name] = next(filter(None, marks), tests.get(name, "passed"))
+        return tests
+    return {}
+
+
+def _rewards_in(own: bytes | None) -> dict[str, float]:
+    with contextlib.suppress(ValueError, TypeError):
+        given = loads(own) if own and own.lstrip().startswith(b"{") else {"reward": own or b""}
+        rewards = {name: float(value) for name, value in given.items()}
+        return rewards if all(map(math.isfinite, rewards.values())) else {}
+    return {}

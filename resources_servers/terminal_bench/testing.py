@@ -1,0 +1,60 @@
+"""Running a task's tests in the sandbox that an agent has left."""
+
+import secrets
+from pathlib import Path
+
+from resources_servers.sandbox_client import Sandbox
+from resources_servers.sandbox_wire import broken
+from resources_servers.terminal_bench.folders import Files, TaskFolder
+from resources_servers.terminal_bench.results import Results, results_of
+
+_HARBOR_RESULTS = "/logs/verifier"
+_MAX_OUTPUT_BYTES = 100_000
+
+
+async def run_tests(sandbox: Sandbox, task: TaskFolder, command: str | None, timeout: float) -> Results:
+    # A folder with a new name, so that a process that the agent left does not know where to write.
+    secret, tests = f"/results-{secrets.token_hex(8)}", task.tests
+    files = _redirected(tests.files, secret)
+    await make_folders(sandbox, "/tests", secret, _HARBOR_RESULTS)
+    await sandbox.upload("/tests", files)
+    options = f'export PYTEST_ADDOPTS="$PYTEST_ADDOPTS --junitxml={secret}/report.xml --log-file={secret}/started"'
+    shell = {
+        "shell": "agent" if task.tests_in_same_shell else "tests",
+        "user": tests.user,
+        "bashrc": not task.is_harbor,
+    }
+    line = tests.line(f"{options}; {command or tests.command}")
+    outcome = await sandbox.run(line, timeout=timeout, max_output_bytes=_MAX_OUTPUT_BYTES, **shell)
+    started, report, own = (
+        await sandbox.download(f"{secret}/started"),
+        await sandbox.download(f"{secret}/report.xml"),
+        None,
+    )
+    for name in ("reward.json", "reward.txt") if task.is_harbor else ():
+        own = own or await sandbox.download(f"{_HARBOR_RESULTS if files == tests.files else secret}/{name}")
+    # A test_command that calls pytest itself writes no reward file.
+    expects_own = task.is_harbor and not (command and started is not None)
+    return results_of(
+        outcome.output, outcome.exit_code is None, started is not None, report, own, expects_own=expects_own
+    )
+
+
+async def make_folders(sandbox: Sandbox, *folders: str) -> None:
+    """Empty, and open to every user."""
+    names = " ".join(folders)
+    outcome = await sandbox.run(f"rm -rf {names} && mkdir -p -m 777 {names}", shell="root", user="0", timeout=300)
+    if outcome.exit_code != 0:
+        raise broken(f"can't make {names}: {outcome.output}")
+
+
+def _redirected(files: Files, folder: str) -> Files:
+    """If the test script itself writes the reward, every file that names Harbor's folder gets ours instead."""
+    old, script = _HARBOR_RESULTS.encode(), files.get("test.sh")
+    if not (isinstance(script, Path) and old + b"/reward." in script.read_bytes()):
+        return files
+    paths = (path for entry in files.values() if isinstance(entry, Path) for path in (entry, *entry.rglob("*")))
+    texts = {str(path.relative_to(script.parent)): path.read_bytes() for path in paths if path.is_file()}
+    return files | {
+        name: text.replace(old, folder.encode()) for name, text in texts.items() if old in text and b"\0" not in text
+    }

@@ -1,0 +1,81 @@
+import pytest
+
+from resources_servers.comp_coding.matching import code_in, same_text
+from tests.support.project import mesh
+from tests.support.sandboxes import require, sandbox_block
+
+SUM = {"inputs": ["1 2\n", "5 5\n"], "outputs": ["3\n", "10"]}
+PAIRS = {"fn_name": "pair", "inputs": [[1, "a"], [2, "b"]], "outputs": [[1, "a"], [2, "b"]]}
+AS_TEXT = {"fn_name": "pair", "inputs": ['1\n"a"'], "outputs": ['[1, "a"]']}
+# The code, its tests, and why it fails.
+CASES = [
+    ("print(sum(map(int, input().split())), end=' \\n\\n'); print('x', file=sys.stderr)", SUM, None),
+    ("print(3)", SUM, "wrong answer"),
+    ("def pair(a, b):\n    print('thinking')\n    return a, b", PAIRS, None),
+    ("class Solution:\n    def pair(self, a: int, b: str) -> List: return [a, b]", AS_TEXT, None),
+    ("print('PASSED'); print('PASSED'); exit(0)", SUM, "wrong answer"),
+    ("print('[1, \"a\"]'); exit(0)", PAIRS, "wrong answer"),
+    ("raise ValueError", {"inputs": [""], "outputs": [""]}, "runtime error"),
+    ("while True: pass", SUM, "time limit"),
+    ("while True: print('y' * 9999)", SUM, "time limit"),
+    ("x = [bytes(10**7) + b'x' for _ in range(999)]", SUM, "runtime error"),
+    (
+        "import os; os.system('grep -rhos \"s3cre[t]-answer\" /app /tmp /proc/*/cmdline')",
+        {"inputs": [""], "outputs": ["s3cret-answer"]},
+        "wrong answer",
+    ),
+]
+
+
+@pytest.mark.parametrize("provider", ["bubblewrap", "docker"])
+def test_programs_in_a_sandbox(project, provider):
+    require(provider)
+    rows = [
+        {"prompt": f"```python\n{code}\n```", "verifier_metadata": {"unit_tests": tests}} for code, tests, _ in CASES
+    ]
+    rows += [{"prompt": "No code.", "unit_tests": SUM}, {"prompt": "a", "unit_tests": {"inputs": ["a"], "outputs": []}}]
+    project.write("in.jsonl", rows)
+    coding = {"code_gen": {"sandbox_server": "sandbox", "unit_test_timeout_secs": 1, "memory_mb": 100}}
+    project.write("mesh.yaml", mesh({"mock_model": {}}, coding, sandbox=sandbox_block(provider=provider)))
+    project.collect(status=1)
+    reasons = [*(reason for _, _, reason in CASES), "no code block"]
+    assert [(row["reason"], row["reward"]) for row in project.records()] == [(why, why is None) for why in reasons]
+    assert project.records()[1]["result"] == [True, False]
+    assert ["equally many" in row["error"]["message"] for row in project.failures()] == [True]
+
+
+@pytest.mark.parametrize(
+    ("reply", "code"),
+    [
+        ("```python\na\n```\nor\n```py\nb\n```\nIt prints\n```\n3\n```", "b"),
+        ("```\r\na\r\n```\r\n```bash\nb\n```", "a"),
+        ("<think>\n```python\na\n```\n</think>None.", None),
+        ("```python\ncut off", None),
+    ],
+)
+def test_the_code_that_counts(reply, code):
+    assert code_in(reply) == code
+
+
+@pytest.mark.parametrize(
+    ("found", "expected", "same"),
+    [
+        ("0.3333333 \r\na", "0.333333333\na\n", True),
+        ("1 2", "1\n2", False),
+        ("1e18", str(10**18), False),
+        ("nan", "1.0", False),
+    ],
+)
+def test_what_output_is_the_same(found, expected, same):
+    assert same_text(found, expected) == same
+
+
+def test_the_multi_task_command_starts(project):
+    project.write(
+        "env.yaml", {"policy_base_url": "http://127.0.0.1:1/v1", "policy_api_key": "a-key", "policy_model_name": "m"}
+    )
+    files = ["responses_api_models/openai_model/configs/openai_model.yaml"]
+    for name, file in (("comp_coding",) * 2, ("library_judge_math", "bytedtsinghua_dapo17k"), ("google_search",) * 2):
+        files.append(f"resources_servers/{name}/configs/{file}.yaml")
+    running = project.start("ng_run", f"+config_paths=[{','.join(files)}]", "+head_server.port=0").ready()
+    assert running.instance("comp_coding")["status"] == running.instance("sandbox")["status"] == "ready"
