@@ -52,7 +52,8 @@ class Shell:
 
     @classmethod
     async def open(cls, box: Box, user: str | None, workdir: str | None, *, bashrc: bool = False) -> "Shell":
-        secret, start = secrets.token_hex(12), _START.format(rc="" if bashrc else "--norc")
+        # A leading digit would join the escape of the zero byte.
+        secret, start = f"m{secrets.token_hex(12)}", _START.format(rc="" if bashrc else "--norc")
         shell = cls(await box.spawn(["bash", "-c", start, secret], user, workdir), secret)
         try:
             if (pid := await shell._report(_PREPARE, "$$", PATIENCE)) is None:

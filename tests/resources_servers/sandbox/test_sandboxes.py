@@ -111,7 +111,7 @@ HOGS = {
     "processes": "for i in {1..200}; do sleep 99 & done",
     "fork bomb": "f() { f | f; }; f",
     "memory": "python3 -c 'x = [b\"x\" * 10**7 + bytes(n) for n in range(100)]'",
-    "memory in many processes": f"for i in 1 2 3 4; do python3 -c '{HOLD}' & done; wait",
+    "memory in many processes": f"seq 4 | xargs -P 4 -n 1 python3 -c '{HOLD}'",
     "disk": "for i in {1..30}; do head -c 10M /dev/zero > /app/$i || break; sleep 0.1; done; sleep 3; test $i = 30",
 }
 
@@ -121,8 +121,6 @@ def test_a_hog_ends_within_its_limits_and_harms_no_other_sandbox(box, spare, hog
     reply = spare.ask("exec", command=HOGS[hog], timeout=2 if hog in ("processes", "fork bomb") else 30)
     if "error" in reply:
         assert reply["error"]["type"] == "sandbox_broken"
-    elif hog == "memory in many processes":
-        assert "Killed" in reply["output"]
     else:
         assert reply["exit_code"] != 0
         assert spare.run("ls -d /proc/[0-9]* | wc -l")[0].strip().isdecimal()
