@@ -7,7 +7,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints co
 # Without compiled bytecode every server takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart train install test test-engines test-slow lint format bench base-image check-tasks
+.PHONY: quickstart train install test test-docker test-engines test-slow lint format bench base-image check-tasks
 
 quickstart: .venv/quickstart.stamp
 	$(BIN)/ng_collect_rollouts "+config_paths=[configs/quickstart.yaml]" +output_jsonl_fpath=results/quickstart.jsonl
@@ -20,7 +20,10 @@ install: .venv/dev.stamp
 test: install
 	$(BIN)/pytest -n 2 --dist loadfile
 
-# The embedded engine's part of the suite is in `make test` too.
+test-docker: install base-image
+	$(BIN)/pytest -n 2 --dist loadfile -m docker
+
+# The embedded engine is always among them.
 ENGINES ?= sglang vllm
 test-engines: install $(ENGINES:%=.cache/engines/%/installed)
 	$(BIN)/pytest -m "(engines$(ENGINES:%= or %))$(foreach e,$(filter-out $(ENGINES),sglang vllm), and not $(e))"

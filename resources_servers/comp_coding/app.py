@@ -93,7 +93,10 @@ class CompCoding(Environment[Task]):
 
     async def _prepare(self, sandbox: Sandbox, code: str) -> None:
         tests, config = self.task.unit_tests, self.config
-        await sandbox.open(Spec(name="coding", image=config.image, memory_mb=config.memory_mb, workdir="/app"))
+        one_thread = {"OMP_NUM_THREADS": "1"}
+        await sandbox.open(
+            Spec(name="coding", image=config.image, workdir="/app", memory_mb=config.memory_mb, environment=one_thread)
+        )
         if (probe := await sandbox.run("python3 -c pass", timeout=120)).exit_code != 0:
             raise MeshError("no_sandbox", f"python3 does not run in the sandbox: {probe.output.strip()}")
         texts = {f"{n}.in": json.dumps(case) if tests.fn_name else case for n, case in enumerate(tests.inputs)}
@@ -104,6 +107,8 @@ class CompCoding(Environment[Task]):
         """How many pass before the first that does not, and why that one does not."""
         tests, seconds = self.task.unit_tests, self.config.unit_test_timeout_secs
         start = f"ulimit -t {math.ceil(seconds) + 1}; ulimit -S -t {math.ceil(seconds)} -s 262144; exec python3 run.py"
+        # APPS puts each of a function's results in a list of one.
+        wrapped = all(isinstance(output, list) and len(output) == 1 for output in tests.outputs)
         for number, expected in enumerate(tests.outputs):
             command = f"{{ ({start} {tests.fn_name or ''}) <{number}.in; }} 2>/dev/null"
             room = min(2**25, 2**16 + 4 * len(json.dumps(expected)))
@@ -117,6 +122,7 @@ class CompCoding(Environment[Task]):
                 return number, error.message
             if outcome.exit_code != 0:
                 return number, "time limit" if outcome.exit_code in (None, _OUT_OF_CPU) else "runtime error"
-            if not (same_value if tests.fn_name else same_text)(outcome.output, expected):
+            forms = [expected, *expected] if wrapped else [expected]
+            if not any((same_value if tests.fn_name else same_text)(outcome.output, form) for form in forms):
                 return number, "wrong answer"
         return len(tests.outputs), None

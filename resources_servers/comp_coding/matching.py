@@ -8,20 +8,18 @@ from typing import Any
 from ng_core.jsontext import loads
 from resources_servers.answers import without_thinking
 
-_FENCE = re.compile(r"^[ \t]*```[ \t]*(\w*)[ \t\r]*$", re.MULTILINE)
 _DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _TOLERANCE = {"rel_tol": 1e-6, "abs_tol": 1e-6}
 
 
 def code_in(reply: str) -> str | None:
     """The last block that is marked as Python, else the last unmarked one."""
-    _, *parts = _FENCE.split(without_thinking(reply))
-    blocks = [
-        (parts[at].lower().startswith("py"), parts[at + 1])
-        for at in range(0, len(parts) - 2, 4)
-        if parts[at].lower() in ("", "py", "python", "python3")
-    ]
-    return max(reversed(blocks), key=lambda block: block[0])[1].strip("\r\n") if blocks else None
+    _, *parts = without_thinking(reply).split("```")
+    blocks = [part.partition("\n") for part in parts[:-1:2]]
+    for wanted in (r"\s*py(thon3?)?\b.*", r"\s*"):
+        if found := [code for info, _, code in blocks if re.fullmatch(wanted, info, re.IGNORECASE)]:
+            return found[-1].rstrip().lstrip("\r\n")
+    return None
 
 
 def same_text(found: str, expected: str) -> bool:

@@ -117,8 +117,8 @@ class BubblewrapBox:
     async def require_present(self) -> None:
         assert self._process
         if (status := self._process.poll()) is not None:
-            # Nothing inside can send SIGKILL to the first process.
-            raise lost("the sandbox was killed") if status in (-9, -15, 137) else broken("the sandbox has ended")
+            # Only bubblewrap itself is out of the reach of what runs inside.
+            raise lost("the sandbox was killed") if status < 0 else broken("the sandbox has ended")
 
     async def remove(self) -> None:
         if process := self._process:

@@ -34,6 +34,12 @@ def cleaned(service: Json, allow_privileged: bool) -> Json:
     return kept | {"environment": as_mapping(kept.get("environment"))}
 
 
+def memory_of(service: Json) -> Any:
+    """In bytes, or as text such as `4G`. None if it names no limit."""
+    limits = ((service.get("deploy") or {}).get("resources") or {}).get("limits") or {}
+    return service.get("mem_limit") or limits.get("memory")
+
+
 def compose_file(
     given: Json, services: dict[str, Json], networks: dict[str, str], labels: Json, folder: Path, allow_privileged: bool
 ) -> Json:

@@ -9,6 +9,7 @@ import secrets
 import shlex
 import shutil
 import socket
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,12 +23,12 @@ from ng_core.errors import MeshError
 from ng_core.jsontext import Json, dumps
 from resources_servers.sandbox import leftovers
 from resources_servers.sandbox.box import Pipes
-from resources_servers.sandbox.compose import PLAIN_KEYS, cleaned, compose_file
+from resources_servers.sandbox.compose import PLAIN_KEYS, cleaned, compose_file, memory_of
 from resources_servers.sandbox.config import SandboxConfig
 from resources_servers.sandbox.images import Images, docker_name, failure_of, invalid
 from resources_servers.sandbox_wire import Spec, broken, lost
 
-# The image's own command runs beside a first process that nothing inside can kill, so the container stays up.
+# The image's own command runs beside a first process that ignores signals, so the container stays up.
 _STAY_UP = ["bash", "-c", '"$@" & trap "" INT TERM HUP QUIT; while read -r _; do :; done', "sandbox"]
 _OPEN, _THREADS, _MB, _SUBNET_BITS = "rollmesh_open", 16, 2**20, 27
 
@@ -43,6 +44,8 @@ class Docker:
         self.info, self.owner = self.api.info(), leftovers.owner(os.getpid())
         leftovers.remove_orphans(self.api)
         self._reaper, self._threads = leftovers.start_reaper(self.owner), ThreadPoolExecutor(_THREADS)
+        self.boxes: dict[str, DockerBox] = {}
+        threading.Thread(target=self._watch_for_kills, daemon=True).start()
 
     async def call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         try:
@@ -73,6 +76,18 @@ class Docker:
             main["working_dir"] = workdir
         return DockerBox(self, spec, services, context)
 
+    def _watch_for_kills(self) -> None:
+        """A container's state does not say whether it was ended from inside or from outside."""
+        ours = {"event": "kill", "label": f"{leftovers.OWNER}={self.owner}"}
+        while True:
+            with contextlib.suppress(Exception):
+                for event in self.api.events(filters=ours, decode=True):
+                    if box := self.boxes.get(event["Actor"]["Attributes"][leftovers.SANDBOX]):
+                        box.killed = True
+            for box in list(self.boxes.values()):  # The engine has gone away.
+                box.killed = True
+            time.sleep(1)
+
 
 class DockerBox:
     def __init__(self, engine: Docker, spec: Spec, services: dict[str, Json], context: Path | None) -> None:
@@ -82,19 +97,17 @@ class DockerBox:
         self._labels = {leftovers.OWNER: engine.owner, leftovers.SANDBOX: self._id}
         self._name, self._folder = self._name_of(spec.main), engine.state_dir / self._id
         self._cpus, self._disk = min(spec.cpus, engine.info["NCPU"]), spec.disk_mb * _MB
-        memory = spec.memory_mb * _MB
-        self._limits = {"mem_limit": memory, "memswap_limit": memory, "pids_limit": engine.config.max_processes}
         self._networks: dict[str, str] = {}
-        self._online = self._networkless = False
+        self._online = self._networkless = self.killed = False
         self._most_free, self._measured = self._free_space(), time.monotonic()
 
     async def start(self) -> None:
-        main = self._services[self._spec.main]
+        self._engine.boxes[self._id], main = self, self._services[self._spec.main]
         if len(self._services) > 1 or main.keys() - PLAIN_KEYS:
             await self._start_with_compose()
             return
         options = {"nano_cpus": int(self._cpus * 1e9), "network_mode": "none", "log_config": {"type": "none"}}
-        host = self._api.create_host_config(**self._limits, **options)
+        host = self._api.create_host_config(**self._limits(self._spec.main), **options)
         await self._call(self._api.create_container, **main, name=self._name, labels=self._labels, host_config=host)
         self._networkless = True
         await self.set_network(self._spec.network)
@@ -166,9 +179,13 @@ class DockerBox:
         except MeshError as error:
             raise lost(f"the sandbox is gone. {error.message}") from None
         if not state["Running"]:
-            raise broken("it ran out of memory") if state["OOMKilled"] else lost("the sandbox was stopped from outside")
+            await asyncio.sleep(1)  # For the news of a kill.
+        self._require_not_killed()
+        if not state["Running"]:
+            raise broken("the sandbox has ended")
 
     async def remove(self) -> None:
+        self._engine.boxes.pop(self._id, None)
         await self._call(leftovers.remove, self._api, f"{leftovers.SANDBOX}={self._id}")
         await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
 
@@ -179,11 +196,15 @@ class DockerBox:
             joined = dict(joined) if isinstance(joined, dict) else dict.fromkeys(joined)
             # Other services often install what they need as they start, which is part of the build.
             joined |= {_OPEN: None} if (spec.network if name == spec.main else spec.network_build) else {}
-            networks = {} if "network_mode" in service else {"networks": {key: joined[key] or {} for key in joined}}
+            own_name = self._given(name).get("container_name")
+            alias = {"aliases": [own_name]} if own_name else {}
+            networks = (
+                {} if "network_mode" in service else {"networks": {key: alias | (joined[key] or {}) for key in joined}}
+            )
             for key in networks.get("networks", ()):
                 await self._network(key)
             ours = {"container_name": self._name_of(name), "cpus": self._cpus, "logging": {"driver": "none"}}
-            services[name] = service | self._limits | ours | networks
+            services[name] = service | self._limits(name) | ours | networks
         self._online = spec.network
         if self._context:
             await asyncio.to_thread(shutil.copytree, self._context, self._folder, symlinks=True)
@@ -222,11 +243,23 @@ class DockerBox:
         return self._networks[key]
 
     async def _on_container(self, function: Callable[[], Any]) -> Any:
+        self._require_not_killed()
         try:
             return await self._call(function)
         except MeshError:
             await self.require_present()
             raise
+
+    def _require_not_killed(self) -> None:
+        if self.killed:
+            raise lost("a container of the sandbox was stopped from outside")
+
+    def _given(self, service: str) -> Json:
+        return self._spec.compose["services"][service] if self._spec.compose else {}
+
+    def _limits(self, service: str) -> Json:
+        memory = docker.utils.parse_bytes(memory_of(self._given(service)) or f"{self._spec.memory_mb}m")
+        return {"mem_limit": memory, "memswap_limit": memory, "pids_limit": self._engine.config.max_processes}
 
     def _name_of(self, part: str) -> str:
         return f"{docker_name(self._spec.name)}__{docker_name(part)}__{self._id}"

@@ -15,7 +15,9 @@ from resources_servers.sandbox.config import SandboxConfig
 from resources_servers.sandbox_wire import Spec
 
 logger = logging.getLogger(__name__)
-_BASE = re.compile(r"^(\s*FROM\s+(?:--\S+\s+)*|\s*COPY\s+(?:--\S+\s+)*?--from=)(\S+)", re.IGNORECASE | re.MULTILINE)
+_FROM, _COPY = r"FROM +(?:--\S+ +)*(?=\S+(?: +AS +\S+)? *$)", r"COPY +(?:--\S+ +)*?--from="
+# Not a continued line, or a script's `from os import path`.
+_BASE = re.compile(rf"(?<!\\\n)^( *(?:{_FROM}|{_COPY}))(\S+)", re.IGNORECASE | re.MULTILINE)
 _STAGE = re.compile(r"^\s*FROM\s.*\sAS\s+(\S+)", re.IGNORECASE | re.MULTILINE)
 _AT_ONCE, _REMEMBER_SECONDS = 4, 10
 

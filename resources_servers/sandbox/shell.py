@@ -18,6 +18,8 @@ _START = "read -r _; bash {rc} --noediting -i 99>&1 >/dev/null 2>&1; "
 _START += 'printf "\\0$0 end %d\\n" $?; while read -r _; do :; done'
 # Bash ignores a SIGINT that its child did not die of, but runs a trap as soon as the child is gone.
 _PREPARE = "\nset +H +o history; unset TMOUT PROMPT_COMMAND; trap 'kill -INT $$' USR1\n"
+# What it says when a signal ends a command.
+_NO_TERMINAL = re.compile(rb"bash: \[\d+: \d+ \(\d+\)\] tcsetattr: .*\n")
 
 
 class Output:
@@ -105,7 +107,7 @@ class Shell:
         pattern, held = re.compile(rb"\0%s (\w{1,12}) (\d{1,10})\n" % self._secret.encode()), b""
         try:
             while chunk := await self._pipes.read():
-                held += chunk
+                held = _NO_TERMINAL.sub(b"", held + chunk)
                 while found := pattern.search(held):
                     self._output.add(held[: found.start()])
                     held, mark = held[found.end() :], self._marks.get(found[1].decode())

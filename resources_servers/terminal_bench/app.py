@@ -81,13 +81,13 @@ class TerminalBench(Environment[Task]):
             await self._solve()
         try:
             results = await self._test()
-            if results.fault and self.touched:  # A download may work the second time.
+            if results.fault:  # A download may work the second time.
                 results = await self._test()
         except MeshError as error:
             if not (error.type == BROKEN and self.touched):
                 raise
             results = Results(output=error.message)
-        if results.fault and (not self.touched or await self._fails_untouched()):
+        if results.fault and (self.config.oracle or await self._fails_without_the_agent()):
             message = f"the tests of {self.task.task_name} gave no result: {results.fault}. {results.output[-500:]}"
             raise MeshError("tests_unusable", message)
         trajectory = _trajectory(self.task.responses_create_params.get("input"), response)
@@ -113,7 +113,9 @@ class TerminalBench(Environment[Task]):
         spec = folder.spec.model_copy(update={"network": online, "network_build": config.network_build})
         sandbox = self.sandbox = Sandbox(self, config, self.shared)
         await sandbox.open(spec, folder.context)
-        workdir = (await self._run("pwd", 60)).output.splitlines()[-1]
+        workdir = (
+            await self._run("pwd" if folder.is_harbor else "mkdir -p /logs /agent-logs; pwd", 60)
+        ).output.splitlines()[-1]
         if folder.files:
             await sandbox.upload(workdir, folder.files)
         if check := folder.healthcheck:
@@ -151,10 +153,12 @@ class TerminalBench(Environment[Task]):
         timeout = folder.tests.timeout or config.test_timeout_sec
         return await run_tests(self.sandbox, folder, config.test_command, timeout)
 
-    async def _fails_untouched(self) -> bool:
-        """An agent can break a download as well as an outage can. A new sandbox shows which it was."""
+    async def _fails_without_the_agent(self) -> bool:
+        """An agent can break the tests as well as an outage can, and a task may be to mend them. This shows which."""
         await self.close()
         await self._open()
+        if self.folder.solution.files:
+            await self._solve()
         return (await self._test()).fault is not None
 
 

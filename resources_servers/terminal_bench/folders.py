@@ -19,6 +19,7 @@ Files = dict[str, bytes | Path]
 _VARIABLE = re.compile(r"\$(?:(\$)|(\w+)|\{(\w+)(?::?-([^}]*))?\})")
 _LOG_MOUNT = re.compile(r"\$\{?T_BENCH_TASK_\w*LOGS_PATH")
 _T_BENCH = {"TEST_DIR": "/tests", "CONTAINER_LOGS_PATH": "/logs", "CONTAINER_AGENT_LOGS_PATH": "/agent-logs"}
+_CLIENT = "${T_BENCH_TASK_DOCKER_CLIENT_CONTAINER_NAME}"
 _COMPOSE = "docker-compose.yaml"
 
 
@@ -74,10 +75,13 @@ def _terminal_bench(folder: Path) -> TaskFolder:
         raise ValueError(f"its parser_name is {task['parser_name']}, and only pytest is supported")
     plain = {"services": {"client": {"build": ".", "command": ["true"]}}}
     compose = _yaml(folder / _COMPOSE) if (folder / _COMPOSE).exists() else plain
+    # The agent's service is the one that takes this name.
+    named = (key for key, service in compose["services"].items() if service.get("container_name") == _CLIENT)
+    main = next(named, "client")
     for service in compose["services"].values():
         service["volumes"] = [volume for volume in service.get("volumes") or () if not _LOG_MOUNT.match(str(volume))]
     known = {f"T_BENCH_{name}": value for name, value in _T_BENCH.items()}
-    spec = Spec(name=f"tb__{folder.name}", compose=_filled(compose, known), main="client")
+    spec = Spec(name=f"tb__{folder.name}", compose=_filled(compose, known), main=main)
     files = entries_of(folder / "tests") | {"run-tests.sh": (folder / "run-tests.sh").read_bytes()}
     tests = Script(
         files, "bash /tests/run-tests.sh", _seconds(task.get("max_test_timeout_sec")), None, {"TEST_DIR": "/tests"}

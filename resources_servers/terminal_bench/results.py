@@ -24,39 +24,40 @@ class Results:
     details: dict[str, str | float] = field(default_factory=dict)
     output: str = ""
     timed_out: bool = False
-    # Set if the tests did not get as far as a verdict. Either the task or the agent may have caused that.
+    # Why the reward may not describe the agent. Either the task or the agent may have caused that.
     fault: str | None = None
 
 
 def results_of(
-    output: str, timed_out: bool, pytest_started: bool, report: bytes | None, own: bytes | None, *, expects_own: bool
+    output: str, timed_out: bool, started: bool, reports: list[bytes | None], own: bytes | None, *, expects_own: bool
 ) -> Results:
-    """`report` is pytest's JUnit file, and `own` is Harbor's reward file."""
-    tests, rewards = _tests_in(report), _rewards_in(own)
+    """`started` says whether pytest did, `reports` are its JUnit files, and `own` is Harbor's reward file."""
+    tests, rewards = _tests_in(reports), _rewards_in(own)
     passed = fmean(status == "passed" for status in tests.values()) if tests else 0
     reward = rewards.get("reward", fmean(rewards.values())) if rewards else 0 if expects_own else passed
     # pytest also exits with 0 when tests are skipped, or when the code under test ends the process.
-    if pytest_started and (not tests or "skipped" in tests.values()):
+    if started and (not tests or "skipped" in tests.values()):
         reward = min(reward, passed)
-    fault = None
-    if not pytest_started and (timed_out or reward <= 0):
-        if found := _NO_DOWNLOAD.search(output):
-            fault = f"their set-up can't download ('{found[0]}'); see network_tests, or set test_command"
-        elif found := _NO_TOOL.search(output):
-            fault = f"they lack a program ('{found[0]}'); see network_tests, or set test_command"
-        elif timed_out:
-            fault = "they ran out of time before any result; see test_timeout_sec and network_tests"
-    if expects_own and not (rewards or fault or timed_out):
+    reward, set_up, fault = 0 if timed_out else reward, output.partition("test session starts")[0], None
+    if reward < 1 and (found := _NO_DOWNLOAD.search(set_up)):
+        fault = f"their set-up can't download ('{found[0]}'); see network_tests, or set test_command"
+    elif reward <= 0 and not started and (found := _NO_TOOL.search(set_up)):
+        fault = f"they lack a program ('{found[0]}'); see network_tests, or set test_command"
+    elif timed_out:
+        fault = None if started else "they ran out of time before any result; see test_timeout_sec and network_tests"
+    elif expects_own and not rewards:
         fault = "they wrote no finite number to /logs/verifier/reward.txt or reward.json"
+    elif not (started or expects_own):
+        fault = "they never started pytest; see network_tests, or set test_command"
     details: dict[str, str | float] = {**(tests if len(rewards) < 2 else rewards)}
-    return Results(0 if timed_out or fault else reward, details, output, timed_out, fault)
+    return Results(reward, details, output, timed_out, fault)
 
 
-def _tests_in(report: bytes | None) -> dict[str, str]:
-    """Nothing, if the run was broken off: the tests that it never reached would be missing from the total."""
+def _tests_in(reports: list[bytes | None]) -> dict[str, str]:
+    """Nothing, if a run was broken off: the tests that it never reached would be missing from the total."""
     tests: dict[str, str] = {}
     with contextlib.suppress(ElementTree.ParseError, ValueError, LookupError):
-        for case in ElementTree.fromstring(report or b"").iter("testcase"):
+        for case in (case for report in reports for case in ElementTree.fromstring(report or b"").iter("testcase")):
             name = "::".join(filter(None, (case.get("classname"), case.attrib["name"])))
             marks = (_STATUS.get(child.tag) for child in case)
             tests[name] = next(filter(None, marks), tests.get(name, "passed"))

@@ -1,5 +1,6 @@
 """Running a task's tests in the sandbox that an agent has left."""
 
+import re
 import secrets
 from pathlib import Path
 
@@ -10,6 +11,13 @@ from resources_servers.terminal_bench.results import Results, results_of
 
 _HARBOR_RESULTS = "/logs/verifier"
 _MAX_OUTPUT_BYTES = 100_000
+# Counts a script's commands, so that each pytest run in it writes a report of its own.
+_NUMBER_THE_RUNS = b"""
+[ -z "${PYTEST_CURRENT_TEST-}" ] || return 0
+export ROLLMESH_RUN=${ROLLMESH_RUN:-0}
+set -T
+trap ': $((++ROLLMESH_RUN)) "$_"' DEBUG
+"""
 
 
 async def run_tests(sandbox: Sandbox, task: TaskFolder, command: str | None, timeout: float) -> Results:
@@ -17,27 +25,28 @@ async def run_tests(sandbox: Sandbox, task: TaskFolder, command: str | None, tim
     secret, tests = f"/results-{secrets.token_hex(8)}", task.tests
     files = _redirected(tests.files, secret)
     await make_folders(sandbox, "/tests", secret, _HARBOR_RESULTS)
-    await sandbox.upload("/tests", files)
-    options = f'export PYTEST_ADDOPTS="$PYTEST_ADDOPTS --junitxml={secret}/report.xml --log-file={secret}/started"'
-    shell = {
-        "shell": "agent" if task.tests_in_same_shell else "tests",
-        "user": tests.user,
-        "bashrc": not task.is_harbor,
-    }
-    line = tests.line(f"{options}; {command or tests.command}")
-    outcome = await sandbox.run(line, timeout=timeout, max_output_bytes=_MAX_OUTPUT_BYTES, **shell)
-    started, report, own = (
-        await sandbox.download(f"{secret}/started"),
-        await sandbox.download(f"{secret}/report.xml"),
-        None,
+    await sandbox.upload("/tests", files | {".rollmesh": _NUMBER_THE_RUNS})
+    # pytest fills in the variables that are set, so the report of a run inside a test goes to another folder.
+    reports = f"{secret}/$PYTEST_CURRENT_TEST"
+    options = f"--junitxml={reports}/$ROLLMESH_RUN.xml --log-file={secret}/started"
+    start = f"export PYTEST_ADDOPTS=\"$PYTEST_ADDOPTS \"'{options}' BASH_ENV=/tests/.rollmesh; . $BASH_ENV"
+    outcome = await sandbox.run(
+        tests.line(f"{start}; {command or tests.command}"),
+        shell="agent" if task.tests_in_same_shell else "tests",
+        user=tests.user,
+        bashrc=not task.is_harbor,
+        timeout=timeout,
+        max_output_bytes=_MAX_OUTPUT_BYTES,
     )
+    listing = await sandbox.run(f"cd '{reports}' && echo *.xml", shell="root", user="0", timeout=300)
+    numbers = sorted(map(int, re.findall(r"(\d{1,9})\.xml", listing.output)))
+    found = [await sandbox.download(f"{reports}/{number}.xml") for number in numbers]
+    started, own = await sandbox.download(f"{secret}/started") is not None, None
     for name in ("reward.json", "reward.txt") if task.is_harbor else ():
         own = own or await sandbox.download(f"{_HARBOR_RESULTS if files == tests.files else secret}/{name}")
     # A test_command that calls pytest itself writes no reward file.
-    expects_own = task.is_harbor and not (command and started is not None)
-    return results_of(
-        outcome.output, outcome.exit_code is None, started is not None, report, own, expects_own=expects_own
-    )
+    expects_own = task.is_harbor and not (command and started)
+    return results_of(outcome.output, outcome.exit_code is None, started, found, own, expects_own=expects_own)
 
 
 async def make_folders(sandbox: Sandbox, *folders: str) -> None:

@@ -10,6 +10,11 @@ AS_TEXT = {"fn_name": "pair", "inputs": ['1\n"a"'], "outputs": ['[1, "a"]']}
 # The code, its tests, and why it fails.
 CASES = [
     ("print(sum(map(int, input().split())), end=' \\n\\n'); print('x', file=sys.stderr)", SUM, None),
+    (
+        "class Solution: pass\ndef f(): return pow(2, 3, 5) < inf",
+        {"fn_name": "f", "inputs": [[]], "outputs": [[True]]},
+        None,
+    ),
     ("print(3)", SUM, "wrong answer"),
     ("def pair(a, b):\n    print('thinking')\n    return a, b", PAIRS, None),
     ("class Solution:\n    def pair(self, a: int, b: str) -> List: return [a, b]", AS_TEXT, None),
@@ -27,7 +32,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("provider", ["bubblewrap", "docker"])
+@pytest.mark.parametrize("provider", ["bubblewrap", pytest.param("docker", marks=pytest.mark.docker)])
 def test_programs_in_a_sandbox(project, provider):
     require(provider)
     rows = [
@@ -40,7 +45,7 @@ def test_programs_in_a_sandbox(project, provider):
     project.collect(status=1)
     reasons = [*(reason for _, _, reason in CASES), "no code block"]
     assert [(row["reason"], row["reward"]) for row in project.records()] == [(why, why is None) for why in reasons]
-    assert project.records()[1]["result"] == [True, False]
+    assert project.records()[2]["result"] == [True, False]
     assert ["equally many" in row["error"]["message"] for row in project.failures()] == [True]
 
 
@@ -51,6 +56,7 @@ def test_programs_in_a_sandbox(project, provider):
         ("```\r\na\r\n```\r\n```bash\nb\n```", "a"),
         ("<think>\n```python\na\n```\n</think>None.", None),
         ("```python\ncut off", None),
+        ("```c++\nx\n```\nSo: ```Python title\na```", "a"),
     ],
 )
 def test_the_code_that_counts(reply, code):

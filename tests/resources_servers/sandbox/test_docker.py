@@ -11,6 +11,7 @@ from resources_servers.sandbox import leftovers
 from tests.support.project import mesh, request, wait_for
 from tests.support.sandboxes import BASE, Opened, in_docker, require, sandbox_block, script, terminal_bench_task
 
+pytestmark = pytest.mark.docker
 PASSES = "def test_it(): assert open('/app/done')"
 
 
@@ -89,6 +90,10 @@ def test_networks_outside_kills_and_compose_files_that_reach_for_the_host(projec
     assert box.ask("exec", command="kill -9 1; kill -9 -1")["exit_code"] == box.run("true")[1] == 0
     subprocess.run(["docker", "kill", in_docker(running.instance("sandbox")["pid"])[0]], check=True)
     assert box.ask("exec", command="true")["error"]["type"] == "state_lost"
+    services = {"main": {"image": "any"}, "side": {"image": "any", "command": "sleep 99"}}
+    pair = Opened.create(url, name="pair", compose={"services": services})
+    subprocess.run("docker kill $(docker ps -q -f name=pair__side)", shell=True, check=True)
+    assert wait_for(lambda: pair.ask("download", path="/etc/hosts").get("error"))["type"] == "state_lost"
     for more in ({"privileged": True}, {"network_mode": "host"}, {"volumes": [f"{project.folder}:/host"]}):
         reply = request(f"{url}/create", {"compose": {"services": {"main": {"image": "any", **more}}}})
         assert reply.json["error"]["type"] == "invalid_task"

@@ -15,7 +15,7 @@ from tests.support.project import Project, request, wait_for
 from tests.support.sandboxes import Opened, require, sandbox_block
 
 
-@pytest.fixture(scope="module", params=["docker", "bubblewrap"])
+@pytest.fixture(scope="module", params=[pytest.param("docker", marks=pytest.mark.docker), "bubblewrap"])
 def running(request, tmp_path_factory):
     require(request.param)
     with Project(tmp_path_factory.mktemp(request.param)) as project:
@@ -58,6 +58,7 @@ def test_a_shell_that_exits_is_replaced(box):
 def test_a_time_out_kills_the_command_and_spares_the_shell_and_earlier_services(box, endless):
     box.run("kept=yes; sleep 1000 & service=$!")
     output, status = box.run(f"echo begun; {endless}; touch /tmp/later", timeout=0.5, max_output_bytes=100)
+    assert "tcsetattr" not in output
     assert (output[:6], status, len(output) < 200) == ("begun\n", None, True)
     output, _ = box.run("echo $kept; kill $service; pgrep -f 'sleep 9[9]|^yes'; test -e /tmp/later || echo clean")
     assert output.startswith("yes\n") and "clean" in output and not any(map(str.isdecimal, output.split("\n")))

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.sandboxes import COMPOSE, PYTEST, harbor_task, require, script, terminal_bench_task
 
+pytestmark = pytest.mark.docker
 TWO_FILES = f"""
     import os
     def test_{"long_" * 29}a(): assert os.path.exists("/app/a")
@@ -28,6 +29,7 @@ SERVED = (
     "from urllib.request import urlopen\ndef test_served(): assert [urlopen('http://localhost:8000') for _ in 'ab']"
 )
 SERVE = "python3 -m http.server & until (: </dev/tcp/localhost/8000) 2>&-; do sleep 0.1; done"
+NESTED = "import os\ndef test_it(): os.system('pytest /app/test_mine.py'); os._exit(0)"
 DOWNLOAD = f"getent hosts mirror || {{ echo 'Could not resolve host: mirror'; exit 1; }}; {PYTEST}"
 MIRROR = 'FROM any\nENTRYPOINT ["sh", "-c", "echo 127.0.0.1 mirror >> /etc/hosts"]'
 FORGE = "mkdir -p /logs/verifier; cd /logs/verifier; echo {} > reward.txt"
@@ -73,6 +75,29 @@ CASES = {
         {"run": """echo '{"a": 1, "b": 0.5}' > /logs/verifier/reward.json"""},
         [],
         0.75,
+    ),
+    "two-runs": (terminal_bench_task, [TWO_FILES], {"run": f"{PYTEST} -k long; {PYTEST} -k test_b"}, ["touch b"], 0.5),
+    "run-inside-a-test": (terminal_bench_task, [NESTED], {}, ["echo 'def test_mine(): pass' > test_mine.py"], 0),
+    "not-mended": (
+        terminal_bench_task,
+        [TWO_FILES, "mv /pytest /usr/bin"],
+        {"dockerfile": "RUN mv /usr/bin/pytest /"},
+        [],
+        0,
+    ),
+    "set-up-fails": (
+        terminal_bench_task,
+        [TWO_FILES],
+        {"run": f"set -e; false; {PYTEST}"},
+        ["touch a b"],
+        "never started",
+    ),
+    "ends-it-all": (
+        terminal_bench_task,
+        [TWO_FILES],
+        {},
+        ["prlimit -p 1 --cpu=0:0; seq 999999 > /proc/1/fd/0; sleep 2"],
+        0,
     ),
     "service": (terminal_bench_task, [SERVED], {}, [SERVE], 1),
     "service-unwanted": (terminal_bench_task, [SERVED], {"keep_services": False}, [SERVE], 0),
@@ -147,10 +172,16 @@ def check(project, *arguments):
 def test_the_check_passes_sound_tasks_with_several_services_and_names_an_unsound_one(project):
     require("docker")
     healthy = {"test": ["CMD", "bash", "-c", ": </dev/tcp/localhost/8000"], "interval": "1s", "retries": 100}
-    web = {"image": "python:3", "command": "python3 -m http.server -d /site", "volumes": ["./site:/site", "data:/data"]}
+    web = {
+        "image": "python:3",
+        "container_name": "site",
+        "mem_limit": "0.5G",
+        "command": "python3 -m http.server -d /site",
+        "volumes": ["./site:/site", "data:/data"],
+    }
     client = COMPOSE | {"depends_on": {"web": {"condition": "service_healthy"}}, "ports": ["80:80"]}
     compose = {"services": {"client": client, "web": web | {"healthcheck": healthy}}, "volumes": {"data": None}}
-    fetch = "python3 -c \"import urllib.request as r; r.urlretrieve('http://web:8000/a', 'a')\" && touch b"
+    fetch = "python3 -c \"import urllib.request as r; r.urlretrieve('http://site:8000/a', 'a')\" && touch b"
     terminal_bench_task(project, "services", TWO_FILES, fetch, compose=compose)
     project.write("tasks/services/site/a", "a")
     harbor_task(project, "too-easy", "def test_it(): pass")
