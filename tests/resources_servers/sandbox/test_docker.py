@@ -87,7 +87,7 @@ def test_networks_outside_kills_and_compose_files_that_reach_for_the_host(projec
     for enabled in (True, False, True):
         box.ask("network", enabled=enabled)
         assert box.run(routes)[0] == ("2\n" if enabled else "0\n")
-    assert box.ask("exec", command="kill -9 1; kill -9 -1")["exit_code"] == box.run("true")[1] == 0
+    assert box.run("kill -9 1; kill 1; sleep 0.2; echo up") == ("up\n", 0)
     subprocess.run(["docker", "kill", in_docker(running.instance("sandbox")["pid"])[0]], check=True)
     assert box.ask("exec", command="true")["error"]["type"] == "state_lost"
     services = {"main": {"image": "any"}, "side": {"image": "any", "command": "sleep 99"}}
