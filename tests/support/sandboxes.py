@@ -79,7 +79,7 @@ class Opened:
 
 def terminal_bench_task(project, name, tests, solution="true", dockerfile="", run=PYTEST, compose=None, **task):
     files = {
-        "task.yaml": {"instruction": f"Do {name}.", "difficulty": "easy", **task},
+        "task.yaml": {"instruction": f"Do {name}.", "difficulty": "easy", "max_test_timeout_sec": 120, **task},
         "Dockerfile": f"FROM example.invalid/python:3\nWORKDIR /app\n{dockerfile}\n",
         "docker-compose.yaml": yaml.safe_dump(compose or {"services": {"client": COMPOSE}}),
         "run-tests.sh": run,
@@ -92,7 +92,7 @@ def terminal_bench_task(project, name, tests, solution="true", dockerfile="", ru
 
 def harbor_task(project, name, tests, solution="true", dockerfile="", run=HARBOR_PYTEST, toml=""):
     files = {
-        "task.toml": f'version = "1.0"\n{toml}\n',
+        "task.toml": f'version = "1.0"\n[verifier]\ntimeout_sec = 120\n{toml}\n',
         "instruction.md": f"<!-- a canary -->\nDo {name}.",
         "environment/Dockerfile": f"FROM example.invalid/ubuntu:24.04\nWORKDIR /app\n{dockerfile}\n",
         "solution/solve.sh": solution,

@@ -40,7 +40,7 @@ CASES = {
     "own-time": (
         terminal_bench_task,
         ["def test_it(): __import__('time').sleep(5)"],
-        {"max_test_timeout_sec": 60},
+        {"max_test_timeout_sec": 20},
         [],
         1,
     ),
@@ -134,7 +134,9 @@ def outcomes(module_project):
         "sandbox": {"images": {"*": "rollmesh-base"}, "max_containers": 3},
     }
     project.write("mesh.yaml", {"config_paths": ["configs/terminal.yaml"], **own})
-    project.start_collector("+input_jsonl_fpath=tasks", "+terminal_bench.network_tests=false").ends_with(1, seconds=280)
+    project.start_collector(
+        "+input_jsonl_fpath=tasks", "+terminal_bench={network_tests:false,test_timeout_sec:2}"
+    ).ends_with(1, seconds=280)
     return {sorted(CASES)[row["_ng_task_index"]]: row for row in project.records() + project.failures()}
 
 
