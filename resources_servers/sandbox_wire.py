@@ -94,8 +94,8 @@ def archive(files: Mapping[str, bytes | Path]) -> bytes:
     """A path may be a folder. Links stay links."""
 
     def plain(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-        kept = member.replace(uid=0, gid=0, uname="", gname="", mtime=_FILE_TIME)
-        return None if member.name.endswith("__pycache__") else kept
+        member.uid, member.gid, member.uname, member.gname, member.mtime = 0, 0, "", "", _FILE_TIME
+        return None if member.name.endswith("__pycache__") else member
 
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as tar:
         for name, content in files.items():

@@ -14,6 +14,7 @@ from ng_core.errors import MeshError, bad_request, missing_extra
 from resources_servers.sandbox.box import Box
 from resources_servers.sandbox.bubblewrap import BubblewrapBox
 from resources_servers.sandbox.config import SandboxConfig
+from resources_servers.sandbox.images import inside
 from resources_servers.sandbox_wire import Spec
 
 if TYPE_CHECKING:
@@ -56,17 +57,13 @@ class Providers:
         return await self._docker.prepare(spec, context)
 
     def store_context(self, archive: bytes) -> str:
-        def keep_modes(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo:
-            return tarfile.data_filter(member, folder).replace(mode=member.mode & 0o777 | 0o400)
-
         self._state_dir.mkdir(parents=True, exist_ok=True)
         digest = hashlib.sha256(archive).hexdigest()
         with tempfile.TemporaryDirectory(dir=self._state_dir) as draft:
             try:
                 (files := Path(draft, "files")).mkdir()
-                with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-                    tar.extractall(files, filter=keep_modes)
-            except (tarfile.TarError, EOFError) as error:
+                _unpack(archive, files)
+            except (tarfile.TarError, EOFError, KeyError) as error:
                 raise bad_request(f"the files can't be unpacked: {error}") from None
             with contextlib.suppress(OSError):  # Another rollout has sent them meanwhile.
                 files.rename(self._state_dir / digest)
@@ -88,3 +85,17 @@ class Providers:
         reasons = "; ".join(f"{name}: {self._missing[name]}" for name in names)
         fix = f"Install {' or '.join(names)}, or use a dev node. Model code never runs outside a sandbox"
         return MeshError("no_sandbox", f"there is no sandbox provider for this ({reasons}). {fix}")
+
+
+def _unpack(archive: bytes, folder: Path) -> None:
+    """Nothing is written outside the folder, through a link either. Debian 12's tarfile has no filter for that."""
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        for member in tar:
+            (path := inside(folder, member.name)).parent.mkdir(parents=True, exist_ok=True)
+            if member.issym():
+                path.symlink_to(member.linkname)
+            elif member.isdir():
+                path.mkdir(exist_ok=True)
+            elif content := tar.extractfile(member):
+                path.write_bytes(content.read())
+                path.chmod(member.mode & 0o777 | 0o400)

@@ -7,10 +7,12 @@ import signal
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.support.project import request, wait_for
 from tests.support.training import held_out, lines, start_training, step_rows, write_task
 
+pytestmark = pytest.mark.training
 # Kills the trainer once during an update, and once while it writes the checkpoint of step 4.
 DEADLY_LOSS = """
     import os, signal, torch

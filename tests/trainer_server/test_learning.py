@@ -55,6 +55,7 @@ def test_a_synchronous_run_and_all_that_it_writes(project, guesser):
         assert b"val_reward_mean" in next(run.glob(pattern)).read_bytes()
 
 
+@pytest.mark.training
 def test_an_asynchronous_run_with_lora_and_weights_over_http(project, guesser):
     modes = {"max_staleness": 1, "loss": "decoupled_ppo", "weight_sync": "http", "max_refills": 2, "mini_batches": 2}
     write_task(project, guesser, max_steps=30, lora={"rank": 8}, kl_coefficient=0.001, **modes)
@@ -68,6 +69,7 @@ def test_an_asynchronous_run_with_lora_and_weights_over_http(project, guesser):
     assert json.loads((final / "adapter/adapter_config.json").read_text())["r"] == 8
 
 
+@pytest.mark.training
 def test_a_multi_turn_tool_task(project, guesser):
     write_task(project, guesser, tools=True, max_steps=40, save_episodes="all")
     start_training(project).ends_with(0)
@@ -78,6 +80,7 @@ def test_a_multi_turn_tool_task(project, guesser):
     assert fmean(len(sequence["turns"]) for [sequence] in sequences) > 1.8
 
 
+@pytest.mark.training
 def test_sources_with_their_own_weights_sizes_limits_and_turn_rewards(project, guesser):
     sources = {
         "say": {"agent": "agent", "weight": 2, "group_size": 2, "max_prompt_tokens": 6, "train_fpath": "mixed.jsonl"},
@@ -139,6 +142,7 @@ def test_the_quick_start(project, seed):
     assert held_out(project)[25] >= 0.75
 
 
+@pytest.mark.training
 def test_the_maths_recipe_on_a_users_own_files(project, guesser):
     project.write("mine.csv", "question,answer\nWhat is 2 + 2?,4\nWhat is 3 + 3?,6\n")
     validation = REPOSITORY / "resources_servers/library_judge_math/data/example.jsonl"

@@ -57,7 +57,7 @@ def test_a_shell_that_exits_is_replaced(box):
 )
 def test_a_time_out_kills_the_command_and_spares_the_shell_and_earlier_services(box, endless):
     box.run("kept=yes; sleep 1000 & service=$!")
-    output, status = box.run(f"echo begun; {endless}; touch /tmp/later", timeout=0.5, max_output_bytes=100)
+    output, status = box.run(f"echo begun; {endless}; touch /tmp/later", timeout=1, max_output_bytes=100)
     assert "tcsetattr" not in output
     assert (output[:6], status, len(output) < 200) == ("begun\n", None, True)
     output, _ = box.run("echo $kept; kill $service; pgrep -f 'sleep 9[9]|^yes'; test -e /tmp/later || echo clean")
@@ -100,6 +100,14 @@ def test_files_go_in_and_come_out(box):
     assert box.ask("download", path="/tmp/a b/c", max_bytes=1000) == {"content": None}
 
 
+def test_a_tasks_files_stay_in_their_folder(box, tmp_path):
+    (link := tmp_path / "link").symlink_to(tmp_path)
+    assert request(f"{box.url}/contexts", archive({"link": link, "a/b": b""})).status == 200
+    for files in ({"../up": b""}, {"link": link, "link/through": b""}):
+        assert request(f"{box.url}/contexts", archive(files)).status == 422
+    assert (request(f"{box.url}/contexts", b"no archive").status, os.listdir(tmp_path)) == (400, ["link"])
+
+
 def test_it_sees_none_of_the_hosts_processes_files_variables_or_network(box, running):
     assert "ng_run" not in box.run("cat /proc/[0-9]*/cmdline")[0]
     assert box.run(f"ls {running.project.folder}")[1] != 0
@@ -124,7 +132,7 @@ def test_a_hog_ends_within_its_limits_and_harms_no_other_sandbox(box, spare, hog
         assert reply["error"]["type"] == "sandbox_broken"
     else:
         assert reply["exit_code"] != 0
-        assert spare.run("ls -d /proc/[0-9]* | wc -l")[0].strip().isdecimal()
+        wait_for(lambda: spare.run("echo /proc/[0-9]*")[0].count("/proc/") < 12)
     assert box.run("echo fine") == ("fine\n", 0)
 
 

@@ -37,6 +37,7 @@ def test_without_a_provider_the_run_stops_and_says_so(project):
     assert "Install docker or bubblewrap, or use a dev node. Model code never runs outside a sandbox" in output
 
 
+@pytest.mark.training
 def test_training_on_a_mix_of_maths_and_terminal_tasks(project, guesser):
     require("bubblewrap")
     generate(project, "--train=5", "--validation=2").ends_with(0)
