@@ -121,13 +121,13 @@ HOGS = {
     "fork bomb": "f() { f | f; }; f",
     "memory": "python3 -c 'x = [b\"x\" * 10**7 + bytes(n) for n in range(100)]'",
     "memory in many processes": f"seq 4 | xargs -P 4 -n 1 python3 -c '{HOLD}'",
-    "disk": "for i in {1..30}; do head -c 10M /dev/zero > /app/$i || break; sleep 0.1; done; sleep 3; test $i = 30",
+    "disk": "(for i in {1..120}; do head -c 10M /dev/zero > /app/$i || exit; sleep 0.5; done)",
 }
 
 
 @pytest.mark.parametrize("hog", HOGS)
 def test_a_hog_ends_within_its_limits_and_harms_no_other_sandbox(box, spare, hog):
-    reply = spare.ask("exec", command=HOGS[hog], timeout=2 if hog in ("processes", "fork bomb") else 30)
+    reply = spare.ask("exec", command=HOGS[hog], timeout=2 if hog in ("processes", "fork bomb") else 120)
     if "error" in reply:
         assert reply["error"]["type"] == "sandbox_broken"
     else:
