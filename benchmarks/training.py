@@ -47,8 +47,6 @@ def with_rollmesh(shape: Shape, model: str) -> list[dict[str, Any]]:
         (folder / "stories.jsonl").write_text("".join(json.dumps(row) + "\n" for row in stories))
         verifier = Path(__file__).with_name("letter_share.py")
         arguments += [f"+who_is_where.entrypoint={verifier}", "+train_fpath=stories.jsonl"]
-    else:
-        arguments += ["+train_fpath=resources_servers/example_who_is_where/data/train.jsonl"]
     command = [str(OUR_BIN / "ng_train"), "+config_paths=[configs/train_quickstart.yaml]", "+output_dir=.", *arguments]
     run(command, folder, "rollmesh.log")
     return [row for row in read(folder / "metrics.jsonl") if "step_seconds" in row]

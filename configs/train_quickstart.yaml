@@ -11,9 +11,6 @@ trainer:
   groups_per_step: 8
   group_size: 8
   learning_rate: 2e-5
-  # The answer is the first person in a fifth of these tasks. At a third, some runs settle on copying the prompt.
-  train_fpath: resources_servers/example_who_is_where/data/fewer_first.jsonl
-  # Only before and after: on a CPU, 100 prompts take as long as three steps.
-  validation_limit: 100
+  # Only before and after: on a CPU, 200 prompts take as long as six steps.
   validate_every: null
   validation_params: {temperature: 0}
