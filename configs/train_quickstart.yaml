@@ -4,13 +4,15 @@ config_paths:
   - resources_servers/example_who_is_where/configs/example_who_is_where.yaml
   - train.yaml
 policy_model:
-  max_new_tokens: 8
+  # Enough for a name. A group shares its prompt, so with replies this short a large one costs little.
+  max_new_tokens: 2
 trainer:
   experiment_name: quickstart
-  max_steps: 25
-  groups_per_step: 8
-  group_size: 8
-  learning_rate: 2e-5
-  # Only before and after: on a CPU, 200 prompts take as long as six steps.
+  max_steps: 20
+  groups_per_step: 16
+  # With 8, a run can settle on copying the prompt: the right name is then too rarely drawn to be learnt.
+  group_size: 16
+  learning_rate: 1.5e-5
+  # Only before and after.
   validate_every: null
   validation_params: {temperature: 0}

@@ -1,8 +1,9 @@
 """The rows that are being decoded, and their attention caches. Rows join and leave at any step."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from ng_core.policies.language_model import require_plain_attention, require_pla
 
 logger = logging.getLogger(__name__)
 _ATTENTION = "rollmesh"
-_REMEMBERED_PROMPTS, _REMEMBERED_TOKENS = 16, 16384
+_REMEMBERED_PROMPTS, _REMEMBERED_TOKENS = 32, 16384
+# Short prompts are prefilled together up to this, because a pass over few tokens mostly waits for the weights.
+_PACKED_PROMPTS, _PACKED_TOKENS = 16, 1024
 _LENGTH_STEP = 128
 
 
@@ -25,8 +28,8 @@ class SeparateRows:
         self._caches: list[Any] = []
         self.prefills = 0
 
-    def add(self, ids: list[int]) -> Any:
-        """Add a row at the end, and return its next logits."""
+    def add(self, ids: list[int], upcoming: Iterable[list[int]] = ()) -> Any:
+        """Add a row at the end, and return its next logits. `upcoming` are the prompts that will follow it."""
         self.prefills += 1
         output = self._model(input_ids=torch.tensor([ids], device=self._model.device), use_cache=True)
         self._caches.append(output.cache)
@@ -53,6 +56,8 @@ class SeparateRows:
 class _Pass:
     """What our attention needs in one forward pass. A prefill has no cache, and collects keys and values."""
 
+    # Of the prompts that stand one after the other in a prefill.
+    lengths: list[int] = field(default_factory=list)
     cache: Any = None
     rows: Any = None
     positions: Any = None
@@ -65,8 +70,9 @@ def _attention(module: Any, query: Any, key: Any, value: Any, mask: Any, *, roll
     scale = options.get("scaling")
     if rollmesh.cache is None:
         rollmesh.collected.append(torch.stack([key[0], value[0]]))
-        output = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
-        return output.transpose(1, 2), None
+        prompts = zip(*(part.split(rollmesh.lengths, dim=2) for part in (query, key, value)), strict=True)
+        outputs = [scaled_dot_product_attention(*one, is_causal=True, scale=scale, enable_gqa=True) for one in prompts]
+        return torch.cat(outputs, dim=2).transpose(1, 2), None
     keys, values = rollmesh.cache[module.layer_idx]
     keys[rollmesh.rows, :, rollmesh.positions] = key[:, :, 0]
     values[rollmesh.rows, :, rollmesh.positions] = value[:, :, 0]
@@ -91,8 +97,11 @@ class SharedCache:
         self._pool = torch.cuda.graph_pool_handle() if graphs and self._device.type == "cuda" else None
         self.prefills = 0
 
-    def add(self, ids: list[int]) -> Any:
-        states, logits = self._prefill(tuple(ids))
+    def add(self, ids: list[int], upcoming: Iterable[list[int]] = ()) -> Any:
+        # The samples of a group arrive as separate requests, so the latest prompts are remembered.
+        if tuple(ids) not in self._prefilled:
+            self._prefill(self._pack(ids, upcoming))
+        states, logits = self._prefilled[tuple(ids)]
         row = len(self._lengths)
         self._reserve(row + 1, max([len(ids), *self._lengths]), states)
         self._cache[:, :, row, :, : len(ids)] = states
@@ -123,18 +132,29 @@ class SharedCache:
         if self._cache is not None:
             self._cache.zero_()  # A masked NaN would still spoil a row.
 
-    def _prefill(self, ids: tuple[int, ...]) -> tuple[Any, Any]:
-        """The samples of a group arrive as separate requests, so the latest prompts are remembered."""
-        if ids not in self._prefilled:
-            self.prefills += 1
-            work, tensor = _Pass(), torch.tensor([ids], device=self._device)
-            logits = self._model(input_ids=tensor, use_cache=False, logits_to_keep=1, rollmesh=work).logits[0, -1]
-            while self._prefilled and (
-                len(self._prefilled) >= _REMEMBERED_PROMPTS or sum(map(len, self._prefilled)) > _REMEMBERED_TOKENS
-            ):
-                del self._prefilled[next(iter(self._prefilled))]
-            self._prefilled[ids] = (torch.stack(work.collected), logits)
-        return self._prefilled[ids]
+    def _pack(self, first: list[int], upcoming: Iterable[list[int]]) -> list[tuple[int, ...]]:
+        prompts = [tuple(first)]
+        for ids in upcoming:
+            if len(prompts) == _PACKED_PROMPTS or sum(map(len, prompts)) + len(ids) > _PACKED_TOKENS:
+                break
+            if (prompt := tuple(ids)) not in prompts and prompt not in self._prefilled:
+                prompts.append(prompt)
+        return prompts
+
+    def _prefill(self, prompts: list[tuple[int, ...]]) -> None:
+        self.prefills += len(prompts)
+        work = _Pass([len(prompt) for prompt in prompts])
+        pairs = [(id, position) for prompt in prompts for position, id in enumerate(prompt)]
+        ids, positions = torch.tensor(pairs, device=self._device).T[:, None]
+        ends = torch.tensor(list(accumulate(work.lengths)), device=self._device) - 1
+        output = self._model(input_ids=ids, position_ids=positions, use_cache=False, logits_to_keep=ends, rollmesh=work)
+        while (
+            len(self._prefilled) + len(prompts) > _REMEMBERED_PROMPTS
+            or sum(map(len, self._prefilled)) > _REMEMBERED_TOKENS
+        ):
+            del self._prefilled[next(iter(self._prefilled))]
+        states = torch.stack(work.collected).split(work.lengths, dim=3)
+        self._prefilled |= zip(prompts, zip(states, output.logits[0], strict=True), strict=True)
 
     def _reserve(self, rows: int, length: int, like: Any) -> None:
         old = self._cache
@@ -152,7 +172,7 @@ class SharedCache:
         ids, positions = inputs
         mask = torch.arange(length, device=self._device) <= positions[:, None, None, None]
         cache = self._cache[:, :, : len(ids), :, :length]
-        work = _Pass(cache, torch.arange(len(ids), device=self._device), positions, mask)
+        work = _Pass([], cache, torch.arange(len(ids), device=self._device), positions, mask)
         output = self._model(input_ids=ids[:, None], position_ids=positions[:, None], use_cache=False, rollmesh=work)
         return output.logits[:, -1]
 
@@ -192,6 +212,8 @@ def fastest_batch(model: Any) -> SharedCache | SeparateRows:
             require_plain_attention(model)
             model.set_attn_implementation(_ATTENTION)
             batch = SharedCache(model, graphs=graphs)
+            batch.add(ids[1:], [ids[:3]])
+            batch.remove(0)
             batch.add(ids[:3])
             require_same_logits([batch.step([id]) for id in ids[3:]][-1][0], expected, model.dtype)
             batch.clear()

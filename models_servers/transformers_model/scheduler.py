@@ -33,6 +33,10 @@ class _Request:
     deadline: float = float("inf")
     over: bool = False
 
+    @property
+    def ids(self) -> list[int]:
+        return self.job.prompt + [token.id for token in self.tokens]
+
     def end(self, error: MeshError | None = None) -> None:
         self.over = True
         self.deliver(error)
@@ -148,7 +152,9 @@ class Scheduler:
             if (request := self._waiting.popleft()).over:
                 continue
             try:
-                logits.append(self.batch.add(request.job.prompt + [token.id for token in request.tokens])[None])
+                logits.append(
+                    self.batch.add(request.ids, (other.ids for other in self._waiting if not other.over))[None]
+                )
             except Exception as error:  # Out of memory on one long prompt, say, which is no reason to fail the rest.
                 request.end(_engine_error(error))
                 continue

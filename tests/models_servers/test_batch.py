@@ -44,10 +44,11 @@ def test_rows_that_join_and_leave(family, settings, expected):
             batch = SharedCache(model, graphs=True)
         else:
             assert type(batch).__name__ == expected
+        waiting = [chance.choices(range(1, 50), k=chance.choice([1, 9, 125])) for _ in range(12)]
         for step in range(24):
             if step % 2 == 0:
-                rows.append(chance.choices(range(1, 50), k=chance.choice([1, 9, 125])))
-                assert_right(batch.add(rows[-1]), rows[-1])
+                rows.append(waiting.pop(0))
+                assert_right(batch.add(rows[-1], waiting[:3]), rows[-1])
             if step % 5 == 4:
                 batch.remove(leaving := chance.randrange(len(rows)))
                 rows[leaving] = rows[-1]

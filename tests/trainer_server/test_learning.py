@@ -139,7 +139,7 @@ def test_the_quick_start(project, seed):
     recipe = "+config_paths=[configs/train_quickstart.yaml]"
     project.start("ng_train", recipe, "+output_dir=run", f"+seed={seed}").ends_with(0, seconds=1700)
     assert held_out(project)[0] < 0.45
-    assert held_out(project)[25] >= 0.75
+    assert held_out(project)[20] >= 0.75
 
 
 @pytest.mark.training
