@@ -11,11 +11,11 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
-from models_servers import as_chat, as_responses, as_rllm
-from models_servers.bodies import ChatMessage, new_id
 from models_servers.streams import ChatStream, CompletionStream, ResponsesStream, Stream
 from models_servers.traces import OpenTrace, Traces
 from models_servers.usage import Ledger, Prices
+from ng_core.apis import as_chat, as_responses, as_rllm
+from ng_core.apis.bodies import ChatMessage, new_id
 from ng_core.config.schema import Operational, Positive, ServerConfig
 from ng_core.episode import Limits, Trace
 from ng_core.errors import MeshError, bad_request

@@ -5,8 +5,8 @@ import time
 from collections import Counter
 from typing import Literal
 
-from models_servers.as_responses import with_required_fields
-from models_servers.bodies import new_id
+from ng_core.apis.as_responses import with_required_fields
+from ng_core.apis.bodies import new_id
 from ng_core.jsontext import Json, dumps
 from ng_core.server.base import Call
 from ng_core.wire import text_of

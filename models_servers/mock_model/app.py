@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
-from models_servers.bodies import chat_choice, completion
 from models_servers.server import Caller, ModelConfig, ModelServer
 from models_servers.usage import Prices
+from ng_core.apis.bodies import chat_choice, completion
 from ng_core.config.schema import Operational, Section
 from ng_core.errors import MeshError
 from ng_core.jsontext import Json, dumps

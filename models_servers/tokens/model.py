@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from models_servers.bodies import TOKEN_FIELDS, chat_choice, completion, refusing_malformed
 from models_servers.server import Caller, ModelConfig, ModelServer
 from models_servers.tokens.engine import Engine, Job
 from models_servers.tokens.parameters import ChatParameters, CompletionParameters, Parameters
@@ -23,6 +22,7 @@ from models_servers.tokens.template import ChatTemplate, digests
 from models_servers.tokens.weight_store import WeightStore
 from models_servers.traces import OpenTrace
 from models_servers.usage import Prices
+from ng_core.apis.bodies import TOKEN_FIELDS, chat_choice, completion, refusing_malformed
 from ng_core.config.schema import Count, Operational
 from ng_core.episode import Exchange
 from ng_core.errors import MeshError, bad_request

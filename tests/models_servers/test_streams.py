@@ -10,9 +10,9 @@ from openai.lib.streaming.responses import ResponseStreamState
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from models_servers import as_responses
-from models_servers.bodies import chat_choice, completion
 from models_servers.streams import ResponsesStream
+from ng_core.apis import as_responses
+from ng_core.apis.bodies import chat_choice, completion
 
 
 @pytest.mark.parametrize(

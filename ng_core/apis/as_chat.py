@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from models_servers.bodies import SHARED, TOKEN_FIELDS, refusing_malformed, unsupported
+from ng_core.apis.bodies import SHARED, TOKEN_FIELDS, refusing_malformed, unsupported
 from ng_core.jsontext import Json
 from ng_core.wire import text_of
 

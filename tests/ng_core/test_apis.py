@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from models_servers import as_chat, as_responses
+from ng_core.apis import as_chat, as_responses
 from ng_core.errors import MeshError
 from tests.support.project import CALL_WEATHER, mesh
 

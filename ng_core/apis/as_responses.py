@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from models_servers.bodies import SHARED, TOKEN_FIELDS, new_id, refusing_malformed, unsupported
+from ng_core.apis.bodies import SHARED, TOKEN_FIELDS, new_id, refusing_malformed, unsupported
 from ng_core.jsontext import Json, dumps
 from ng_core.wire import text_of
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field
 
-from models_servers.bodies import ChatMessage
+from ng_core.apis.bodies import ChatMessage
 from ng_core.jsontext import Json, loads
 from ng_core.wire import Body, text_of, without_nulls
 
