@@ -2,14 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ng_core.errors import MeshError, did_you_mean
+from ng_core.errors import MeshError
 from ng_core.jsontext import Json, dumps
 from ng_core.rollout import Rollout
-from ng_core.wire import RESERVED_TOOL_NAMES, ROLLOUT_SESSION
+from ng_core.wire import ROLLOUT_SESSION, check_score
 
 if TYPE_CHECKING:
     from ng_core.mesh import Mesh
@@ -25,11 +25,12 @@ class Listing:
 
 
 class Resources:
-    def __init__(self, mesh: "Mesh", key: str) -> None:
-        self.mesh, self.key = mesh, key
+    def __init__(self, mesh: "Mesh", key: str, *, tools_only: bool = False) -> None:
+        self.mesh, self.key, self.tools_only = mesh, key, tools_only
         self._listing: Listing | None = None
         self._asking = asyncio.Lock()
-        self._sessions: set[Session] = set()
+        # The sessions that the server may hold.
+        self.live: set[Session] = set()
         self._background: set[asyncio.Task[None]] = set()
 
     async def listing(self) -> Listing:
@@ -38,16 +39,17 @@ class Resources:
                 self._listing = self._listing or await self._ask()
         return self._listing
 
-    @contextlib.contextmanager
-    def session(self, listing: Listing, row: Json, rollout: Rollout) -> Iterator["Session"]:
-        session = Session(self, listing, row, rollout)
-        self._sessions.add(session)
+    async def score(self, row: Json, rollout: Rollout, played: Json, *, may_redo: bool) -> Json:
+        """Verify a response whose tool calls, if it has any, did not go to this server."""
+        session = Session(self, await self.listing(), row, rollout)
         try:
-            yield session
+            await session.begin()
+            return await session.score(played, may_redo=may_redo)
         finally:
-            self._sessions.discard(session)
-            if session.opened and not session.verified:
-                self._in_background(self._tell("/close_session", {}, rollout))
+            session.end()
+
+    def close_later(self, rollout: Rollout) -> None:
+        self._in_background(self._tell("/close_session", {}, rollout))
 
     async def _ask(self) -> Listing:
         try:
@@ -66,10 +68,9 @@ class Resources:
         while True:
             await asyncio.sleep(lease / 4)
             by_replica: dict[int, list[Rollout]] = {}
-            for session in self._sessions:
-                if session.opened:
-                    replica = session.rollout.replica(len(self.mesh.book[self.key]))
-                    by_replica.setdefault(replica, []).append(session.rollout)
+            for session in self.live:
+                replica = session.rollout.replica(len(self.mesh.book[self.key]))
+                by_replica.setdefault(replica, []).append(session.rollout)
             for rollouts in by_replica.values():
                 self._in_background(self._tell("/renew_sessions", {"ids": [r.id for r in rollouts]}, rollouts[0]))
 
@@ -90,53 +91,55 @@ class Session:
     listing: Listing
     row: Json
     rollout: Rollout
-    opened: bool = False
     verified: bool = False
+
+    @property
+    def opened(self) -> bool:
+        return self in self.resources.live
 
     @property
     def foreign(self) -> bool:
         return self.listing.lease is None
 
-    @property
-    def can_verify_alone(self) -> bool:
-        """Whether a new session would give this rollout the same score."""
-        return not self.foreign and (self.listing.stateless or not self.opened)
-
-    async def begin(self, declared: list[Json]) -> None:
+    async def begin(self) -> None:
         if self.foreign:  # Only these need the hop: ours take the task with the first call.
             await self._post("/seed_session", self.row)
-            self.opened = True
-        elif declared is not self.listing.tools:
-            # Now, or only the rollouts in which the model calls it would fail.
-            offered = [tool["name"] for tool in self.listing.tools]
-            names = {tool["name"] for tool in declared if tool["type"] == "function"} - RESERVED_TOOL_NAMES
-            if lacking := names.difference(offered):
-                message = f"there is no tool '{min(lacking)}' as the row declares{did_you_mean(min(lacking), offered)}"
-                raise MeshError("invalid_task", message, status=422, server=self.resources.key)
+            self.resources.live.add(self)
+
+    def end(self) -> None:
+        if self.opened and not self.verified:
+            self.resources.close_later(self.rollout)
+        self.resources.live.discard(self)
 
     async def call_tool(self, name: str, arguments: Json) -> str:
-        body = arguments if self.opened else {"task": self.row, "arguments": arguments}
+        first = {"task": self.row, "arguments": arguments, "tools_only": self.resources.tools_only}
         try:
-            reply = await self._post(f"/{name}", body)
+            reply = await self._post(f"/{name}", arguments if self.opened else first)
         except MeshError as error:
             # How a FastAPI server refuses bad arguments, which is the model's mistake.
             if self.foreign and error.status in (400, 422):
                 return dumps({"error": error.message}).decode()
             raise
         finally:
-            self.opened = True
+            self.resources.live.add(self)
         try:
             return reply.decode(errors="surrogatepass")
         except UnicodeDecodeError:
             return reply.decode(errors="replace")
 
-    async def verify(self, response: Json) -> Json:
-        resources, body = self.resources, dumps(self.row | {"response": response})
-        verdict = await resources.mesh.call_json(
-            resources.key, "/verify", body, rollout=self.rollout, headers=self._headers()
-        )
-        self.verified = True
-        return verdict
+    async def score(self, played: Json, *, may_redo: bool) -> Json:
+        """`played` and the verifier's fields. With `may_redo`, an error says if a new session would score the same."""
+        mesh, key, body = self.resources.mesh, self.resources.key, dumps(self.row | {"response": played["response"]})
+        try:
+            verdict = await mesh.call_json(key, "/verify", body, rollout=self.rollout, headers=self._headers())
+            self.verified = True
+            check_score(verdict, key, self.row if self.foreign else None)
+        except MeshError as error:
+            alone = not self.foreign and (self.listing.stateless or not self.opened)
+            error.partial = played | {"verify_only": may_redo and alone}
+            raise
+        # A foreign verifier echoes the row and the response in its own spelling.
+        return played | {k: v for k, v in verdict.items() if k not in ("responses_create_params", *played)}
 
     async def _post(self, path: str, body: Json) -> bytes:
         resources = self.resources

@@ -1,35 +1,32 @@
-"""What every agent shares: its routes, its session with the resources server, and scoring."""
+"""What every agent that plays rollouts shares: its routes, and its way to the model and the verifier."""
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
-from pydantic import ValidationError, model_validator
+from pydantic import model_validator
 
-from agent_servers.resources import Resources, Session
-from agent_servers.tracing import read_trace, tracing
-from agent_servers.transcript import Transcript
+from agent_servers.policy import CallersPolicy, MeshPolicy, Policy
+from agent_servers.resources import Resources
+from agent_servers.result import Result
+from agent_servers.rllm import EpisodeReply, EpisodeRequest, write_episode
 from ng_core.config.schema import ModelRef, ResourcesRef, ServerConfig
-from ng_core.episode import Episode, Limits, Tokens, Trajectory, claim
-from ng_core.errors import MeshError, bad_request, describe_invalid
-from ng_core.jsontext import Json, dumps
+from ng_core.datasets.options import DatasetOptions
+from ng_core.datasets.tasks import normalise
+from ng_core.episode import Limits
+from ng_core.errors import bad_request
+from ng_core.jsontext import Json
 from ng_core.rollout import Rollout
 from ng_core.server.base import Call, Route, Server
-from ng_core.wire import (
-    OUTPUT_FIELDS,
-    Response,
-    ResponsesRequest,
-    RunRequest,
-    VerifyRequest,
-    check,
-    check_score,
-    keep_aside,
-    without_nulls,
-)
+from ng_core.wire import OUTPUT_FIELDS, RunRequest, VerifyRequest, check, keep_aside
 
 
 class AgentConfig(ServerConfig):
-    model_server: ModelRef
+    # Null for an agent that serves only `/generate_episode`, whose caller brings the model.
+    model_server: ModelRef | None
     resources_server: ResourcesRef | None = None
+
+    def scores_rollouts(self) -> bool:
+        return self.model_server is not None
 
 
 class RunMode(Limits, extra="forbid"):
@@ -38,13 +35,9 @@ class RunMode(Limits, extra="forbid"):
     episode: bool = False
     verify_only: bool = False
 
-    @property
-    def needs_trace(self) -> bool:
-        return bool(self.episode or self.max_prompt_tokens or self.max_sequence_tokens)
-
     @model_validator(mode="after")
     def _not_both(self) -> "RunMode":
-        if self.needs_trace and self.verify_only:
+        if self.verify_only and (self.episode or self.max_prompt_tokens or self.max_sequence_tokens):
             raise ValueError("an episode's tokens can't be had from a saved response")
         return self
 
@@ -53,16 +46,12 @@ class Agent(Server):
     kind = "responses_api_agents"
     config: AgentConfig
 
-    async def play(self, transcript: Transcript, rollout: Rollout, session: Session | None) -> str:
-        """Run one episode into `transcript`, and return why it ended."""
+    async def roll_out(self, row: Json, rollout: Rollout, policy: Policy, mode: RunMode) -> Result:
+        """Play one episode and score it."""
         raise NotImplementedError
 
-    async def ask_model(self, request: Json, rollout: Rollout) -> Json:
-        model = self.config.model_server.name
-        reply = await self.mesh.call_json(model, f"{rollout.model_path}/v1/responses", dumps(request), rollout=rollout)
-        if not isinstance(reply.get("output"), list):
-            raise MeshError("bad_reply", "/v1/responses answered without an output", status=502, server=model)
-        return reply
+    def limits(self, mode: RunMode) -> Limits:
+        return mode
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -75,90 +64,41 @@ class Agent(Server):
     def routes(self) -> list[Route]:
         return [
             Route("POST", "/run", self.run, RunRequest, VerifyRequest, "A row in, the scored row out"),
-            Route("POST", "/v1/responses", self.respond, ResponsesRequest, Response, "An episode, without a score"),
+            Route("POST", "/generate_episode", self.generate_episode, EpisodeRequest, EpisodeReply, "rLLM's /run"),
         ]
 
-    async def respond(self, call: Call) -> Json:
-        params, rollout = call.json(), Rollout.of_request(call.headers)
-        check(ResponsesRequest, params)
-        if self.resources is None:
-            transcript = _transcript(params, [])
-            await self.play(transcript, rollout, None)
-            return transcript.response()
-        listing = await self.resources.listing()
-        transcript = _transcript(params, listing.tools)
-        with self.resources.session(listing, {"responses_create_params": params}, rollout) as session:
-            await self._play_in(session, transcript)
-        return transcript.response()
-
     async def run(self, call: Call) -> Json:
-        if self.resources is None:
-            raise bad_request("this agent has no resources_server to score with, so it serves /v1/responses only")
-        mode, row = check(RunMode, call.query), call.json()
+        mode, row, rollout = check(RunMode, call.query), call.json(), Rollout.of_request(call.headers)
         check(RunRequest, row)
         if mode.verify_only:
             check(VerifyRequest, row)
             played = {"response": row.pop("response"), "termination": row.pop("termination", None)}
         for name in row.keys() & OUTPUT_FIELDS:
             keep_aside(row, name)
+        if mode.verify_only:
+            return Result(await self.verifier().score(row, rollout, played, may_redo=True), []).added_to(row)
+        policy = self.mesh_policy(rollout, mode)
+        result = await self.roll_out(row, rollout, policy, mode)
+        if mode.episode and policy.trace:
+            result.fields["episode"] = result.episode(policy.trace).model_dump()
+        return result.added_to(row)
 
-        listing = await self.resources.listing()
-        transcript = _transcript(row["responses_create_params"], listing.tools)
-        with self.resources.session(listing, row, Rollout.of_request(call.headers)) as session:
-            if mode.needs_trace:
-                played, tokens = await self._play_traced(session, transcript, mode)
-            elif not mode.verify_only:
-                played = await self._play_in(session, transcript)
-            try:
-                verdict = await session.verify(played["response"])
-                check_score(verdict, self.resources.key, row if session.foreign else None)
-            except MeshError as error:
-                error.partial = played | {"verify_only": session.can_verify_alone and not mode.episode}
-                raise
-        if mode.episode:
-            verdict["episode"] = _episode(verdict, tokens, self.resources.key).model_dump()
-        return _scored_row(row, played, verdict)
-
-    async def _play_in(self, session: Session, transcript: Transcript) -> Json:
+    async def generate_episode(self, call: Call) -> Json:
+        request = check(EpisodeRequest, call.json())
         try:
-            await session.begin(transcript.params.get("tools", []))
-            termination = await self.play(transcript, session.rollout, session)
-        except MeshError as error:
-            error.partial = {"response": transcript.response()} if transcript.started else {}
-            raise
-        return {"response": transcript.response(), "termination": termination}
+            row = normalise(dict(request.task), DatasetOptions(), self.context.max_nesting)
+        except ValueError as error:
+            raise bad_request(f"task: {error}") from None
+        policy, mode = CallersPolicy(self.mesh, request.inference_api_url), RunMode(episode=not request.is_validation)
+        result = await self.roll_out(row, Rollout.of_request(call.headers), policy, mode)
+        return {"episode": write_episode(result, request, policy.calls)}
 
-    async def _play_traced(
-        self, session: Session, transcript: Transcript, limits: Limits
-    ) -> tuple[Json, Tokens | None]:
-        model = self.config.model_server.name
-        async with tracing(self.mesh, model, session.rollout, limits):
-            played = await self._play_in(session, transcript)
-            [tokens] = claim(await read_trace(self.mesh, model, session.rollout), [transcript.response_ids])
-        return played, tokens
+    def verifier(self) -> Resources:
+        if self.resources is None:
+            raise bad_request("this agent has no resources_server to score with")
+        return self.resources
 
-
-def _transcript(params: Json, environment_tools: list[Json]) -> Transcript:
-    params = without_nulls(params)
-    if params.get("stream"):
-        raise bad_request("an agent can't stream its reply")
-    return Transcript(
-        params | {"tools": environment_tools} if environment_tools and not params.get("tools") else params
-    )
-
-
-def _episode(verdict: Json, tokens: Tokens | None, verifier: str) -> Episode:
-    try:
-        rewards = {name: verdict[name] for name in ("reward", "turn_rewards", "turn_discount") if name in verdict}
-        return Episode(trajectories=[Trajectory(role="policy", payload=tokens, **rewards)])
-    except ValidationError as error:
-        raise MeshError("bad_reply", describe_invalid(error), status=502, server=verifier) from None
-
-
-def _scored_row(row: Json, played: Json, verdict: Json) -> Json:
-    # A foreign verifier echoes the row and the response in its own spelling.
-    fields = {name: value for name, value in verdict.items() if name not in ("responses_create_params", *played)}
-    for name, value in fields.items():
-        if name in row and row[name] != value:
-            keep_aside(row, name)
-    return row | played | fields
+    def mesh_policy(self, rollout: Rollout, mode: RunMode) -> Policy:
+        if (model := self.config.model_server) is None:
+            raise bad_request("this agent has no model_server, so it serves /generate_episode only")
+        return MeshPolicy(self.mesh, model.name, rollout, self.limits(mode), wants_tokens=mode.episode)

@@ -3,13 +3,13 @@
 from typing import Any
 
 from ng_core.jsontext import Json
+from ng_core.wire import as_items
 
 
 class Transcript:
     def __init__(self, params: Json) -> None:
         self.params = params
-        prompt = params["input"]
-        self._prompt: list[Json] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        self._prompt = as_items(params["input"])
         self._items: list[Json] = []
         self._last: Json = {}
         self._usage: Json = {}
@@ -18,6 +18,13 @@ class Transcript:
     @property
     def started(self) -> bool:
         return bool(self._last)
+
+    @property
+    def cut_short(self) -> str | None:
+        """Why the last reply did not end by itself."""
+        if self._last.get("status") != "incomplete":
+            return None
+        return (self._last.get("incomplete_details") or {}).get("reason") or "max_output_tokens"
 
     def next_request(self) -> Json:
         return self.params | {"input": self._prompt + self._items}

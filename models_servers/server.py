@@ -148,15 +148,16 @@ class ModelServer(Server):
     async def _traced(self, trace: OpenTrace, work: Awaitable[Json]) -> Json:
         trace.calls_running += 1
         try:
-            return await work
+            trace.replies.append(reply := await work)
+            trace.last_error = None
+            return reply
         except Exception as cause:
             error = MeshError.of(cause)
+            said = {"message": self.context.scrub(error.message), "server": self.context.key}
+            trace.last_error = error.to_json() | said | ({"retryable": True} if error.status == 503 else {})
             # An agent may swallow the error and report a reward. A 503 only asks it to come back.
             if error.status >= 500 and error.status != 503 and not trace.fault:
-                trace.fault = error.to_json() | {
-                    "message": self.context.scrub(error.message),
-                    "server": self.context.key,
-                }
+                trace.fault = trace.last_error
             raise
         finally:
             trace.calls_running -= 1
@@ -185,11 +186,24 @@ class ModelServer(Server):
 
     async def _read_trace(self, call: Call) -> Json:
         trace = self.traces.get(call.path["id"])
-        return {"has_tokens": self.has_tokens, "exchanges": list(map(vars, trace.exchanges)), "fault": trace.fault}
+        replies = [_as_response(reply) for reply in trace.replies if call.query.get("replies") == "true"]
+        outcome = {"fault": trace.fault, "last_error": trace.last_error, "replies": replies}
+        return {"has_tokens": self.has_tokens, "exchanges": list(map(vars, trace.exchanges)), **outcome}
 
     async def _close_trace(self, call: Call) -> Json:
         self.traces.open.pop(call.path["id"], None)
         return {}
+
+
+def _as_response(reply: Json) -> Json:
+    if "output" in reply:
+        return reply
+    if "model_output" in reply:
+        return as_rllm.response(reply, {})
+    choice = reply["choices"][0]
+    return as_responses.reply(
+        reply | {"choices": [{"message": {"content": choice.get("text")}} | choice | {"logprobs": None}]}, {"model": ""}
+    )
 
 
 Generate = Callable[[Json, Caller], Awaitable[Json]]

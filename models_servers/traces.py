@@ -24,6 +24,9 @@ class OpenTrace:
     # Exchanges with their replies' marks, by the digest of the conversation up to and including the reply.
     _by_conversation: dict[bytes, dict[int, set[str]]] = field(default_factory=dict)
     fault: Json | None = None
+    last_error: Json | None = None
+    # In the shape of whichever API was called.
+    replies: list[Json] = field(default_factory=list)
     # Numbers the samples, so that each gets its own seed.
     next_draw: Callable[[], int] = field(default_factory=lambda: itertools.count().__next__)
 

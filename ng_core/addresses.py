@@ -32,6 +32,8 @@ class ServerInstance(BaseModel):
     name: str
     replica: int = 0
     url: str | None = None
+    # Where other machines find it, if `url` is this machine's own way there.
+    public_url: str | None = None
     pid: int | None = None
     status: Status = "starting"
     restarts: int = 0
@@ -42,6 +44,9 @@ class ServerInstance(BaseModel):
     references: list[str] = Field(default_factory=list)
     datasets: list[Json] = Field(default_factory=list)
     fingerprint: Json = Field(default_factory=dict)
+    # Of an agent: whether it serves `/run`, and for a multi_task_agent the agent that it is told each source goes to.
+    scores: bool = True
+    data_sources: dict[str, str] | None = None
 
 
 class Directory(BaseModel):

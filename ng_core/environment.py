@@ -2,11 +2,21 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
 
-from ng_core.config.schema import DefinitionError, Implementation, ModelRef, Operational, Positive, ServerConfig
+from ng_core.config.schema import (
+    DefinitionError,
+    Implementation,
+    ModelRef,
+    Operational,
+    Positive,
+    Section,
+    ServerConfig,
+    Url,
+)
 from ng_core.errors import MeshError
 from ng_core.jsontext import Json, dumps
 from ng_core.rollout import Rollout
@@ -35,6 +45,28 @@ class Verdict(BaseModel):
         def __init__(self, *, reward: float, **fields: Any) -> None: ...
 
 
+class McpServer(Section):
+    """A program that is started and spoken to over stdio, or a URL for streamable HTTP."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    command: str | None = None
+    args: list[str] = Field(default_factory=list)
+    env: dict[str, SecretStr] = Field(default_factory=dict)
+    cwd: Path | None = None
+    url: Url | None = None
+    headers: dict[str, SecretStr] = Field(default_factory=dict)
+    tools: list[str] | None = None
+    per_rollout: bool = False
+
+    @model_validator(mode="after")
+    def _one_transport(self) -> "McpServer":
+        others = {"command", "args", "env", "cwd"} if self.url else {"headers"}
+        if not (self.url or self.command) or others & self.model_fields_set:
+            raise ValueError("takes either command, with args, env and cwd, or url, with headers")
+        return self
+
+
 class EnvironmentConfig(ServerConfig):
     """Subclass this to give an environment its own fields."""
 
@@ -44,6 +76,7 @@ class EnvironmentConfig(ServerConfig):
     session_lease: Annotated[Positive, Operational] = Field(
         default=600, description="Seconds that an orphaned session lives."
     )
+    mcp_servers: dict[str, McpServer] = Field(default_factory=dict, description="Their tools are offered too.")
 
 
 def tool(method: Method) -> Method:
@@ -68,6 +101,8 @@ class Environment(Implementation, Generic[TaskT]):
     shared: Any
     _rollout: Rollout
     _mesh: Callable[[], "Mesh"]
+    # What is open for this rollout alone, each with an `aclose`.
+    _connections: dict[str, Any]
 
     @classmethod
     def check_definition(cls) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, model_validator
 
 from ng_core.errors import MeshError
+from ng_core.jsontext import Json
 from ng_core.wire import ErrorDetail
 
 
@@ -47,6 +48,10 @@ class Trace(Record):
     exchanges: list[Exchange]
     # The first call that failed through no fault of the caller's.
     fault: ErrorDetail | None = None
+    # Why the latest call got no reply, if it got none.
+    last_error: ErrorDetail | None = None
+    # Only on request: each reply, as a response.
+    replies: list[Json] = Field(default_factory=list)
 
 
 class Turn(Draw):
@@ -96,22 +101,22 @@ class Episode(Record):
     trajectories: list[Trajectory]
 
 
-def claim(trace: Trace, claims: list[Collection[str] | None]) -> list[Tokens | None]:
-    """Each trajectory's tokens, given the response ids that it claims, or None for all.
+def claim(trace: Trace, claims: list[Collection[str | int] | None]) -> list[Tokens | None]:
+    """Each trajectory's tokens, given the response ids or exchange indexes that it claims, or None for all.
 
     A sampled token carries loss once, for its first claimant. Anywhere else it is only context.
     """
     if fault := trace.fault:
-        raise MeshError(fault.type, fault.message, status=502, retryable=fault.retryable, server=fault.server)
+        raise fault.as_error()
     if not trace.has_tokens:
         return [None for _ in claims]
     unclaimed = dict(enumerate(trace.exchanges))
-    known = {exchange.response_id for exchange in trace.exchanges}
+    known = {exchange.response_id for exchange in trace.exchanges} | unclaimed.keys()
     payloads: list[Tokens | None] = []
     for claimed in claims:
         if unknown := set(claimed or ()) - known:
-            raise MeshError("bad_claim", f"the response '{min(unknown)}' is not in this rollout's trace", status=502)
-        mine = {index for index, exchange in unclaimed.items() if claimed is None or exchange.response_id in claimed}
+            raise MeshError("bad_claim", f"the response '{unknown.pop()}' is not in this rollout's trace", status=502)
+        mine = {at for at, one in unclaimed.items() if claimed is None or at in claimed or one.response_id in claimed}
         for index in mine:
             del unclaimed[index]
         sequences = []

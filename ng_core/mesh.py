@@ -8,13 +8,14 @@ from typing import Any
 
 from ng_core.addresses import HEAD, Directory, ServerInstance
 from ng_core.errors import MeshError
-from ng_core.http import HttpClient, HttpReply, NoReply, NotSent
+from ng_core.http import HttpClient, HttpReply, NoReply, NotSent, proxy_for
 from ng_core.jsontext import loads
 from ng_core.retry import backoff, parse_retry_after
 from ng_core.rollout import Rollout
 
 _HEAD_SECONDS = 10
 _OVERLOAD_PATIENCE = 3600
+_OUTSIDE = "outside"
 
 
 class Mesh:
@@ -46,15 +47,20 @@ class Mesh:
         headers: Mapping[str, str] | None = None,
         replica: int = 0,
         wait: bool = True,
+        outside: str | None = None,
     ) -> bytes:
         """POST `body`, or GET without one, and return the reply or raise MeshError.
 
-        Only a request that was refused before it ran is sent again, and only if `wait`.
+        Only a request that was refused before it ran is sent again, and only if `wait`. With `outside`, the call goes
+        to that URL, through any proxy and without a token, and `key` only names it in errors.
         """
         refusals, first_refusal = 0, 0.0
         while True:
-            replicas = self.book[key]
-            instance = replicas[rollout.replica(len(replicas)) if rollout else replica]
+            if outside:
+                instance = ServerInstance(process_name=key, server_type=_OUTSIDE, name=key, url=outside, external=True)
+            else:
+                replicas = self.book[key]
+                instance = replicas[rollout.replica(len(replicas)) if rollout else replica]
             try:
                 reply = await self._send(instance, path, body, rollout, headers, method)
             except NoReply as error:
@@ -128,7 +134,8 @@ class Mesh:
             headers["authorization"] = f"Bearer {token}"
         if rollout and (jar := rollout.cookies.get(key)):
             headers["cookie"] = "; ".join(jar.values())
-        reply = await self._http.send(instance.url + path, body, headers, method=method, timeout=instance.timeout)
+        url, proxy = instance.url + path, proxy_for(instance.url) if instance.server_type == _OUTSIDE else None
+        reply = await self._http.send(url, body, headers, method=method, timeout=instance.timeout, proxy=proxy)
         if rollout and instance.external:
             for cookie in reply.headers.getall("set-cookie", ()):
                 rollout.cookies.setdefault(key, {})[cookie.partition("=")[0]] = cookie.partition(";")[0]

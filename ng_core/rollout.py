@@ -16,8 +16,6 @@ class Rollout:
     seed: str | None = None
     # NeMo Gym's servers keep their sessions in cookies: one jar for each server.
     cookies: dict[str, dict[str, str]] = field(default_factory=dict)
-    # Goes before the model server's routes while a trace is open.
-    model_path: str = ""
 
     @classmethod
     def of_request(cls, headers: Mapping[str, str]) -> "Rollout":

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # Every further rollout would meet these too.
 FATAL_ERRORS = frozenset(
     {"unauthorized", "unreachable", "upstream_unauthorized", "upstream_out_of_quota", "upstream_not_found"}
-    | {"no_sandbox"}
+    | {"no_sandbox", "bad_config"}
 )
 
 
@@ -43,7 +43,9 @@ class Runner:
             except MeshError as error:
                 kept = kept_episode(error.partial) or kept
                 first_error = first_error or error
-                if not error.retryable or attempt == self.max_attempts:
+                # An agent may set the budget for the errors that it reports.
+                budget = error.partial.pop("max_attempts", None)
+                if not error.retryable or attempt >= (budget if isinstance(budget, int) else self.max_attempts):
                     # An error that no retry can mend is the reason, whatever came before it.
                     cause = first_error if error.retryable else error
                     cause.partial = kept | {"verify_only": True} if kept else error.partial or cause.partial

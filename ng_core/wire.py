@@ -72,6 +72,23 @@ def keep_aside(row: Json, name: str) -> None:
     row[spare] = row.pop(name)
 
 
+def metrics_in(row: Json) -> dict[str, float]:
+    """The numbers under a scored row's `metrics`, which runs report as means."""
+    listed = row["metrics"].items() if isinstance(row.get("metrics"), dict) else ()
+    return {name: float(value) for name, value in listed if isinstance(value, int | float) and abs(value) < 1e300}
+
+
+def last_tagged_answer(text: str) -> str | None:
+    """What the last `<answer>` tags hold."""
+    _, opened, answer = text.rpartition("</answer>")[0].rpartition("<answer>")
+    return answer.strip() if opened else None
+
+
+def as_items(input: str | list[Json]) -> list[Json]:
+    """A request's input as a list."""
+    return [{"role": "user", "content": input}] if isinstance(input, str) else input
+
+
 def text_of(content: Any) -> str:
     """The text of a message's content, which is a string or a list of parts."""
     if isinstance(content, list):
@@ -230,6 +247,9 @@ class ErrorDetail(Body):
     message: str
     server: str | None
     retryable: bool
+
+    def as_error(self) -> MeshError:
+        return MeshError(self.type, self.message, status=502, retryable=self.retryable, server=self.server)
 
 
 class ErrorReply(Body):

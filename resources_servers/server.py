@@ -9,7 +9,7 @@ import re
 import secrets
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -17,12 +17,12 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
 from ng_core.environment import Environment, EnvironmentConfig, ToolError, Verdict
-from ng_core.errors import MeshError, describe_invalid, did_you_mean
+from ng_core.errors import MeshError, UsageError, describe_invalid, did_you_mean
 from ng_core.jsontext import Json, dumps
 from ng_core.server.base import Call, Context, Route, Server
 from ng_core.wire import OUTPUT_FIELDS, ROLLOUT_ID, ROLLOUT_SESSION, Body, Response, VerifyRequest, check
 from resources_servers.sessions import Session, Sessions
-from resources_servers.tools import Tool, tools_of
+from resources_servers.tools import SchemaTool, Tool, Toolbox, tools_of
 
 _NOT_FOR_VERDICTS = OUTPUT_FIELDS - {"reward"} | {"responses_create_params", "agent_ref"}
 
@@ -30,6 +30,7 @@ _NOT_FOR_VERDICTS = OUTPUT_FIELDS - {"reward"} | {"responses_create_params", "ag
 class FirstCall(Body):
     task: Json
     arguments: Json
+    tools_only: bool = False
 
 
 class Renewal(Body):
@@ -42,22 +43,16 @@ class EnvironmentServer(Server):
     def __init__(self, environment: type[Environment[Any]], config: EnvironmentConfig, context: Context) -> None:
         super().__init__(config, context)
         self.environment = environment
-        self.tools = tools_of(environment)
+        self.tools: dict[str, Tool | SchemaTool] = {**tools_of(environment)}
         self.sessions = Sessions(environment, config, context)
-        self._listing = dumps(
-            {
-                "tools": [tool.declaration() for tool in self.tools.values()],
-                "stateless": environment.stateless,
-                "session_lease": config.session_lease,
-            }
-        )
         # Cookies ignore ports, so each server needs a name of its own.
         self._cookie_name = f"ng_session_{context.key}"
         self._cookie = re.compile(rf"(?:^|;\s*){re.escape(self._cookie_name)}=([\w.-]+)", re.ASCII)
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        async with self.environment.lifespan(self.config) as self.sessions.shared:
+        async with self.environment.lifespan(self.config) as self.sessions.shared, AsyncExitStack() as stack:
+            await self._add_further_tools(stack)
             expiry = asyncio.create_task(self.sessions.expire_forever())
             try:
                 yield
@@ -87,23 +82,27 @@ class EnvironmentServer(Server):
         message = f"this environment has no tool '{path[1:]}'{did_you_mean(path[1:], self.tools)}"
         return MeshError("not_found", message, status=404)
 
-    async def list_tools(self, call: Call) -> bytes:
-        return self._listing
+    async def list_tools(self, call: Call) -> Json:
+        tools = [tool.declaration() for tool in self.tools.values()]
+        return {"tools": tools, "stateless": self.environment.stateless, "session_lease": self.config.session_lease}
 
     async def seed_session(self, call: Call) -> Json:
         session_id, _ = self._identify(call, fresh=True)
         await self.sessions.start(session_id, call.json())
         return {}
 
-    async def call_tool(self, tool: Tool, call: Call) -> Any:
+    async def call_tool(self, tool: Tool | SchemaTool, call: Call) -> Any:
         session_id, session = self._identify(call)
         if call.headers.get(ROLLOUT_SESSION) == "new":
             first = check(FirstCall, call.json())
-            session, arguments = await self.sessions.start(session_id, first.task), first.arguments
+            session, arguments = (
+                await self.sessions.start(session_id, first.task, tools_only=first.tools_only),
+                first.arguments,
+            )
         else:
             session, arguments = session or await self.sessions.start(session_id, {}), call.json()
         try:
-            return await self.sessions.run(session, tool.name, _tool_result, **tool.parse(arguments))
+            return await self.sessions.run(session, tool.name, tool.bind(session.environment, arguments), _tool_result)
         except ToolError as error:
             return {"error": str(error)}
 
@@ -117,7 +116,9 @@ class EnvironmentServer(Server):
         try:
             task = {name: value for name, value in row.items() if name != "response"}
             session = session or await self.sessions.start(session_id, task)
-            verdict: Json = await self.sessions.run(session, "verify", _verdict_fields, response)
+            verdict: Json = await self.sessions.run(
+                session, "verify", partial(session.environment.verify, response), _verdict_fields
+            )
         finally:
             await self.sessions.close(session_id)
         # NeMo Gym's agents return this reply as their own. Ours still have the row.
@@ -132,6 +133,18 @@ class EnvironmentServer(Server):
             if session := self.sessions.open.get(session_id):
                 session.last_used = time.monotonic()
         return {}
+
+    async def _add_further_tools(self, stack: AsyncExitStack) -> None:
+        further = list(self.sessions.shared.tools) if isinstance(self.sessions.shared, Toolbox) else []
+        for name, server in self.config.mcp_servers.items():
+            from resources_servers.mcp_tools import tools_from
+
+            further += await stack.enter_async_context(tools_from(name, server, self.config.timeout))
+        for tool in further:
+            if self.tools.setdefault(tool.name, tool) is not tool:
+                raise UsageError(
+                    f"two tools are named '{tool.name}'; rename one, or leave it out of its server's `tools`"
+                )
 
     def _identify(self, call: Call, *, fresh: bool = False) -> tuple[str, Session | None]:
         """The caller's session id, and its session unless this is its first call."""

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from types import ModuleType, SimpleNamespace
 from typing import Any, get_args, get_origin
 
@@ -54,38 +54,39 @@ class Sessions:
         self.open: dict[str, Session] = {}
         self._closing: set[asyncio.Task[None]] = set()
 
-    async def start(self, session_id: str, row: Json) -> Session:
+    async def start(self, session_id: str, row: Json, *, tools_only: bool = False) -> Session:
         try:
             task = self._task_type.model_validate(row) if self._task_type else SimpleNamespace(**row)
         except ValidationError as error:
-            message = f"the row is no valid task: {describe_invalid(error)}"
-            raise MeshError("invalid_task", message, status=422) from None
+            if not tools_only:
+                message = f"the row is no valid task: {describe_invalid(error)}"
+                raise MeshError("invalid_task", message, status=422) from None
+            # It is another environment's task, which the tools may well do without.
+            task = SimpleNamespace(**row)
         await self.close(session_id)
         environment = self._type.__new__(self._type)
         vars(environment).update(copy.deepcopy(self._state) if self._state else ())
         environment.config, environment.task, environment.shared = self._config, task, self.shared
-        environment._mesh, environment._rollout = self._mesh, Rollout(session_id)
+        environment._mesh, environment._rollout, environment._connections = self._mesh, Rollout(session_id), {}
         session = self.open[session_id] = Session(environment, time.monotonic())
         for method in ("__init__", "setup"):
             if getattr(self._type, method) is not getattr(Environment, method):
-                await self.run(session, method, bool)
+                await self.run(session, method, getattr(environment, method), bool)
         return session
 
-    async def run(
-        self, session: Session, method: str, finish: Callable[[Any], Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Call the environment and pass the result through `finish`. Only a tool's ToolError is not a fault."""
+    async def run(self, session: Session, method: str, call: Callable[[], Any], finish: Callable[[Any], Any]) -> Any:
+        """Make a call and pass the result through `finish`. Only a tool's ToolError is not a fault."""
         if session.fault:
             raise session.fault
         session.calls_running += 1
         try:
             async with asyncio.timeout(self._config.timeout) as deadline:
-                return finish(await session.invoke(partial(getattr(session.environment, method), *args, **kwargs)))
+                return finish(await session.invoke(call))
         except asyncio.CancelledError:
             session.fault = MeshError("state_lost", f"{method} was interrupted", status=410, retryable=True)
             raise
         except (Exception, SystemExit) as error:
-            if isinstance(error, ToolError) and not hasattr(Environment, method):
+            if isinstance(error, ToolError) and method not in ("__init__", "setup", "verify"):
                 raise
             if isinstance(error, MeshError):
                 session.fault = error
@@ -101,7 +102,7 @@ class Sessions:
 
     async def close(self, session_id: str) -> None:
         session = self.open.pop(session_id, None)
-        if session and self._type.close is not Environment.close:
+        if session and (self._type.close is not Environment.close or session.environment._connections):
             closing = asyncio.create_task(self._release(session))
             self._closing.add(closing)
             closing.add_done_callback(self._closing.discard)
@@ -137,6 +138,8 @@ class Sessions:
             await asyncio.wait_for(session.invoke(session.environment.close), self._config.timeout)
         except (Exception, SystemExit):
             logger.exception("close failed")
+        for connection in session.environment._connections.values():
+            await connection.aclose()
         if session.thread:
             session.thread.shutdown(wait=False)
 

@@ -1,8 +1,10 @@
-"""An environment's `@tool` methods as schemas and argument checks."""
+"""An environment's tools as schemas and argument checks: its `@tool` methods, and those that come with a schema."""
 
 import inspect
 import re
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
@@ -11,7 +13,7 @@ from ng_core.config.tree import leaves
 from ng_core.environment import Environment, ToolError
 from ng_core.errors import UsageError, describe_invalid
 from ng_core.jsontext import Json
-from ng_core.wire import RESERVED_TOOL_NAMES
+from ng_core.wire import RESERVED_TOOL_NAMES, Body
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,10 @@ class Tool:
         schema = self.arguments.model_json_schema()
         for part in (schema, *schema["properties"].values()):
             part.pop("title", None)
-        described = {"name": self.name, "description": self.description, "parameters": schema}
-        return {"type": "function", **described, "strict": False}
+        return _declaration(self, schema)
 
-    def parse(self, arguments: Any) -> Json:
+    def bind(self, environment: Environment[Any], arguments: Json) -> Callable[[], Any]:
+        """The call, or a ToolError if the arguments do not fit."""
         try:
             parsed = self.arguments.model_validate(arguments)
         except ValidationError as error:
@@ -36,7 +38,64 @@ class Tool:
         values = {field.removeprefix(_PREFIX): value for field, value in parsed}
         if any(isinstance(value, int) and value.bit_length() > _MAX_INTEGER_BITS for _, value in leaves(values)):
             raise ToolError("an integer in the arguments is too large")
-        return values
+        return partial(getattr(environment, self.name), **values)
+
+
+class SchemaTool:
+    """`function` takes the rollout's environment and the arguments, which must also be among `takes`."""
+
+    arguments = Body
+
+    def __init__(
+        self,
+        name: str,
+        description: str,
+        schema: Json,
+        function: Callable[..., Any],
+        takes: Collection[str] | None = None,
+    ) -> None:
+        import jsonschema
+        import referencing
+
+        if name in RESERVED_TOOL_NAMES or not re.fullmatch(r"\w[\w.-]{0,127}", name, re.ASCII):
+            raise UsageError(f"a tool can't be named '{name}'; rename it or leave it out")
+        validator = jsonschema.validators.validator_for(schema)
+        try:
+            validator.check_schema(schema)
+        except jsonschema.SchemaError as error:
+            raise UsageError(f"the schema of the tool '{name}' is not valid: {error.message}") from None
+        # With its own registry, it fetches no URL that a schema refers to.
+        self._validator = validator(schema, registry=referencing.Registry())
+        self.name, self.description, self._function, self._takes = name, description, function, takes
+
+    def declaration(self) -> Json:
+        return _declaration(self, self._validator.schema)
+
+    def bind(self, environment: Environment[Any], arguments: Json) -> Callable[[], Any]:
+        problems = [f"{error.json_path}: {error.message[-200:]}" for error in self._validator.iter_errors(arguments)]
+        problems += [
+            f"it takes no '{name[:200]}'" for name in arguments if self._takes is not None and name not in self._takes
+        ]
+        if problems:
+            raise ToolError(f"bad arguments for {self.name}: {'; '.join(problems[:5])}")
+        return partial(self._function, environment, arguments)
+
+
+@dataclass
+class Toolbox:
+    """An environment whose `lifespan` yields one offers its tools too."""
+
+    tools: list[SchemaTool]
+
+
+def _declaration(tool: Tool | SchemaTool, schema: Json) -> Json:
+    return {
+        "type": "function",
+        "name": tool.name,
+        "description": tool.description,
+        "parameters": schema,
+        "strict": False,
+    }
 
 
 # Lets an argument be called `json`, `copy` or `schema`, which are attributes of every pydantic model.

@@ -21,6 +21,7 @@ from ng_core.config.settings import TrainSettings
 from ng_core.config.tree import KeyPath
 from ng_core.datasets.options import DatasetOptions
 from ng_core.jsontext import Json
+from ng_core.routing import playing_agents
 from ng_core.wire import ResponsesParams
 from trainer_server.advantages import ESTIMATORS, NEED_A_GROUP
 
@@ -62,9 +63,11 @@ class SourceConfig(SourceOptions):
         """What replaces each training row's parameters."""
         return {"temperature": 1.0} | self.responses_create_params.model_dump(exclude_unset=True)
 
-    @property
-    def validation_sampling(self) -> Json:
-        return self.sampling | self.validation_params.model_dump(exclude_unset=True)
+    def applied_to(self, params: Json, *, training: bool) -> Json:
+        """A row's own temperature never counts. Where none is set here, the agent's does, else the model's, 1."""
+        blocks = (self.responses_create_params, *(() if training else (self.validation_params,)))
+        own = {name: value for block in blocks for name, value in block.model_dump(exclude_unset=True).items()}
+        return {name: value for name, value in params.items() if name != "temperature"} | own
 
 
 class Lora(Section):
@@ -161,8 +164,7 @@ class TrainerConfig(SourceOptions, ServerConfig):
     @classmethod
     def fallbacks(cls, fields: Json, variables: Json) -> Json:
         """Without sources, it trains with the agent that `agent_name` names, else with all of them."""
-        agents = [key for key, block in variables.items() if isinstance(block, dict) and AgentRef.kind in block]
-        chosen = [str(variables["agent_name"])] if variables.get("agent_name") else agents
+        chosen = [str(variables["agent_name"])] if variables.get("agent_name") else playing_agents(variables)
         return {} if "sources" in fields else {"sources": {key: {"agent": key} for key in chosen}}
 
     def extras(self) -> dict[str, str]:
@@ -201,12 +203,13 @@ class TrainerConfig(SourceOptions, ServerConfig):
                 yield (("sources", name, field) if field in own.model_fields_set else (field,)), message
 
     def _source_conflicts(self, source: SourceConfig, servers: Mapping[str, ServerConfig]) -> Iterator[tuple[str, str]]:
-        key, policy = source.agent.name, self.model_server.name
-        model = getattr(servers.get(key), "model_server", None)
-        if isinstance(model, ModelRef) and model.name != policy:
-            yield "agent", f"'{key}' samples from '{model.name}', not from the policy, '{policy}'"
-        if getattr(servers.get(key), "resources_server", ...) is None:
-            yield "agent", f"'{key}' has no resources_server, so nothing can score its rollouts"
+        policy = self.model_server.name
+        for key in getattr(servers.get(source.agent.name), "targets", [source.agent.name]):
+            model = getattr(servers.get(key), "model_server", None)
+            if isinstance(model, ModelRef) and model.name != policy:
+                yield "agent", f"'{key}' samples from '{model.name}', not from the policy, '{policy}'"
+            if key in servers and not servers[key].scores_rollouts():
+                yield "agent", f"'{key}' has no resources_server or no model_server, so it can't score rollouts"
         if source.group_size == 1 and (self.advantage in NEED_A_GROUP or self.max_refills):
             needs = "max_refills" if self.max_refills else self.advantage
             yield "group_size", f"must be at least 2, because {needs} compares the rollouts of one task"

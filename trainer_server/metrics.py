@@ -4,16 +4,20 @@ from collections.abc import Iterable
 from statistics import fmean
 
 from ng_core.jsontext import Json
+from ng_core.wire import metrics_in
 from trainer_server.batching import versions_in
 from trainer_server.pool import Batch
 from trainer_server.rollouts import Outcome
 
 
 def of_outcomes(outcomes: list[Outcome], prefix: str = "") -> Json:
-    """Rewards and counts, in all and for each source."""
+    """Rewards and counts, in all, for each source, and for each agent that a multi_task_agent chose."""
     row = _counts(outcomes, prefix)
     for name in sorted({outcome.source.name for outcome in outcomes}):
         row |= _counts([outcome for outcome in outcomes if outcome.source.name == name], f"{name}/{prefix}")
+    routed = [(o.rows[0]["agent_ref"]["name"], o) for o in outcomes if o.source.routes and o.rows]
+    for name in sorted({name for name, _ in routed}):
+        row = _counts([outcome for agent, outcome in routed if agent == name], f"{name}/{prefix}") | row
     return row
 
 
@@ -31,7 +35,9 @@ def of_batch(batch: Batch, version: int) -> Json:
 
 def _counts(outcomes: list[Outcome], prefix: str) -> Json:
     rows = [row for outcome in outcomes for row in outcome.rows]
-    counts = {
+    reported = [metrics_in(row) for row in rows]
+    names = sorted({name for metrics in reported for name in metrics} - {"step"})
+    counts = {name: _mean(metrics[name] for metrics in reported if name in metrics) for name in names} | {
         "reward_mean": _mean(row["reward"] for row in rows),
         "scored": len(rows),
         "failed": sum(len(outcome.errors) for outcome in outcomes),

@@ -55,7 +55,8 @@ class Rollouts:
             except MeshError as error:
                 self._note(error, outcome, place | {"validation": not training})
             else:
-                results[index] = (scored | {"agent_ref": source.config.agent.model_dump()} | place, episode)
+                agent = {} if source.routes else {"agent_ref": source.config.agent.model_dump()}
+                results[index] = (scored | agent | place, episode)
 
         results: dict[int, tuple[Json, Episode | None]] = {}
         tasks = [asyncio.create_task(one(index)) for index in range(count)]

@@ -11,13 +11,13 @@ from itertools import islice
 from pathlib import Path
 
 from ng_core.datasets.reader import read_rows
+from ng_core.datasets.tasks import PARAMS
 from ng_core.errors import UsageError
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.server.base import Context
 from trainer_server.config import SourceConfig, TrainerConfig, untrainable
 
 logger = logging.getLogger(__name__)
-PARAMS = "responses_create_params"
 
 
 class Tasks:
@@ -46,6 +46,9 @@ class Source:
         self.name, self.config, self._trainer, self._context = name, trainer.source(name), trainer, context
         config = self.config
         self.agent = config.agent.name
+        self.routes = any(
+            i.process_name == self.agent and i.data_sources is not None for i in context.directory.instances
+        )
         files = self._files(config.train_fpath, "train")
         if not files and (files := self._files(None, "example")):
             logger.warning("%s has no train dataset, so it trains on its example rows; set train_fpath", self.agent)
@@ -78,7 +81,9 @@ class Source:
         if named:
             return [str(named)]
         servers = {instance.process_name: instance for instance in self._context.directory.instances}
-        entries = [entry for key in (self.agent, *servers[self.agent].references) for entry in servers[key].datasets]
+        # The rows of a router's agents do not say whose they are.
+        owners = [self.agent, *(() if self.routes else servers[self.agent].references)]
+        entries = [entry for key in owners for entry in servers[key].datasets]
         return [entry["jsonl_fpath"] for entry in entries if entry.get("type", "example") == kind]
 
     def _rows(self, file: str, options: SourceConfig, *, training: bool) -> Iterator[Json]:
@@ -91,7 +96,7 @@ class Source:
                 if unreadable <= 5:
                     logger.warning("%s, line %d is left out: %s", file, row.line, row.error)
                 continue
-            row.data[PARAMS] = row.data[PARAMS] | (options.sampling if training else options.validation_sampling)
+            row.data[PARAMS] = options.applied_to(row.data[PARAMS], training=training)
             if training and (problem := untrainable(row.data[PARAMS])):
                 fix = f"To switch it off in every row, set it to null in the trainer's {PARAMS}"
                 raise UsageError(f"{file}, line {row.line}: {problem}. {fix}")

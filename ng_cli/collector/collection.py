@@ -25,19 +25,26 @@ if TYPE_CHECKING:
     from ng_core.mesh import Mesh
 
 _TICK_SECONDS = 0.5
+_NO_TIME = {"seconds": 0.0, "rollout_seconds": 0.0, "rollouts_timed": 0}
 
 
 class Collection:
     def __init__(self, plan: Plan, files: RunFiles, terminal: Terminal, *, resuming: bool) -> None:
         self.plan, self.files, self.terminal, self.settings = plan, files, terminal, plan.settings
         self.tally = Tally(plan.tasks, plan.repeats)
+        # With one agent there is nothing to keep apart.
+        self._by_agent = {
+            key: Tally(plan.tasks, plan.repeats, n) for key, n in plan.tasks_by_agent.items() if plan.router
+        }
         saved = files.saved_metrics() if resuming else {}
         if resuming:
-            files.load(self.tally.add_score, self.tally.add_failure)
+            files.load(self._count_score, self._count_failure)
         models = [key for key, server in plan.servers.items() if server.server_type == "responses_api_models"]
         self.spending = Spending(models, saved.get("models", {}))
-        self.times = {"seconds": 0.0, "rollout_seconds": 0.0, "rollouts_timed": 0} | saved.get("times", {})
-        self._agent_ref = {"type": "responses_api_agents", "name": plan.agent}
+        self.times = _NO_TIME | saved.get("times", {})
+        self._agent_times = {
+            key: _NO_TIME | saved.get("agents", {}).get(key, {}).get("times", {}) for key in plan.tasks_by_agent
+        }
         self._overrides = plan.overrides
         self._log = ThrottledLog(logging.getLogger(__name__))
         self._running = self._failures_in_a_row = 0
@@ -77,12 +84,21 @@ class Collection:
 
     def metrics(self, *, complete: bool = True) -> Json:
         """The full statistics take a pass over all tasks, so they wait for the end."""
-        rewards = self.tally.statistics() if complete else self.tally.counts()
-        timed = self.times["rollouts_timed"]
-        times = self.times | {"mean_rollout_seconds": self.times["rollout_seconds"] / timed if timed else None}
+
+        def summed(tally: Tally, times: Json) -> Json:
+            mean = times["rollout_seconds"] / times["rollouts_timed"] if times["rollouts_timed"] else None
+            times = times | {"seconds": self.times["seconds"], "mean_rollout_seconds": mean}
+            return (tally.statistics() if complete else tally.counts()) | {"times": times}
+
+        whole = summed(self.tally, self.times)
+        agents = {key: summed(tally, self._agent_times[key]) for key, tally in sorted(self._by_agent.items())}
         models = {key: usage.to_json() for key, usage in self.spending.by_model().items()}
-        agents = {self.plan.agent: rewards | {"times": times}}
-        return {"format_version": FORMAT_VERSION, **rewards, "times": times, "agents": agents, "models": models}
+        return {
+            "format_version": FORMAT_VERSION,
+            **whole,
+            "agents": agents or {self.plan.agent: whole},
+            "models": models,
+        }
 
     async def _start_all(self, rollouts: asyncio.TaskGroup) -> str | None:
         """Start every rollout that is not scored, or say why not."""
@@ -110,38 +126,54 @@ class Collection:
         data = data | {"responses_create_params": data["responses_create_params"] | self._overrides}
         seed = None if self.settings.seed is None else zlib.crc32(repr((self.settings.seed, *index)).encode())
         kept = kept_episode(earlier) if earlier else None
+        agent = self.plan.agent_for(row) or ""
         try:
-            result = await self.runner.run(self.plan.agent, data, seed=seed, kept=kept)
+            result = await self.runner.run(
+                self.plan.agent if self.plan.agent in self.plan.servers else agent, data, seed=seed, kept=kept
+            )
         except MeshError as error:
             self._failed(index, row, error)
             self._stop_if_hopeless(error, failed_before=earlier is not None)
         else:
-            self._scored(index, data | result)
-            self.times["rollout_seconds"] += time.monotonic() - started
-            self.times["rollouts_timed"] += 1
+            self._scored(index, row, data | result)
+            for times in (self.times, self._agent_times[agent]):
+                times["rollout_seconds"] += time.monotonic() - started
+                times["rollouts_timed"] += 1
             self._failures_in_a_row = 0
             self._finished += kept is None
         self._running -= 1
         self._one_finished.set()
 
-    def _scored(self, index: Index, record: Json) -> None:
-        if record.get("agent_ref") not in (None, self._agent_ref):
+    def _scored(self, index: Index, row: Row, record: Json) -> None:
+        identity = self._identity(index, row)
+        if record.get("agent_ref") not in (None, identity["agent_ref"]):
             keep_aside(record, "agent_ref")
         record.setdefault("termination", "unknown")  # A foreign agent does not say.
-        record |= self._identity(index)
+        record |= identity
         self.files.add_rollout(record)
-        self.tally.add_score(index, record)
+        self._count_score(index, record)
 
     def _failed(self, index: Index, row: Row, error: MeshError) -> None:
         error.message = self.terminal.scrub(error.message)
         episode = {name: value for name, value in error.partial.items() if value}
-        record = self._identity(index) | {"line": row.line, "error": error.to_json()} | episode
+        record = self._identity(index, row) | {"line": row.line, "error": error.to_json()} | episode
         self.files.add_failure(record)
-        self.tally.add_failure(index, record)
+        self._count_failure(index, record)
         self._log.warning(f"{error.server} {error.type}", f"line {row.line} failed: {error}")
 
-    def _identity(self, index: Index) -> Json:
-        return {"agent_ref": self._agent_ref, "_ng_task_index": index[0], "_ng_rollout_index": index[1]}
+    def _identity(self, index: Index, row: Row) -> Json:
+        agent = {"type": "responses_api_agents", "name": self.plan.agent_for(row) or self.plan.agent}
+        return {"agent_ref": agent, "_ng_task_index": index[0], "_ng_rollout_index": index[1]}
+
+    def _count_score(self, index: Index, record: Json) -> None:
+        self.tally.add_score(index, record)
+        if self._by_agent:
+            self._by_agent[record["agent_ref"]["name"]].add_score(index, record)
+
+    def _count_failure(self, index: Index, record: Json) -> bool:
+        if self._by_agent and (own := self._by_agent.get(record["agent_ref"]["name"])):
+            own.add_failure(index, record)
+        return self.tally.add_failure(index, record)
 
     def _stop_if_hopeless(self, error: MeshError, *, failed_before: bool) -> None:
         if error.type in FATAL_ERRORS:

@@ -48,7 +48,7 @@ async def _with_own_mesh(config: MeshConfig, terminal: Terminal) -> int:
             logger.info("Starting %s", ", ".join(plan.servers))
             from ng_core.mesh import Mesh  # While the servers do their own imports.
 
-            async with contextlib.aclosing(Mesh(launcher.directory(plan.agent))) as mesh:
+            async with contextlib.aclosing(Mesh(launcher.directory(*plan.called))) as mesh:
                 await launcher.until_ready()
                 await launcher.during(work(mesh))
 

@@ -49,6 +49,7 @@ def summary(terminal: Terminal, metrics: Json, files: RunFiles) -> None:
         *([("Not run", metrics["missing"])] if metrics["missing"] else []),
         ("Mean reward", _number(metrics["mean_reward"]) + ("" if error is None else f" +/- {error:.3f}")),
         *((f"pass@{k}", _number(value)) for k, value in metrics["pass_at_k"].items()),
+        *((name, _number(value)) for name, value in metrics["metrics"].items()),
         ("Endings", ", ".join(f"{count} {name}" for name, count in metrics["terminations"].items()) or "-"),
         ("Time", f"{metrics['times']['seconds']:.1f} s"),
     ]
@@ -58,6 +59,10 @@ def summary(terminal: Terminal, metrics: Json, files: RunFiles) -> None:
         rows.append((key, f"{tokens}, cost {_cost(usage['cost'])}{failed}"))
     rows += [("Rollouts", files.rollouts), *([("Failures", files.failures)] if metrics["failed"] else [])]
     terminal.table(("", ""), rows, header=False)
+    if len(agents := metrics["agents"]) > 1:
+        terminal.say("")
+        each = [(key, own["scored"], own["failed"], _number(own["mean_reward"])) for key, own in agents.items()]
+        terminal.table(("Agent", "Scored", "Failed", "Mean reward"), each)
     if causes := metrics["failure_causes"]:
         terminal.say("")
         rows_of_causes = [(c["count"], c["server"] or "input", c["type"], c["message"]) for c in causes]

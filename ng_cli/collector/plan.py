@@ -4,6 +4,7 @@ import asyncio
 import base64
 import hashlib
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -15,8 +16,9 @@ from ng_core.config.paths import find_path
 from ng_core.config.settings import Settings
 from ng_core.config.tree import map_leaves
 from ng_core.datasets.reader import Row, read_rows
-from ng_core.errors import RunError, UsageError, did_you_mean
+from ng_core.errors import MeshError, RunError, UsageError, did_you_mean
 from ng_core.jsontext import Json, dumps, loads
+from ng_core.routing import MULTI_TASK_AGENT, Router
 from ng_core.scrubbing import Scrubber
 
 FORMAT_VERSION = 1
@@ -32,9 +34,12 @@ class Plan:
     source: str
     repeats: int
     settings: Settings
-    # The servers that the agent reaches, itself included, by key.
-    servers: dict[str, ServerInstance]
+    # For a mixed dataset. Unless `agent` is a server that does the same, each row goes straight to its own agent.
+    router: Router | None
+    # The agents that are called and all that they reach, by key.
+    servers: dict[str, ServerInstance] = field(default_factory=dict)
     digests: bytearray = field(default_factory=bytearray)
+    tasks_by_agent: Counter[str] = field(default_factory=Counter)
 
     @property
     def tasks(self) -> int:
@@ -43,6 +48,14 @@ class Plan:
     @property
     def overrides(self) -> Json:
         return self.settings.responses_create_params.model_dump(exclude_unset=True)
+
+    @property
+    def called(self) -> list[str]:
+        return [self.agent] if self.agent in self.servers else list(self.tasks_by_agent)
+
+    def agent_for(self, row: Row) -> str | None:
+        """None for a row of a mixed dataset that can't be read or names no agent."""
+        return (None if row.data is None else self.router.agent_for(row.data)) if self.router else self.agent
 
     def rows(self) -> Iterator[tuple[int, Row]]:
         """Read the input again, making sure that it is what was counted."""
@@ -74,33 +87,55 @@ class Plan:
 
     def _read(self) -> Iterator[Row]:
         limits = {"max_row_bytes": self.settings.max_body_bytes, "max_nesting": self.settings.max_nesting}
-        return islice(read_rows(self.source, self.settings, **limits), self.settings.limit)
+        for row in islice(read_rows(self.source, self.settings, **limits), self.settings.limit):
+            try:
+                self.agent_for(row)
+            except MeshError as error:
+                row = Row(row.line, None, error.message)
+            yield row
 
 
 async def make_plan(config: MeshConfig, instances: list[ServerInstance]) -> Plan:
     settings, by_key = config.settings, {instance.process_name: instance for instance in instances}
-    agent = _choose_agent(settings.agent_name, by_key)
-    servers = {key: by_key[key] for key in reached_from(agent, instances)}
-    if not (by_key[agent].external or any(i.server_type == "resources_servers" for i in servers.values())):
-        raise UsageError(f"'{agent}' has no resources_server, so nothing can score its rollouts")
+    agent, router = _choose_agent(settings.agent_name, by_key)
     if named := settings.input_jsonl_fpath:
         source, repeats = str(find_path(named, config.tree.origin_at(("input_jsonl_fpath",))) or named), 1
+    elif router:
+        raise UsageError(
+            f"pass a mixed +input_jsonl_fpath, or choose an agent with +agent_name: {', '.join(router.agents)}"
+        )
     else:
-        source, repeats = _default_dataset(agent, servers)
+        source, repeats = _default_dataset(agent, by_key)
     if os.path.exists(source) and not (os.path.isfile(source) or os.path.isdir(source)):
         raise UsageError(f"{named} is a pipe or a device, but the input is read twice; save it to a file")
-    plan = Plan(agent, source, settings.num_repeats or repeats, settings, servers)
+    plan = Plan(agent, source, settings.num_repeats or repeats, settings, router)
+    first_error = None
     for count, row in enumerate(plan._read()):
         plan.digests += _digest(row)
+        first_error = first_error or (row.error and f"line {row.line}: {row.error}")
+        if key := plan.agent_for(row):
+            plan.tasks_by_agent[key] += 1
         if count % 1000 == 0:
             await asyncio.sleep(0)  # Lets Ctrl-C through.
+    if router and not plan.tasks_by_agent:
+        raise UsageError(f"{source}, {first_error}. Or choose an agent with +agent_name: {', '.join(router.agents)}")
+    if unscored := [key for key in plan.tasks_by_agent if not by_key[key].scores]:
+        raise UsageError(f"'{unscored[0]}' has no resources_server or no model_server, so it can't score rollouts")
+    called = [agent] if agent in by_key else plan.tasks_by_agent
+    plan.servers = {key: by_key[key] for caller in called for key in reached_from(caller, instances)}
     return plan
 
 
 def differences(old_record: Json, new_record: Json) -> list[str]:
     """What keeps the new run from continuing the old one. More rows under a higher limit, or more repeats, do not."""
     old, new = old_record["fingerprint"], new_record["fingerprint"]
-    found = changes(old["experiment"], new["experiment"])
+    # Further rows of a mixed dataset may bring further servers. Any other new server shows in a changed reference.
+    added = {
+        name.partition(".")[0]
+        for name in new["experiment"].keys() - old["experiment"]
+        if name.endswith(".implementation")
+    }
+    found = changes(old["experiment"], {k: v for k, v in new["experiment"].items() if k.partition(".")[0] not in added})
     if new["num_repeats"] < old["num_repeats"]:
         found.append(f"num_repeats was {old['num_repeats']} and is now lower, {new['num_repeats']}")
     before, now = base64.b64decode(old["row_digests"]), base64.b64decode(new["row_digests"])
@@ -124,14 +159,20 @@ def _digest_at(digests: bytes | bytearray, task: int) -> bytes | bytearray:
     return digests[task * _DIGEST_BYTES : (task + 1) * _DIGEST_BYTES]
 
 
-def _choose_agent(name: str | None, servers: dict[str, ServerInstance]) -> str:
+def _choose_agent(name: str | None, servers: dict[str, ServerInstance]) -> tuple[str, Router | None]:
     agents = [key for key, instance in servers.items() if instance.server_type == "responses_api_agents"]
-    if name in agents or (name is None and len(agents) == 1):
-        return name or agents[0]
     if not agents:
         raise UsageError("the config has no agent (responses_api_agents)")
-    if name is None:
-        raise UsageError(f"choose an agent with +agent_name: {', '.join(agents)}")
+    routers = [key for key in agents if servers[key].data_sources is not None]
+    name = name or next((keys[0] for keys in (routers, agents) if len(keys) == 1), MULTI_TASK_AGENT)
+    if name in routers:
+        return name, Router(
+            list(dict.fromkeys(servers[name].references)), servers.values(), servers[name].data_sources or {}
+        )
+    if name in agents:
+        return name, None
+    if name == MULTI_TASK_AGENT and name not in servers:
+        return name, Router([key for key in agents if key not in routers], servers.values(), {})
     raise UsageError(f"agent_name: there is no agent '{name}'{did_you_mean(name, agents)}")
 
 

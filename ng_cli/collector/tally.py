@@ -5,6 +5,7 @@ from array import array
 from collections import Counter
 
 from ng_core.jsontext import Json
+from ng_core.wire import metrics_in
 
 # A rollout passes with at least this reward.
 PASS = 1.0
@@ -14,18 +15,16 @@ _CAUSES_SHOWN = 10
 class Tally:
     """A few bytes for each task and one for each rollout, whatever their size."""
 
-    def __init__(self, tasks: int, repeats: int) -> None:
-        self.tasks, self.repeats = tasks, repeats
+    def __init__(self, tasks: int, repeats: int, own_tasks: int | None = None) -> None:
+        """One agent's tally of a mixed dataset expects only its `own_tasks`."""
+        self.tasks, self.repeats, self.expected = tasks, repeats, (own_tasks or tasks) * repeats
         self.scored = 0
         self.failures: dict[tuple[int, int], Json] = {}
         self._total = 0.0
         self._done = bytearray(tasks * repeats)
         self._counts, self._passes, self._sums = (array(code, [0]) * tasks for code in "IId")
         self._terminations: Counter[str] = Counter()
-
-    @property
-    def expected(self) -> int:
-        return len(self._done)
+        self._metrics: dict[str, tuple[int, float]] = {}
 
     @property
     def mean_reward(self) -> float | None:
@@ -48,6 +47,9 @@ class Tally:
         self._total += reward
         self.scored += 1
         self._terminations[str(record.get("termination"))] += 1
+        for name, value in metrics_in(record).items():
+            count, total = self._metrics.get(name, (0, 0))
+            self._metrics[name] = count + 1, total + value
         self.failures.pop(index, None)
 
     def add_failure(self, index: tuple[int, int], record: Json) -> bool:
@@ -68,6 +70,7 @@ class Tally:
             "mean_reward_stderr": self._standard_error(),
             "pass_at_k": self._pass_at_k(),
             "terminations": dict(sorted(self._terminations.items())),
+            "metrics": {name: total / count for name, (count, total) in sorted(self._metrics.items())},
             "failure_causes": self._causes(),
         }
 

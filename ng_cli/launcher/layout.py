@@ -26,6 +26,8 @@ def instances_of(config: MeshConfig) -> list[ServerInstance]:
             references=spec.references,
             datasets=spec.launch_fields().get("datasets", []),
             fingerprint=server_fingerprint(spec, config),
+            scores=server.scores_rollouts(),
+            data_sources=server.routing(),
         )
         host = host_of(server, config.settings)
         fixed = [http_url(host, server.port + index) if server.port else None for index in range(server.replicas)]

@@ -88,16 +88,19 @@ class Launcher:
         for replica in self._replicas:
             await self.during(replica.was_ready.wait())
 
-    def directory(self, caller: str | None = None) -> Directory:
-        """The servers as this machine reaches them, with the tokens of those that `caller` refers to."""
+    def directory(self, *callers: str) -> Directory:
+        """The servers as this machine reaches them, with the tokens of those that `callers` refer to."""
         servers = self._config.servers
         urls = ((instance, self._local_urls.get(label(instance), instance.url)) for instance in self.instances)
-        tokens = {key: servers[key].valid.token for key in (reached_from(caller, self.instances) if caller else ())}
+        tokens = {key: servers[key].valid.token for caller in callers for key in reached_from(caller, self.instances)}
         # Only a trainer compares fingerprints.
-        blank: Json = {} if caller and servers[caller].kind == "trainer_server" else {"fingerprint": {}}
+        blank: Json = {} if any(servers[key].kind == "trainer_server" for key in callers) else {"fingerprint": {}}
         return directory(
             self._config.settings,
-            instances=[i.model_copy(update={"url": url and with_host(url, None), **blank}) for i, url in urls],
+            instances=[
+                i.model_copy(update={"url": url and with_host(url, None), "public_url": i.url, **blank})
+                for i, url in urls
+            ],
             head_url=self._head_url,
             token=self.token,
             external_tokens={key: token.get_secret_value() for key, token in tokens.items() if token},

@@ -1,10 +1,11 @@
-"""rLLM's `/v1/model_response`, in terms of Chat Completions."""
+"""rLLM's `/v1/model_response`, in terms of OpenAI's APIs: as a model server answers it, and as an agent calls it."""
 
 import contextlib
 from typing import Any
 
 from pydantic import Field
 
+from ng_core.apis import as_chat, as_responses
 from ng_core.apis.bodies import ChatMessage
 from ng_core.jsontext import Json, loads
 from ng_core.wire import Body, text_of, without_nulls
@@ -41,7 +42,25 @@ def reply(completion: Json) -> Json:
         "completion_length": usage.get("completion_tokens") or 0,
         "finish_reason": choice.get("finish_reason"),
     }
-    return {"model_output": output, "usage": completion.get("usage")}
+    return {"model_output": output} | {name: completion.get(name) for name in ("id", "model", "usage")}
+
+
+def request(params: Json) -> Json:
+    """The call for a Responses request."""
+    chat = as_chat.request(params)
+    own = {name: chat.pop(name) for name in ("messages", "temperature", "top_p", "max_tokens", "stop") if name in chat}
+    return own | {"extra_params": {name: value for name, value in chat.items() if name != "model"}}
+
+
+def response(reply: Json, params: Json) -> Json:
+    """The response that a reply stands for."""
+    output = reply["model_output"]
+    calls = [{"function": call} for call in output.get("tool_calls") or ()]
+    text = output.get("text") if output.get("content") is None and not calls else output.get("content")
+    message = {"content": text, "reasoning_content": output.get("reasoning"), "tool_calls": calls}
+    usage = {"prompt_tokens": output.get("prompt_length"), "completion_tokens": output.get("completion_length")}
+    choices = [{"message": message, "finish_reason": output.get("finish_reason")}]
+    return as_responses.reply({"usage": usage} | without_nulls(reply) | {"choices": choices}, {"model": ""} | params)
 
 
 def _parsed(arguments: Any) -> Any:

@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic_core import to_jsonable_python
 
 from ng_core.config.load import MeshConfig
-from ng_core.config.schema import Code, Operational, ServerConfig
+from ng_core.config.schema import File, Operational, ServerConfig
 from ng_core.config.secrets import is_secret_name
 from ng_core.config.servers import ServerSpec
 from ng_core.config.tree import leaves
@@ -31,9 +31,10 @@ def server_fingerprint(spec: ServerSpec, config: MeshConfig) -> Json:
             # Masked only for want of its type, so it must still count.
             fingerprint[f"{name} (SHA-256)"] = _digest(repr(value).encode())
             continue
-        if isinstance(getattr(spec.valid, name, None), Code):
-            file, _, function = spec.found_paths[name,].rpartition(":")
-            fingerprint[name] = f"{function} in a file with the SHA-256 {_digest(Path(file).read_bytes())}"
+        if isinstance(named := getattr(spec.valid, name, None), File):
+            file, member = type(named)(spec.found_paths[name,]).parts()
+            digest = _digest(Path(file).read_bytes() if Path(file).is_file() else b"")
+            fingerprint[name] = (member and f"{member} in ") + f"a file with the SHA-256 {digest}"
             continue
         if shown == MASK:
             continue

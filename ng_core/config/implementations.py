@@ -86,17 +86,18 @@ def load_class(source: Source) -> type[Implementation]:
     return final[0]
 
 
-def load_function(code: str) -> Callable[..., Any]:
+def load_function(code: str, what: str = "function") -> Callable[..., Any]:
+    """What `file.py:name` names."""
     file, _, name = code.rpartition(":")
     members = vars(_import_file(Path(file)))
     functions: dict[str, Callable[..., Any]] = {name: value for name, value in members.items() if callable(value)}
     if name not in functions:
-        raise UsageError(f"{display(Path(file))} has no function '{name}'{did_you_mean(name, functions)}")
+        raise UsageError(f"{display(Path(file))} has no {what} '{name}'{did_you_mean(name, functions)}")
     return functions[name]
 
 
 def missing_extras(config: ServerConfig, name: str) -> list[str]:
-    needs = config.extras().items()
+    needs = (config.extras() | ({"mcp": "mcp"} if getattr(config, "mcp_servers", None) else {})).items()
     return [missing_extra(extra, name) for extra, modules in needs if not all(map(find_spec, modules.split()))]
 
 

@@ -7,10 +7,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from ng_core.config.implementations import built_ins
 from ng_core.config.interpolate import resolve, variables_used
 from ng_core.config.layers import Layers, Redefinition
 from ng_core.config.model_errors import explain, not_built
 from ng_core.config.overrides import Override, parse_override
+from ng_core.config.schema import AgentRef
 from ng_core.config.secrets import hide_secrets, is_secret_name
 from ng_core.config.servers import ServerSpec, ServerValidator, is_server_block
 from ng_core.config.settings import POLICY_VARIABLES, LoadSettings, Settings
@@ -62,6 +64,7 @@ def load_config(arguments: Sequence[str], *, may_attach: bool = False) -> MeshCo
 
     found: list[Problem] = []
     servers = ServerValidator(tree, resolved, found).validate(keys, trains=not may_attach)
+    written |= {key: resolved[key] for key in servers if key not in written}
     settings = _settings(tree, resolved, found)
     unresolved |= _unset_values(resolved, servers)
     # A value that failed to resolve is reported as that, not again as a bad value.
@@ -176,6 +179,9 @@ def _stray_key(key: str, tree: Node, known: list[str], in_env_file: bool, *, att
         return [Problem(block.origin, (key,), f"is not used; did you mean '{match}'?", warning=True)] if match else []
     if refusal := not_built(key, block.plain()):
         return [Problem(block.origin, (key,), refusal)]
+    if block.members and key in built_ins(AgentRef.kind):
+        nested = f"\n  my_agent:\n    {AgentRef.kind}:\n      {key}:\n        {next(iter(block.members))}: ..."
+        return [Problem(block.origin, (key,), f"is an implementation; nest it under a key and its kind:{nested}")]
     if attached and (block.members or key in POLICY_VARIABLES):
         message = "is not a setting, and a mesh that is already running can't be changed; pass this to ng_run"
     elif key in POLICY_VARIABLES:

@@ -53,8 +53,30 @@ Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_bool)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_bool)]
 
 
-class Code(str):
-    """A user's function, as `file.py:name`. The file is looked for like any path."""
+class File(str):
+    """A path that must exist. A file's contents stand for it in a fingerprint."""
+
+    def parts(self) -> tuple[str, str]:
+        """The path, and the name in it."""
+        return str(self), ""
+
+
+class Code(File):
+    """A user's function or class, as `file.py:name`."""
+
+    def parts(self) -> tuple[str, str]:
+        file, _, name = self.rpartition(":")
+        return file, name
+
+
+def _code(value: str) -> Code:
+    if ".py:" not in value:
+        raise ValueError("must be written as file.py:name")
+    return Code(value)
+
+
+CodeName = Annotated[str, AfterValidator(_code)]
+FileName = Annotated[str, Field(min_length=1), AfterValidator(lambda name: File(name))]
 
 
 def name_or_code(built_ins: Collection[str]) -> AfterValidator:
@@ -165,6 +187,21 @@ class ServerConfig(Section):
     def conflicts(self, servers: Mapping[str, "ServerConfig"]) -> Iterator[tuple[KeyPath, str]]:
         """Fields that can't work with each other or with the config's other valid servers, and why."""
         return iter(())
+
+    def companions(self, fields: Json) -> dict[str, Json]:
+        """Blocks of servers that this one brings along, each under the field that then refers to it.
+
+        `fields` has this server's own, with paths as they were found.
+        """
+        return {}
+
+    def scores_rollouts(self) -> bool:
+        """For an agent: whether `/run` works."""
+        return True
+
+    def routing(self) -> dict[str, str] | None:
+        """For an agent that only hands rows on to the agents that it refers to: its data sources, with their agents."""
+        return None
 
     def gives_token_ids(self) -> bool | None:
         """For a model. None where only the running server can tell."""

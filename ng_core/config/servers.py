@@ -13,7 +13,7 @@ from ng_core.config.implementations import MissingImport, Source, built_ins, loa
 from ng_core.config.kinds import FOLDERS, KIND_NAMES
 from ng_core.config.model_errors import explain, nested_model
 from ng_core.config.paths import find_path, not_found
-from ng_core.config.schema import Code, DefinitionError, OpaqueConfig, ServerConfig, ServerRef
+from ng_core.config.schema import DefinitionError, File, OpaqueConfig, ServerConfig, ServerRef
 from ng_core.config.tree import KeyPath, Node, Origin, Problem, like_a_kind, map_leaves, names_a_kind
 from ng_core.errors import UsageError, did_you_mean, nearest
 from ng_core.jsontext import Json
@@ -70,11 +70,18 @@ class ServerValidator:
         self.tree, self.resolved, self.problems = tree, resolved, problems
 
     def validate(self, keys: list[str], *, trains: bool) -> dict[str, ServerSpec]:
-        servers = {key: spec for key in keys if (spec := self._read_shape(key, self.resolved[key]))}
-        for spec in servers.values():
-            if self._load(spec):
-                self._check_fields(spec)
-                self._check_references(spec, servers, keys)
+        """The servers that others bring along are added to `keys`, the tree and the resolved blocks."""
+        servers, loaded = {}, []
+        for key in keys:
+            if spec := self._read_shape(key, self.resolved[key]):
+                servers[key], problems = spec, len(self.problems)
+                if self._load(spec):
+                    self._check_fields(spec)
+                    loaded.append(spec)
+                if all(problem.warning for problem in self.problems[problems:]):
+                    keys += self._add_companions(spec)
+        for spec in loaded:
+            self._check_references(spec, servers, keys)
         valid = {key: spec.config for key, spec in servers.items() if spec.config}
         for key in (key for key in valid if trains or servers[key].kind != "trainer_server"):
             for path, message in dict.fromkeys(valid[key].conflicts(valid)):
@@ -177,12 +184,22 @@ class ServerValidator:
         for path, value in _typed_values(spec.config):
             if isinstance(value, Path) and (found := find_path(value, self._origin(spec, path))):
                 spec.found_paths[path] = str(found)
-            elif isinstance(value, Code):
-                file, _, function = value.rpartition(":")
+            elif isinstance(value, File):
+                file, name = value.parts()
                 if found := find_path(file, origin := self._origin(spec, path)):
-                    spec.found_paths[path] = f"{found}:{function}"
+                    spec.found_paths[path] = f"{found}:{name}" if name else str(found)
                 else:
                     self._error(spec.path(*path), not_found(file, origin))
+
+    def _add_companions(self, spec: ServerSpec) -> Iterator[str]:
+        """Yields the new keys. A block that the config has under such a key takes the companion's place."""
+        for name, block in spec.valid.companions(spec.launch_fields()).items():
+            key = spec.fields[name] = f"{spec.key}_{name.removesuffix('_server')}"
+            spec.config = spec.config_type.model_validate(spec.fields)
+            if key not in self.resolved:
+                self.resolved[key] = block
+                self.tree.members[key] = Node.of(block, self.tree.origin_at((spec.key,)))
+                yield key
 
     def _share_setting(self, spec: ServerSpec, name: str) -> None:
         weak, strong = spec.fields.get(name), self.resolved[name]

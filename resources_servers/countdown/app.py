@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, field_validator
 
 from ng_core import Environment, Response, Verdict
+from ng_core.wire import last_tagged_answer
 from resources_servers.answers import last_box, without_thinking
 from resources_servers.countdown.arithmetic import MAX_EXPRESSION, evaluate
 
@@ -22,8 +23,8 @@ class Task(BaseModel):
 
 def final_expression(reply: str) -> str | None:
     text = without_thinking(reply)
-    _, opened, tagged = text.rpartition("</answer>")[0].rpartition("<answer>")
-    return (last_box(tagged) or tagged.strip()) if opened else last_box(text)
+    tagged = last_tagged_answer(text)
+    return last_box(text) if tagged is None else last_box(tagged) or tagged
 
 
 def mistake_in(expression: str | None, task: Task) -> str | None:

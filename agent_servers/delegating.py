@@ -1,0 +1,115 @@
+"""An agent that has others' code play the episode. That code gets the model's URL; the trace shows what it did."""
+
+from typing import Annotated, Any
+
+from pydantic import Field, FiniteFloat, ValidationError
+
+from agent_servers.policy import Policy
+from agent_servers.result import Part, Result
+from agent_servers.rllm import RllmEpisode, read_episode
+from agent_servers.server import Agent, AgentConfig, RunMode
+from agent_servers.transcript import Transcript
+from ng_core.apis import as_responses
+from ng_core.config.schema import Operational, Positive
+from ng_core.episode import Trace
+from ng_core.errors import MeshError, describe_invalid
+from ng_core.jsontext import Json
+from ng_core.rollout import Rollout
+from ng_core.wire import OUTPUT_FIELDS, Body, Response
+
+_OVERFLOW = "context_length_exceeded"
+# How code that has raised an exception shows, here or on the far side.
+_GAVE_UP = ("agent_error", "http_error", _OVERFLOW)
+
+
+class DelegatingConfig(AgentConfig):
+    timeout: Annotated[Positive, Operational] = 600
+
+
+class Report(Body):
+    """What the code says of its episode. Further fields go to the output."""
+
+    episode: RllmEpisode | None = None
+    reward: FiniteFloat | None = Field(default=None, strict=True)
+    answer: str | None = None
+
+
+class DelegatingAgent(Agent):
+    config: DelegatingConfig
+
+    async def delegate(self, row: Json, policy: Policy, mode: RunMode) -> Any:
+        """An answer, a reward, or a mapping with `answer`, `reward` or rLLM's `episode`."""
+        raise NotImplementedError
+
+    async def roll_out(self, row: Json, rollout: Rollout, policy: Policy, mode: RunMode) -> Result:
+        try:
+            async with policy.traced(for_others=True):
+                report = _report(await self.delegate(row, policy, mode))
+        except MeshError as error:
+            refusal = policy.trace.last_error if policy.trace else None
+            if not (refusal and refusal.type == _OVERFLOW and error.type in _GAVE_UP):
+                raise _explained(error, row, policy.trace) from error.__cause__
+            # The model has filled its context. It must not escape a low score because the code gave up on that.
+            report = Report() if self.resources else Report(reward=0)
+        played = _played(row, policy.trace, report.answer)
+        extra = {name: value for name, value in (report.model_extra or {}).items() if name not in OUTPUT_FIELDS}
+        if report.episode:
+            try:
+                told = read_episode(report.episode, policy.trace if mode.episode else None)
+            except ValueError as error:
+                raise MeshError("bad_reply", str(error), status=502) from None
+            return Result(extra | played | told.fields, told.parts)
+        if report.reward is not None:
+            fields = extra | played | {"reward": report.reward}
+        elif self.resources:
+            fields = extra | await self.resources.score(row, rollout, played, may_redo=not (mode.episode or extra))
+        else:
+            raise MeshError(
+                "bad_config", "the agent's code gave an answer, but there is no resources_server to score it"
+            )
+        return Result(fields, [Part("policy", fields, None)])
+
+
+def _explained(error: MeshError, row: Json, trace: Trace | None) -> MeshError:
+    """The code's failure, or the model's passing refusal that led to it, with what the model had said."""
+    if trace and trace.last_error and trace.last_error.retryable and not trace.fault:
+        error = trace.last_error.as_error()
+    error.partial = {"response": _transcript(row, trace.replies).response()} if trace and trace.replies else {}
+    return error
+
+
+def _report(value: Any) -> Report:
+    value = {"answer" if isinstance(value, str) else "reward": value} if not isinstance(value, dict) else dict(value)
+    if hasattr(reward := value.get("reward"), "__float__"):  # A bool, or a scalar of numpy or torch.
+        value["reward"] = float(reward)
+    try:
+        report = Report.model_validate(value)
+    except ValidationError as error:
+        raise MeshError("bad_reply", f"the agent's result is unusable: {describe_invalid(error)}", status=502) from None
+    if report.episode and report.episode.failure:
+        raise MeshError("agent_error", report.episode.failure, status=502, retryable=True)
+    if report.episode is None and report.reward is None and report.answer is None:
+        raise MeshError("bad_reply", "the agent's code gave no answer, reward or episode", status=502)
+    return report
+
+
+def _played(row: Json, trace: Trace | None, answer: str | None) -> Json:
+    """The model's replies as one response that ends with `answer`. Fails if a reward could not be the model's."""
+    refusal = trace.last_error if trace else None
+    if refusal and (refusal.retryable or not (trace and trace.replies)):
+        raise refusal.as_error()
+    if trace and not trace.replies:
+        raise MeshError("model_not_called", "the agent's code never reached the model at the URL that it was given")
+    transcript = _transcript(row, trace.replies if trace else [])
+    ending = "context_length" if refusal and refusal.type == _OVERFLOW else transcript.cut_short or "completed"
+    if not transcript.started or answer not in (None, Response.model_validate(transcript.response()).final_text):
+        said = {"choices": [{"message": {"content": answer}}]}
+        transcript.add_turn(as_responses.reply(said, {"model": ""}))
+    return {"response": transcript.response(), "termination": ending}
+
+
+def _transcript(row: Json, replies: list[Json]) -> Transcript:
+    transcript = Transcript(row["responses_create_params"])
+    for reply in replies:
+        transcript.add_turn(reply)
+    return transcript

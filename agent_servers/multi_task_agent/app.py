@@ -1,0 +1,65 @@
+"""Hands each row to the agent that its `agent_ref` or `data_source` names."""
+
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import aclosing, asynccontextmanager
+from urllib.parse import urlencode
+
+from pydantic import Field
+
+from agent_servers.rllm import EpisodeReply, EpisodeRequest
+from ng_core.config.schema import AgentRef, ServerConfig
+from ng_core.config.tree import KeyPath
+from ng_core.jsontext import Json
+from ng_core.rollout import Rollout
+from ng_core.routing import Router, playing_agents
+from ng_core.server.base import Call, Route, Server
+from ng_core.wire import RunRequest, VerifyRequest, check
+
+
+class MultiTaskConfig(ServerConfig):
+    agents: list[AgentRef]
+    data_sources: dict[str, AgentRef] = Field(default_factory=dict)
+
+    @classmethod
+    def fallbacks(cls, fields: Json, variables: Json) -> Json:
+        return {} if "agents" in fields else {"agents": playing_agents(variables)}
+
+    @property
+    def targets(self) -> list[str]:
+        return list(dict.fromkeys(agent.name for agent in (*self.agents, *self.data_sources.values())))
+
+    def routing(self) -> dict[str, str]:
+        return {source: agent.name for source, agent in self.data_sources.items()}
+
+    def conflicts(self, servers: Mapping[str, ServerConfig]) -> Iterator[tuple[KeyPath, str]]:
+        if not self.targets:
+            yield ("agents",), "there is no agent to hand rows to"
+        for key in (key for key in self.targets if key in servers and servers[key].routing() is not None):
+            yield ("agents",), f"'{key}' only hands rows on itself; name its agents instead"
+
+
+class MultiTaskAgent(Server):
+    kind = "responses_api_agents"
+    config: MultiTaskConfig
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        self.mesh = self.context.connect()
+        self.router = Router(self.config.targets, self.mesh.instances, self.config.routing())
+        async with aclosing(self.mesh):
+            yield
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST", "/run", self.run, RunRequest, VerifyRequest, "A row in, the row as its agent scored it out"),
+            Route("POST", "/generate_episode", self.generate_episode, EpisodeRequest, EpisodeReply, "rLLM's /run"),
+        ]
+
+    async def run(self, call: Call) -> Json:
+        agent, path = self.router.agent_for(call.json()), f"/run?{urlencode(call.query)}".removesuffix("?")
+        scored = await self.mesh.call_json(agent, path, call.body, rollout=Rollout.of_request(call.headers))
+        return scored | {"agent_ref": {"type": self.kind, "name": agent}}
+
+    async def generate_episode(self, call: Call) -> bytes:
+        agent = self.router.agent_for(check(EpisodeRequest, call.json()).task)
+        return await self.mesh.call(agent, "/generate_episode", call.body, rollout=Rollout.of_request(call.headers))

@@ -1,0 +1,139 @@
+"""The model as one rollout reaches it: a model server of the mesh, or the URL that a trainer elsewhere has given."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from ng_core.addresses import is_loopback, with_host
+from ng_core.apis import as_rllm
+from ng_core.episode import Limits, Trace
+from ng_core.errors import MeshError
+from ng_core.jsontext import Json, dumps
+from ng_core.rollout import Rollout
+from ng_core.scrubbing import MASK
+from ng_core.wire import ROLLOUT_SESSION
+
+if TYPE_CHECKING:
+    from ng_core.mesh import Mesh
+
+
+class Policy:
+    # Set on leaving `traced`, if there was one to read.
+    trace: Trace | None = None
+
+    async def ask(self, request: Json) -> Json:
+        """The response to a Responses request."""
+        raise NotImplementedError
+
+    def traced(self, *, for_others: bool = False) -> contextlib.AbstractAsyncContextManager[None]:
+        """Goes around all of a rollout's model calls. `for_others` is for calls that are not made through `ask`."""
+        return contextlib.nullcontext()
+
+    async def base_url(self, towards: str | None = None) -> str:
+        """The OpenAI base URL of this rollout, for this process or for a caller on the host `towards`."""
+        raise NotImplementedError
+
+
+class MeshPolicy(Policy):
+    def __init__(self, mesh: "Mesh", key: str, rollout: Rollout, limits: Limits, *, wants_tokens: bool) -> None:
+        self._mesh, self._key, self._rollout, self._limits = mesh, key, rollout, limits
+        self._needs_trace = wants_tokens or limits.max_prompt_tokens or limits.max_sequence_tokens
+        # Goes before the model server's routes while a trace is open.
+        self._path = ""
+
+    async def ask(self, request: Json) -> Json:
+        reply = await self._mesh.call_json(
+            self._key, f"{self._path}/v1/responses", dumps(request), rollout=self._rollout
+        )
+        if not isinstance(reply.get("output"), list):
+            raise MeshError("bad_reply", "/v1/responses answered without an output", status=502, server=self._key)
+        return reply
+
+    def traced(self, *, for_others: bool = False) -> contextlib.AbstractAsyncContextManager[None]:
+        wanted = (self._needs_trace or for_others) and not self._path
+        return self._tracing(for_others) if wanted else super().traced()
+
+    async def base_url(self, towards: str | None = None) -> str:
+        replicas = self._mesh.book[self._key]
+        model = replicas[self._rollout.replica(len(replicas))]
+        url = (towards and model.public_url) or model.url or ""
+        own = await asyncio.to_thread(_own_address, towards) if towards and not is_loopback(towards) else None
+        if own and is_loopback(urlsplit(url).hostname or ""):
+            message = f"is on loopback, where {towards} can't reach it; set its host to 0.0.0.0, or its public_url"
+            raise MeshError("unreachable", message, status=502, server=self._key)
+        return f"{with_host(url, own)}{self._path}/v1"
+
+    @contextlib.asynccontextmanager
+    async def _tracing(self, for_others: bool) -> AsyncIterator[None]:
+        mesh, key, rollout, path = self._mesh, self._key, self._rollout, f"/rollouts/{self._rollout.id}"
+
+        async def tell(method: str, headers: dict[str, str]) -> None:
+            """If this fails, the lease ends the trace, or the next call reports that it is gone."""
+            with contextlib.suppress(MeshError):
+                await mesh.call(key, path, method=method, rollout=rollout, headers=headers, wait=False)
+
+        async def renew_forever(lease: float) -> None:
+            while True:
+                await asyncio.sleep(lease / 4)
+                await tell("PUT", {ROLLOUT_SESSION: "open"})
+
+        async def read() -> None:
+            reply = await mesh.call(key, path + "?replies=true" * for_others, rollout=rollout)
+            self.trace = Trace.model_validate_json(reply)
+            if self.trace.fault:
+                raise self.trace.fault.as_error()
+
+        body = self._limits.model_dump_json(include=set(Limits.model_fields)).encode()
+        opened = await mesh.call_json(key, path, body, method="PUT", rollout=rollout)
+        self._path, renewal = opened["path"], asyncio.create_task(renew_forever(opened["lease"]))
+        try:
+            try:
+                yield
+            except MeshError as error:
+                # Others' code may quote its URL, and may have failed because the model did.
+                error.message = error.message.replace(self._path.partition("~")[2], MASK)
+                if for_others:
+                    await read()
+                raise
+            await read()
+        finally:
+            renewal.cancel()
+            await tell("DELETE", {})
+
+
+class CallersPolicy(Policy):
+    """It is asked through `/model_response`, the one route with token ids that rLLM's trainer has too."""
+
+    def __init__(self, mesh: "Mesh", url: str) -> None:
+        self._mesh, self._url = mesh, url
+        # By response id: the messages that were sent, and the ModelOutput that came back.
+        self.calls: dict[str, tuple[list[Json], Json]] = {}
+
+    async def ask(self, request: Json) -> Json:
+        body, name, url = as_rllm.request(request), "inference_api_url", urlsplit(self._url)
+        # Errors name the origin, and the path holds the signature.
+        path, origin = f"{url.path}/model_response", f"{url.scheme}://{url.netloc}"
+        reply = await self._mesh.call_json(name, path, dumps(body), outside=origin)
+        try:
+            response = as_rllm.response(reply, request)
+        except (LookupError, TypeError, AttributeError):
+            raise MeshError("bad_reply", "/model_response gave no ModelOutput", status=502, server=name) from None
+        self.calls[response["id"]] = body["messages"], reply["model_output"]
+        return response
+
+    async def base_url(self, towards: str | None = None) -> str:
+        return self._url
+
+
+def _own_address(towards: str) -> str | None:
+    """This machine's address on the way to another one. None if that is this machine, or is not known here."""
+    with contextlib.suppress(OSError, UnicodeError):
+        family, kind, _, _, address = socket.getaddrinfo(towards, 9, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)  # Picks a route, and sends nothing.
+            own: str = probe.getsockname()[0]
+        return None if own == address[0] or is_loopback(own) else own
+    return None

@@ -1,0 +1,31 @@
+"""One function of the user's as an agent: it gets the task and an OpenAI base URL."""
+
+import copy
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from agent_servers.delegating import DelegatingAgent, DelegatingConfig
+from agent_servers.policy import Policy
+from agent_servers.server import RunMode
+from agent_servers.user_code import call_user
+from ng_core.config.implementations import load_function
+from ng_core.config.schema import CodeName
+from ng_core.jsontext import Json
+
+
+class PythonAgentConfig(DelegatingConfig):
+    function: CodeName
+
+
+class PythonAgent(DelegatingAgent):
+    config: PythonAgentConfig
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        self._function = load_function(self.config.function)
+        async with super().lifespan():
+            yield
+
+    async def delegate(self, row: Json, policy: Policy, mode: RunMode) -> Any:
+        return await call_user(self._function, copy.deepcopy(row), await policy.base_url(), timeout=self.config.timeout)

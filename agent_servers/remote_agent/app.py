@@ -1,0 +1,99 @@
+"""Hands each task to an agent that runs elsewhere, by rLLM's `POST /generate_episode`."""
+
+import asyncio
+import hashlib
+import itertools
+import time
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import Field, SecretStr
+
+from agent_servers.delegating import DelegatingAgent, DelegatingConfig
+from agent_servers.policy import Policy
+from agent_servers.server import RunMode
+from ng_core.config.schema import Count, Operational, Urls
+from ng_core.errors import MeshError
+from ng_core.jsontext import Json, dumps, loads_within
+from ng_core.retry import backoff
+from ng_core.server.base import Call, Context
+
+# How long an endpoint that failed is passed over, as long as another has not.
+_REST_SECONDS = 10
+
+
+class RemoteAgentConfig(DelegatingConfig):
+    endpoints: Annotated[Urls, Field(min_length=1), Operational]
+    endpoint_token: SecretStr | None = None
+    retry_limit: Annotated[Count, Operational] = 3
+
+    @classmethod
+    def fallbacks(cls, fields: Json, variables: Json) -> Json:
+        return {} if "max_concurrent" in fields else {"max_concurrent": 128}
+
+
+class RemoteAgent(DelegatingAgent):
+    config: RemoteAgentConfig
+
+    def __init__(self, config: RemoteAgentConfig, context: Context) -> None:
+        super().__init__(config, context)
+        self._serial, self._turns = itertools.count(), itertools.cycle(config.endpoints)
+        self._resting_until = dict.fromkeys(config.endpoints, 0.0)
+
+    async def run(self, call: Call) -> Json:
+        try:
+            return await super().run(call)
+        except MeshError as error:
+            error.partial["max_attempts"] = self.config.retry_limit
+            raise
+
+    async def delegate(self, row: Json, policy: Policy, mode: RunMode) -> Any:
+        task_id = hashlib.sha256(dumps(row)).hexdigest()[:16]
+        body = {"task": row, "task_id": task_id, "rollout_idx": next(self._serial), "is_validation": not mode.episode}
+        deadline, count = time.monotonic() + self.context.directory.unreachable_timeout, len(self.config.endpoints)
+        # Only a request that never ran goes on to the next endpoint. Trying a rollout again is the runner's job.
+        refusals = 0
+        while True:
+            endpoint = self._next_endpoint()
+            url = await policy.base_url(urlsplit(endpoint).hostname)
+            try:
+                return await self._post(endpoint, body | {"inference_api_url": url, "config": {}})
+            except MeshError as error:
+                refusals += 1
+                its_own = error.server == _name_of(endpoint)
+                never_ran = (its_own and error.type == "unreachable") or error.type == "overloaded"
+                if never_ran or (its_own and error.retryable):
+                    self._resting_until[endpoint] = time.monotonic() + _REST_SECONDS
+                if not never_ran or (refusals >= count and time.monotonic() > deadline):
+                    raise
+            if refusals >= count:
+                await asyncio.sleep(backoff(min(refusals - count + 1, 6), first=0.05))
+
+    def _next_endpoint(self) -> str:
+        now = time.monotonic()
+        awake = (
+            url for url in itertools.islice(self._turns, len(self.config.endpoints)) if self._resting_until[url] < now
+        )
+        return next(awake, None) or next(self._turns)
+
+    async def _post(self, endpoint: str, body: Json) -> Any:
+        token, timeout, name = self.config.endpoint_token, self.config.timeout, _name_of(endpoint)
+        headers = {"authorization": f"Bearer {token.get_secret_value()}"} if token else {}
+        try:
+            async with asyncio.timeout(timeout):
+                sent = self.mesh.call(
+                    name, "/generate_episode", dumps(body), headers=headers, wait=False, outside=endpoint
+                )
+                return loads_within(await sent, 2 * self.context.max_nesting)
+        except TimeoutError:
+            raise MeshError("timeout", f"no episode within {timeout:g} s", retryable=True, server=name) from None
+        except ValueError as error:
+            raise MeshError("bad_reply", f"its reply is not JSON: {error}", retryable=True, server=name) from None
+        except MeshError as error:
+            if error.type == "unauthorized" and error.status == 401:
+                error.message = f"{name} refuses our token; set endpoint_token to the mesh token of that side"
+            raise
+
+
+def _name_of(endpoint: str) -> str:
+    return urlsplit(endpoint).netloc.rpartition("@")[2]

@@ -1,0 +1,95 @@
+"""Several solvers answer at once. The same model then picks one of their answers, and earns that answer's reward."""
+
+import asyncio
+from typing import ClassVar
+
+from pydantic import Field
+
+from agent_servers.policy import Policy
+from agent_servers.result import Part, Result
+from agent_servers.server import RunMode
+from agent_servers.tool_agent import ToolAgent, ToolAgentConfig
+from agent_servers.tool_loop import play
+from agent_servers.transcript import Transcript
+from ng_core.config.schema import Count, ResourcesRef
+from ng_core.errors import MeshError
+from ng_core.jsontext import Json
+from ng_core.rollout import Rollout
+from ng_core.wire import Response, as_items, last_tagged_answer
+
+_MAX_ANSWER_CHARS = 1000
+_JUDGE_PROMPT = (
+    "These answers have been proposed:\n{answers}\n"
+    "Do not give an answer of your own. Check them, and end with the number of the best between <answer> and </answer>."
+)
+
+
+class SolverJudgeConfig(ToolAgentConfig):
+    aliases: ClassVar[dict[str, str]] = ToolAgentConfig.aliases | {"n_solutions": "num_solvers"}
+
+    resources_server: ResourcesRef
+    num_solvers: Count = Field(2, le=64)
+    judge_prompt: str = Field(_JUDGE_PROMPT, pattern=r"\{answers\}")
+
+
+class SolverJudge(ToolAgent):
+    config: SolverJudgeConfig
+
+    async def roll_out(self, row: Json, rollout: Rollout, policy: Policy, mode: RunMode) -> Result:
+        async with policy.traced():
+            solvers = await self._solve(row, rollout, policy, mode)
+            judge = Transcript(self._judge_request(await self.request_for(row), solvers))
+            try:
+                termination = await play(judge, policy, None, 1, self.context.max_nesting)
+            except MeshError as error:
+                if error.type != "context_length_exceeded":
+                    raise
+                termination = "context_length"  # The solvers' answers have filled it.
+        said = judge.response() if judge.started else solvers[0].fields["response"]
+        picked = _number(said, len(solvers)) if judge.started else None
+        reward = solvers[picked - 1].fields["reward"] if picked else 0.0
+        metrics = {
+            "solver_acc": sum(s.fields["reward"] >= 1 for s in solvers) / len(solvers),
+            "judge_acc": float(reward >= 1),
+        }
+        fields = {"response": said, "termination": termination, "reward": reward, "picked": picked, "metrics": metrics}
+        parts = [Part("solver", solver.fields, solver.parts[0].claims) for solver in solvers]
+        parts.append(Part("judge", fields, judge.response_ids))
+        return Result(fields | {"solvers": [solver.fields for solver in solvers]}, parts)
+
+    async def _solve(self, row: Json, rollout: Rollout, policy: Policy, mode: RunMode) -> list[Result]:
+        # Each has an id of its own, and so its own sessions.
+        own = [Rollout(f"{rollout.id}.{number}", rollout.seed) for number in range(self.config.num_solvers)]
+        solvers = [asyncio.create_task(ToolAgent.roll_out(self, row, each, policy, mode)) for each in own]
+        try:
+            return await asyncio.gather(*solvers)
+        except MeshError as error:
+            error.partial.pop("verify_only", None)
+            raise
+        finally:
+            for solver in solvers:
+                solver.cancel()
+
+    def _judge_request(self, params: Json, solvers: list[Result]) -> Json:
+        answers = "\n".join(f"{number}. {_answer(solver.fields)}" for number, solver in enumerate(solvers, 1))
+        question = {"role": "user", "content": self.config.judge_prompt.replace("{answers}", answers)}
+        *earlier, last = as_items(params["input"]) or [{}]
+        # Some templates refuse two user messages in a row.
+        if last.get("role") == "user" and isinstance(last["content"], str):
+            items = [*earlier, question | {"content": f"{last['content']}\n\n{question['content']}"}]
+        else:
+            items = [*earlier, *filter(None, [last]), question]
+        for_solvers = ("tools", "tool_choice", "parallel_tool_calls", "text")
+        return {name: value for name, value in params.items() if name not in for_solvers} | {"input": items}
+
+
+def _answer(solver: Json) -> str:
+    """What the verifier took for the answer, on one line, so that it can't pose as a further entry."""
+    text = Response.model_validate(solver["response"]).final_text
+    answer = solver.get("extracted_answer", last_tagged_answer(text) or text)
+    return " ".join(str(answer or "").split())[-_MAX_ANSWER_CHARS:] or "(no answer)"
+
+
+def _number(response: Json, count: int) -> int | None:
+    numbers = {str(number): number for number in range(1, count + 1)}
+    return numbers.get(last_tagged_answer(Response.model_validate(response).final_text) or "")

@@ -1,0 +1,79 @@
+"""An agent that runs the tool loop in a session with each of its resources servers."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import ClassVar
+
+from pydantic import Field
+
+from agent_servers.policy import Policy
+from agent_servers.resources import Resources
+from agent_servers.result import Part, Result
+from agent_servers.server import Agent, AgentConfig, RunMode
+from agent_servers.tool_loop import play
+from agent_servers.toolset import Toolset, open_toolset
+from agent_servers.transcript import Transcript
+from ng_core.config.schema import Count, ResourcesRef
+from ng_core.errors import MeshError, bad_request
+from ng_core.jsontext import Json
+from ng_core.rollout import Rollout
+from ng_core.server.base import Call, Route
+from ng_core.wire import Response, ResponsesRequest, check, without_nulls
+
+
+class ToolAgentConfig(AgentConfig):
+    aliases: ClassVar[dict[str, str]] = {"max_turns": "max_steps"}
+
+    # Model calls in one episode. NeMo Gym's null, for no limit, is accepted.
+    max_steps: Count | None = 50
+    tool_servers: list[ResourcesRef] = Field(default_factory=list)
+
+    def scores_rollouts(self) -> bool:
+        return super().scores_rollouts() and self.resources_server is not None
+
+
+class ToolAgent(Agent):
+    config: ToolAgentConfig
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        async with super().lifespan():
+            further = [Resources(self.mesh, server.name, tools_only=True) for server in self.config.tool_servers]
+            self._servers = [self.resources, *further] if self.resources else further
+            yield
+
+    def routes(self) -> list[Route]:
+        summary = "An episode, without a score"
+        return [*super().routes(), Route("POST", "/v1/responses", self.respond, ResponsesRequest, Response, summary)]
+
+    async def request_for(self, row: Json) -> Json:
+        """The first request to the model, before the servers' tools are added."""
+        return without_nulls(row["responses_create_params"])
+
+    async def roll_out(self, row: Json, rollout: Rollout, policy: Policy, mode: RunMode) -> Result:
+        self.verifier()
+        with await open_toolset(self._servers, row, rollout) as tools:
+            async with policy.traced():
+                transcript, played = await self._play(await self.request_for(row), tools, policy)
+            fields = await tools.sessions[0].score(played, may_redo=not mode.episode)
+        return Result(fields, [Part("policy", fields, transcript.response_ids)])
+
+    async def respond(self, call: Call) -> Json:
+        row, rollout = {"responses_create_params": call.json()}, Rollout.of_request(call.headers)
+        check(ResponsesRequest, row["responses_create_params"])
+        policy = self.mesh_policy(rollout, RunMode())
+        with await open_toolset(self._servers, row, rollout) as tools:
+            async with policy.traced():
+                transcript, _ = await self._play(await self.request_for(row), tools, policy)
+        return transcript.response()
+
+    async def _play(self, params: Json, tools: Toolset, policy: Policy) -> tuple[Transcript, Json]:
+        if params.get("stream"):
+            raise bad_request("an agent can't stream its reply")
+        transcript, call_tool = Transcript(await tools.begin(params)), tools.call if tools.sessions else None
+        try:
+            termination = await play(transcript, policy, call_tool, self.config.max_steps, self.context.max_nesting)
+        except MeshError as error:
+            error.partial = {"response": transcript.response()} if transcript.started else {}
+            raise
+        return transcript, {"response": transcript.response(), "termination": termination}

@@ -1,0 +1,44 @@
+"""Call a user's function so that, whatever it does, only its own rollout waits or fails."""
+
+import asyncio
+import contextlib
+import inspect
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from ng_core.errors import MeshError
+
+
+async def call_user(function: Callable[..., Any], *arguments: Any, timeout: float) -> Any:
+    """Each call has its own thread, and an `async def` its own event loop there, so either may block."""
+    name, outcome, given_up = getattr(function, "__name__", "the function"), Future[Any](), Future[None]()
+
+    async def finish(work: Any) -> Any:
+        task, loop = asyncio.ensure_future(work), asyncio.get_running_loop()
+
+        def cancel(_: object) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(task.cancel)
+
+        given_up.add_done_callback(cancel)
+        return await task
+
+    def run() -> None:
+        try:
+            value = function(*arguments)
+            outcome.set_result(asyncio.run(finish(value)) if inspect.isawaitable(value) else value)
+        except BaseException as cause:
+            error = MeshError("agent_error", f"{name} raised {type(cause).__name__}: {cause}")
+            error.__cause__ = cause
+            outcome.set_exception(error)
+
+    outcome.set_running_or_notify_cancel()
+    threading.Thread(target=run, daemon=True).start()
+    try:
+        return await asyncio.wait_for(asyncio.wrap_future(outcome), timeout)
+    except TimeoutError:
+        raise MeshError("timeout", f"{name} ran past its timeout of {timeout:g} s") from None
+    finally:
+        given_up.set_result(None)

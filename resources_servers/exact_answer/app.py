@@ -1,0 +1,31 @@
+"""Scores 1 if the text in the last `<answer>` tags is the expected answer, else 0."""
+
+from pydantic import BaseModel, ConfigDict
+
+from ng_core import Environment, EnvironmentConfig, Response, Verdict
+from ng_core.wire import last_tagged_answer
+from resources_servers.answers import unreadable_gold, without_thinking
+
+
+class ExactAnswerConfig(EnvironmentConfig):
+    # With false, a row without an expected answer scores 0 instead of failing.
+    require_expected: bool = True
+
+
+class Task(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
+
+    expected_answer: str | bool | None = None
+
+
+class ExactAnswer(Environment[Task]):
+    stateless = True
+
+    config: ExactAnswerConfig
+
+    async def verify(self, response: Response) -> Verdict:
+        expected = "" if self.task.expected_answer is None else str(self.task.expected_answer)
+        if not expected and self.config.require_expected:
+            raise unreadable_gold(expected, "is missing")
+        answer = last_tagged_answer(without_thinking(response.final_text))
+        return Verdict(reward=float(bool(expected) and answer == expected), extracted_answer=answer)

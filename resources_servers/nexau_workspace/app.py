@@ -1,0 +1,92 @@
+"""A NexAU agent's tools and a NexRL evaluator, as an environment. A `rollout_worker` of type nexau brings it along."""
+
+import importlib
+import inspect
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from ng_core import Environment, EnvironmentConfig, EvaluationRunResult, EvaluationTarget, Evaluator, Response, Verdict
+from ng_core.config.implementations import load_function
+from ng_core.config.schema import CodeName, FileName, Operational
+from ng_core.errors import UsageError
+from ng_core.jsontext import Json
+from ng_core.nexrl import enter_workspace
+from ng_core.wire import as_items
+from resources_servers.tools import SchemaTool, Toolbox
+
+if TYPE_CHECKING:
+    from ng_core.nexau import ToolEntry
+
+
+class WorkspaceConfig(EnvironmentConfig):
+    nexau_agent_config_path: FileName
+    evaluator_module_path: CodeName
+    nexau_agent_workspace: Annotated[FileName | None, Operational] = None
+
+    def extras(self) -> dict[str, str]:
+        return {"nexau": "jinja2 jsonschema"}
+
+
+@dataclass
+class Workspace(Toolbox):
+    evaluator: Evaluator
+
+
+class NexauWorkspace(Environment[Any]):
+    config: WorkspaceConfig
+    shared: Workspace
+
+    @classmethod
+    @asynccontextmanager
+    async def lifespan(cls, config: WorkspaceConfig) -> AsyncIterator[Workspace]:
+        from ng_core.nexau import read_agent
+
+        file = Path(config.nexau_agent_config_path)
+        enter_workspace(workspace := config.nexau_agent_workspace or str(file.parent))
+        tools = [_tool(entry, file.parent, Path(workspace)) for entry in read_agent(file).tools]
+        evaluator = load_function(config.evaluator_module_path, "class")
+        if not (isinstance(evaluator, type) and issubclass(evaluator, Evaluator)):
+            raise UsageError(f"{config.evaluator_module_path} must be a subclass of ng_core.Evaluator")
+        yield Workspace(tools, evaluator())
+
+    def verify(self, response: Response) -> Verdict:
+        row, truncated = vars(self.task), response.status == "incomplete"
+        said = [item.model_dump(exclude_unset=True) for item in response.output]
+        target = EvaluationTarget(
+            response.final_text, as_items(row["responses_create_params"]["input"]) + said, truncated
+        )
+        result = self.shared.evaluator.evaluate(row, target)
+        if not isinstance(result, EvaluationRunResult):
+            raise TypeError(f"evaluate must return an EvaluationRunResult, not {type(result).__name__}")
+        fields = {name: value for name, value in vars(result).items() if name != "reward" and value not in ("", {})}
+        return Verdict(reward=0 if truncated else result.reward, **fields)
+
+
+def _tool(entry: "ToolEntry", folder: Path, workspace: Path) -> SchemaTool:
+    from ng_core.nexau import ToolFile, read_file
+
+    described = read_file(file := folder / entry.yaml_path, ToolFile)
+    if not (binding := entry.binding or described.binding):
+        raise UsageError(f"the tool '{entry.name}' needs `binding: module:function`, in its entry or in {file}")
+    function = _bound(binding, workspace)
+
+    def call(environment: object, arguments: Json) -> Any:
+        return function(**arguments | entry.extra_kwargs)
+
+    parameters = inspect.signature(function).parameters.values()
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    takes = None if takes_any else {parameter.name for parameter in parameters}
+    return SchemaTool(entry.name, described.description, described.input_schema, call, takes)
+
+
+def _bound(binding: str, workspace: Path) -> Callable[..., Any]:
+    module, _, name = binding.partition(":")
+    tried = workspace.joinpath(*module.split(".")).with_suffix(".py") if module.strip(".") else workspace
+    try:
+        function: Callable[..., Any] = getattr(importlib.import_module(module), name)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"binding '{binding}', looked for in {tried}: {type(error).__name__}: {error}") from None
+    return function

@@ -1,0 +1,108 @@
+"""Every kind of agent trains."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.support.project import free_port, wait_for
+from tests.support.training import held_out, lines, start_training, step_rows, write_task
+
+pytestmark = pytest.mark.training
+
+OPENAI_ONLY = """
+    import openai
+
+    shared = openai.OpenAI(api_key="unused")
+
+    def solve(task, base_url):
+        client = shared.with_options(base_url=base_url)
+        reply = client.chat.completions.create(model="any", messages=[{"role": "user", "content": task["prompt"]}])
+        return reply.choices[0].message.content.strip() == task["colour"]
+"""
+
+
+def test_an_agent_on_the_openai_package_alone_learns(project, guesser):
+    config = write_task(project, guesser, max_steps=16, validation_repeats=3)
+    project.write("mine.py", OPENAI_ONLY)
+    datasets = config["agent"]["responses_api_agents"]["simple_agent"]["datasets"]
+    fields = {"function": "mine.py:solve", "model_server": "model", "datasets": datasets}
+    project.write("mesh.yaml", config | {"agent": {"responses_api_agents": {"python_agent": fields}}})
+    start_training(project).ends_with(0)
+    before, after = held_out(project).values()
+    assert before + 0.2 < after, step_rows(project)
+    assert all(row["logprob_abs_diff"] < 1e-4 for row in step_rows(project))
+
+
+def test_the_solver_judge_recipe_outlives_one_of_its_remote_agents(project, guesser):
+    # The recipe's own task is beyond a tiny model, so the verifier is one that it can sometimes satisfy.
+    write_task(project, guesser)
+    project.write(
+        "spy.py",
+        "def advantage(returns, tokens):\n    print(sorted(map(len, returns)), file=open('groups', 'a'))\n    return returns",
+    )
+    recipe = "+config_paths=[configs/remote_agent.yaml]"
+    far = project.start(
+        "ng_run", recipe, "+head_server.port=0", "+solver_judge.port=0", "+countdown.entrypoint=env.py:Say"
+    ).ready()
+    agents = [far.instance("solver_judge", replica) for replica in range(2)]
+    endpoints = ",".join([f"http://127.0.0.1:{free_port()}", *(agent["url"] for agent in agents)])
+    settings = [
+        f"+model_name={guesser}",
+        f"+remote_agent.endpoints=[{endpoints}]",
+        "+train_fpath=train.jsonl",
+        "+output_dir=run",
+    ]
+    settings += [
+        "+max_steps=6",
+        "+policy_model.max_new_tokens=3",
+        "+trainer.groups_per_step=3",
+        "+trainer.advantage=spy.py:advantage",
+    ]
+    training = project.start("ng_train", "+config_paths=[configs/train_solver_judge.yaml]", *settings)
+
+    wait_for(lambda: step_rows(project) or training.process.poll() is not None, 200)
+    assert not any("torch" in Path(f"/proc/{agent['pid']}/maps").read_text() for agent in agents)
+    # Frozen first, so that it surely holds episodes when it dies.
+    os.kill(agents[0]["pid"], signal.SIGSTOP)
+    port = int(agents[0]["url"].rpartition(":")[2])
+    wait_for(lambda: has_unread_request(port))
+    os.kill(agents[0]["pid"], signal.SIGKILL)
+    training.ends_with(0)
+
+    rows = step_rows(project)
+    assert [(row["scored"], row["failed"]) for row in rows] == [(12, 0)] * 6
+    assert all(row["logprob_abs_diff"] < 1e-4 and 0 <= row["solver_acc"] <= 1 and "judge_acc" in row for row in rows)
+    assert set((project.folder / "groups").read_text().splitlines()) == {"[4, 4, 4, 8, 8, 8]"}
+    trajectories = lines(project.folder / "run/episodes/step_6.jsonl")[0]["episode"]["trajectories"]
+    sequences = [sequence for trajectory in trajectories for sequence in trajectory["payload"]["sequences"]]
+    assert [trajectory["role"] for trajectory in trajectories] == ["solver", "solver", "judge"]
+    assert [set(sequence["versions"]) for sequence in sequences] == [{-1, 5}] * 3
+
+
+def has_unread_request(port):
+    sockets = (line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:])
+    return any(fields[1].endswith(f":{port:04X}") and not fields[4].endswith(":00000000") for fields in sockets)
+
+
+def test_workers_train_on_one_mixed_file(project, guesser):
+    config = write_task(project, guesser, max_steps=1, groups_per_step=2, save_episodes="all")
+    worker = {"type": "simple", "model_server": "model", "temperature": 0.5, "max_response_length": 1}
+    more = {"config_paths": ["configs/multi_task.yaml"], "worker": {"responses_api_agents": {"rollout_worker": worker}}}
+    project.write("mesh.yaml", config | more)
+    project.write(
+        "mixed.jsonl",
+        [{"prompt": "say red", "colour": "red", "answer": "red", "data_source": key} for key in ("agent", "worker")],
+    )
+    start_training(project, "+agent_name=multi_task_agent", "+train_fpath=mixed.jsonl").ends_with(0)
+    [row] = step_rows(project)
+    assert (row["agent/scored"], row["worker/scored"], row["worker/truncated_share"]) == (8, 8, 1)
+    turns = {
+        (
+            line["agent_ref"]["name"],
+            line["episode"]["trajectories"][0]["payload"]["sequences"][0]["turns"][0]["temperature"],
+        )
+        for line in lines(project.folder / "run/episodes/step_1.jsonl")
+    }
+    assert turns == {("agent", 1), ("worker", 0.5)}
