@@ -66,7 +66,7 @@ class DumpSettings(Section):
 class RunSettings(Section):
     """Of a collection and of a training run alike."""
 
-    agent_name: str | None = Field(default=None, description="The agent's key. May be left out if there is only one.")
+    agent_name: str | None = Field(default=None, description="The agent's key. Default: the only one, else each row's.")
     num_samples_in_parallel: Count = Field(default=256, description="Rollouts at once.")
     responses_create_params: ResponsesParams = Field(
         default_factory=ResponsesParams, description="Overrides each row's, as in .temperature=0.7."

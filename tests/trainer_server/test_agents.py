@@ -21,6 +21,11 @@ OPENAI_ONLY = """
         reply = client.chat.completions.create(model="any", messages=[{"role": "user", "content": task["prompt"]}])
         return reply.choices[0].message.content.strip() == task["colour"]
 """
+SPY = """
+    def advantage(returns, tokens):
+        print(sorted(map(len, returns)), file=open("groups", "a"))
+        return returns
+"""
 
 
 def test_an_agent_on_the_openai_package_alone_learns(project, guesser):
@@ -38,10 +43,7 @@ def test_an_agent_on_the_openai_package_alone_learns(project, guesser):
 def test_the_solver_judge_recipe_outlives_one_of_its_remote_agents(project, guesser):
     # The recipe's own task is beyond a tiny model, so the verifier is one that it can sometimes satisfy.
     write_task(project, guesser)
-    project.write(
-        "spy.py",
-        "def advantage(returns, tokens):\n    print(sorted(map(len, returns)), file=open('groups', 'a'))\n    return returns",
-    )
+    project.write("spy.py", SPY)
     recipe = "+config_paths=[configs/remote_agent.yaml]"
     far = project.start(
         "ng_run", recipe, "+head_server.port=0", "+solver_judge.port=0", "+countdown.entrypoint=env.py:Say"
@@ -63,7 +65,6 @@ def test_the_solver_judge_recipe_outlives_one_of_its_remote_agents(project, gues
     training = project.start("ng_train", "+config_paths=[configs/train_solver_judge.yaml]", *settings)
 
     wait_for(lambda: step_rows(project) or training.process.poll() is not None, 200)
-    assert not any("torch" in Path(f"/proc/{agent['pid']}/maps").read_text() for agent in agents)
     # Frozen first, so that it surely holds episodes when it dies.
     os.kill(agents[0]["pid"], signal.SIGSTOP)
     port = int(agents[0]["url"].rpartition(":")[2])
@@ -71,6 +72,7 @@ def test_the_solver_judge_recipe_outlives_one_of_its_remote_agents(project, gues
     os.kill(agents[0]["pid"], signal.SIGKILL)
     training.ends_with(0)
 
+    assert "torch" not in Path(f"/proc/{agents[1]['pid']}/maps").read_text()
     rows = step_rows(project)
     assert [(row["scored"], row["failed"]) for row in rows] == [(12, 0)] * 6
     assert all(row["logprob_abs_diff"] < 1e-4 and 0 <= row["solver_acc"] <= 1 and "judge_acc" in row for row in rows)
