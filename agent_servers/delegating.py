@@ -46,12 +46,15 @@ class DelegatingAgent(Agent):
             async with policy.traced(for_others=True):
                 report = _report(await self.delegate(row, policy, mode))
         except MeshError as error:
-            refusal = policy.trace.last_error if policy.trace else None
-            if not (refusal and refusal.type == _OVERFLOW and error.type in _GAVE_UP):
+            if not (policy.trace and policy.trace.overflowed and error.type in _GAVE_UP):
                 raise _explained(error, row, policy.trace) from error.__cause__
-            # The model has filled its context. It must not escape a low score because the code gave up on that.
+            limit: str | None = "context_length"
+        else:
+            limit = report.episode.unscored_limit if report.episode else None
+        if limit:
+            # The model has run into a limit. It must not escape a low score because the code gave up on that.
             report = Report() if self.resources else Report(reward=0)
-        played = _played(row, policy.trace, report.answer)
+        played = _played(row, policy.trace, report.answer) | ({"termination": limit} if limit else {})
         extra = {name: value for name, value in (report.model_extra or {}).items() if name not in OUTPUT_FIELDS}
         if report.episode:
             try:

@@ -13,7 +13,6 @@ from ng_core.episode import Limits, Trace
 from ng_core.errors import MeshError
 from ng_core.jsontext import Json, dumps
 from ng_core.rollout import Rollout
-from ng_core.scrubbing import MASK
 from ng_core.wire import ROLLOUT_SESSION
 
 if TYPE_CHECKING:
@@ -92,10 +91,8 @@ class MeshPolicy(Policy):
         try:
             try:
                 yield
-            except MeshError as error:
-                # Others' code may quote its URL, and may have failed because the model did.
-                error.message = error.message.replace(self._path.partition("~")[2], MASK)
-                if for_others:
+            except MeshError:
+                if for_others:  # Their code may have failed because the model did.
                     await read()
                 raise
             await read()

@@ -47,12 +47,27 @@ class RllmTrajectory(Body):
     steps: list[Step] = Field(default_factory=list)
     info: Json | None = None
 
+    @property
+    def final_reward(self) -> float | None:
+        """rLLM's own workflows leave it on the last step."""
+        return self.steps[-1].reward if self.reward is None and self.steps else self.reward
+
 
 class RllmEpisode(Body):
     trajectories: list[RllmTrajectory]
     termination_reason: str | None = None
     metrics: Json | None = None
     info: Json | None = None
+
+    @property
+    def unscored_limit(self) -> str | None:
+        """The limit that ended it before it had rewards."""
+        scored = self.trajectories and all(trajectory.final_reward is not None for trajectory in self.trajectories)
+        return (
+            None
+            if scored or self.termination_reason == "env_done"
+            else _TERMINATIONS.get(self.termination_reason or "")
+        )
 
     @property
     def failure(self) -> str | None:
@@ -114,9 +129,7 @@ def read_episode(episode: RllmEpisode, trace: Trace | None) -> Result:
         raise ValueError("the episode has no trajectory, and so no reward")
     claims, parts = _Claims(trace), []
     for trajectory in episode.trajectories:
-        # rLLM's own workflows leave the reward on the last step.
-        reward = trajectory.steps[-1].reward if trajectory.reward is None and trajectory.steps else trajectory.reward
-        if reward is None:
+        if (reward := trajectory.final_reward) is None:
             raise ValueError(f"the trajectory '{trajectory.name}' has no reward")
         turns = {name: value for name, value in (trajectory.info or {}).items() if name in REWARD_FIELDS}
         claimed = claims.of(trajectory, alone=len(episode.trajectories) == 1)

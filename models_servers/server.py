@@ -120,6 +120,10 @@ class ModelServer(Server):
             return f"/rollouts/{{id}}~{{signature}}{match[3]}", {"id": match[1], "signature": match[2]}
         return "/rollouts/{id}", {"id": match[1]}
 
+    def turned_away(self, call: Call, error: MeshError) -> None:
+        if trace := self._trace_of(call):
+            trace.last_error = error.to_json() | {"server": self.context.key}
+
     def gauges(self) -> dict[str, float]:
         usage = {name: value for name, value in self.ledger.total.to_json().items() if value is not None}
         return usage | {"traces_open": len(self.traces.open)}
@@ -155,6 +159,7 @@ class ModelServer(Server):
             error = MeshError.of(cause)
             said = {"message": self.context.scrub(error.message), "server": self.context.key}
             trace.last_error = error.to_json() | said | ({"retryable": True} if error.status == 503 else {})
+            trace.overflowed |= error.type == "context_length_exceeded"
             # An agent may swallow the error and report a reward. A 503 only asks it to come back.
             if error.status >= 500 and error.status != 503 and not trace.fault:
                 trace.fault = trace.last_error
@@ -187,7 +192,12 @@ class ModelServer(Server):
     async def _read_trace(self, call: Call) -> Json:
         trace = self.traces.get(call.path["id"])
         replies = [_as_response(reply) for reply in trace.replies if call.query.get("replies") == "true"]
-        outcome = {"fault": trace.fault, "last_error": trace.last_error, "replies": replies}
+        outcome = {
+            "fault": trace.fault,
+            "last_error": trace.last_error,
+            "overflowed": trace.overflowed,
+            "replies": replies,
+        }
         return {"has_tokens": self.has_tokens, "exchanges": list(map(vars, trace.exchanges)), **outcome}
 
     async def _close_trace(self, call: Call) -> Json:

@@ -25,6 +25,7 @@ class OpenTrace:
     _by_conversation: dict[bytes, dict[int, set[str]]] = field(default_factory=dict)
     fault: Json | None = None
     last_error: Json | None = None
+    overflowed: bool = False
     # In the shape of whichever API was called.
     replies: list[Json] = field(default_factory=list)
     # Numbers the samples, so that each gets its own seed.

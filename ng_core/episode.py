@@ -50,6 +50,8 @@ class Trace(Record):
     fault: ErrorDetail | None = None
     # Why the latest call got no reply, if it got none.
     last_error: ErrorDetail | None = None
+    # Whether any prompt was too long.
+    overflowed: bool = False
     # Only on request: each reply, as a response.
     replies: list[Json] = Field(default_factory=list)
 

@@ -63,13 +63,18 @@ class AgentFile(Section):
 def read_agent(file: Path) -> AgentFile:
     """With its system prompt filled in."""
     agent = read_file(file, AgentFile)
+    if not agent.model_fields_set:
+        raise UsageError(f"{display(file)} is empty")
     text = agent.system_prompt
     if agent.system_prompt_type != "string":
-        text = _contents(file.parent / text).decode("utf-8-sig", errors="replace")
+        try:
+            text = _contents(file.parent / text).decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise UsageError(f"{display(file.parent / text)} is not UTF-8 text; save it as that") from None
     try:
         template = jinja2.sandbox.SandboxedEnvironment(undefined=jinja2.StrictUndefined).from_string(text)
         prompt = template.render(date=datetime.date.today().isoformat(), agent_name=agent.name)
-    except jinja2.TemplateError as error:
+    except Exception as error:
         raise UsageError(f"{display(file)}: system_prompt: {error}; it can use date and agent_name") from None
     return agent.model_copy(update={"system_prompt": prompt})
 

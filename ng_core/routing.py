@@ -1,11 +1,13 @@
 """Which agent a row of a mixed dataset goes to. No I/O."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from ng_core.addresses import ServerInstance
+from ng_core.datasets.columns import Columns
 from ng_core.errors import MeshError, did_you_mean
-from ng_core.jsontext import Json
+from ng_core.jsontext import Json, loads_within
 
 # The implementation that routes. To the collector it also means "by row", where no server has this key.
 MULTI_TASK_AGENT = "multi_task_agent"
@@ -21,6 +23,14 @@ def playing_agents(config: Json) -> list[str]:
 
 def _has_no_model(fields: object) -> bool:
     return isinstance(fields, dict) and fields.get("model_server", ...) is None
+
+
+def router_of(key: str, instances: Collection[ServerInstance]) -> "Router | None":
+    """How that agent hands rows on, if it does."""
+    agent = next(instance for instance in instances if instance.process_name == key)
+    return (
+        None if agent.data_sources is None else Router(dict.fromkeys(agent.references), instances, agent.data_sources)
+    )
 
 
 class Router:
@@ -40,12 +50,19 @@ class Router:
         self._named |= {key: {key} for key in agents} | {source: {key} for source, key in data_sources.items()}
 
     def agent_for(self, row: Json) -> str:
-        if reference := row.get("agent_ref"):
+        columns = Columns(row)
+        reference, source = (
+            next((v for _, v in columns.present([name])), None) for name in ("agent_ref", "data_source")
+        )
+        if isinstance(reference, str) and reference.lstrip().startswith("{"):  # A table holds it as text.
+            with contextlib.suppress(ValueError):
+                reference = loads_within(reference.encode(errors="replace"), 10)
+        if reference:
             name = str(reference.get("name") if isinstance(reference, dict) else reference)
             if name not in self.agents:
                 raise _no_agent(f"agent_ref: there is no agent '{name[:200]}'{did_you_mean(name, self.agents)}")
             return name
-        if not (source := str(row.get("data_source") or "")):
+        if not (source := str(source or "").strip()):
             raise _no_agent("the row has neither agent_ref nor data_source to choose its agent by")
         if not (found := self._named.get(source)):
             known = [name for name, agents in self._named.items() if len(agents) == 1]

@@ -7,11 +7,12 @@ from collections.abc import Iterable
 MASK = "***"
 _URL_PASSWORD = re.compile(r"(://[^/\s:@]{0,256}:)[^/\s@]{1,1024}(?=@)")
 _URL_KEY = re.compile(r"([?&](?:api[_-]?key|key|token|access_token|sig)=)[^&\s:]+", re.IGNORECASE)
+_SIGNATURE = re.compile(r"(/rollouts/[\w.-]{1,128}(?:~|%7[Ee]))[0-9a-f]{32}")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Scrubber:
-    """Replaces known secrets, and passwords and keys in URLs, with `***`."""
+    """Replaces known secrets, and passwords, keys and signatures in URLs, with `***`."""
 
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         self.secrets = {secret for secret in secrets if secret}
@@ -28,6 +29,7 @@ class Scrubber:
     def __call__(self, text: str) -> str:
         if self._pattern:
             text = self._pattern.sub(MASK, text)
+        text = _SIGNATURE.sub(rf"\1{MASK}", text)
         return _URL_KEY.sub(rf"\1{MASK}", _URL_PASSWORD.sub(rf"\1{MASK}", text)) if "://" in text else text
 
 

@@ -105,8 +105,8 @@ async def _list_tools(client: mcp.Client) -> list[Any]:
 
 
 def _text(result: Any) -> str:
-    parts = (getattr(getattr(part, "resource", part), "text", None) or f"[{part.type}]" for part in result.content)
-    text = "\n".join(parts) or (dumps(result.structured_content).decode() if result.structured_content else "")
+    parts = [getattr(getattr(part, "resource", part), "text", f"[{part.type}]") for part in result.content]
+    text = "\n".join(parts) if parts or not result.structured_content else dumps(result.structured_content).decode()
     if result.is_error:
         raise ToolError(text)
     return text

@@ -1,8 +1,9 @@
 """An environment's tools as schemas and argument checks: its `@tool` methods, and those that come with a schema."""
 
 import inspect
+import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, get_type_hints
@@ -36,13 +37,12 @@ class Tool:
         except ValidationError as error:
             raise ToolError(f"bad arguments for {self.name}: {describe_invalid(error)}") from None
         values = {field.removeprefix(_PREFIX): value for field, value in parsed}
-        if any(isinstance(value, int) and value.bit_length() > _MAX_INTEGER_BITS for _, value in leaves(values)):
-            raise ToolError("an integer in the arguments is too large")
+        _refuse_huge_integers(values)
         return partial(getattr(environment, self.name), **values)
 
 
 class SchemaTool:
-    """`function` takes the rollout's environment and the arguments, which must also be among `takes`."""
+    """`function` takes the rollout's environment and the arguments, which must also fit `signature`."""
 
     arguments = Body
 
@@ -52,7 +52,7 @@ class SchemaTool:
         description: str,
         schema: Json,
         function: Callable[..., Any],
-        takes: Collection[str] | None = None,
+        signature: inspect.Signature | None = None,
     ) -> None:
         import jsonschema
         import referencing
@@ -66,16 +66,21 @@ class SchemaTool:
             raise UsageError(f"the schema of the tool '{name}' is not valid: {error.message}") from None
         # With its own registry, it fetches no URL that a schema refers to.
         self._validator = validator(schema, registry=referencing.Registry())
-        self.name, self.description, self._function, self._takes = name, description, function, takes
+        self.name, self.description, self._function, self._signature = name, description, function, signature
 
     def declaration(self) -> Json:
         return _declaration(self, self._validator.schema)
 
     def bind(self, environment: Environment[Any], arguments: Json) -> Callable[[], Any]:
-        problems = [f"{error.json_path}: {error.message[-200:]}" for error in self._validator.iter_errors(arguments)]
-        problems += [
-            f"it takes no '{name[:200]}'" for name in arguments if self._takes is not None and name not in self._takes
-        ]
+        _refuse_huge_integers(arguments)
+        try:
+            # Half a surrogate pair would break an MCP connection that other rollouts share.
+            json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()
+            problems = [f"{e.json_path}: {e.message[-200:]}" for e in self._validator.iter_errors(arguments)]
+            if self._signature and not problems:
+                self._signature.bind(**arguments)
+        except (ValueError, TypeError, OverflowError) as error:
+            problems = [str(error)[:200]]
         if problems:
             raise ToolError(f"bad arguments for {self.name}: {'; '.join(problems[:5])}")
         return partial(self._function, environment, arguments)
@@ -86,6 +91,11 @@ class Toolbox:
     """An environment whose `lifespan` yields one offers its tools too."""
 
     tools: list[SchemaTool]
+
+
+def _refuse_huge_integers(arguments: Json) -> None:
+    if any(isinstance(value, int) and value.bit_length() > _MAX_INTEGER_BITS for _, value in leaves(arguments)):
+        raise ToolError("an integer in the arguments is too large")
 
 
 def _declaration(tool: Tool | SchemaTool, schema: Json) -> Json:

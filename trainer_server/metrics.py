@@ -15,9 +15,9 @@ def of_outcomes(outcomes: list[Outcome], prefix: str = "") -> Json:
     row = _counts(outcomes, prefix)
     for name in sorted({outcome.source.name for outcome in outcomes}):
         row |= _counts([outcome for outcome in outcomes if outcome.source.name == name], f"{name}/{prefix}")
-    routed = [(o.rows[0]["agent_ref"]["name"], o) for o in outcomes if o.source.routes and o.rows]
-    for name in sorted({name for name, _ in routed}):
-        row = _counts([outcome for agent, outcome in routed if agent == name], f"{name}/{prefix}") | row
+    routed = [outcome for outcome in outcomes if outcome.agent != outcome.source.agent]
+    for name in sorted({outcome.agent for outcome in routed}):
+        row = _counts([outcome for outcome in routed if outcome.agent == name], f"{name}/{prefix}") | row
     return row
 
 

@@ -31,6 +31,8 @@ class Outcome:
     errors: list[MeshError] = field(default_factory=list)
     # Rollouts whose first prompt was over a limit. They are neither scored nor failed.
     too_long: int = 0
+    # The source's agent, or the one that it has handed the task to.
+    agent: str = ""
 
 
 class Rollouts:
@@ -43,8 +45,9 @@ class Rollouts:
 
     async def of_task(self, source: Source, task: int, count: int, draw: int | None) -> Outcome:
         """`count` rollouts of a training task, or without a `draw` of a validation task, which needs no tokens."""
-        outcome, training = Outcome(source), draw is not None
+        training = draw is not None
         row = (source.train if training else source.validation)[task]
+        outcome = Outcome(source, agent=source.agent_for(row))
 
         async def one(index: int) -> None:
             place = {"source": source.name, "_ng_task_index": task, "_ng_rollout_index": index}
@@ -55,7 +58,7 @@ class Rollouts:
             except MeshError as error:
                 self._note(error, outcome, place | {"validation": not training})
             else:
-                agent = {} if source.routes else {"agent_ref": source.config.agent.model_dump()}
+                agent = {"agent_ref": source.config.agent.model_dump() | {"name": outcome.agent}}
                 results[index] = (scored | agent | place, episode)
 
         results: dict[int, tuple[Json, Episode | None]] = {}

@@ -1,5 +1,6 @@
 """The tasks to train and validate on, and the order in which they are drawn."""
 
+import contextlib
 import hashlib
 import logging
 import random
@@ -12,8 +13,9 @@ from pathlib import Path
 
 from ng_core.datasets.reader import read_rows
 from ng_core.datasets.tasks import PARAMS
-from ng_core.errors import UsageError
+from ng_core.errors import MeshError, UsageError
 from ng_core.jsontext import Json, dumps, loads
+from ng_core.routing import router_of
 from ng_core.server.base import Context
 from trainer_server.config import SourceConfig, TrainerConfig, untrainable
 
@@ -46,9 +48,7 @@ class Source:
         self.name, self.config, self._trainer, self._context = name, trainer.source(name), trainer, context
         config = self.config
         self.agent = config.agent.name
-        self.routes = any(
-            i.process_name == self.agent and i.data_sources is not None for i in context.directory.instances
-        )
+        self.router = router_of(self.agent, context.directory.instances)
         files = self._files(config.train_fpath, "train")
         if not files and (files := self._files(None, "example")):
             logger.warning("%s has no train dataset, so it trains on its example rows; set train_fpath", self.agent)
@@ -72,6 +72,11 @@ class Source:
             random.Random(f"{self._trainer.seed} {self.name} {epoch}").shuffle(self._order)
         return self._order[position]
 
+    def agent_for(self, row: Json) -> str:
+        with contextlib.suppress(MeshError):
+            return self.router.agent_for(row) if self.router else self.agent
+        return self.agent
+
     def fingerprint(self) -> Json:
         decisive = {"weight", "group_size", "max_prompt_tokens", "max_sequence_tokens"}
         rows = f"{len(self.train)} rows with the digest {self.train.digest}"
@@ -82,7 +87,7 @@ class Source:
             return [str(named)]
         servers = {instance.process_name: instance for instance in self._context.directory.instances}
         # The rows of a router's agents do not say whose they are.
-        owners = [self.agent, *(() if self.routes else servers[self.agent].references)]
+        owners = [self.agent, *(() if self.router else servers[self.agent].references)]
         entries = [entry for key in owners for entry in servers[key].datasets]
         return [entry["jsonl_fpath"] for entry in entries if entry.get("type", "example") == kind]
 

@@ -90,6 +90,8 @@ class RemoteAgent(DelegatingAgent):
         except ValueError as error:
             raise MeshError("bad_reply", f"its reply is not JSON: {error}", retryable=True, server=name) from None
         except MeshError as error:
+            if error.status in (404, 405):
+                raise MeshError("unreachable", "it has no /generate_episode", status=502, server=name) from None
             if error.type == "unauthorized" and error.status == 401:
                 error.message = f"{name} refuses our token; set endpoint_token to the mesh token of that side"
             raise

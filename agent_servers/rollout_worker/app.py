@@ -11,7 +11,7 @@ from agent_servers.rollout_worker.config import WorkerConfig
 from agent_servers.server import RunMode
 from agent_servers.tool_agent import ToolAgent
 from agent_servers.user_code import call_user
-from ng_core.config.implementations import load_function
+from ng_core.config.implementations import instance_of
 from ng_core.episode import Limits
 from ng_core.errors import MeshError, UsageError
 from ng_core.jsontext import Json
@@ -72,14 +72,12 @@ class RolloutWorker(ToolAgent):
 def _custom_worker(config: WorkerConfig) -> BaseNexAURolloutWorker:
     enter_workspace(config.nexau_agent_workspace)
     name = config.custom_rollout_worker_class_name
-    found = load_function(f"{config.custom_rollout_worker_module_path}:{name}", "class")
-    if not (isinstance(found, type) and issubclass(found, BaseNexAURolloutWorker)):
-        raise UsageError(f"{name} must be a subclass of ng_core.BaseNexAURolloutWorker")
-    if replaced := [method for method in _NOT_CALLED if hasattr(found, method)]:
+    worker = instance_of(f"{config.custom_rollout_worker_module_path}:{name}", BaseNexAURolloutWorker)
+    if replaced := [method for method in _NOT_CALLED if hasattr(worker, method)]:
         raise UsageError(f"{name}.{replaced[0]} would never be called; for a loop of your own, use python_agent")
-    if found.format_task_query is BaseNexAURolloutWorker.format_task_query:
+    if type(worker).format_task_query is BaseNexAURolloutWorker.format_task_query:
         raise UsageError(f"{name} has no method format_task_query(self, data_item)")
-    return found()
+    return worker
 
 
 def _least(*limits: int | None) -> int | None:

@@ -87,7 +87,7 @@ def _answer(solver: Json) -> str:
     """What the verifier took for the answer, on one line, so that it can't pose as a further entry."""
     text = Response.model_validate(solver["response"]).final_text
     answer = solver.get("extracted_answer", last_tagged_answer(text) or text)
-    return " ".join(str(answer or "").split())[-_MAX_ANSWER_CHARS:] or "(no answer)"
+    return " ".join(str("" if answer is None else answer).split())[-_MAX_ANSWER_CHARS:] or "(no answer)"
 
 
 def _number(response: Json, count: int) -> int | None:

@@ -71,7 +71,9 @@ def _attention(module: Any, query: Any, key: Any, value: Any, mask: Any, *, roll
     if rollmesh.cache is None:
         rollmesh.collected.append(torch.stack([key[0], value[0]]))
         prompts = zip(*(part.split(rollmesh.lengths, dim=2) for part in (query, key, value)), strict=True)
-        outputs = [scaled_dot_product_attention(*one, is_causal=True, scale=scale, enable_gqa=True) for one in prompts]
+        outputs = [
+            scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True) for q, k, v in prompts
+        ]
         return torch.cat(outputs, dim=2).transpose(1, 2), None
     keys, values = rollmesh.cache[module.layer_idx]
     keys[rollmesh.rows, :, rollmesh.positions] = key[:, :, 0]

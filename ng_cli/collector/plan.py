@@ -18,7 +18,7 @@ from ng_core.config.tree import map_leaves
 from ng_core.datasets.reader import Row, read_rows
 from ng_core.errors import MeshError, RunError, UsageError, did_you_mean
 from ng_core.jsontext import Json, dumps, loads
-from ng_core.routing import MULTI_TASK_AGENT, Router
+from ng_core.routing import MULTI_TASK_AGENT, Router, router_of
 from ng_core.scrubbing import Scrubber
 
 FORMAT_VERSION = 1
@@ -165,12 +165,8 @@ def _choose_agent(name: str | None, servers: dict[str, ServerInstance]) -> tuple
         raise UsageError("the config has no agent (responses_api_agents)")
     routers = [key for key in agents if servers[key].data_sources is not None]
     name = name or next((keys[0] for keys in (routers, agents) if len(keys) == 1), MULTI_TASK_AGENT)
-    if name in routers:
-        return name, Router(
-            list(dict.fromkeys(servers[name].references)), servers.values(), servers[name].data_sources or {}
-        )
     if name in agents:
-        return name, None
+        return name, router_of(name, servers.values())
     if name == MULTI_TASK_AGENT and name not in servers:
         return name, Router([key for key in agents if key not in routers], servers.values(), {})
     raise UsageError(f"agent_name: there is no agent '{name}'{did_you_mean(name, agents)}")

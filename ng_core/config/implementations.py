@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from ng_core.config.kinds import FOLDERS, KIND_NAMES, RENAMED
 from ng_core.config.paths import PACKAGE_ROOT, find_path, not_found
@@ -21,6 +21,7 @@ from ng_core.errors import UsageError, did_you_mean, missing_extra
 from ng_core.wire import Kind
 
 USER_PACKAGE = "ng_entrypoints"
+Base = TypeVar("Base")
 
 
 class MissingImport(UsageError):
@@ -94,6 +95,17 @@ def load_function(code: str, what: str = "function") -> Callable[..., Any]:
     if name not in functions:
         raise UsageError(f"{display(Path(file))} has no {what} '{name}'{did_you_mean(name, functions)}")
     return functions[name]
+
+
+def instance_of(code: str, base: type[Base]) -> Base:
+    """Of the class that `file.py:Class` names."""
+    found, name = load_function(code, "class"), code.rpartition(":")[2]
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise UsageError(f"{name} must be a subclass of ng_core.{base.__name__}")
+    try:
+        return found()
+    except Exception as error:
+        raise UsageError(f"{name}() failed: {type(error).__name__}: {error}") from None
 
 
 def missing_extras(config: ServerConfig, name: str) -> list[str]:

@@ -1,19 +1,18 @@
-"""A `Server` as a FastAPI app.
+"""A `Server` as an ASGI app.
 
-A server's own routes are found by one dict lookup, ahead of FastAPI's router, middleware and dependency
-injection, which would cost more than most handlers do. FastAPI serves `/docs` and the schema.
+A server's own routes are found by one dict lookup, because FastAPI's router, middleware and dependency injection would
+cost more than most handlers do. FastAPI serves `/docs` and the schema, and is loaded only then: importing it would be a
+third of a server's start.
 """
 
 import asyncio
 import logging
 import math
-import re
 import time
-from inspect import Parameter, Signature
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl
 
-from fastapi import FastAPI
 from starlette.types import Receive, Scope, Send
 
 from ng_core.errors import MeshError
@@ -22,7 +21,9 @@ from ng_core.logs import ThrottledLog
 from ng_core.server.base import Call, Route, Server
 from ng_core.server.guard import check_caller
 from ng_core.server.metrics import Metrics
-from ng_core.wire import ErrorReply
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
 
 logger = logging.getLogger(__name__)
 _MAX_MESSAGE = 2000
@@ -30,9 +31,8 @@ _MAX_MESSAGE = 2000
 _PASSED_ON = (400, 410, 413, 422)
 
 
-class ServerApp(FastAPI):
+class ServerApp:
     def __init__(self, server: Server, token: str | None) -> None:
-        super().__init__(title=server.context.key, redoc_url=None)
         self.server, self.token = server, token
         self.metrics = Metrics()
         # The request in progress on each connection, so that a caller who hangs up cancels it.
@@ -60,8 +60,8 @@ class ServerApp(FastAPI):
         try:
             check_caller(headers, self.token, needs_token=not (name == "/health" or (route and route.signed)))
             if route is None:
-                if method == "GET" and path in (self.docs_url, self.openapi_url):
-                    await super().__call__(scope, receive, send)
+                if method == "GET" and path in ("/docs", "/openapi.json"):
+                    await self._docs(scope, receive, send)
                     return
                 raise self.server.unknown_route(method, path)
             call.body = await self._read_body(headers, receive)
@@ -105,7 +105,9 @@ class ServerApp(FastAPI):
             return await route.handler(call)
         if self._slots:
             if self._slots.locked() and self.metrics.queued >= self.server.config.max_queued:
-                raise MeshError("overloaded", "the queue is full", status=429, retryable=True, retry_after=1)
+                error = MeshError("overloaded", "the queue is full", status=429, retryable=True, retry_after=1)
+                self.server.turned_away(call, error)
+                raise error
             self.metrics.queued += 1
             try:
                 await self._slots.acquire()
@@ -136,29 +138,11 @@ class ServerApp(FastAPI):
     async def _render_metrics(self, call: Call) -> str:
         return self.metrics.render(self.server.gauges())
 
-    def openapi(self) -> dict[str, Any]:
-        """FastAPI learns of the routes only now, because building their schemas would slow every start."""
-        if self.openapi_schema is None:
-            for route in self._table.values():
-                self.add_api_route(
-                    route.path,
-                    _signature_of(route),
-                    methods=[route.method],
-                    name=route.path,
-                    summary=route.summary or route.path,
-                    response_model=route.reply,
-                    responses={"4XX": {"model": ErrorReply}, "5XX": {"model": ErrorReply}},
-                )
-        return super().openapi()
+    @cached_property
+    def _docs(self) -> "FastAPI":
+        from ng_core.server.docs import docs_app
 
-
-def _signature_of(route: Route) -> Any:
-    def stub() -> None: ...
-
-    types = dict.fromkeys(re.findall(r"{(\w+)}", route.path), str) | ({"body": route.body} if route.body else {})
-    parameters = [Parameter(name, Parameter.KEYWORD_ONLY, annotation=type) for name, type in types.items()]
-    stub.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
-    return stub
+        return docs_app(self.server.context.key, self._table.values())
 
 
 def _encode(result: Any) -> tuple[bytes, bytes]:

@@ -121,5 +121,8 @@ class Server(Implementation):
         """Further values for `/metrics`."""
         return {}
 
+    def turned_away(self, call: Call, error: MeshError) -> None:
+        """Learn of a call that did not get into the queue."""
+
     def unknown_route(self, method: str, path: str) -> MeshError:
         return MeshError("not_found", f"there is no route {method} {path}; see /docs", status=404)

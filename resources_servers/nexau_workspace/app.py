@@ -5,11 +5,12 @@ import inspect
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from ng_core import Environment, EnvironmentConfig, EvaluationRunResult, EvaluationTarget, Evaluator, Response, Verdict
-from ng_core.config.implementations import load_function
+from ng_core.config.implementations import instance_of
 from ng_core.config.schema import CodeName, FileName, Operational
 from ng_core.errors import UsageError
 from ng_core.jsontext import Json
@@ -47,10 +48,7 @@ class NexauWorkspace(Environment[Any]):
         file = Path(config.nexau_agent_config_path)
         enter_workspace(workspace := config.nexau_agent_workspace or str(file.parent))
         tools = [_tool(entry, file.parent, Path(workspace)) for entry in read_agent(file).tools]
-        evaluator = load_function(config.evaluator_module_path, "class")
-        if not (isinstance(evaluator, type) and issubclass(evaluator, Evaluator)):
-            raise UsageError(f"{config.evaluator_module_path} must be a subclass of ng_core.Evaluator")
-        yield Workspace(tools, evaluator())
+        yield Workspace(tools, instance_of(config.evaluator_module_path, Evaluator))
 
     def verify(self, response: Response) -> Verdict:
         row, truncated = vars(self.task), response.status == "incomplete"
@@ -76,17 +74,22 @@ def _tool(entry: "ToolEntry", folder: Path, workspace: Path) -> SchemaTool:
     def call(environment: object, arguments: Json) -> Any:
         return function(**arguments | entry.extra_kwargs)
 
-    parameters = inspect.signature(function).parameters.values()
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-    takes = None if takes_any else {parameter.name for parameter in parameters}
-    return SchemaTool(entry.name, described.description, described.input_schema, call, takes)
+    try:
+        signature = inspect.signature(partial(function, **entry.extra_kwargs))
+        # Or the model would be blamed for every call.
+        signature.bind(**dict.fromkeys(described.input_schema.get("properties", ())))
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"the tool '{entry.name}' can't call {binding} with its input_schema: {error}") from None
+    return SchemaTool(entry.name, described.description, described.input_schema, call, signature)
 
 
 def _bound(binding: str, workspace: Path) -> Callable[..., Any]:
     module, _, name = binding.partition(":")
     tried = workspace.joinpath(*module.split(".")).with_suffix(".py") if module.strip(".") else workspace
     try:
-        function: Callable[..., Any] = getattr(importlib.import_module(module), name)
+        found = importlib.import_module(module)
+        tried = Path(found.__file__ or module)  # A library of the same name comes first.
+        function: Callable[..., Any] = getattr(found, name)
     except (Exception, SystemExit) as error:
         raise UsageError(f"binding '{binding}', looked for in {tried}: {type(error).__name__}: {error}") from None
     return function

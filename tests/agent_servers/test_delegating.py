@@ -47,6 +47,8 @@ def row(**columns):
 
 def as_rllms_agent(seen):
     """Calls the model once, and answers with what the task says."""
+    if seen.path != "/generate_episode":
+        return 404, {}, {}
     task, url = seen.body["task"], seen.body["inference_api_url"]
     request(f"{url}/model_response", {"messages": [{"role": "user", "content": "hi"}]})
     return task.get("status", 200), json.dumps(task["reply"]).replace("URL", url).encode(), {}
@@ -62,7 +64,7 @@ def far():
 @pytest.fixture(scope="module")
 def running(module_project, far):
     module_project.write("mine.py", AGENT)
-    endpoints = [far[0].origin, f"http://127.0.0.1:{free_port()}", far[1].origin]
+    endpoints = [far[0].origin, f"http://127.0.0.1:{free_port()}", far[1].origin, f"{far[1].origin}/gone"]
     config = {
         "model": {"responses_api_models": {"mock_model": {"scripts": SCRIPTS}}},
         "env": {"resources_servers": {"exact_answer": {}}},
@@ -71,6 +73,10 @@ def running(module_project, far):
         "mesh_token": "ours-alone",
     }
     return module_project.start_mesh(config)
+
+
+def episodes_of(side):
+    return sum(seen.path == "/generate_episode" for seen in side.seen)
 
 
 def run(running, key, query="", **columns):
@@ -85,6 +91,11 @@ def run(running, key, query="", **columns):
         ("say('hi') == 'hi'", {"reward": 1}),
         ("say('hi') and {'reward': 0.5, 'tries': 3}", {"reward": 0.5, "tries": 3}),
         ("say('hi') and asyncio.sleep(0, 2)", {"reward": 2}),
+        ("[say('hi'), swallow(lambda: say('overflow')), say('hi'), fail(OSError())]", {"reward": 0}),
+        (
+            "say('hi') and {'episode': {'trajectories': [], 'termination_reason': 'max_turns_exceeded'}}",
+            {"reward": 0, "termination": "max_steps"},
+        ),
         ("[say('<answer>8</answer>'), say('overflow')]", {"reward": 0, "termination": "context_length"}),
     ],
 )
@@ -110,6 +121,7 @@ def test_what_is_no_reward(running, code, kind, said):
     assert "reward" not in reply
     assert (reply["error"]["type"], said in reply["error"]["message"]) == (kind, True), reply
     assert "~" not in reply["error"]["message"].replace("~***", "")
+    assert "~" not in running.output.replace("~***", "")
     wait_for(lambda: gauge(running.url("model"), "traces_open") == 0)
 
 
@@ -123,10 +135,10 @@ def test_a_function_that_blocks_holds_up_no_other_rollout(running, module_projec
 
 
 def test_endpoints_take_turns_and_a_dead_one_costs_nothing(running, far):
-    before = [len(side.seen) for side in far]
+    before = [episodes_of(side) for side in far]
     scored = [run(running, "remote", reply={"reward": 0.5}) for _ in range(6)]
     assert [(one["reward"], one["response"]["output"][0]["content"][0]["text"]) for one in scored] == [(0.5, "hi")] * 6
-    assert [len(side.seen) - count for side, count in zip(far, before, strict=True)] == [3, 3]
+    assert [episodes_of(side) - count for side, count in zip(far, before, strict=True)] == [3, 3]
     path, headers, body = (getattr(far[0].seen[-1], name) for name in ("path", "headers", "body"))
     assert (path, headers["authorization"]) == ("/generate_episode", "Bearer theirs-alone")
     assert body.keys() == {"task", "task_id", "rollout_idx", "inference_api_url", "is_validation", "config"}
@@ -148,9 +160,9 @@ def test_retry_limit_is_the_runners_budget_and_an_error_episode_is_no_reward(run
     broken = {"trajectories": [{"reward": 0}], "termination_reason": "error", "info": {"error": {"message": "at URL"}}}
     replies = [{"reply": {"episode": broken}}, {"reply": {"detail": "down"}, "status": 500}, {"reply": 1}]
     module_project.write("in.jsonl", [row(**reply) for reply in replies])
-    before = sum(len(side.seen) for side in far)
+    before = sum(episodes_of(side) for side in far)
     module_project.collect("+agent_name=remote", "+max_attempts=9", via=running, status=1)
-    assert sum(len(side.seen) for side in far) - before == 2 + 2 + 1
+    assert sum(episodes_of(side) for side in far) - before == 2 + 2 + 1
     assert [record["reward"] for record in module_project.records()] == [1]
     first, second = (failure["error"]["message"] for failure in module_project.failures())
     assert first.endswith("~***/v1")

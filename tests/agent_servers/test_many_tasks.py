@@ -9,7 +9,7 @@ ROWS = [
     {"prompt": "weather", "agent_ref": {"type": "responses_api_agents", "name": "weather_agent"}},
     {"prompt": "weather", "data_source": "weather", "agent_ref": None},
     {"prompt": "quiz", "data_source": "exact_answer", "answer": "7"},
-    {"prompt": "quiz", "data_source": "quiz_agent", "answer": "8"},
+    {"prompt": "quiz", "Data Source": "quiz_agent", "answer": "8"},
     {"prompt": "quiz", "data_source": "trivia", "answer": "7"},
 ]
 

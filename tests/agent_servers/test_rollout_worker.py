@@ -102,7 +102,9 @@ def test_nexau_has_its_prompt_tools_sampling_and_evaluator(running, policy):
     assert sent["instructions"].startswith("Today is 2")
 
 
-@pytest.mark.parametrize("arguments", ['{"a":"x","b":1}', '{"a":1}', '{"a":1,"b":2,"c":3}'])
+@pytest.mark.parametrize(
+    "arguments", ['{"a":"x","b":1}', '{"a":1}', '{"a":1,"b":2,"c":3}', '{"a":1,"b":2,"\\ud800":3}']
+)
 def test_bad_arguments_go_back_to_the_model(running, arguments):
     scored = run(running, "nexau", arguments)
     assert (scored["reward"], "bad arguments for add" in scored["response"]["output"][1]["output"]) == (0, True)

@@ -19,7 +19,7 @@ OPENAI_ONLY = """
     def solve(task, base_url):
         client = shared.with_options(base_url=base_url)
         reply = client.chat.completions.create(model="any", messages=[{"role": "user", "content": task["prompt"]}])
-        return reply.choices[0].message.content.strip() == task["colour"]
+        return (reply.choices[0].message.content or "").strip() == task["colour"]
 """
 SPY = """
     def advantage(returns, tokens):

@@ -26,7 +26,7 @@ def trainer_of(*arguments):
         ("+responses_create_params.top_p=0.8", "the loss does not account for"),
         ("+trainer.responses_create_params.top_k=20", "the loss does not account for"),
         ("+responses_create_params.temperature=0", "nothing is sampled"),
-        ("+trainer.mini_batches=9", "can't be more than groups_per_step"),
+        ("+trainer.mini_batches=17", "can't be more than groups_per_step"),
         ("+trainer.advantage=gpro", "did you mean 'grpo'?"),
         ("+trainer.loss=mine.py:f", "'mine.py' is not in the working folder"),
         ("+trainer.sources.nobody={}", "there is no server 'nobody'"),

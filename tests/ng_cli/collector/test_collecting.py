@@ -213,7 +213,7 @@ def test_the_progress_bar_on_a_terminal(project):
         ("+input_jsonl_fpath=gone.jsonl", "gone.jsonl"),
         ("+output_jsonl_fpath=in.jsonl", "would overwrite the input"),
         ("+output_jsonl_fpath=in.jsonl/out.jsonl", "can't write"),
-        ("~agent.resources_server", "nothing can score"),
+        ("~agent.resources_server", "can't score rollouts"),
         ("~input_jsonl_fpath", "pass +input_jsonl_fpath"),
     ],
 )

@@ -20,6 +20,8 @@ ENVIRONMENT = """
         def verify(self, response): return 1
 """
 
+ADDITIONS = ("configs/train.yaml", "configs/multi_task.yaml")
+
 
 def load(*arguments, files="mesh.yaml"):
     config = load_config([f"+config_paths=[{files}]", *arguments])
@@ -326,7 +328,7 @@ def test_every_shipped_config_is_valid_from_any_folder(project, file):
     project.write(
         "env.yaml", {"policy_model_name": "m", "judge_model_name": "j", "policy_base_url": "http://127.0.0.1:1"}
     )
-    config = load(files=f"configs/{'dev' if file == 'configs/train.yaml' else 'base/models/policy'}.yaml,{file}")
+    config = load(files=f"configs/{'dev' if file in ADDITIONS else 'base/models/policy'}.yaml,{file}")
     for spec in config.servers.values():
         assert all((REPOSITORY / entry["jsonl_fpath"]).exists() for entry in spec.launch_fields().get("datasets", ()))
 

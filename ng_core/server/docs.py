@@ -1,0 +1,35 @@
+"""`/docs` and the schema, by FastAPI."""
+
+import re
+from collections.abc import Iterable
+from inspect import Parameter, Signature
+from typing import Any
+
+from fastapi import FastAPI
+
+from ng_core.server.base import Route
+from ng_core.wire import ErrorReply
+
+
+def docs_app(title: str, routes: Iterable[Route]) -> FastAPI:
+    app = FastAPI(title=title, redoc_url=None)
+    for route in routes:
+        app.add_api_route(
+            route.path,
+            _signature_of(route),
+            methods=[route.method],
+            name=route.path,
+            summary=route.summary or route.path,
+            response_model=route.reply,
+            responses={"4XX": {"model": ErrorReply}, "5XX": {"model": ErrorReply}},
+        )
+    return app
+
+
+def _signature_of(route: Route) -> Any:
+    def stub() -> None: ...
+
+    types = dict.fromkeys(re.findall(r"{(\w+)}", route.path), str) | ({"body": route.body} if route.body else {})
+    parameters = [Parameter(name, Parameter.KEYWORD_ONLY, annotation=type) for name, type in types.items()]
+    stub.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    return stub
