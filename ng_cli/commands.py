@@ -139,6 +139,18 @@ def ng_dump_config(arguments: list[str]) -> int:
     return _report_problems(config)
 
 
+@_command(
+    "Write a Compose file that runs each server of a config in a container of its own.",
+    'ng_compose "+config_paths=[configs/quickstart.yaml]" +compose.gpus=true',
+    settings.ComposeSettings,
+    settings.LoadSettings,
+)
+def ng_compose(arguments: list[str]) -> int:
+    from ng_cli.compose.command import compose
+
+    return _execute(lambda *given: compose(*given, arguments=arguments), load_config(arguments), when_stopped=1)
+
+
 def _report_problems(config: MeshConfig) -> int:
     for problem in config.problems:
         print(printable(config.scrub(str(problem))), file=sys.stderr)

@@ -1,15 +1,18 @@
 """The head server: it says where the servers are and how they are doing. No rollout passes through it."""
 
 import asyncio
+import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 from ng_cli.console import label
-from ng_core.addresses import ServerInstance, is_loopback, with_host
+from ng_core.addresses import ServerInstance, http_url, is_loopback, with_host
 from ng_core.config.dump import to_yaml
+from ng_core.config.paths import PACKAGE_ROOT
 from ng_core.config.schema import ServerConfig
 from ng_core.errors import MeshError, bad_request
 from ng_core.jsontext import Json, dumps
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
 REPORT_SECONDS = 0.5
 _MISSED_AFTER_SECONDS = 5
 _PROBE_SECONDS = 2
+_RELAYED = re.compile(r"/servers/([\w.-]+)/(health|metrics|usage|status)")
 
 
 class Report(Body):
@@ -31,19 +35,21 @@ class Report(Body):
 class Head(Server):
     """Beside a launcher it shares that one's `instances`. Alone, it learns of them from their reports."""
 
-    def __init__(self, context: Context, instances: list[ServerInstance], public: Json, *, alone: bool) -> None:
+    def __init__(
+        self, context: Context, instances: list[ServerInstance], public: Json, *, alone: bool, gateway: bool = False
+    ) -> None:
         super().__init__(ServerConfig(), context)
         self._instances = {label(instance): instance for instance in instances}
-        self._public, self._alone = public, alone
+        self._public, self._alone, self._gateway = public, alone, gateway
         self._heard: dict[str, float] = {}
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         external = [instance for instance in self._instances.values() if instance.external]
-        if not external:
+        if not (external or self._gateway):
             yield
             return
-        mesh = self.context.connect()
+        mesh = self._mesh = self.context.connect()
         probes = [asyncio.create_task(_probe_forever(mesh, instance)) for instance in external]
         try:
             yield
@@ -58,7 +64,12 @@ class Head(Server):
             Route("GET", "/global_config_dict_yaml", self.show_config, summary="The config, without secrets"),
         ]
         report = Route("POST", "/server_instances", self.take_report, Report, summary="ng_serve's heartbeat")
-        return [*routes, report] if self._alone else routes
+        relay = Route("GET", "/servers/{name}/{page}", self.relay, summary="Its health, metrics, usage or status")
+        return routes + [report] * self._alone + [relay] * self._gateway
+
+    def template_of(self, path: str) -> tuple[str, dict[str, str]]:
+        match = _RELAYED.fullmatch(path)
+        return ("/servers/{name}/{page}", {"name": match[1], "page": match[2]}) if match else ("", {})
 
     async def health(self, call: Call) -> Json:
         if waiting := sum(instance.status != "ready" for instance in self._current()):
@@ -67,8 +78,18 @@ class Head(Server):
 
     async def list_instances(self, call: Call) -> list[Json]:
         # A server that listens on all of this machine's addresses is where the caller found us.
-        here = urlsplit("//" + call.headers.get("host", "")).hostname
-        return [i.model_dump() | {"url": i.url and self.context.scrub(with_host(i.url, here))} for i in self._current()]
+        here, listed = urlsplit("//" + call.headers.get("host", "")).hostname, self._current()
+        if self._gateway and here and here != urlsplit(self.context.directory.head_url or "").hostname:
+            listed = [_from_outside(instance, here, call.headers["host"]) for instance in listed]
+        return [i.model_dump() | {"url": i.url and self.context.scrub(with_host(i.url, here))} for i in listed]
+
+    async def relay(self, call: Call) -> bytes | str:
+        instance, page = self._instances.get(call.path["name"]), call.path["page"]
+        if instance is None or instance.external:
+            raise MeshError("not_found", f"this mesh starts no server '{call.path['name']}'", status=404)
+        path = f"/{page}?{urlencode(call.query)}"
+        reply = await self._mesh.call(instance.process_name, path, replica=instance.replica, wait=False)
+        return reply.decode() if page == "metrics" else reply
 
     async def show_config(self, call: Call) -> bytes:
         return dumps(to_yaml(self._public))
@@ -87,7 +108,27 @@ class Head(Server):
         for name, heard in self._heard.items():
             if time.monotonic() - heard > _MISSED_AFTER_SECONDS:
                 self._instances[name].status = "unreachable"
-        return list(self._instances.values())
+        return [instance for instance in self._instances.values() if not self._is_idle_trainer(instance)]
+
+    def _is_idle_trainer(self, instance: ServerInstance) -> bool:
+        """Under `ng_serve` a trainer comes and goes, and the mesh is whole without it."""
+        silent = label(instance) not in self._heard or instance.status == "unreachable"
+        return self._alone and instance.server_type == "trainer_server" and not instance.external and silent
+
+
+def _from_outside(instance: ServerInstance, host: str, head: str) -> ServerInstance:
+    """Agents are published under their own ports, and the other servers can be watched through the head."""
+    url, datasets = instance.url, [entry | {"jsonl_fpath": _short(entry["jsonl_fpath"])} for entry in instance.datasets]
+    if url and not instance.external:
+        published = instance.server_type == "responses_api_agents"
+        url = http_url(host, urlsplit(url).port or 80) if published else f"http://{head}/servers/{label(instance)}"
+    return instance.model_copy(update={"url": url, "datasets": datasets})
+
+
+def _short(name: str) -> str:
+    """The caller has its own copy of the shipped files, and its own path to the working folder."""
+    root = next((root for root in (PACKAGE_ROOT, Path.cwd()) if Path(name).is_relative_to(root)), None)
+    return str(Path(name).relative_to(root)) if root else name
 
 
 async def _probe_forever(mesh: "Mesh", instance: ServerInstance) -> None:

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import socket
+import time
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,18 @@ from ng_cli.console import Terminal, label
 from ng_cli.head import REPORT_SECONDS, Head
 from ng_cli.launcher.layout import bind, head_is_exposed, instances_of
 from ng_cli.launcher.local import Launcher
-from ng_core.addresses import HEAD, ServerInstance, directory, head_url, http_url, mesh_token, token_file, with_host
+from ng_cli.training import conclude, follow
+from ng_core.addresses import (
+    HEAD,
+    ServerInstance,
+    directory,
+    head_url,
+    http_url,
+    mesh_token,
+    reached_from,
+    token_file,
+    with_host,
+)
 from ng_core.config.load import MeshConfig
 from ng_core.config.settings import Settings
 from ng_core.errors import MeshError, RunError, UsageError, did_you_mean
@@ -58,9 +70,16 @@ async def serve(config: MeshConfig, terminal: Terminal) -> int:
             async with _head(config, launcher, sock, terminal, alone=True) as url:
                 terminal.say(f"Ready. The head server is at {url}; stop with Ctrl-C.")
                 await asyncio.Event().wait()
+    if is_trainer := config.servers[key].kind == "trainer_server":
+        await _until_all_answer(launcher, key, settings.startup_timeout)
     async with launcher, contextlib.aclosing(client_of_head(settings)) as mesh:
         reporting = asyncio.create_task(_report_forever(mesh, launcher.own))
         try:
+            if is_trainer:
+                status = await follow(config, key, launcher, terminal)
+                conclude(status, config, key, terminal)
+                # Also after /stop, which a restart on failure would undo.
+                return 0
             await launcher.until_ready()
             terminal.servers(launcher.own)
             terminal.say("Ready. Stop with Ctrl-C.")
@@ -107,12 +126,30 @@ async def _head(
 
     settings = config.settings
     context = Context(HEAD, terminal.scrub, launcher.directory(), settings.max_nesting, launcher.state_dir)
-    head = Head(context, launcher.instances, config.public, alone=alone)
+    head = Head(context, launcher.instances, config.public, alone=alone, gateway=settings.head_server.gateway)
     token = launcher.token if head_is_exposed(settings) else None
     if token and not settings.mesh_token and not os.environ.get("NG_MESH_TOKEN"):
         logger.info("Other machines need the mesh token, which is in %s", token_file())
     async with head.lifespan(), listening(head, sock, token):
         yield with_host(http_url(*sock.getsockname()[:2]), None)
+
+
+async def _until_all_answer(launcher: Launcher, key: str, patience: float) -> None:
+    """A trainer calls others as soon as it starts, and they may be started after it."""
+    from ng_core.mesh import Mesh
+
+    deadline = time.monotonic() + patience
+    async with contextlib.aclosing(Mesh(launcher.directory(key))) as mesh:
+        others = reached_from(key, launcher.instances)[1:]
+        logger.info("Waiting for %s", ", ".join(others))
+        for instance in [i for i in launcher.instances if i.process_name in others and not i.external]:
+            while True:
+                try:
+                    await mesh.call(instance.process_name, "/health", replica=instance.replica)
+                    break
+                except MeshError as error:
+                    if time.monotonic() > deadline or not (error.retryable or error.type == "unreachable"):
+                        raise
 
 
 async def _report_forever(mesh: "Mesh", own: list[ServerInstance]) -> None:

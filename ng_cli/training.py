@@ -44,29 +44,36 @@ async def train(config: MeshConfig, terminal: Terminal) -> int:
     keys, folder = reached_from(key, instances), getattr(trainers[0].valid, "folder", config.settings.output_dir)
     async with Launcher(config, instances, keys, terminal, folder / "logs", free_ports=True) as launcher:
         logger.info("Starting %s", ", ".join(keys))
-        from ng_core.mesh import Mesh
-
-        async with contextlib.aclosing(Mesh(launcher.directory(key))) as mesh:
-            table = _Table(mesh, key, terminal)
-            try:
-                await launcher.during(
-                    table.follow(until=("syncing", "sampling", "paused", "validating", "updating", *_ENDINGS))
-                )
-                if table.status["state"] not in _ENDINGS:
-                    terminal.say(f"The trainer is at {mesh.book[key][0].url}, and writes to {folder}")
-                    (folder / "run_config.yaml").write_text(to_yaml(config.public), errors="backslashreplace")
-                    await launcher.during(table.follow(until=_ENDINGS))
-            except asyncio.CancelledError:
-                if table.status.get("step"):
-                    logger.warning("Saving the last finished step. Press Ctrl-C again to stop at once.")
-                    await launcher.during(mesh.call(key, "/stop", b"{}"))
-                    await launcher.during(table.follow(until=_ENDINGS))
-                logger.warning("Stopped. The same command resumes the run.")
-                raise
-    return _conclude(table.status, getattr(trainers[0].valid, "check", False), terminal)
+        status = await follow(config, key, launcher, terminal)
+    return conclude(status, config, key, terminal)
 
 
-def _conclude(status: Json, is_check: bool, terminal: Terminal) -> int:
+async def follow(config: MeshConfig, key: str, launcher: Launcher, terminal: Terminal) -> Json:
+    """Show a trainer's run until it ends, and return its last status. Cancelling this saves the run first."""
+    from ng_core.mesh import Mesh
+
+    folder = getattr(config.servers[key].valid, "folder", config.settings.output_dir)
+    async with contextlib.aclosing(Mesh(launcher.directory(key))) as mesh:
+        table = _Table(mesh, key, terminal)
+        try:
+            await launcher.during(
+                table.follow(until=("syncing", "sampling", "paused", "validating", "updating", *_ENDINGS))
+            )
+            if table.status["state"] not in _ENDINGS:
+                terminal.say(f"The trainer is at {mesh.book[key][0].url}, and writes to {folder}")
+                (folder / "run_config.yaml").write_text(to_yaml(config.public), errors="backslashreplace")
+                await launcher.during(table.follow(until=_ENDINGS))
+        except asyncio.CancelledError:
+            if table.status.get("step"):
+                logger.warning("Saving the last finished step. Press Ctrl-C again to stop at once.")
+                await launcher.during(mesh.call(key, "/stop", b"{}"))
+                await launcher.during(table.follow(until=_ENDINGS))
+            logger.warning("Stopped. The same command resumes the run.")
+            raise
+    return table.status
+
+
+def conclude(status: Json, config: MeshConfig, key: str, terminal: Terminal) -> int:
     if error := status["error"]:
         if error["type"] == "bad_config":
             raise UsageError(error["message"])
@@ -75,6 +82,7 @@ def _conclude(status: Json, is_check: bool, terminal: Terminal) -> int:
     if status["state"] == "stopped":
         terminal.say(f"Stopped after step {status['step']}. The same command resumes the run.")
         return 1
+    is_check = getattr(config.servers[key].valid, "check", False)
     terminal.say("The check has passed." if is_check else f"Done. The model is in {status['folder']}/final")
     return 0
 

@@ -82,6 +82,16 @@ class Mesh:
                 return reply
         raise MeshError("bad_reply", f"{path} did not answer with a JSON object", status=502, server=key)
 
+    async def outwait_proxy(self, key: str) -> None:
+        """While a server restarts, a proxy before it, such as Docker's, takes connections only to drop them."""
+        with contextlib.suppress(TimeoutError, NotSent):
+            async with asyncio.timeout(self._directory.unreachable_timeout):
+                while True:
+                    with contextlib.suppress(NoReply):
+                        await self._send(self.book[key][0], "/health", None)
+                        return
+                    await asyncio.sleep(backoff(2))
+
     async def call_head(self, path: str, body: bytes | None = None) -> Any:
         head = ServerInstance(process_name=HEAD, server_type=HEAD, name=HEAD, url=self.head_url, timeout=_HEAD_SECONDS)
         try:

@@ -50,6 +50,8 @@ class Runner:
                     raise cause from None
                 self._log.warning(f"{error.server} {error.type}", f"{error}; trying the rollout again")
                 await asyncio.sleep(backoff(attempt, error.retry_after))
+                if (error.type, error.server) == ("connection_lost", agent):
+                    await self.mesh.outwait_proxy(agent)
         raise AssertionError("unreachable")
 
 

@@ -13,7 +13,7 @@ from ng_core.config.fingerprint import changes
 from ng_core.config.load import MeshConfig
 from ng_core.config.paths import find_path
 from ng_core.config.settings import Settings
-from ng_core.config.tree import map_leaves
+from ng_core.config.tree import Origin, map_leaves
 from ng_core.datasets.reader import Row, read_rows
 from ng_core.errors import RunError, UsageError, did_you_mean
 from ng_core.jsontext import Json, dumps, loads
@@ -140,5 +140,6 @@ def _default_dataset(agent: str, servers: dict[str, ServerInstance]) -> tuple[st
     for wanted in ("validation", "benchmark", "example"):
         for entry in entries:
             if entry.get("type", "example") == wanted:
-                return entry["jsonl_fpath"], int(entry.get("num_repeats", 1))
+                # A mesh in containers names its datasets as a config would.
+                return str(find_path(name := entry["jsonl_fpath"], Origin()) or name), int(entry.get("num_repeats", 1))
     raise UsageError(f"pass +input_jsonl_fpath=FILE: '{agent}' has no validation or example dataset of its own")

@@ -1,5 +1,6 @@
 """Stack the layers, weakest first: listed files after their includes, `env.yaml`, the command line."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +13,8 @@ from ng_core.config.tree import Node, Origin, Problem, Unreadable, display, merg
 from ng_core.config.yaml_reader import read_yaml
 
 ENV_FILE = "env.yaml"
+# Where Compose puts it as a secret.
+_SECRET_ENV_FILE = Path("/run/secrets", ENV_FILE)
 _MAX_INCLUDE_DEPTH = 100
 
 
@@ -27,7 +30,7 @@ class Redefinition:
 class Layers:
     def __init__(self, max_bytes: int, max_nesting: int) -> None:
         self.max_bytes, self.max_nesting = max_bytes, max_nesting
-        self.env_file = Path(ENV_FILE).resolve()
+        self.env_file = (_SECRET_ENV_FILE if os.path.isfile(_SECRET_ENV_FILE) else Path(ENV_FILE)).resolve()
         self.blocks: dict[str, Node] = {}
         self.problems: list[Problem] = []
         self.redefinitions: list[Redefinition] = []

@@ -17,6 +17,8 @@ class HeadSettings(Section):
     host: Host | None = None
     port: Port = 11000
     url: Url | None = None
+    # The servers' addresses hold only for callers that use `url`. Others go through the head and published ports.
+    gateway: bool = False
 
 
 class LoadSettings(Section):
@@ -63,6 +65,22 @@ class DumpSettings(Section):
     explain: bool = Field(default=False, description="Show the file and line that set each value.")
 
 
+class ComposeOptions(Section):
+    file: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] = "compose.yaml"
+    gpus: bool | None = None
+    user: Annotated[str, Field(pattern=r"^\d{1,9}:\d{1,9}$")] | None = None
+    workdir: Annotated[str, Field(pattern=r"^/.")] | None = None
+    build_context: str | None = None
+    engine_image: str | None = None
+
+
+class ComposeSettings(Section):
+    compose: ComposeOptions = Field(
+        default_factory=ComposeOptions,
+        description="Its .file (compose.yaml), .gpus, .user, .workdir, .build_context and .engine_image.",
+    )
+
+
 class RunSettings(Section):
     """Of a collection and of a training run alike."""
 
@@ -104,7 +122,14 @@ class TrainSettings(Section):
 
 
 class Settings(
-    LoadSettings, LaunchSettings, ServeSettings, DumpSettings, CollectSettings, TrainSettings, DatasetOptions
+    LoadSettings,
+    LaunchSettings,
+    ServeSettings,
+    DumpSettings,
+    ComposeSettings,
+    CollectSettings,
+    TrainSettings,
+    DatasetOptions,
 ):
     """All of them together."""
 

@@ -36,6 +36,7 @@ def require(provider):
             ("bwrap", "--unshare-user", "--disable-userns", "--ro-bind", "/", "/", "true"),
             "bubblewrap 0.8",
         ),
+        "compose": (("docker-compose", "version"), "Docker Compose"),
         "namespaces": (("unshare", "--net", "ip", "link"), "root and iproute2"),
     }
     argv, needs = probes[provider]

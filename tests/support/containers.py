@@ -1,0 +1,116 @@
+"""Compose stacks on the real engine."""
+
+import contextlib
+import json
+import os
+import random
+import re
+import secrets
+import shutil
+import socket
+import ssl
+import subprocess
+
+import yaml
+
+from tests.support.project import request, wait_for
+from tests.support.sandboxes import BASE, require
+
+
+def run(*argv, **options):
+    done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, **options)
+    assert done.returncode == 0, f"{argv}\n{done.stdout[-5000:]}\n{done.stderr[-5000:]}"
+    return done.stdout
+
+
+def compose_program():
+    if subprocess.run(["docker", "compose", "version"], capture_output=True).returncode == 0:
+        return ["docker", "compose"]
+    require("compose")
+    return ["docker-compose"]
+
+
+@contextlib.contextmanager
+def base_image(folder):
+    """Debian with what this machine trusts, and with its Docker client, which saves installing one."""
+    require("docker")
+    shutil.copy(ssl.get_default_verify_paths().cafile, folder / "trusted.pem")
+    shutil.copy(shutil.which("docker"), folder / "docker")
+    lines = [f"FROM {BASE}", "COPY . /usr/local/bin/"]
+    lines += ["ENV SSL_CERT_FILE=/usr/local/bin/trusted.pem PIP_CERT=/usr/local/bin/trusted.pem"]
+    (folder / "Dockerfile").write_text("\n".join(lines))
+    run("docker", "build", "--force-rm", "--tag", name := f"rollmesh-test-{secrets.token_hex(4)}", folder)
+    try:
+        yield name
+    finally:
+        run("docker", "rmi", name)
+
+
+def ports_to_publish(count):
+    """Below the range that the system hands out, so that nothing takes one while its container restarts."""
+    while True:
+        first = random.SystemRandom().randrange(20000, 30000)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as held:
+            for port in range(first, first + count):
+                held.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+
+
+class Stack:
+    """What ng_compose writes for the project's mesh.yaml. Leaving removes all that Docker has made for it."""
+
+    def __init__(self, project, base):
+        self.project, self.name = project, f"rollmeshtest{secrets.token_hex(4)}"
+        self._program, port = compose_program(), ports_to_publish(16)
+        self.head = f"http://127.0.0.1:{port}"
+        project.folder.chmod(0o755)
+        # A busy machine is slow to restart a container.
+        patience = ("+unreachable_timeout=300", "+unresponsive_timeout=300")
+        project.run("ng_compose", "+config_paths=[mesh.yaml]", f"+head_server.port={port}", *patience)
+        self.file = yaml.safe_load((project.folder / "compose.yaml").read_text())
+        self.env = project.env | {"NG_BASE_IMAGE": base, "COMPOSE_HTTP_TIMEOUT": "300"}
+        # The name of a container that is down would be asked of this machine's resolver.
+        self.changes = {name: {"dns": ["127.0.0.1"]} for name in self.file["services"]}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        try:
+            print(self.compose("logs", "--no-color", "--tail=60"))
+        finally:
+            self.compose("down", "--volumes", "--rmi=local", "--timeout=1")
+
+    def compose(self, *arguments):
+        self.project.write("changes.yaml", {"services": self.changes})
+        files = ["-p", self.name, "-f", "compose.yaml", "-f", "changes.yaml", "--profile", "train"]
+        return run(*self._program, *files, *arguments, cwd=self.project.folder, env=self.env)
+
+    def inspect(self, service):
+        labels = {"project": self.name, "service": service, "oneoff": "False"}
+        filters = [f"--filter=label=com.docker.compose.{name}={value}" for name, value in labels.items()]
+        return json.loads(run("docker", "inspect", run("docker", "ps", "--all", "--quiet", *filters).strip()))[0]
+
+    def inner_url(self, service):
+        container = self.inspect(service)
+        [network] = container["NetworkSettings"]["Networks"].values()
+        port = re.search(rf"\+{service}={{host:0.0.0.0,port:(\d+)", " ".join(container["Args"]))[1]
+        return f"http://{network['IPAddress']}:{port}"
+
+    def log(self, service):
+        return self.compose("logs", "--no-color", service)
+
+    def until_ready(self):
+        def ready():
+            with contextlib.suppress(OSError):
+                return request(f"{self.head}/health").status == 200
+
+        wait_for(ready, 300)
+        token = self.compose("exec", "-T", "head_server", "cat", "/token/rollmesh/mesh_token").strip()
+        self.project.env["NG_MESH_TOKEN"], self.bearer = token, {"Authorization": f"Bearer {token}"}
+
+    def crash(self, service):
+        """Docker takes `docker kill` for an order to stay down."""
+        before = self.inspect(service)
+        os.kill(before["State"]["Pid"], 9)
+        wait_for(lambda: self.inspect(service)["RestartCount"] > before["RestartCount"], 300)
