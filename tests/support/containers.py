@@ -10,10 +10,12 @@ import shutil
 import socket
 import ssl
 import subprocess
+import sys
+from pathlib import Path
 
 import yaml
 
-from tests.support.project import request, wait_for
+from tests.support.project import REPOSITORY, request, wait_for
 from tests.support.sandboxes import BASE, require
 
 
@@ -31,19 +33,21 @@ def compose_program():
 
 
 @contextlib.contextmanager
-def base_image(folder):
-    """Debian with what this machine trusts, and with its Docker client, which saves installing one."""
+def slim_image(folder):
+    """Its base has this machine's certificates, uv and Docker client, which saves installing the last two."""
     require("docker")
     shutil.copy(ssl.get_default_verify_paths().cafile, folder / "trusted.pem")
-    shutil.copy(shutil.which("docker"), folder / "docker")
-    lines = [f"FROM {BASE}", "COPY . /usr/local/bin/"]
-    lines += ["ENV SSL_CERT_FILE=/usr/local/bin/trusted.pem PIP_CERT=/usr/local/bin/trusted.pem"]
-    (folder / "Dockerfile").write_text("\n".join(lines))
-    run("docker", "build", "--force-rm", "--tag", name := f"rollmesh-test-{secrets.token_hex(4)}", folder)
+    for program in (shutil.which("docker"), Path(sys.executable).with_name("uv")):
+        shutil.copy(program, folder)
+    (folder / "Dockerfile").write_text(f"FROM {BASE}\nENV SSL_CERT_FILE=/usr/bin/trusted.pem\nCOPY . /usr/bin/\n")
+    name = f"rollmesh-test-{secrets.token_hex(4)}"
     try:
-        yield name
+        run("docker", "build", "--force-rm", f"--tag={name}:base", folder)
+        arguments = (f"--build-arg=BASE_IMAGE={name}:base", "--build-arg=EXTRAS=docker", "--target=slim")
+        run("docker", "build", "--force-rm", f"--tag={name}:slim", *arguments, REPOSITORY)
+        yield f"{name}:slim"
     finally:
-        run("docker", "rmi", name)
+        subprocess.run(["docker", "rmi", f"{name}:slim", f"{name}:base"], capture_output=True)
 
 
 def ports_to_publish(count):
@@ -59,7 +63,7 @@ def ports_to_publish(count):
 class Stack:
     """What ng_compose writes for the project's mesh.yaml. Leaving removes all that Docker has made for it."""
 
-    def __init__(self, project, base):
+    def __init__(self, project, image):
         self.project, self.name = project, f"rollmeshtest{secrets.token_hex(4)}"
         self._program, port = compose_program(), ports_to_publish(16)
         self.head = f"http://127.0.0.1:{port}"
@@ -68,9 +72,9 @@ class Stack:
         patience = ("+unreachable_timeout=300", "+unresponsive_timeout=300")
         project.run("ng_compose", "+config_paths=[mesh.yaml]", f"+head_server.port={port}", *patience)
         self.file = yaml.safe_load((project.folder / "compose.yaml").read_text())
-        self.env = project.env | {"NG_BASE_IMAGE": base, "COMPOSE_HTTP_TIMEOUT": "300"}
-        # The name of a container that is down would be asked of this machine's resolver.
-        self.changes = {name: {"dns": ["127.0.0.1"]} for name in self.file["services"]}
+        self.env = project.env | {"COMPOSE_HTTP_TIMEOUT": "300"}
+        # One image serves all. Without `dns`, the name of a container that is down would be asked outside.
+        self.changes = {name: {"image": image, "dns": ["127.0.0.1"]} for name in self.file["services"]}
 
     def __enter__(self):
         return self
@@ -79,7 +83,7 @@ class Stack:
         try:
             print(self.compose("logs", "--no-color", "--tail=60"))
         finally:
-            self.compose("down", "--volumes", "--rmi=local", "--timeout=1")
+            self.compose("down", "--volumes", "--timeout=1")
 
     def compose(self, *arguments):
         self.project.write("changes.yaml", {"services": self.changes})

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.containers import Stack, base_image, run
+from tests.support.containers import Stack, slim_image, run
 from tests.support.project import CALL_WEATHER, mesh, request, wait_for
 from tests.support.sandboxes import BASE, harbor_task, sandbox_block, script
 from tests.support.training import step_rows, write_task
@@ -41,13 +41,13 @@ PATIENT = ("+unreachable_timeout=300", "+overwrite=true")
 
 
 @pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    with base_image(tmp_path_factory.mktemp("base")) as name:
+def image(tmp_path_factory):
+    with slim_image(tmp_path_factory.mktemp("image")) as name:
         yield name
 
 
 @pytest.fixture(scope="module")
-def stack(module_project, base, tmp_path_factory):
+def stack(module_project, image, tmp_path_factory):
     project, elsewhere = module_project, tmp_path_factory.mktemp("elsewhere") / "my $code"
     project.write(elsewhere / "gated.py", GATED)
     project.write(elsewhere / "neighbour.py", "REWARD = 1")
@@ -64,7 +64,7 @@ def stack(module_project, base, tmp_path_factory):
         terminal_agent={"responses_api_agents": terminal_agent},
     )
     project.write("mesh.yaml", config)
-    with Stack(project, base) as stack:
+    with Stack(project, image) as stack:
         stack.compose("up", "--detach")
         stack.until_ready()
         yield stack
@@ -79,7 +79,7 @@ def test_a_collection_from_outside(stack):
 
 def test_servers_that_are_not_published_are_watched_through_the_head(stack):
     assert "sandbox: 0 running" in stack.project.run("ng_status", f"+head_server.url={stack.head}").stdout
-    assert "ng_in_flight" in request(f"{stack.head}/servers/model/metrics", headers=stack.bearer).text
+    assert "ng_traces_open" in request(f"{stack.head}/servers/model/metrics", headers=stack.bearer).text
     assert request(f"{stack.head}/servers/model/usage?run=none", headers=stack.bearer).json["usage"]["calls"] == 0
     for path in ("nobody/health", "model/v1/models"):
         assert request(f"{stack.head}/servers/{path}", headers=stack.bearer).status == 404
@@ -148,11 +148,11 @@ def test_a_killed_sandbox_service_removes_what_it_had_made(stack):
     stack.until_ready()
 
 
-def test_training_offline_across_containers_that_share_no_disk(project, base, guesser):
+def test_training_offline_across_containers_that_share_no_disk(project, image, guesser):
     """torch is this machine's, mounted into the slim image: the full one would take gigabytes."""
     import torch
 
-    inside = run("docker", "run", "--rm", base, "python3", "-c", "import sys; print(sys.implementation.cache_tag)")
+    inside = run("docker", "run", "--rm", image, "python3", "-c", "import sys; print(sys.implementation.cache_tag)")
     if inside.strip() != sys.implementation.cache_tag:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs the base image's Python, {inside}")
     write_task(project, "tiny/guesser", max_steps=3, save_every=1)
@@ -162,12 +162,11 @@ def test_training_offline_across_containers_that_share_no_disk(project, base, gu
     for file in cached.rglob("*.*"):
         file.chmod(0o644)
     project.write(cached / "refs/main", "0" * 40)
-    with Stack(project, base) as stack:
+    with Stack(project, image) as stack:
         stack.env |= {"HF_HUB_OFFLINE": "1"}
         output = str(project.folder / "run")
         for name in ("model", "trainer"):
             stack.changes[name] |= {
-                "build": {"target": "slim", "args": {"EXTRAS": ""}},
                 "volumes": [f"{Path(torch.__file__).parents[1]}:/host_packages:ro"],
                 "environment": {"PYTHONPATH": "/host_packages", "OMP_NUM_THREADS": "1"},
             }
