@@ -130,6 +130,9 @@ class TrainerConfig(SourceOptions, ServerConfig):
     activation_checkpointing: Annotated[bool | Literal["auto"], Operational] = "auto"
     micro_batch_tokens: Annotated[Count, Operational] = 4096
     weight_sync: Annotated[Literal["auto", "folder", "http"], Operational] = "auto"
+    ranks: Annotated[Count, Operational] = 1
+    nodes: Annotated[Count, Operational] = 1
+    collocated: Annotated[bool, Operational] = False
 
     output_dir: Annotated[str | None, Operational] = None
     experiment_name: Annotated[str, Operational] = "training"

@@ -16,7 +16,7 @@ from models_servers.tokens.engine import Job, Token, Weights
 from models_servers.tokens.engine_process import EngineProcess
 from models_servers.tokens.model import TokenConfig, TokenModel
 from models_servers.upstream import Endpoint, Upstream, UpstreamError
-from ng_core.config.schema import Operational, Urls
+from ng_core.config.schema import Count, Operational, Urls
 from ng_core.errors import MeshError, UsageError, did_you_mean
 from ng_core.jsontext import Json
 from ng_core.wire import Body
@@ -40,6 +40,8 @@ class ServedConfig(TokenConfig, EndpointConfig):
     api_key: SecretStr | None = None
     tokenizer: str | None = None
     launch: Annotated[bool, Operational] = False
+    engines: Annotated[Count, Operational] = 1
+    tp_size: Annotated[Count, Operational] = 1
     engine_args: list[Word] = Field(default_factory=list)
     engine_env: Annotated[dict[str, Word], Operational] = Field(default_factory=dict)
     engine_python: Annotated[str | None, Operational] = None
@@ -59,6 +61,8 @@ class ServedConfig(TokenConfig, EndpointConfig):
             raise ValueError("set either base_url, to use running engines, or `launch: true`, to start one")
         if not self.launch and (self.engine_args or self.engine_env or self.engine_python):
             raise ValueError("engine_args, engine_env and engine_python need `launch: true`")
+        if not self.launch and self.engines * self.tp_size > 1:
+            raise ValueError("engines and tp_size need `launch: true`; list running engines in base_url")
         if self.replicas > 1:
             raise ValueError("one process must order the weight updates; list several engines in base_url instead")
         return self
