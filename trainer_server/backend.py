@@ -22,3 +22,6 @@ class Backend(Protocol):
 
     def finish(self, folder: Path) -> None:
         """Write the model for use elsewhere."""
+
+    def offload(self) -> None:
+        """Free the devices' memory, until any method above is called."""

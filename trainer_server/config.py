@@ -152,6 +152,10 @@ class TrainerConfig(SourceOptions, ServerConfig):
         folder = Path(self.output_dir or Path("results", self.experiment_name, self.trial_name)).expanduser()
         return folder / "check" if self.check else folder
 
+    @property
+    def is_sharded(self) -> bool:
+        return self.ranks * self.nodes > 1
+
     def source(self, name: str) -> SourceConfig:
         """A source with the trainer's values where it has none of its own."""
         own = self.sources[name]
@@ -197,6 +201,8 @@ class TrainerConfig(SourceOptions, ServerConfig):
             yield ("model_server",), f"'{policy}' gives no token ids, so it can't be trained; {fix}"
         if not self.sources:
             yield ("sources",), "there is no agent to train with"
+        if self.is_sharded and ":" in self.device:
+            yield ("device",), "each rank takes its own GPU, so write `cuda` and choose them with CUDA_VISIBLE_DEVICES"
         if self.mini_batches > self.groups_per_step:
             yield ("mini_batches",), "can't be more than groups_per_step, because a mini-batch holds whole groups"
         for name, own in self.sources.items():

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import importlib
 import logging
 import math
 import secrets
@@ -22,6 +21,7 @@ from trainer_server.advantages import ESTIMATORS, Estimator
 from trainer_server.backend import Backend
 from trainer_server.config import TrainerConfig
 from trainer_server.pool import Pool
+from trainer_server.ranks import Ranks
 from trainer_server.rollouts import Outcome, Rollouts
 from trainer_server.run_folder import RunFolder
 from trainer_server.sources import Order, Source
@@ -62,6 +62,7 @@ class Run:
         self._lock, self._whole = asyncio.Lock(), False
         self._worker = ThreadPoolExecutor(1, "backend")
         self._trackers: Trackers | None = None
+        self.ranks = Ranks(config)
 
     @property
     def is_finished(self) -> bool:
@@ -71,14 +72,14 @@ class Run:
         config, resumed = self.config, self._saved_step is not None
         self.estimate = ESTIMATORS.get(config.advantage) or await self.in_worker(load_function, config.advantage)
         # Meanwhile the model server loads too.
-        module = await self.in_worker(importlib.import_module, "trainer_server.language_model.backend")
+        make_backend = await self.in_worker(self._prepare_backend)
         policy = await self.sync.policy()
         name, revision = (config.model_name, None) if config.model_name else (policy["model_name"], policy["revision"])
         if self.folder.would_delete(Path(name)):
             raise UsageError(f"the model, {name}, is among this run's own results; choose another +output_dir")
         checkpoint = self.folder.checkpoints()[-1] if resumed else None
         logger.info("resuming from %s" if resumed else "training %s", checkpoint or name)
-        self.backend = await self.in_worker(module.LanguageModel, config, name, revision, checkpoint)
+        self.backend = await self.in_worker(make_backend, config, name, revision, checkpoint)
         # Before anything is admitted, because the sampler may still have weights from after the checkpoint.
         await self.sync.publish(self.step, self._export)
         if not config.check:
@@ -129,8 +130,17 @@ class Run:
 
     async def end(self) -> None:
         self.pool.close()
+        self.ranks.close()
         if self._trackers:
             await self.in_worker(self._trackers.close)
+
+    def _prepare_backend(self) -> Callable[[TrainerConfig, str, str | None, Path | None], Backend]:
+        if self.config.is_sharded:
+            self.ranks.gather()
+            return self.ranks.load
+        from trainer_server.language_model.backend import LanguageModel
+
+        return LanguageModel
 
     async def _export(self, folder: Path) -> None:
         await self.in_worker(self.backend.export, folder)

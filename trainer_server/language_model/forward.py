@@ -24,10 +24,10 @@ _CHUNK_ROWS = 512
 class Targets:
     """A pack's tokens with loss, as tensors in the order of their rows of logits. Tokens may share a row."""
 
-    def __init__(self, pack: Pack, device: Any) -> None:
-        self.pack = pack
+    def __init__(self, pack: Pack, device: Any, counts: bool = True) -> None:
+        self.pack, self.counts = pack, counts
         columns = [
-            (sample.ids[position], *values, sample.weight)
+            (sample.ids[position], *values, sample.weight * counts)
             for sample in pack.samples
             for position, *values in zip(
                 sample.positions, sample.temperatures, sample.logprobs, sample.advantages, strict=True
@@ -44,10 +44,11 @@ class Targets:
         self.bounds = torch.searchsorted(rows, torch.arange(0, len(distinct) + _CHUNK_ROWS, _CHUNK_ROWS)).tolist()
 
 
-class Forward:
+class Forward(torch.nn.Module):  # type: ignore[misc]
     """Models that pass a comparison with their own plain pass get prefix trees; others, one sequence at a time."""
 
     def __init__(self, model: Any, dtype: Any) -> None:
+        super().__init__()
         self._model, self._dtype, self.takes_trees = model, dtype, True
         original = model.config._attn_implementation
         transformers.AttentionInterface.register(_ATTENTION, _tree_attention)
@@ -58,21 +59,24 @@ class Forward:
                 require_plain_attention(model)
                 model.set_attn_implementation(_ATTENTION)
                 [pack] = packs([Sample(0, ids, [len(ids) - 1], [0], [1], [0]) for ids in (first, second)], 100)
-                require_same_logits(self._logits(self.states(Targets(pack, model.device)))[-1], expected, dtype)
+                require_same_logits(self._logits(self(Targets(pack, model.device)))[-1], expected, dtype)
             except Exception as error:
                 logger.warning("this model is trained one sequence at a time, which is slower: %s", error)
                 model.set_attn_implementation(original)
                 self.takes_trees = False
 
-    def states(self, targets: Targets) -> Tensor:
+    def forward(self, targets: Targets) -> Tensor:
         """What `chunks` needs for each row of logits."""
         device, pack = self._model.device, targets.pack
         inputs = {"input_ids": torch.tensor([pack.ids], device=device), "use_cache": False}
         with self._precision():
-            if not self.takes_trees:
-                return self._model(**inputs, logits_to_keep=targets.places).logits[0]
-            tree = {"position_ids": torch.tensor([pack.positions], device=device), "blocks": _blocks(pack, device)}
-            return self._model.base_model(**inputs, **tree).last_hidden_state[0, targets.places]
+            if self.takes_trees:
+                tree = {"position_ids": torch.tensor([pack.positions], device=device), "blocks": _blocks(pack, device)}
+                states = self._model.base_model(**inputs, **tree).last_hidden_state[0, targets.places]
+            else:
+                states = self._model(**inputs, logits_to_keep=targets.places).logits[0]
+        # Even with LoRA on the head alone, because FSDP2 sums the head's gradients during the pass back from here.
+        return states.requires_grad_(torch.is_grad_enabled())
 
     def chunks(self, states: Tensor, targets: Targets, entropy_grad: bool) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Some of the targets, with their log-probs and entropies."""
@@ -85,7 +89,10 @@ class Forward:
 
     def logprobs(self, targets: Targets) -> Tensor:
         with torch.no_grad():
-            return torch.cat([values for _, values, _ in self.chunks(self.states(targets), targets, False)])
+            logprobs = torch.cat([values for _, values, _ in self.chunks(self(targets), targets, False)])
+        if hasattr(self, "reshard"):  # Under FSDP2, which otherwise leaves this to the backward pass.
+            self.reshard()
+        return logprobs
 
     def _logits(self, states: Tensor) -> Tensor:
         with self._precision():

@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from ng_core.errors import UsageError, did_you_mean
 from ng_core.policies.language_model import load_language_model
 from trainer_server.config import Lora
+from trainer_server.language_model import sharding
 
 
 class Trainable:
@@ -27,7 +29,10 @@ class Trainable:
         self.model = load_language_model(source[0], device, dtype if lora else "float32", source[1])
         self.base_digest = digest_of(self.model) if lora else None
         self._adapter = _with_adapter(self.model, lora, checkpoint) if lora else None
-        self.parameters = {name: value for name, value in self.model.named_parameters() if value.requires_grad}
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return {name: value for name, value in self.model.named_parameters() if value.requires_grad}
 
     def checkpoint_activations(self) -> None:
         """transformers' own switch needs training mode, whose dropout makes log-probs differ from the sampler's."""
@@ -35,29 +40,43 @@ class Trainable:
             if isinstance(module, GradientCheckpointingLayer):
                 module.forward = partial(checkpoint_activations, module.forward, use_reentrant=False)
 
-    def without_adapter(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def without_adapter(self) -> Iterator[None]:
         assert self._adapter
-        return self._adapter.disable_adapter()  # type: ignore[no-any-return]
+        trained = self.parameters.values()
+        with self._adapter.disable_adapter():
+            # peft freezes them meanwhile, and FSDP2 would take that for good.
+            for parameter in trained:
+                parameter.requires_grad_()
+            yield
 
     def save_trained(self, folder: Path) -> None:
         """All weights, or only the adapter."""
-        (self._adapter or self.model).save_pretrained(folder)
+        if not self._adapter:
+            self.save_merged(folder, torch.float32)
+            return
+        trained = ((name, value) for name, value in self._adapter.named_parameters() if value.requires_grad)
+        state = {name: sharding.whole(value.detach()).cpu() for name, value in trained}
+        if sharding.rank() == 0:
+            self._adapter.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
 
     def save_merged(self, folder: Path, dtype: Any) -> None:
         """A plain model. LoRA is merged into copies: merging and unmerging in place would wear the base down."""
         state, copies = {}, {}
         with torch.no_grad():
-            for name, tensor in self.model.state_dict().items():
+            for name, tensor in self.model.state_dict(keep_vars=True).items():
+                if self._adapter and ".lora_" in name:
+                    continue
                 owner, wrapped, leaf = name.partition(".base_layer.")
+                full = sharding.whole(tensor.detach())
                 if wrapped and leaf == "weight":
-                    merged = tensor + self.model.get_submodule(owner).get_delta_weight("default")
-                    state[f"{owner}.{leaf}"] = merged.to("cpu", dtype)
-                elif not (self._adapter and ".lora_" in name):
-                    # Tied weights must stay one tensor.
-                    if (place := (tensor.data_ptr(), tensor.shape)) not in copies:
-                        copies[place] = tensor.to("cpu", dtype if tensor.is_floating_point() else tensor.dtype)
-                    state[name.replace(".base_layer.", ".")] = copies[place]
-        self.model.save_pretrained(folder, state_dict=state)
+                    full = full + sharding.whole(self.model.get_submodule(owner).get_delta_weight("default"))
+                if sharding.rank() == 0:
+                    if id(tensor) not in copies:  # Tied weights must stay one tensor.
+                        copies[id(tensor)] = full.to("cpu", dtype if full.is_floating_point() else full.dtype)
+                    state[name.replace(".base_layer.", ".")] = copies[id(tensor)]
+        if sharding.rank() == 0:
+            self.model.save_pretrained(folder, state_dict=state)
 
 
 def digest_of(model: Any) -> str:

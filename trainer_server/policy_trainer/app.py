@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator
+from dataclasses import asdict
 
 from ng_core.errors import MeshError, RunError, UsageError
 from ng_core.jsontext import Json
@@ -38,6 +39,7 @@ class PolicyTrainer(Server):
                 for task in (supervisor, self._training):
                     task.cancel()
                 self.run.pool.close()
+                self.run.ranks.close()
                 self.run.folder.close()
 
     def routes(self) -> list[Route]:
@@ -47,6 +49,7 @@ class PolicyTrainer(Server):
             Route("POST", "/resume", self._resume, summary="Go on after a pause"),
             Route("POST", "/checkpoint", self._checkpoint, summary="Save the last finished step"),
             Route("POST", "/stop", self._stop, summary="Save the last finished step and end the run"),
+            Route("GET", "/ranks", self._ranks, summary="What `python -m trainer_server.node` asks for", limited=False),
         ]
 
     def gauges(self) -> dict[str, float]:
@@ -95,6 +98,10 @@ class PolicyTrainer(Server):
             "metrics": run.folder.rows[-_RECENT_ROWS:],
             "error": None,
         } | self._ending
+
+    async def _ranks(self, call: Call) -> Json:
+        offer = self.run.ranks.invitation
+        return {"nodes": self.config.nodes, "ended": bool(self._ending), "invitation": offer and asdict(offer)}
 
     async def _pause(self, call: Call) -> Json:
         self.run.unpaused.clear()

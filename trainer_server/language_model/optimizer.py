@@ -1,0 +1,59 @@
+"""AdamW, and its state in a checkpoint, which any number of ranks can read whatever number wrote it."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ng_core.jsontext import Json
+from trainer_server.config import TrainerConfig
+from trainer_server.language_model import sharding
+
+_FILE, _SHARDS = "optimizer.pt", "optimizer"
+
+
+def adamw(parameters: dict[str, Any], config: TrainerConfig) -> Any:
+    options = {"betas": config.adam_betas, "weight_decay": config.weight_decay, "fused": True}
+    optimizer = torch.optim.AdamW(parameters.items(), **options)
+    for parameter in parameters.values():
+        # So that a step over skipped groups moves the weights as a pass over them would.
+        parameter.grad = torch.zeros_like(parameter)
+        # Made now, so that a checkpoint has something to be read into.
+        moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+    return optimizer
+
+
+def save_state(optimizer: Any, rest: Json, folder: Path) -> None:
+    if sharding.count() == 1:
+        rest = rest | {"optimizer": optimizer.state_dict()}
+    else:
+        from torch.distributed import checkpoint
+
+        checkpoint.save(_by_name(optimizer), checkpoint_id=folder / _SHARDS)
+    if sharding.rank() == 0:
+        torch.save(rest, folder / _FILE)
+
+
+def read_state(folder: Path) -> Json:
+    return torch.load(folder / _FILE, map_location="cpu", weights_only=True, mmap=True)  # type: ignore[no-any-return]
+
+
+def restore(optimizer: Any, state: Json, folder: Path) -> None:
+    if "optimizer" in state:
+        ours = list(_by_name(optimizer).values())
+        for index, saved in state["optimizer"]["state"].items():
+            for name, tensor in ours[index].items():
+                tensor.copy_(sharding.like(saved[name], tensor))
+    else:
+        from torch.distributed import checkpoint
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*in a single process")
+            checkpoint.load(_by_name(optimizer), checkpoint_id=folder / _SHARDS)
+
+
+def _by_name(optimizer: Any) -> Json:
+    [group] = optimizer.param_groups
+    return {name: optimizer.state[value] for name, value in zip(group["param_names"], group["params"], strict=True)}

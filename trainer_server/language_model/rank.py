@@ -1,0 +1,42 @@
+"""One of the processes that torchrun starts: it holds a shard of the model and does what the trainer orders."""
+
+import contextlib
+import logging
+import os
+
+from ng_core.errors import UsageError
+from ng_core.jsontext import Json, dumps, loads
+from ng_core.lifeline import kill_on_close
+from trainer_server.ranks import INVITATION_VARIABLE, LIFELINE, ORDERS, Invitation
+
+
+def main() -> None:
+    invitation, rank = Invitation(**loads(os.environ.pop(INVITATION_VARIABLE))), os.environ["RANK"]
+    logging.basicConfig(format=f"%(levelname)s rank {rank}: %(message)s")
+    lifeline, orders = invitation.connect(LIFELINE), invitation.connect(ORDERS)
+    # torchrun gives each rank a process group of its own.
+    kill_on_close(lifeline.fileno(), os.getpgid(0))
+
+    from trainer_server.language_model import sharding
+    from trainer_server.language_model.backend import LanguageModel
+
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            method, *arguments = orders.recv()
+            reply: Json = {"result": None}
+            try:
+                if method == "load":
+                    sharding.join(arguments[0].device)
+                    model = LanguageModel(*arguments)
+                else:
+                    reply["result"] = getattr(model, method)(*arguments)
+            except UsageError as error:
+                reply = {"error": str(error), "usage": True}
+            except Exception as error:
+                logging.exception("%s failed", method)
+                reply = {"error": f"rank {rank}: {type(error).__name__}: {error}"}
+            orders.send_bytes(dumps(reply))
+
+
+if __name__ == "__main__":
+    main()

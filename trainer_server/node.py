@@ -1,0 +1,54 @@
+"""Run the ranks of one of a trainer's further nodes, and again whenever that trainer has been restarted."""
+
+import argparse
+import asyncio
+import contextlib
+import sys
+from urllib.parse import urlsplit
+
+from ng_core.addresses import ServerInstance, directory, mesh_token
+from ng_core.config.settings import LaunchSettings
+from ng_core.errors import MeshError, UsageError
+from ng_core.mesh import Mesh
+from trainer_server.ranks import Invitation, torchrun
+
+
+async def serve(url: str, number: int) -> None:
+    settings, used = LaunchSettings(), None
+    trainer = ServerInstance(process_name="trainer", server_type="trainer_server", name="", url=url.rstrip("/"))
+    async with contextlib.aclosing(Mesh(directory(settings, instances=[trainer], token=mesh_token(settings)))) as mesh:
+        while True:
+            try:
+                reply = await mesh.call_json("trainer", "/ranks")
+            except MeshError as error:
+                if used and error.type == "unreachable":
+                    return
+                if not error.retryable:
+                    raise
+            else:
+                if not 0 < number < reply["nodes"]:
+                    raise UsageError(f"the trainer has nodes: {reply['nodes']}, so there is no further node {number}")
+                if reply["ended"]:
+                    return
+                if (offer := reply["invitation"]) and offer != used:
+                    used = offer
+                    with torchrun(Invitation(**offer | {"host": urlsplit(url).hostname}), number) as process:
+                        while process.poll() is None:
+                            await asyncio.sleep(0.2)
+            await asyncio.sleep(0.5)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m trainer_server.node", description=__doc__)
+    parser.add_argument("url", help="the trainer's URL; its mesh token is read from NG_MESH_TOKEN")
+    parser.add_argument("number", type=int, help="this node's number, from 1; the trainer's own node is 0")
+    try:
+        asyncio.run(serve(**vars(parser.parse_args())))
+    except (UsageError, MeshError, OSError) as error:
+        parser.exit(2 if isinstance(error, UsageError) else 1, f"error: {error}\n")
+    except KeyboardInterrupt:
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
