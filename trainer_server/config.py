@@ -129,7 +129,7 @@ class TrainerConfig(SourceOptions, ServerConfig):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     activation_checkpointing: Annotated[bool | Literal["auto"], Operational] = "auto"
     micro_batch_tokens: Annotated[Count, Operational] = 4096
-    weight_sync: Annotated[Literal["auto", "folder", "http"], Operational] = "auto"
+    weight_sync: Annotated[Literal["auto", "folder", "http", "broadcast"], Operational] = "auto"
     ranks: Annotated[Count, Operational] = 1
     nodes: Annotated[Count, Operational] = 1
     collocated: Annotated[bool, Operational] = False
@@ -199,6 +199,9 @@ class TrainerConfig(SourceOptions, ServerConfig):
         if policy in servers and servers[policy].gives_token_ids() is False:
             fix = "use transformers_model, sglang_model, or vllm_model with a tokenizer"
             yield ("model_server",), f"'{policy}' gives no token ids, so it can't be trained; {fix}"
+        ours = servers[policy] if policy in servers and not servers[policy].url else None
+        if self.weight_sync == "broadcast" and ours and not getattr(ours, "takes_broadcasts", False):
+            yield ("weight_sync",), f"only sglang_model takes weights by broadcast, and '{policy}' is not one"
         if not self.sources:
             yield ("sources",), "there is no agent to train with"
         if self.is_sharded and ":" in self.device:

@@ -120,7 +120,7 @@ class Ranks:
             ports, key = (door.getsockname()[1], reservation.getsockname()[1]), secrets.token_hex(16)
             self.invitation = Invitation(LOOPBACK, *ports, key, config.ranks, config.nodes)
             process = keep(torchrun(self.invitation, node=0))
-            logger.info("waiting for %d ranks on %d node(s)", count, config.nodes)
+            logger.info("waiting for %d ranks", count)
             while (joined := len(self._lines[ORDERS])) < count or len(self._lines[LIFELINE]) < count + config.nodes:
                 if process.poll() is not None:
                     raise RunError(f"torchrun exited with status {process.returncode}; its log is above")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ng_core.addresses import reached_from
 from ng_core.config.implementations import load_function
 from ng_core.config.tree import map_leaves
-from ng_core.errors import UsageError
+from ng_core.errors import MeshError, RunError, UsageError
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.runner import Runner
 from ng_core.server.base import Context
@@ -62,7 +62,7 @@ class Run:
         self._lock, self._whole = asyncio.Lock(), False
         self._worker = ThreadPoolExecutor(1, "backend")
         self._trackers: Trackers | None = None
-        self.ranks = Ranks(config)
+        self.ranks, self._url = Ranks(config), mesh.book[context.key][0].url
 
     @property
     def is_finished(self) -> bool:
@@ -79,6 +79,7 @@ class Run:
             raise UsageError(f"the model, {name}, is among this run's own results; choose another +output_dir")
         checkpoint = self.folder.checkpoints()[-1] if resumed else None
         logger.info("resuming from %s" if resumed else "training %s", checkpoint or name)
+        await self._take_devices()
         self.backend = await self.in_worker(make_backend, config, name, revision, checkpoint)
         # Before anything is admitted, because the sampler may still have weights from after the checkpoint.
         await self.sync.publish(self.step, self._export)
@@ -94,7 +95,9 @@ class Run:
     @contextlib.asynccontextmanager
     async def changing(self) -> AsyncIterator[None]:
         async with self._lock:
-            self.phase, self._whole = "updating", False
+            self.phase = "updating"
+            await self._take_devices()
+            self._whole = False
             yield
             self._whole = True
 
@@ -120,21 +123,29 @@ class Run:
             if self._whole and self.step != (self._saved_step or 0) and not self.config.check:
                 state = {"step": self.step, "id": self._id, "data": self._order.state()}
                 state["fingerprint"] = self._fingerprint
-                await self.in_worker(self.folder.save_checkpoint, state, self.backend.save, self.config.keep_last)
-                self._saved_step = self.step
+                async with self._turn_to_save():
+                    await self.in_worker(self.folder.save_checkpoint, state, self.backend.save, self.config.keep_last)
+                    self._saved_step = self.step
             then()
 
     async def save_final(self) -> None:
         self.phase = "saving"
-        await self.in_worker(self.folder.save_final, self.step, self.backend.finish)
+        async with self._turn_to_save():
+            await self.in_worker(self.folder.save_final, self.step, self.backend.finish)
+
+    def close(self) -> None:
+        self.pool.close()
+        self.sync.close()
+        self.ranks.close()
 
     async def end(self) -> None:
-        self.pool.close()
-        self.ranks.close()
+        self.close()
         if self._trackers:
             await self.in_worker(self._trackers.close)
 
     def _prepare_backend(self) -> Callable[[TrainerConfig, str, str | None, Path | None], Backend]:
+        if self.config.nodes > 1:
+            logger.info("each further node joins with: python -m trainer_server.node %s NUMBER", self._url or "URL")
         if self.config.is_sharded:
             self.ranks.gather()
             return self.ranks.load
@@ -144,6 +155,26 @@ class Run:
 
     async def _export(self, folder: Path) -> None:
         await self.in_worker(self.backend.export, folder)
+        if self.config.collocated:
+            await self.in_worker(self.backend.offload)
+
+    async def _take_devices(self) -> None:
+        """The next push gives them back."""
+        if self.config.collocated:
+            await self.sync.release()
+
+    @contextlib.asynccontextmanager
+    async def _turn_to_save(self) -> AsyncIterator[None]:
+        # A sampler that has broken down must not cost the checkpoint.
+        with contextlib.suppress(MeshError):
+            await self._take_devices()
+        try:
+            yield
+        finally:
+            if self.config.collocated:
+                with contextlib.suppress(RunError):  # Ranks that have failed hold no memory.
+                    await self.in_worker(self.backend.offload)
+                await self.sync.push_again()
 
     def _add_failure(self, failure: Json) -> None:
         self.folder.add_failure({"step": self.step, **failure})

@@ -6,6 +6,7 @@ import logging
 import secrets
 import shutil
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,12 +14,14 @@ from ng_core.errors import MeshError, UsageError
 from ng_core.jsontext import Json
 from ng_core.policies.weights import push_weights
 from ng_core.retry import backoff
+from trainer_server.broadcast import Broadcaster
 from trainer_server.config import TrainerConfig
 
 if TYPE_CHECKING:
     from ng_core.mesh import Mesh
 
 logger = logging.getLogger(__name__)
+_WATCH_SECONDS = 2
 
 
 class WeightSync:
@@ -29,6 +32,11 @@ class WeightSync:
         self._key, self._method = config.model_server.name, config.weight_sync
         self._one_at_a_time = asyncio.Lock()
         self.version, self._folder = 0, self._root
+        # NCCL refuses two members on one GPU, and needs one for the sender.
+        through_the_host = config.collocated or config.device == "cpu"
+        self._broadcaster = Broadcaster(mesh, self._key, through_the_host=through_the_host)
+        self._watcher: asyncio.Task[None] | None = None
+        self._released = False
 
     async def policy(self, replica: int = 0) -> Json:
         """Its `version`, and the `model_name` and `revision` that it started from."""
@@ -47,21 +55,55 @@ class WeightSync:
         async with self._one_at_a_time:
             await self._push(folder, version)
             self.version, self._folder = version, folder
+        if self._method == "broadcast" and not self._watcher:
+            self._watcher = asyncio.create_task(self._watch())
         for old in set(self._root.iterdir()) - {folder}:
             await asyncio.to_thread(shutil.rmtree, old, ignore_errors=True)
 
     async def repair(self) -> None:
-        """Push again if a replica has another version."""
+        """Push again if a replica has another version, or none."""
         async with self._one_at_a_time:
-            versions = {(await self.policy(replica))["version"] for replica in range(len(self._mesh.book[self._key]))}
-            if versions != {self.version}:
+            reports = [await self.policy(replica) for replica in self._replicas]
+            if not self._released and any(r["version"] != self.version or r.get("missing") for r in reports):
                 logger.warning("%s has lost version %d; pushing it again", self._key, self.version)
                 await self._push(self._folder, self.version)
 
+    async def release(self) -> None:
+        """Have the sampler free its devices until the next push."""
+        async with self._one_at_a_time:
+            self._released = True
+            for replica in self._replicas:
+                await self._retrying(partial(self._mesh.call, self._key, "/weights/release", b"{}", replica=replica))
+
+    async def push_again(self) -> None:
+        async with self._one_at_a_time:
+            await self._push(self._folder, self.version)
+
+    def close(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+        self._broadcaster.close()
+
+    @property
+    def _replicas(self) -> range:
+        return range(len(self._mesh.book[self._key]))
+
+    async def _watch(self) -> None:
+        """An engine that restarts has no folder to read a broadcast from, and holds up the rollouts that go to it."""
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            try:
+                await self.repair()
+            except MeshError as error:
+                logger.warning("%s", error)
+
     async def _push(self, folder: Path, version: int) -> None:
+        push = partial(push_weights, self._mesh, self._key, shared=self._method != "http")
         try:
-            shared = self._method != "http"
-            await self._retrying(lambda: push_weights(self._mesh, self._key, folder, version, shared=shared))
+            await self._retrying(
+                partial(self._broadcaster.push if self._method == "broadcast" else push, folder, version)
+            )
+            self._released = False
         except MeshError as error:
             if not (self._method == "auto" and error.type == "weights_not_found"):
                 raise
@@ -70,7 +112,7 @@ class WeightSync:
             await self._push(folder, version)
 
     async def _retrying(self, call: Callable[[], Awaitable[object]]) -> object:
-        """Both calls can be repeated safely, so a model server that dies during one is waited for."""
+        """Each call can be repeated safely, so a model server that dies during one is waited for."""
         for attempt in itertools.count(1):
             try:
                 return await call()

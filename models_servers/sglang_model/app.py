@@ -1,18 +1,34 @@
 """SGLang, through its token routes."""
 
-from typing import Literal
+import asyncio
+import contextlib
+import itertools
+import logging
+import math
+from collections.abc import Iterator
+from typing import ClassVar, Literal
+from urllib.parse import urlsplit
 
 from pydantic import FiniteFloat, model_validator
 
-from models_servers.tokens.engine import Job, Token, Weights
-from models_servers.tokens.served import Piece, ServedConfig, ServedEngine, ServedModel
-from models_servers.upstream import Endpoint
+from models_servers.tokens.engine import Broadcast, Job, Token, Weights
+from models_servers.tokens.served import CHANGING, RELEASED, Piece, ServedConfig, ServedEngine, ServedModel
+from models_servers.upstream import Endpoint, UpstreamError
+from ng_core.addresses import is_loopback
 from ng_core.config.settings import LOOPBACK
-from ng_core.errors import bad_request
+from ng_core.errors import MeshError, bad_request
+from ng_core.jsontext import Json
 from ng_core.wire import Body
+
+logger = logging.getLogger(__name__)
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+# SGLang holds all tensors of one call at once, beside its model and its cache.
+_BUCKET_ELEMENTS = 2**28
 
 
 class SGLangConfig(ServedConfig):
+    takes_broadcasts: ClassVar[bool] = True
+
     def extras(self) -> dict[str, str]:
         return {"tokenizer": "transformers jinja2"} | (
             {"sglang": "sglang"} if self.launch and not self.engine_python else {}
@@ -46,10 +62,17 @@ class _Updated(Body):
     success: Literal[True]
 
 
+class _Setup(Body):
+    tp_size: int
+    device: str
+    enable_memory_saver: bool
+
+
 class SGLang(ServedEngine):
     name = "SGLang"
     # It refuses a prompt that comes closer than this to the context length.
     reserved = 6
+    _has_warned = False
 
     @staticmethod
     def command(config: ServedConfig, port: int) -> tuple[list[str], dict[str, str]]:
@@ -64,7 +87,8 @@ class SGLang(ServedEngine):
             "warning",
         ]
         revision = ["--revision", config.revision] if config.revision else []
-        return ["-m", "sglang.launch_server", *where, *revision, *config.engine_args], {}
+        parallel = ["--tp-size", str(config.tp_size)] if config.tp_size > 1 else []
+        return ["-m", "sglang.launch_server", *where, *revision, *parallel, *config.engine_args], {}
 
     async def sample(self, endpoint: Endpoint, job: Job) -> Piece:
         if job.seed is not None:
@@ -91,9 +115,108 @@ class SGLang(ServedEngine):
         await endpoint.call("abort_request", {"abort_all": True}, None)
 
     async def reload(self, endpoint: Endpoint, weights: Weights) -> None:
+        await self._reclaim_memory(endpoint)
         # It also aborts requests whose callers have hung up, which would keep it from flushing its cache.
         body = {"model_path": weights.folder, "weight_version": weights.label, "abort_all_requests": True}
         await endpoint.call("update_weights_from_disk", body | {"flush_cache": True}, _Updated)
+
+    async def receivers(self) -> Json:
+        setups = await self._setups()
+        hosts = (host for endpoint in setups if not is_loopback(host := urlsplit(endpoint.url).hostname or ""))
+        count, on_gpu = sum(s["tp_size"] for s in setups.values()), all(s["device"] == "cuda" for s in setups.values())
+        return {"count": count, "host": next(hosts, None), "on_gpu": on_gpu}
+
+    async def receive(self, weights: Weights, broadcast: Broadcast) -> None:
+        setups = await self._setups()
+        *firsts, size = itertools.accumulate((setup["tp_size"] for setup in setups.values()), initial=1)
+        if size - 1 != broadcast.receivers:
+            message = f"the broadcast is for {broadcast.receivers} receivers, but there are {size - 1}"
+            raise MeshError("bad_weights", message, status=409, retryable=True)
+        first_rank, group = dict(zip(setups, firsts, strict=True)), {"group_name": broadcast.name}
+        where = {"master_address": broadcast.host, "master_port": broadcast.port, "backend": broadcast.backend}
+
+        async def join(endpoint: Endpoint, weights: Weights) -> None:
+            await _require_listening(broadcast)
+            await self._reclaim_memory(endpoint)
+            await self._await_idle(endpoint)
+            # Left open if this server died during a broadcast.
+            with contextlib.suppress(UpstreamError):
+                await endpoint.call("end_weight_update", {}, None)
+            ranks = {"rank_offset": first_rank[endpoint], "world_size": size}
+            await endpoint.call("init_weights_update_group", where | ranks | group, _Updated)
+            try:
+                await self._set_label(endpoint, CHANGING)
+                await endpoint.call("begin_weight_update", {}, _Updated)
+                for bucket in _buckets(broadcast):
+                    await endpoint.call("update_weights_from_distributed", bucket | group, _Updated)
+                await endpoint.call("end_weight_update", {}, _Updated)
+            finally:
+                with contextlib.suppress(UpstreamError):
+                    await endpoint.call("destroy_weights_update_group", group, None)
+            await self._set_label(endpoint, weights.label)
+
+        await self._switch_all(weights, list(setups), join)
+
+    async def release(self) -> None:
+        async def release(endpoint: Endpoint) -> None:
+            await self._drain(endpoint)
+            if await self.label_of(endpoint) != RELEASED:
+                await self._await_idle(endpoint)
+                await self._set_label(endpoint, CHANGING)
+                await endpoint.call("release_memory_occupation", {}, None)
+                await self._set_label(endpoint, RELEASED)
+
+        setups = await self._setups()
+        if not self._has_warned and any(s["device"] != "cpu" and not s["enable_memory_saver"] for s in setups.values()):
+            logger.warning("SGLang frees no memory for the trainer without --enable-memory-saver in engine_args")
+            self._has_warned = True
+        async with self._gate:
+            self._awake.clear()
+            self._sound.clear()
+            for error in filter(None, await asyncio.gather(*map(release, setups), return_exceptions=True)):
+                raise error
+
+    async def _setups(self) -> dict[Endpoint, Json]:
+        return {endpoint: await endpoint.call("server_info", None, _Setup) for endpoint in await self._answering()}
+
+    async def _set_label(self, endpoint: Endpoint, label: str) -> None:
+        await endpoint.call("update_weight_version", {"new_version": label}, None)
+
+    async def _reclaim_memory(self, endpoint: Endpoint) -> None:
+        """It comes back empty. SGLang dies if it has released none, as after a restart, so its label says which."""
+        if await self.label_of(endpoint) == RELEASED:
+            await self._set_label(endpoint, CHANGING)
+            await endpoint.call("resume_memory_occupation", {}, None)
+
+    async def _await_idle(self, endpoint: Endpoint) -> None:
+        """Requests whose callers have hung up may still run. It flushes its cache only once they have ended."""
+        for _ in range(600):
+            await self.abort_all(endpoint)
+            try:
+                await endpoint.call("flush_cache", {}, None)
+                return
+            except UpstreamError as error:
+                if error.status != 400:
+                    raise
+            await asyncio.sleep(0.1)
+        raise MeshError("engine_error", f"{endpoint.url} is too busy to empty its prefix cache", status=502)
+
+
+async def _require_listening(broadcast: Broadcast) -> None:
+    """SGLang would try for half an hour, and serve nothing meanwhile."""
+    try:
+        _, writer = await asyncio.wait_for(asyncio.open_connection(broadcast.host, broadcast.port), 20)
+    except OSError as error:
+        message = f"the sender can't be reached at {broadcast.host}:{broadcast.port}: {error or 'no answer'}"
+        raise MeshError("bad_weights", message) from None
+    writer.close()
+
+
+def _buckets(broadcast: Broadcast) -> Iterator[Json]:
+    ends = itertools.accumulate(math.prod(shape) for _, _, shape in broadcast.tensors)
+    for _, bucket in itertools.groupby(broadcast.tensors, lambda _: next(ends) // _BUCKET_ELEMENTS):
+        names, dtypes, shapes = zip(*bucket, strict=True)
+        yield {"names": names, "dtypes": [_DTYPES[dtype] for dtype in dtypes], "shapes": shapes}
 
 
 class SGLangModel(ServedModel):

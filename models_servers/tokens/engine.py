@@ -3,10 +3,16 @@
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Annotated, Literal, NamedTuple, Protocol
 
-from ng_core.errors import MeshError
+from pydantic import BaseModel, Field
+
+from ng_core.config.schema import Count, Host, Port
+from ng_core.errors import MeshError, bad_request
+from ng_core.jsontext import Json
 from ng_core.rollout import Rollout
+
+NO_BROADCASTS = "only sglang_model takes weights by broadcast"
 
 
 class Token(NamedTuple):
@@ -37,13 +43,25 @@ class Job:
     rollout: Rollout
 
 
+class Broadcast(BaseModel, extra="forbid", defer_build=True):
+    """A torch.distributed group whose rank 0 keeps its store at this address, and sends these tensors in order."""
+
+    name: Annotated[str, Field(pattern=r"^[a-zA-Z0-9]{8,64}$")]
+    host: Host
+    port: Port
+    backend: Literal["nccl", "gloo"]
+    receivers: Count
+    tensors: list[tuple[str, Literal["F32", "F16", "BF16"], list[int]]]
+
+
 @dataclass(frozen=True)
 class Weights:
     """One push. Its label is unique, because a resumed trainer may push other weights under an old version."""
 
     version: int
     label: str
-    folder: str
+    # None after a broadcast, of which only the engines have a copy.
+    folder: str | None
     # Each file's name, size and time when it was pushed.
     files: list[tuple[str, int, int]]
 
@@ -52,14 +70,17 @@ class Weights:
         return [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in sorted(folder.glob("*.safetensors"))]
 
     def require_intact(self) -> None:
-        if self.listing(Path(self.folder)) != self.files:
-            message = f"the weights of version {self.version} are no longer in {self.folder}; push them again"
+        if self.folder is None or self.listing(Path(self.folder)) != self.files:
+            place = self.folder or "the engine that they were broadcast to"
+            message = f"the weights of version {self.version} are no longer in {place}; push them again"
             raise MeshError("weights_missing", message, status=503, retryable=True, retry_after=1)
 
 
 class Engine(Protocol):
     # The most tokens in a prompt and its reply together.
     window: int
+    # Whether a request has been refused for want of the weights that were last pushed.
+    lacks_weights: bool = False
 
     def generate(self, job: Job) -> AsyncGenerator[list[Token], None]:
         """Yield tokens up to and including an end token, or to the limit. Closing it cancels the work."""
@@ -69,3 +90,15 @@ class Engine(Protocol):
 
     async def restore(self, weights: Weights) -> None:
         """After a restart, sample from these weights or from none."""
+
+    async def receivers(self) -> Json:
+        """Who would join a broadcast: their `count`, one's `host` unless it is this one, and if they are `on_gpu`."""
+        raise bad_request(NO_BROADCASTS)
+
+    async def receive(self, weights: Weights, broadcast: Broadcast) -> None:
+        """As `load`, but if it breaks off, nothing is sampled until the old weights are back or new ones come."""
+        raise bad_request(NO_BROADCASTS)
+
+    async def release(self) -> None:
+        """If it can, free the devices' memory and hold all requests until the next weights come."""
+        return

@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Self
 
 from models_servers.upstream import Endpoint, UpstreamError
 from ng_core.config.settings import LOOPBACK
@@ -19,6 +18,19 @@ logger = logging.getLogger(__name__)
 # After this many deaths in a row, each within the time below of being ready, the model server itself gives up.
 _MAX_QUICK_DEATHS, _STABLE_SECONDS = 3, 60
 _RESTART_SECONDS = 1800
+
+
+def device_slices(visible: str | None, engines: int, size: int) -> list[dict[str, str]]:
+    """What each engine adds to its environment, given CUDA_VISIBLE_DEVICES. An empty one means the CPU."""
+    if visible == "":
+        return [{}] * engines
+    devices = visible.split(",") if visible else [str(number) for number in range(engines * size)]
+    if len(devices) < engines * size:
+        need = f"{engines} engine(s) with tp_size {size} need {engines * size} GPUs"
+        raise UsageError(f"{need}, but CUDA_VISIBLE_DEVICES is {visible}")
+    if engines == 1:
+        return [{}]
+    return [{"CUDA_VISIBLE_DEVICES": ",".join(devices[at * size :][:size])} for at in range(engines)]
 
 
 class EngineProcess:
@@ -33,21 +45,24 @@ class EngineProcess:
         self.ready = asyncio.Event()
 
     @asynccontextmanager
-    async def running(self, arguments: list[str], defaults: dict[str, str], endpoint: Endpoint) -> AsyncIterator[Self]:
-        supervisor = asyncio.create_task(
-            self._supervise(arguments, os.environ | defaults | self._environment, endpoint)
-        )
+    async def running(self, arguments: list[str], defaults: dict[str, str], endpoint: Endpoint) -> AsyncIterator[None]:
+        environment = os.environ | defaults | self._environment
+        self._supervisor = asyncio.create_task(self._supervise(arguments, environment, endpoint))
+        try:
+            yield
+        finally:
+            self._supervisor.cancel()
+            await asyncio.wait([self._supervisor])
+            self._reservation.close()
+
+    async def started(self) -> None:
         ready = asyncio.create_task(self.ready.wait())
         try:
-            await asyncio.wait([supervisor, ready], return_when=asyncio.FIRST_COMPLETED)
-            if supervisor.done():
-                supervisor.result()
-            yield self
+            await asyncio.wait([self._supervisor, ready], return_when=asyncio.FIRST_COMPLETED)
         finally:
             ready.cancel()
-            supervisor.cancel()
-            await asyncio.wait([supervisor])
-            self._reservation.close()
+        if self._supervisor.done():
+            self._supervisor.result()
 
     async def _supervise(self, arguments: list[str], environment: dict[str, str], endpoint: Endpoint) -> None:
         quick_deaths, has_served = 0, False

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import Field
 
@@ -27,7 +27,6 @@ from ng_core.config.schema import Count, Operational
 from ng_core.episode import Exchange
 from ng_core.errors import MeshError, bad_request
 from ng_core.jsontext import Json, dumps
-from ng_core.policies.weights import check_weights
 from ng_core.server.base import Context, Route
 from ng_core.wire import check
 
@@ -41,6 +40,8 @@ _REMEMBERED_ROLLOUTS = 65536
 
 
 class TokenConfig(ModelConfig):
+    takes_broadcasts: ClassVar[bool] = False
+
     revision: str | None = None
     max_new_tokens: Count | None = None
     max_model_len: Count | None = None
@@ -101,9 +102,7 @@ class TokenModel(ModelServer):
         shapes = functools.cache(lambda: weight_shapes(config.model_files, config.revision))
         async with super().lifespan(), self.start_engine(model) as self.engine:
             self.window = min(self.engine.window, config.max_model_len or self.engine.window)
-            await self.weights.attach(
-                self.engine, lambda folder: check_weights(folder, shapes(), model.tied_embeddings)
-            )
+            await self.weights.attach(self.engine, shapes, model.tied_embeddings)
             yield
 
     def routes(self) -> list[Route]:

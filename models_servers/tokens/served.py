@@ -1,9 +1,10 @@
-"""An engine that runs as its own HTTP server: one that we launch, or several that are already running."""
+"""An engine that runs as its own HTTP server: one or more that we launch, or that are already running."""
 
 import asyncio
 import logging
+import os
 import re
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,8 +13,8 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 from pydantic import BeforeValidator, Field, SecretStr, model_validator
 
 from models_servers.hosted import EndpointConfig, short_block_fallbacks
-from models_servers.tokens.engine import Job, Token, Weights
-from models_servers.tokens.engine_process import EngineProcess
+from models_servers.tokens.engine import Engine, Job, Token, Weights
+from models_servers.tokens.engine_process import EngineProcess, device_slices
 from models_servers.tokens.model import TokenConfig, TokenModel
 from models_servers.upstream import Endpoint, Upstream, UpstreamError
 from ng_core.config.schema import Count, Operational, Urls
@@ -28,9 +29,11 @@ logger = logging.getLogger(__name__)
 # A streamed reply is asked for in pieces that grow, each extending the last, which the engine has in its cache.
 _FIRST_PIECE, _LARGEST_PIECE = 4, 64
 _PROBE_SECONDS = 20
-# An engine's label after a push, and while it is unknown which weights it has.
-_PUSHED, CHANGING = re.compile(r"\d+-[0-9a-f]{12}$"), "changing"
+# An engine's label after a push, while it is unknown which weights it has, and while it has given up its memory.
+_PUSHED, CHANGING, RELEASED = re.compile(r"\d+-[0-9a-f]{12}$"), "changing", "released"
+_TP_FLAG = re.compile(r"(--tp|--tp-size|-tp|--tensor-parallel-size)(=|$)")
 Word = Annotated[str, BeforeValidator(lambda word: str(word) if type(word) in (int, float) else word)]
+Loader = Callable[[Endpoint, Weights], Awaitable[None]]
 
 
 class ServedConfig(TokenConfig, EndpointConfig):
@@ -63,6 +66,8 @@ class ServedConfig(TokenConfig, EndpointConfig):
             raise ValueError("engine_args, engine_env and engine_python need `launch: true`")
         if not self.launch and self.engines * self.tp_size > 1:
             raise ValueError("engines and tp_size need `launch: true`; list running engines in base_url")
+        if self.engines * self.tp_size > 1 and any(map(_TP_FLAG.match, self.engine_args)):
+            raise ValueError("set the tensor-parallel size with tp_size, not in engine_args")
         if self.replicas > 1:
             raise ValueError("one process must order the weight updates; list several engines in base_url instead")
         return self
@@ -86,7 +91,7 @@ class _Models(Body):
     data: list[_ModelCard] = Field(min_length=1)
 
 
-class ServedEngine:
+class ServedEngine(Engine):
     """A subclass speaks one engine's routes."""
 
     name: ClassVar[str]
@@ -96,7 +101,7 @@ class ServedEngine:
 
     def __init__(self, upstream: Upstream, config: ServedConfig, end_tokens: frozenset[int]) -> None:
         self.upstream, self.config, self.end_tokens = upstream, config, sorted(end_tokens)
-        self.process: EngineProcess | None = None
+        self.processes: dict[Endpoint, EngineProcess] = {}
         self.weights: Weights | None = None
         # Held while weights change. Requests pass through it, so none starts meanwhile.
         self._gate = asyncio.Lock()
@@ -104,6 +109,9 @@ class ServedEngine:
         self._windows: dict[Endpoint, int] = {}
         # The engines that are known to have the right weights.
         self._sound: set[Endpoint] = set()
+        # Clear while the engines have given up their memory.
+        self._awake = asyncio.Event()
+        self._awake.set()
 
     @staticmethod
     def command(config: ServedConfig, port: int) -> tuple[list[str], dict[str, str]]:
@@ -151,11 +159,14 @@ class ServedEngine:
                 return
 
     async def _attempt(self, job: Job, endpoint: Endpoint) -> Piece:
-        if self.process:
-            await self.process.ready.wait()
+        await self._wait_until_awake()
+        if process := self.processes.get(endpoint):
+            await process.ready.wait()
         if endpoint not in self._sound:
             await self._probe(endpoint)
         async with self._gate:
+            if not self._awake.is_set():
+                return Piece([], None, aborted=True)
             if endpoint not in self._sound:
                 await self._repair(endpoint)
             self._busy[endpoint] += 1
@@ -175,32 +186,56 @@ class ServedEngine:
         self._sound.discard(endpoint)
         return Piece([], None, aborted=True)
 
+    async def _wait_until_awake(self) -> None:
+        try:
+            async with asyncio.timeout(self.config.timeout):
+                await self._awake.wait()
+        except TimeoutError:
+            message = f"{self.name} has released its memory to a trainer, and waits for the next weights"
+            raise MeshError("weights_missing", message, status=503, retryable=True, retry_after=1) from None
+
     async def load(self, weights: Weights) -> None:
-        if self.process:
-            await self.process.ready.wait()
-        # Outside the gate, so that a silent engine holds up no request to the others.
-        endpoints = self.upstream.endpoints
-        probes = await asyncio.gather(*map(self._probe, endpoints), return_exceptions=True)
-        async with self._gate:
-            self._sound.clear()
-            answering = [endpoint for endpoint, error in zip(endpoints, probes, strict=True) if not error]
-            switches = await asyncio.gather(*(self._switch(e, weights) for e in answering), return_exceptions=True)
-            errors = [error for error in (*switches, *probes) if error]
-            if not self._sound:
-                raise MeshError("bad_weights", f"{self.name} did not load the weights: {errors[0]}", status=502)
-            for error in errors:
-                logger.warning("an engine missed version %d, and gets it when it is back: %s", weights.version, error)
-            self.weights = weights
+        await self._switch_all(weights, await self._answering(), self.reload)
 
     async def restore(self, weights: Weights) -> None:
         self.weights = weights
 
-    async def _switch(self, endpoint: Endpoint, weights: Weights) -> None:
-        """Aborted requests come back with what they have, and go on from there under the new weights."""
+    async def _answering(self) -> list[Endpoint]:
+        """Outside the gate, so that a silent engine holds up no request to the others."""
+        for process in self.processes.values():
+            await process.ready.wait()
+        endpoints = self.upstream.endpoints
+        probes = await asyncio.gather(*map(self._probe, endpoints), return_exceptions=True)
+        if all(probes):
+            raise MeshError("bad_weights", f"no {self.name} can take weights: {probes[0]}", status=502, retryable=True)
+        for error in filter(None, probes):
+            logger.warning("an engine is left out, and gets its weights when it is back: %s", error)
+        return [endpoint for endpoint, error in zip(endpoints, probes, strict=True) if not error]
+
+    async def _switch_all(self, weights: Weights, endpoints: list[Endpoint], load: Loader) -> None:
+        async with self._gate:
+            self._sound.clear()
+            ends = await asyncio.gather(*(self._switch(e, weights, load) for e in endpoints), return_exceptions=True)
+            errors = [error for error in ends if error]
+            if not self._sound:
+                # A broadcast fails for all if one member dies.
+                again = weights.folder is None or getattr(errors[0], "retryable", False)
+                message = f"{self.name} did not load the weights: {errors[0]}"
+                raise MeshError("bad_weights", message, status=502, retryable=again)
+            for error in errors:
+                logger.warning("an engine missed version %d, and gets it when it is back: %s", weights.version, error)
+            self.weights, self.lacks_weights = weights, False
+            self._awake.set()
+
+    async def _drain(self, endpoint: Endpoint) -> None:
+        """Aborted requests come back with what they have, and go on from there when the gate opens."""
         while self._busy[endpoint]:
             await self.abort_all(endpoint)
             await asyncio.sleep(0.05)
-        await self.reload(endpoint, weights)
+
+    async def _switch(self, endpoint: Endpoint, weights: Weights, load: Loader) -> None:
+        await self._drain(endpoint)
+        await load(endpoint, weights)
         if await self.label_of(endpoint) != weights.label:
             raise MeshError("engine_error", f"{endpoint.url} does not report the version that it was given", status=502)
         self._sound.add(endpoint)
@@ -216,7 +251,7 @@ class ServedEngine:
             return
         names, window = [card["id"] for card in cards], cards[0]["max_model_len"] - self.reserved
         # A tokenizer of another model would give nonsense without an error. SGLang renames itself at a push.
-        if not (self.config.model_name in names or self.config.tokenizer or _PUSHED.match(await self._label(endpoint))):
+        if not (self.config.model_name in names or self.config.tokenizer or _is_ours(await self._label(endpoint))):
             hint = did_you_mean(self.config.model_name, names)
             raise _unusable(f"{endpoint.url} does not serve '{self.config.model_name}'{hint}")
         if window < self.window:
@@ -228,10 +263,14 @@ class ServedEngine:
         label = await self._label(endpoint)
         if self.weights and label != self.weights.label:
             logger.warning("%s does not have version %d; loading it", endpoint.url, self.weights.version)
-            self.weights.require_intact()
-            await self._switch(endpoint, self.weights)
-        elif label == CHANGING:
-            await self._switch(endpoint, Weights(0, "default", self.config.model_name, []))
+            try:
+                self.weights.require_intact()
+            except MeshError:
+                self.lacks_weights = True
+                raise
+            await self._switch(endpoint, self.weights, self.reload)
+        elif label in (CHANGING, RELEASED):
+            await self._switch(endpoint, Weights(0, "default", self.config.model_name, []), self.reload)
         elif not self.weights and _PUSHED.match(label):
             fix = "restart the engine, or push weights to this server"
             raise _unusable(
@@ -248,6 +287,10 @@ class ServedEngine:
         return ""
 
 
+def _is_ours(label: str) -> bool:
+    return label in (CHANGING, RELEASED) or bool(_PUSHED.match(label))
+
+
 def _unusable(message: str) -> UpstreamError:
     return UpstreamError("upstream_not_found", message, status=502)
 
@@ -260,14 +303,18 @@ class ServedModel(TokenModel):
     async def start_engine(self, model: "Description") -> AsyncIterator[ServedEngine]:
         config = self.config
         async with AsyncExitStack() as stack:
-            process = None
+            processes = []
             if config.launch:
-                process = EngineProcess(self.engine_type.name, config.engine_python, config.engine_env)
-            urls = [process.url] if process else [url.removesuffix("/v1") for url in config.base_url]
+                visible = (os.environ | config.engine_env).get("CUDA_VISIBLE_DEVICES")
+                for devices in device_slices(visible, config.engines, config.tp_size):
+                    environment = config.engine_env | devices
+                    processes.append(EngineProcess(self.engine_type.name, config.engine_python, environment))
+            urls = [process.url for process in processes] or [url.removesuffix("/v1") for url in config.base_url]
             upstream = await stack.enter_async_context(aclosing(config.upstream(self, urls, config.api_key, {})))
             engine = self.engine_type(upstream, config, model.end_tokens)
-            if process:
-                command = self.engine_type.command(config, process.port)
-                engine.process = await stack.enter_async_context(process.running(*command, upstream.endpoints[0]))
+            engine.processes = dict(zip(upstream.endpoints, processes, strict=False))
+            for endpoint, process in engine.processes.items():
+                await stack.enter_async_context(process.running(*engine.command(config, process.port), endpoint))
+            await asyncio.gather(*(process.started() for process in processes))
             await engine.connect()
             yield engine

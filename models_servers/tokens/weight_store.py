@@ -10,9 +10,10 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from models_servers.tokens.engine import Engine, Weights
+from models_servers.tokens.engine import Broadcast, Engine, Weights
 from ng_core.errors import MeshError, bad_request
 from ng_core.jsontext import Json, dumps
+from ng_core.policies.weights import Shapes, check_shapes, check_weights
 from ng_core.server.base import Call, Route
 from ng_core.wire import check
 
@@ -20,11 +21,12 @@ UploadId = Annotated[str, Field(pattern=r"^[a-zA-Z0-9]{1,64}$")]
 
 
 class Push(BaseModel, extra="forbid", defer_build=True):
-    """Either a folder that this server can read, or an upload."""
+    """A folder that this server can read, an upload, or a broadcast."""
 
     version: Annotated[int, Field(ge=0, lt=2**63)]
     path: Annotated[str, Field(pattern=r"^[^\x00]{1,1000}$")] | None = None
     upload: UploadId | None = None
+    broadcast: Broadcast | None = None
 
 
 class Piece(BaseModel, defer_build=True):
@@ -40,8 +42,8 @@ class WeightStore:
         self._one_at_a_time = asyncio.Lock()
         self.current: Weights | None = None
 
-    async def attach(self, engine: Engine, check_folder: Callable[[Path], None]) -> None:
-        self._engine, self._check_folder = engine, check_folder
+    async def attach(self, engine: Engine, shapes: Callable[[], Shapes], tied_embeddings: bool) -> None:
+        self._engine, self._shapes, self._tied = engine, shapes, tied_embeddings
         if self._record.exists():
             self.current = TypeAdapter(Weights).validate_json(self._record.read_bytes())
             await engine.restore(self.current)
@@ -51,10 +53,20 @@ class WeightStore:
             Route("GET", "/weights", self._report, summary="The version that was last pushed", limited=False),
             Route("POST", "/weights", self._push, Push, summary="Switch to new weights", limited=False),
             Route("POST", "/weights/upload", self._receive, summary="Bytes of ?upload&file&offset", limited=False),
+            Route("GET", "/weights/receivers", self._receivers, summary="Who would join a broadcast", limited=False),
+            Route("POST", "/weights/release", self._release, summary="Free memory until the next push", limited=False),
         ]
 
     async def _report(self, call: Call) -> Json:
-        return {"version": self.current.version if self.current else 0, **self._origin}
+        version = self.current.version if self.current else 0
+        return {"version": version, "missing": self._engine.lacks_weights, **self._origin}
+
+    async def _receivers(self, call: Call) -> Json:
+        return await self._engine.receivers()
+
+    async def _release(self, call: Call) -> Json:
+        await asyncio.shield(self._engine.release())
+        return {}
 
     async def _receive(self, call: Call) -> Json:
         piece = check(Piece, call.query)
@@ -73,28 +85,35 @@ class WeightStore:
 
     async def _push(self, call: Call) -> Json:
         push = check(Push, call.json())
-        if (push.path is None) == (push.upload is None):
-            raise bad_request("give either 'path' or 'upload'")
+        if [push.path, push.upload, push.broadcast].count(None) != 2:
+            raise bad_request("give one of 'path', 'upload' and 'broadcast'")
         folder = Path(push.path) if push.path else self._folder / f"upload_{push.upload}"
         # A pusher that hangs up must not leave the engine and the record apart.
-        await asyncio.shield(self._switch(push.version, folder.resolve()))
+        await asyncio.shield(self._switch(push.version, push.broadcast or folder.resolve()))
         return await self._report(call)
 
-    async def _switch(self, version: int, folder: Path) -> None:
+    def _checked(self, version: int, source: Path | Broadcast) -> Weights:
+        label = f"{version}-{secrets.token_hex(6)}"
+        try:
+            if isinstance(source, Broadcast):
+                check_shapes({n: shape for n, _, shape in source.tensors}, self._shapes(), self._tied, "the broadcast")
+                return Weights(version, label, None, [])
+            files = Weights.listing(source)
+            check_weights(source, self._shapes(), self._tied)
+            return Weights(version, label, str(source), files)
+        except (ValueError, OSError) as error:
+            kind = "weights_not_found" if isinstance(source, Path) and not source.is_dir() else "bad_weights"
+            raise MeshError(kind, f"{error}. The old weights go on serving", status=400) from None
+
+    async def _switch(self, version: int, source: Path | Broadcast) -> None:
         async with self._one_at_a_time:
-            try:
-                files = Weights.listing(folder)
-                await asyncio.to_thread(self._check_folder, folder)
-            except (ValueError, OSError) as error:
-                kind = "bad_weights" if folder.is_dir() else "weights_not_found"
-                raise MeshError(kind, f"{error}. The old weights go on serving", status=400) from None
-            weights = Weights(version, f"{version}-{secrets.token_hex(6)}", str(folder), files)
+            weights = await asyncio.to_thread(self._checked, version, source)
             self._folder.mkdir(parents=True, exist_ok=True)
             draft = self._record.with_suffix(".draft")
             draft.write_bytes(dumps(asdict(weights)))
-            await self._engine.load(weights)
+            await (self._engine.load(weights) if isinstance(source, Path) else self._engine.receive(weights, source))
             self.current = weights
             draft.replace(self._record)
             for old in self._folder.glob("upload_*"):
-                if old.resolve() != folder:
+                if old.resolve() != source:
                     await asyncio.to_thread(shutil.rmtree, old, ignore_errors=True)

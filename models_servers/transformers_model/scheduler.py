@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from models_servers.tokens.engine import Job, Token, Weights
+from models_servers.tokens.engine import Engine, Job, Token, Weights
 from models_servers.transformers_model.batch import fastest_batch
 from ng_core.errors import MeshError
 from ng_core.policies.language_model import Description
@@ -38,7 +38,7 @@ class _Request:
         self.deliver(error)
 
 
-class Scheduler:
+class Scheduler(Engine):
     def __init__(self, network: Any, model: Description, max_rows: int, max_cache_tokens: int, timeout: float) -> None:
         self._network, self._end_tokens, self.window = network, model.end_tokens, model.context_length
         self._max_rows, self._max_cache_tokens, self._timeout = max_rows, max_cache_tokens, timeout

@@ -86,6 +86,7 @@ class Vllm(ServedEngine):
             "processed_logprobs",
             *(["--revision", config.revision] if config.revision else []),
         ]
+        arguments += ["--tensor-parallel-size", str(config.tp_size)] if config.tp_size > 1 else []
         # Its routes for new weights exist only in this mode.
         return ["-m", "vllm.entrypoints.cli.main", *arguments, *config.engine_args], {"VLLM_SERVER_DEV_MODE": "1"}
 

@@ -48,20 +48,32 @@ def shapes_in(folder: Path) -> Shapes:
     return {name: entry["shape"] for _, name, entry, _ in _tensors(folder)}
 
 
+def tensors_in(folder: Path) -> list[tuple[str, str, list[int]]]:
+    """Each one's name, its type as safetensors writes it, and its shape."""
+    return [(name, entry["dtype"], entry["shape"]) for _, name, entry, _ in _tensors(folder)]
+
+
 def check_weights(folder: Path, expected: Shapes, tied_embeddings: bool) -> None:
     """Raise ValueError unless the folder holds whole, finite weights of the expected shapes.
 
     Engines load what they find and keep the rest, or die, so this comes first.
     """
-    import numpy
+    check_shapes(shapes_in(folder), expected, tied_embeddings, str(folder))
+    check_finite(folder)
 
-    found = shapes_in(folder)
+
+def check_shapes(found: Shapes, expected: Shapes, tied_embeddings: bool, source: str) -> None:
     optional = {name for name in {*found, *expected} if tied_embeddings and name.endswith("lm_head.weight")}
     optional |= {name for name in expected.keys() - found.keys() if _NOT_FOR_TEXT.search(name)}
     for name in sorted({*found, *expected} - optional):
         if found.get(name) != expected.get(name):
             here, wanted = found.get(name, "missing"), expected.get(name, "no such tensor")
-            raise ValueError(f"{name} is {here} in {folder}, but the model has {wanted}")
+            raise ValueError(f"{name} is {here} in {source}, but the model has {wanted}")
+
+
+def check_finite(folder: Path) -> None:
+    import numpy
+
     for path, name, entry, start in _tensors(folder):
         if entry["dtype"] in _EXPONENTS and (count := math.prod(entry["shape"])):
             dtype, exponent = _EXPONENTS[entry["dtype"]]

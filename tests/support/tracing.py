@@ -11,6 +11,7 @@ from ng_core.episode import Trace, claim
 from ng_core.mesh import Mesh
 from ng_core.policies.weights import push_weights
 from tests.support.project import request
+from trainer_server.broadcast import Broadcaster
 
 
 class Traced:
@@ -34,10 +35,22 @@ def sampled(sequence):
 
 
 def push(url, folder, version, **options):
+    _call(url, lambda mesh: push_weights(mesh, "model", folder, version, **options))
+
+
+def broadcast(url, folder, version):
+    async def send(mesh):
+        with contextlib.closing(Broadcaster(mesh, "model", through_the_host=True)) as broadcaster:
+            await broadcaster.push(folder, version)
+
+    _call(url, send)
+
+
+def _call(url, work):
     async def go():
         model = ServerInstance(process_name="model", server_type="", name="", url=url)
         directory = Directory(instances=[model], unreachable_timeout=5, max_body_bytes=2**26)
         async with contextlib.aclosing(Mesh(directory)) as mesh:
-            await push_weights(mesh, "model", folder, version, **options)
+            await work(mesh)
 
     asyncio.run(go())

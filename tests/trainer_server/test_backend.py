@@ -2,7 +2,6 @@
 
 import copy
 import math
-import random
 from dataclasses import replace
 
 import pytest
@@ -10,54 +9,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ng_core.errors import UsageError
+from tests.support.backends import random_samples, save_random_model
 from trainer_server.batching import Sample
 from trainer_server.config import TrainerConfig
 from trainer_server.language_model.packing import packs
-
-VOCABULARY = 50
 
 
 @pytest.fixture
 def backend_of(guesser, tmp_path):
     def make(family="llama", settings=None, checkpoint=None, **fields):
-        import torch
-        import transformers
-
         from trainer_server.language_model.backend import LanguageModel
 
         if not (folder := tmp_path / "model").exists():
-            torch.manual_seed(0)
-            sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": VOCABULARY}
-            heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.2}
-            rest = {"attention_dropout": 0.5, "tie_word_embeddings": True, **(settings or {})}
-            config = transformers.AutoConfig.for_model(family, **sizes, **heads, **rest)
-            transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-            transformers.AutoTokenizer.from_pretrained(guesser).save_pretrained(folder)
+            save_random_model(folder, guesser, family, settings)
         config = TrainerConfig(model_server="m", sources={}, device="cpu", max_grad_norm=None, **fields)
         return LanguageModel(config, str(folder), None, checkpoint)
 
     return make
-
-
-def random_samples():
-    """A common system prompt, repeated sequences, several turns, long replies, and a group without advantage."""
-    chance, samples = random.Random(0), []
-
-    def tokens(count):
-        return chance.choices(range(VOCABULARY), k=count)
-
-    system = tokens(6)
-    for group, (lengths, temperature) in enumerate([([1, 5, 9], 1), ([2, 4], 1), ([300, 280, 3], 0.5)]):
-        prompt = system + tokens(7)
-        for length in lengths:
-            ids = prompt + tokens(length + 8)
-            positions = [*range(len(prompt), len(prompt) + length), *([len(ids) - 3, len(ids) - 2] * (length > 1))]
-            advantages = [0 if group == 1 else chance.gauss(0, 1) for _ in positions]
-            sampler = [-math.log(VOCABULARY) + chance.gauss(0, 1) for _ in positions]
-            samples.append(Sample(group, ids, positions, sampler, [temperature] * len(positions), advantages))
-    samples.append(replace(samples[1], temperatures=[2] * len(samples[1].positions)))
-    samples.append(replace(samples[2], advantages=[1] * len(samples[2].positions)))
-    return [replace(sample, weight=1 / sum(len(s.positions) for s in samples)) for sample in samples]
 
 
 def plain_logprobs(model, sample):
@@ -207,6 +175,8 @@ def test_an_export_is_the_trained_model_and_a_checkpoint_goes_on_exactly(backend
     found, expected = (plain_logprobs(model, samples[2])[0] for model in (exported, plain_copy(backend).float()))
     assert (found - expected).abs().max() < (1e-4 if dtype == "float32" else 0.1)
 
+    backend.offload()
+    assert not any(parameter.grad.untyped_storage().nbytes() for parameter in backend.weights.parameters.values())
     backend.save(tmp_path / "checkpoint")
     resumed = backend_of(lora=lora, dtype=dtype, checkpoint=tmp_path / "checkpoint")
     assert resumed.update([samples], 1e-2) == backend.update([samples], 1e-2)

@@ -6,7 +6,6 @@ from statistics import fmean
 
 import pytest
 
-from tests.support.models import engine_fields
 from tests.support.project import REPOSITORY
 from tests.support.training import held_out, lines, start_training, step_rows, write_task
 
@@ -114,21 +113,6 @@ def test_sources_with_their_own_weights_sizes_limits_and_turn_rewards(project, g
             assert (len(sequence["ids"]), turn["temperature"], trajectory["turn_rewards"]) == (6, 0.5, [0])
         else:
             assert (turn["start"] <= 6, turn["temperature"]) == (True, 1)
-
-
-@pytest.mark.sglang
-@pytest.mark.timeout(900)
-def test_sglang_as_the_sampler(project):
-    launch = {"sglang_model": {"model_name": "HuggingFaceTB/SmolLM2-135M-Instruct", **engine_fields("sglang")}}
-    launch["sglang_model"]["max_new_tokens"] = 8
-    project.write("sglang.yaml", {"policy_model": {"responses_api_models": launch}})
-    files = "+config_paths=[configs/train_quickstart.yaml,sglang.yaml]"
-    small = ["+trainer.groups_per_step=3", "+trainer.group_size=6", "+trainer.validation_limit=2"]
-    command = project.start("ng_train", files, "+output_dir=run", "+max_steps=3", *small)
-    command.ends_with(0, seconds=800)
-    rows = step_rows(project)
-    assert [row["logprob_abs_diff"] < 1e-3 for row in rows] == [True] * 3
-    assert any(row["grad_norm"] for row in rows[:2])
 
 
 @pytest.mark.slow

@@ -22,7 +22,8 @@ def join(device: str) -> None:
         if torch.cuda.device_count() < needed:
             raise UsageError(f"ranks is {needed}, but torch sees {torch.cuda.device_count()} GPU(s)")
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=_PATIENCE)
+    if not dist.is_initialized():
+        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=_PATIENCE)
 
 
 def rank() -> int:

@@ -38,8 +38,7 @@ class PolicyTrainer(Server):
             finally:
                 for task in (supervisor, self._training):
                     task.cancel()
-                self.run.pool.close()
-                self.run.ranks.close()
+                self.run.close()
                 self.run.folder.close()
 
     def routes(self) -> list[Route]:

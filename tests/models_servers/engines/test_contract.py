@@ -11,9 +11,10 @@ import psutil
 import pytest
 
 from ng_core.errors import MeshError
+from ng_core.policies.weights import tensors_in
 from tests.support.models import QUESTION, TOOLS, WINDOW, Reference, engine_fields, turn_ids
-from tests.support.project import Project, alive, mesh, request, wait_for
-from tests.support.tracing import Traced, push, sampled
+from tests.support.project import Project, alive, free_port, mesh, request, wait_for
+from tests.support.tracing import Traced, broadcast, push, sampled
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
 ENGINES = [
@@ -231,7 +232,38 @@ def test_no_cache_outlives_its_weights(running, url, new_weights):
     assert_serves(running, 1)
 
 
-def test_updates_under_load_lose_no_request(running, url, new_weights):
+def test_a_broadcast_is_served_or_refused_and_one_that_breaks_off_is_never_served(
+    running, url, engine, new_weights, monkeypatch
+):
+    folder = new_weights(9)
+    if engine != "sglang":
+        with pytest.raises(MeshError, match="only sglang_model takes weights by broadcast"):
+            broadcast(url, folder, 9)
+        return
+    group = {"name": "nobodysends", "host": "127.0.0.1", "port": free_port(), "backend": "gloo", "receivers": 1}
+    group["tensors"] = tensors = tensors_in(folder)
+    mistakes = {"is missing": {"tensors": tensors[1:]}, "there are 1": {"receivers": 2}, "can't be reached": {}}
+    for message, mistake in mistakes.items():
+        assert message in request(f"{url}/weights", {"version": 9, "broadcast": group | mistake}).text
+    broadcast(url, new_weights(1), 1)
+    assert_serves(running, 1)
+
+    # The sender finds no last tensor, and dies after it has sent the others.
+    from safetensors.torch import load_file, save_file
+
+    kept = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file({name: kept[name] for name, _, _ in tensors[:-1]}, folder / "model.safetensors")
+    monkeypatch.setattr("trainer_server.broadcast.tensors_in", lambda _: tensors)
+    with pytest.raises(MeshError, match="did not load the weights"):
+        broadcast(url, folder, 9)
+    reply = request(f"{url}/v1/completions", {"prompt": "a", "max_tokens": 2})
+    assert (reply.status, reply.json["error"]["type"]) == (503, "weights_missing")
+    assert request(f"{url}/weights").json.items() >= {"version": 1, "missing": True}.items()
+    push(url, new_weights(1), 1)
+    assert not request(f"{url}/weights").json["missing"]
+
+
+def test_updates_under_load_lose_no_request(running, url, engine, new_weights):
     folders, stop, sequences = {version: new_weights(version) for version in (2, 3)}, threading.Event(), []
 
     def keep_sampling():
@@ -247,7 +279,12 @@ def test_updates_under_load_lose_no_request(running, url, new_weights):
         try:
             for version, folder in folders.items():
                 wait_for(partial(has_sampled, version - 1), 300)
-                push(url, folder, version, shared=version == 2)
+                if version == 2:
+                    assert [request(f"{url}/weights/release", {}).status for _ in range(2)] == [200, 200]
+                if version == 2 and engine == "sglang":
+                    broadcast(url, folder, version)
+                else:
+                    push(url, folder, version, shared=version == 2)
         finally:
             stop.set()
         for sampler in samplers:

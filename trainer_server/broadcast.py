@@ -1,0 +1,64 @@
+"""Sending exported weights straight into a sampler's engines, over torch.distributed."""
+
+import asyncio
+import contextlib
+import secrets
+import socket
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from ng_core.errors import MeshError
+from ng_core.jsontext import dumps
+from ng_core.policies.weights import check_finite, tensors_in
+
+if TYPE_CHECKING:
+    from ng_core.mesh import Mesh
+
+_SENDER = (sys.executable, "-P", "-m", "trainer_server.broadcast_sender")
+
+
+class Broadcaster:
+    """The sender is a process, because killing it is the one sure way to end a broadcast for all who wait in it."""
+
+    def __init__(self, mesh: "Mesh", key: str, *, through_the_host: bool) -> None:
+        self._mesh, self._key, self._through_the_host = mesh, key, through_the_host
+        self._sender: asyncio.subprocess.Process | None = None
+
+    async def push(self, folder: Path, version: int) -> None:
+        try:
+            await asyncio.to_thread(check_finite, folder)
+        except ValueError as error:
+            raise MeshError("bad_weights", str(error)) from None
+        receivers = await self._mesh.call_json(self._key, "/weights/receivers")
+        try:
+            if self._sender is None or self._sender.returncode is not None:
+                await self._start(receivers["host"] or urlsplit(self._mesh.book[self._key][0].url or "").hostname)
+            backend = "nccl" if receivers["on_gpu"] and not self._through_the_host else "gloo"
+            group = {"name": secrets.token_hex(8), "backend": backend, "receivers": receivers["count"]}
+            group |= {"host": self._address[0], "port": self._address[1], "tensors": tensors_in(folder)}
+            assert self._sender and self._sender.stdin
+            self._sender.stdin.write(dumps(group | {"folder": str(folder)}) + b"\n")
+            await self._mesh.call(self._key, "/weights", dumps({"version": version, "broadcast": group}), wait=False)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._sender:
+            with contextlib.suppress(ProcessLookupError):
+                self._sender.kill()
+        self._sender = None
+
+    async def _start(self, peer: str | None) -> None:
+        """It listens only on the address by which this machine reaches the engines."""
+        family, *_, address = (await asyncio.get_running_loop().getaddrinfo(peer, 1, type=socket.SOCK_DGRAM))[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as route:
+            route.connect(address)  # Nothing is sent.
+            host = route.getsockname()[0]
+        with socket.create_server((host, 0), family=family) as door:
+            self._address, descriptor = door.getsockname(), door.fileno()
+            self._sender = await asyncio.create_subprocess_exec(
+                *_SENDER, str(descriptor), stdin=asyncio.subprocess.PIPE, pass_fds=[descriptor]
+            )

@@ -1,0 +1,40 @@
+"""The process that is rank 0 of each broadcast. It reads one as a line of JSON, and any error ends it."""
+
+import socket
+import sys
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from safetensors import safe_open
+
+from ng_core.jsontext import Json, loads
+
+_PATIENCE = timedelta(minutes=10)
+
+
+def main() -> None:
+    door = socket.socket(fileno=int(sys.argv[1]))
+    options = {"is_master": True, "wait_for_workers": False, "timeout": _PATIENCE}
+    store = dist.TCPStore(*door.getsockname()[:2], master_listen_fd=door.detach(), **options)
+    for line in sys.stdin.buffer:
+        _group = _send(store, loads(line))  # Kept until the next, because its last tensor may still be on its way.
+
+
+def _send(store: Any, job: Json) -> Any:
+    name, size = job["name"], job["receivers"] + 1
+    device, group_type = ("cuda", dist.ProcessGroupNCCL) if job["backend"] == "nccl" else ("cpu", dist.ProcessGroupGloo)
+    # The prefixes under which SGLang's init_custom_process_group, and torch below it, look for the others.
+    for prefix in (name, f"{name}/", f"{device}/"):
+        store = dist.PrefixStore(prefix, store)
+    group = group_type(store, 0, size, _PATIENCE)
+    files: list[Any] = [safe_open(path, "pt", device) for path in Path(job["folder"]).glob("*.safetensors")]
+    file_of = {tensor: file for file in files for tensor in file.keys()}  # noqa: SIM118
+    for tensor, _, _ in job["tensors"]:
+        group.broadcast(file_of[tensor].get_tensor(tensor), 0).wait()
+    return group
+
+
+if __name__ == "__main__":
+    main()
