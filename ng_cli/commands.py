@@ -132,6 +132,7 @@ def ng_dump_config(arguments: list[str]) -> int:
     # Not `settings.explain`: a bad setting beside it leaves all of them at their defaults.
     explain = config.settings.explain or config.public.get("explain") is True
     sys.stdout.write(to_explained_yaml(config.public, config.tree) if explain else to_yaml(config.public))
+    sys.stdout.writelines(f"# {line}\n" for line in (config.placement.lines() if config.placement else ()))
     sys.stdout.flush()
     for spec in config.servers.values():
         for problem in spec.missing_extras:

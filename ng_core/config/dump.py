@@ -40,7 +40,7 @@ def _explained(block: Json, node: Node, indent: str) -> Iterator[str]:
             yield f"{indent}{_inline(key)}:\n"
             yield from _explained(value, member, indent + "  ")
         else:
-            origin = printable(str(member.origin)) if member else "policy_* variable or environment"
+            origin = printable(str(member.origin)) if member else "policy_* variable, environment or placement"
             yield f"{indent}{_inline(key)}: {_inline(value)}  # {origin}\n"
 
 

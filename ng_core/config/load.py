@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
@@ -19,6 +19,9 @@ from ng_core.errors import nearest
 from ng_core.jsontext import Json
 from ng_core.scrubbing import MASK, Scrubber
 
+if TYPE_CHECKING:
+    from ng_core.config.placement import Plan
+
 
 @dataclass(frozen=True)
 class MeshConfig:
@@ -31,6 +34,8 @@ class MeshConfig:
     tree: Node
     scrub: Scrubber
     problems: list[Problem]
+    # None without a `cluster.component_placement`.
+    placement: "Plan | None"
 
     @property
     def errors(self) -> list[Problem]:
@@ -61,8 +66,11 @@ def load_config(arguments: Sequence[str], *, may_attach: bool = False) -> MeshCo
     keys = [key for key, block in blocks.items() if server_of(block) or (key not in used and is_server_block(block))]
 
     found: list[Problem] = []
-    servers = ServerValidator(tree, resolved, found).validate(keys, trains=not may_attach)
+    validator = ServerValidator(tree, resolved, found)
+    servers = validator.validate(keys)
     settings = _settings(tree, resolved, found)
+    placement = _place(settings, servers, validator) if complete and len(servers) == len(keys) else None
+    validator.check_conflicts(servers, trains=not may_attach)
     unresolved |= _unset_values(resolved, servers)
     # A value that failed to resolve is reported as that, not again as a bad value.
     failed = {_short(path, servers): message for path, message in unresolved.items()}
@@ -83,7 +91,7 @@ def load_config(arguments: Sequence[str], *, may_attach: bool = False) -> MeshCo
     scrub = Scrubber({*secrets, os.environ.get("NG_MESH_TOKEN", "")})
     _show_fallbacks(public, servers)
     public = map_leaves(public, lambda _, value: scrub(value) if isinstance(value, str) else value)
-    return MeshConfig(settings, servers, public, tree, scrub, problems)
+    return MeshConfig(settings, servers, public, tree, scrub, problems, placement)
 
 
 def _parse(arguments: Sequence[str], problems: list[Problem]) -> list[Override]:
@@ -119,6 +127,17 @@ def _settings(tree: Node, resolved: Json, problems: list[Problem]) -> Settings:
                 message = "is the name of a setting; give this server another key"
             problems.append(Problem(tree.origin_at(path), path, message))
         return Settings()
+
+
+def _place(settings: Settings, servers: dict[str, ServerSpec], validator: ServerValidator) -> "Plan | None":
+    if not (settings.cluster.component_placement and servers and all(spec.config for spec in servers.values())):
+        return None
+    from ng_core.config.cluster import plan_cluster
+
+    plan = plan_cluster(settings.cluster, servers, validator.tree, validator.problems)
+    for key, placed in plan.servers.items() if plan else ():
+        validator.fill(servers[key], placed.fields)
+    return plan
 
 
 def _short(path: KeyPath, servers: dict[str, ServerSpec]) -> KeyPath:

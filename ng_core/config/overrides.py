@@ -8,7 +8,7 @@ from ng_core.config.tree import Origin, Unreadable
 from ng_core.config.yaml_reader import scalar
 from ng_core.jsontext import MAX_NESTING, loads
 
-_ARGUMENT = re.compile(r"(\+{0,2}|~)(\w[\w/-]*(?:\.[\w/-]+)*)(?:=(.*))?", re.DOTALL)
+_ARGUMENT = re.compile(r"(\+{0,2}|~)(\w[\w/-]*(?:\.[\w/,-]+)*)(?:=(.*))?", re.DOTALL)
 _QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"' + r"|'[^']*'", re.DOTALL)
 _BARE_VALUE = re.compile(r"(?:\$\{[^{}]*\}|[^,\[\]{}])*")
 _BARE_KEY = re.compile(r"[^:,\[\]{}]+")

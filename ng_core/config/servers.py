@@ -69,17 +69,24 @@ class ServerValidator:
     def __init__(self, tree: Node, resolved: Json, problems: list[Problem]) -> None:
         self.tree, self.resolved, self.problems = tree, resolved, problems
 
-    def validate(self, keys: list[str], *, trains: bool) -> dict[str, ServerSpec]:
+    def validate(self, keys: list[str]) -> dict[str, ServerSpec]:
         servers = {key: spec for key in keys if (spec := self._read_shape(key, self.resolved[key]))}
         for spec in servers.values():
             if self._load(spec):
                 self._check_fields(spec)
                 self._check_references(spec, servers, keys)
+        return servers
+
+    def fill(self, spec: ServerSpec, fields: Json) -> None:
+        """Add the fields that follow from the server's placement."""
+        spec.fields |= fields
+        self._build(spec)
+
+    def check_conflicts(self, servers: dict[str, ServerSpec], *, trains: bool) -> None:
         valid = {key: spec.config for key, spec in servers.items() if spec.config}
         for key in (key for key in valid if trains or servers[key].kind != "trainer_server"):
             for path, message in dict.fromkeys(valid[key].conflicts(valid)):
                 self._error(servers[key].path(*path), message)
-        return servers
 
     def _error(self, path: KeyPath, message: str) -> None:
         # Messages use the short form of a path, which is also the one to type in an override.
@@ -158,14 +165,8 @@ class ServerValidator:
         for name in (name for name in model.shared_settings if self.resolved.get(name) is not None):
             self._share_setting(spec, name)
         spec.fields |= model.fallbacks(spec.fields, self.resolved)
-        try:
-            spec.config = model.model_validate(spec.fields)
-        except ValidationError as error:
-            for path, message in explain(error, model):
-                self._error(spec.path(*path), message)
-            return
-        except Exception as error:  # From the user's own config class.
-            self._error(spec.path(), f"{model.__name__} failed: {type(error).__name__}: {error}".partition("\n")[0])
+        self._build(spec)
+        if not spec.config:
             return
         for name in spec.config.model_extra or ():
             if close := nearest(name, model.model_fields, cutoff=0.85):
@@ -183,6 +184,16 @@ class ServerValidator:
                     spec.found_paths[path] = f"{found}:{function}"
                 else:
                     self._error(spec.path(*path), not_found(file, origin))
+
+    def _build(self, spec: ServerSpec) -> None:
+        model, spec.config = spec.config_type, None
+        try:
+            spec.config = model.model_validate(spec.fields)
+        except ValidationError as error:
+            for path, message in explain(error, model):
+                self._error(spec.path(*path), message)
+        except Exception as error:  # From the user's own config class.
+            self._error(spec.path(), f"{model.__name__} failed: {type(error).__name__}: {error}".partition("\n")[0])
 
     def _share_setting(self, spec: ServerSpec, name: str) -> None:
         weak, strong = spec.fields.get(name), self.resolved[name]

@@ -1,11 +1,11 @@
 """Top-level keys that are not servers. Every command accepts all of them."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SecretStr
 
-from ng_core.config.schema import Count, Host, Port, Positive, Section, Url
+from ng_core.config.schema import Count, Host, Port, Positive, Section, Url, Whole
 from ng_core.datasets.options import DatasetOptions
 from ng_core.jsontext import MAX_BODY_BYTES, MAX_NESTING
 from ng_core.wire import ResponsesParams
@@ -17,6 +17,24 @@ class HeadSettings(Section):
     host: Host | None = None
     port: Port = 11000
     url: Url | None = None
+
+
+def _placements(value: Any) -> Any:
+    if value == "auto":
+        return {"actor,rollout": "auto"}
+    if not isinstance(value, dict):
+        raise ValueError("must be `auto`, or map servers to ranks as in `trainer,policy_model: 0-3`")
+    if any(isinstance(ranks, dict) for ranks in value.values()):
+        raise ValueError("node groups are not supported; write the ranks alone, as in `trainer: 0-3`")
+    listed = {name: ranks if isinstance(ranks, list) else [ranks] for name, ranks in value.items() if ranks is not None}
+    return {name: ",".join(map(str, ranks)) for name, ranks in listed.items()}
+
+
+class ClusterSettings(Section):
+    n_nodes: Annotated[Count, Field(le=1024)] = 1
+    n_gpus_per_node: Annotated[Whole, Field(le=64)] | None = None
+    component_placement: Annotated[dict[str, str], BeforeValidator(_placements)] = Field(default_factory=dict)
+    ray_address: Host | None = None
 
 
 class LoadSettings(Section):
@@ -37,6 +55,10 @@ class HeadAccess(Section):
 
 
 class LaunchSettings(HeadAccess):
+    launcher: Literal["local", "ray"] = Field(default="local", description="local, or ray for a Ray cluster.")
+    cluster: ClusterSettings = Field(
+        default_factory=ClusterSettings, description="Its .component_placement, .n_nodes, .n_gpus_per_node, .ray_address."
+    )
     default_host: Host = Field(default=LOOPBACK, description="Address that servers bind unless they set `host`.")
     output_dir: Path = Field(default=Path("results"), description="Folder for logs, rollouts or a training run.")
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(lambda v: str(v).lower())] = (
@@ -121,5 +143,4 @@ NOT_BUILT = {
     "openpi": "pretrained vision-language-action models",
     "maniskill": "the ManiSkill simulator",
     "libero": "the LIBERO simulator",
-    "cluster": "cluster placement",
 }

@@ -1,0 +1,89 @@
+"""Gather what placement needs from the config, this machine and a checking run, and report what it refuses."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from ng_core.config.placement import AUTO, Cluster, Component, Impossible, Plan, Times, make_plan
+from ng_core.config.servers import ServerSpec
+from ng_core.config.settings import ClusterSettings
+from ng_core.config.tree import Node, Problem
+from ng_core.jsontext import loads
+
+_PATH = ("cluster", "component_placement")
+
+
+def visible_gpus() -> list[str]:
+    """The names that ranks on this machine stand for."""
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name for name in listed.replace(" ", "").split(",") if name not in ("", "-1")]
+    return [str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
+
+
+def plan_cluster(
+    settings: ClusterSettings, servers: dict[str, ServerSpec], tree: Node, problems: list[Problem]
+) -> Plan | None:
+    def report(entry: str | None, message: str, warning: bool = False) -> None:
+        path = (*_PATH, entry) if entry else _PATH
+        problems.append(Problem(tree.origin_at(path), path, message, warning))
+
+    written = settings.component_placement
+    entries: dict[str, str] = {}
+    # `a,b` and `a` are different keys to the merge, so here the stronger layer takes `a`.
+    layer = {entry: tree.origin_at((*_PATH, entry)).rank for entry in written}
+    for entry in sorted(written, key=layer.__getitem__):
+        for name in map(str.strip, entry.split(",")):
+            if name in entries and layer[entries[name]] == layer[entry]:
+                report(entry, f"'{name}' is placed twice")
+            entries[name] = entry
+    placements = {name: written[entry] for name, entry in entries.items()}
+
+    roles, times = _roles(servers), None
+    trainer = servers[roles["actor"][0]].valid if roles["actor"] else None
+    if AUTO in placements.values() and not getattr(trainer, "check", True):
+        file = getattr(trainer, "folder", Path()) / "check" / "metrics.jsonl"
+        if not (times := _times(file)):
+            report(None, f"auto splits evenly until `ng_train +check=true` has written its times to {file}", True)
+    gpus = len(visible_gpus()) if settings.n_gpus_per_node is None else settings.n_gpus_per_node
+    components = {key: _component(spec) for key, spec in servers.items()}
+    try:
+        plan = make_plan(placements, Cluster(settings.n_nodes, gpus), components, roles, times)
+    except Impossible as error:
+        report(entries[error.name], f"{error.name}: {error}" if "," in entries[error.name] else str(error))
+        return None
+    for key, spec in servers.items():
+        wants_gpu = getattr(spec.valid, "launch", False) or getattr(spec.valid, "device", "cpu") != "cpu"
+        if gpus and wants_gpu and key not in plan.servers and not spec.valid.url:
+            report(None, f"'{key}' is not placed, so it sees no GPU", True)
+    return plan
+
+
+def _roles(servers: dict[str, ServerSpec]) -> dict[str, list[str]]:
+    """The servers that RLinf's names for its workers stand for."""
+
+    def of_kind(kind: str) -> list[str]:
+        return [key for key, spec in servers.items() if spec.kind == kind and not spec.valid.url]
+
+    def models_of(callers: list[str]) -> list[str]:
+        return [key for key in of_kind("responses_api_models") if any(key in servers[c].references for c in callers)]
+
+    trainers, environments = of_kind("trainer_server"), of_kind("resources_servers")
+    policies = models_of(trainers or of_kind("responses_api_agents"))
+    judges = [key for key in models_of(environments) if key not in policies]
+    roles = {"actor": trainers, "inference": trainers, "rollout": policies}
+    return roles | {"reward": judges or environments, "env": environments}
+
+
+def _component(spec: ServerSpec) -> Component:
+    config, launches = spec.valid, getattr(spec.valid, "launch", None)
+    given = {name: value for name in spec.fields if (value := getattr(config, name, None)) is not None}
+    is_sampler = spec.kind == "responses_api_models" and hasattr(config, "engines")
+    counts = "ranks" if spec.kind == "trainer_server" else "engines" if is_sampler else "replicas"
+    return Component(counts, given, bool(config.url) or (is_sampler and not launches))  # type: ignore[arg-type]
+
+
+def _times(metrics: Path) -> Times | None:
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        row = loads(metrics.read_bytes().splitlines()[-1])
+        return Times(float(row["sample_seconds"]), float(row["update_seconds"]))
+    return None
