@@ -7,7 +7,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints co
 # Without compiled bytecode every server takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart train install test test-training test-docker test-engines test-slow lint format bench base-image check-tasks
+.PHONY: quickstart train install test test-training test-docker test-ray test-engines test-slow lint format bench base-image check-tasks
 
 quickstart: .venv/quickstart.stamp
 	$(BIN)/ng_collect_rollouts "+config_paths=[configs/quickstart.yaml]" +output_jsonl_fpath=results/quickstart.jsonl
@@ -25,6 +25,9 @@ test-training: install
 
 test-docker: install base-image
 	$(BIN)/pytest -n 2 --dist loadfile -m docker
+
+test-ray: install
+	$(BIN)/pytest -m ray
 
 # The embedded engine is always among them.
 ENGINES ?= sglang vllm

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ng_cli.console import Terminal, label
 from ng_cli.head import REPORT_SECONDS, Head
 from ng_cli.launcher.layout import bind, head_is_exposed, instances_of
-from ng_cli.launcher.local import Launcher
+from ng_cli.launcher.local import Launcher, launcher_for
 from ng_core.addresses import HEAD, ServerInstance, directory, head_url, http_url, mesh_token, token_file, with_host
 from ng_core.config.load import MeshConfig
 from ng_core.config.settings import Settings
@@ -28,7 +28,8 @@ logger = logging.getLogger(__name__)
 async def run(config: MeshConfig, terminal: Terminal) -> int:
     if not config.servers:
         raise UsageError('there are no servers to run; pass "+config_paths=[configs/quickstart.yaml]" or your own')
-    launcher = Launcher(config, instances_of(config), config.servers, terminal, config.settings.output_dir / "logs")
+    log_dir = config.settings.output_dir / "logs"
+    launcher = launcher_for(config)(config, instances_of(config), config.servers, terminal, log_dir)
     with _bind_head(config.settings) as sock:
         async with launcher, _head(config, launcher, sock, terminal, alone=False) as url:
             logger.info("Starting %s", ", ".join(config.servers))

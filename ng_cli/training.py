@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ng_cli.console import Terminal
 from ng_cli.launcher.layout import instances_of
-from ng_cli.launcher.local import Launcher
+from ng_cli.launcher.local import launcher_for
 from ng_core.addresses import reached_from
 from ng_core.config.dump import to_yaml
 from ng_core.config.load import MeshConfig
@@ -42,7 +42,7 @@ async def train(config: MeshConfig, terminal: Terminal) -> int:
         raise UsageError(f"the config has {problem}")
     key, instances = trainers[0].key, instances_of(config)
     keys, folder = reached_from(key, instances), getattr(trainers[0].valid, "folder", config.settings.output_dir)
-    async with Launcher(config, instances, keys, terminal, folder / "logs", free_ports=True) as launcher:
+    async with launcher_for(config)(config, instances, keys, terminal, folder / "logs", free_ports=True) as launcher:
         logger.info("Starting %s", ", ".join(keys))
         from ng_core.mesh import Mesh
 

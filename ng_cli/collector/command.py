@@ -14,7 +14,7 @@ from ng_cli.collector.files import START_AGAIN, RunFiles, write_json
 from ng_cli.collector.plan import Plan, differences, make_plan
 from ng_cli.console import Terminal
 from ng_cli.launcher.layout import instances_of
-from ng_cli.launcher.local import Launcher
+from ng_cli.launcher.local import launcher_for
 from ng_cli.running import client_of_head
 from ng_cli.tuning import raise_open_file_limit, tune_gc
 from ng_core.config.load import MeshConfig
@@ -44,7 +44,8 @@ async def _with_own_mesh(config: MeshConfig, terminal: Terminal) -> int:
     files = _files_of(plan)
 
     async def start_mesh_for(work: Work) -> None:
-        async with Launcher(config, instances, plan.servers, terminal, files.logs, free_ports=True) as launcher:
+        launcher = launcher_for(config)(config, instances, plan.servers, terminal, files.logs, free_ports=True)
+        async with launcher:
             logger.info("Starting %s", ", ".join(plan.servers))
             from ng_core.mesh import Mesh  # While the servers do their own imports.
 

@@ -1,29 +1,39 @@
 """The local launcher: a socket and a supervised process for each replica of the chosen servers."""
 
 import asyncio
+import logging
 import secrets
 import shutil
-from collections.abc import Collection, Coroutine
-from contextlib import ExitStack
+from collections.abc import Awaitable, Callable, Collection, Coroutine
+from contextlib import AsyncExitStack
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from ng_cli.console import Terminal, label
 from ng_cli.launcher.layout import bind, host_of, is_exposed, needs_token
 from ng_cli.launcher.orders import Orders
+from ng_cli.launcher.process import LocalProcess, Process
 from ng_cli.launcher.replica import Replica
 from ng_cli.tuning import raise_open_file_limit
 from ng_core.addresses import Directory, ServerInstance, directory, http_url, mesh_token, reached_from, with_host
 from ng_core.config.load import MeshConfig
-from ng_core.errors import UsageError
+from ng_core.errors import UsageError, missing_extra
 from ng_core.jsontext import Json
 from ng_core.scrubbing import Scrubber
 
+if TYPE_CHECKING:
+    from ng_core.config.placement import Slot
+
+logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
 class Launcher:
     """Entering starts the servers named by `keys`, and leaving stops them. It keeps `instances` up to date."""
+
+    always_exposed = False
 
     def __init__(
         self,
@@ -42,11 +52,11 @@ class Launcher:
         self._free_ports, self._head_url = free_ports, head_url
         if missing := [problem for key in keys for problem in config.servers[key].missing_extras]:
             raise UsageError("\n".join(missing))
-        self.token = mesh_token(config.settings, create=needs_token(config))
+        self.token = mesh_token(config.settings, create=self.always_exposed or needs_token(config))
         terminal.scrub = Scrubber({*config.scrub.secrets, self.token or ""})
         self.state_dir = log_dir.resolve() / f".state_{secrets.token_hex(6)}"
         self._local_urls: dict[str, str] = {}
-        self._sockets = ExitStack()
+        self._held = AsyncExitStack()
         self._replicas: list[Replica] = []
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -56,10 +66,11 @@ class Launcher:
             self._log_dir.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UsageError(f"can't make the log folder {self._log_dir}: {error.strerror}") from None
-        with ExitStack() as sockets:
-            descriptors = [self._bind(instance, sockets) for instance in self.own]
-            self._sockets = sockets.pop_all()
-        self._replicas = [self._replica(*pair) for pair in zip(self.own, descriptors, strict=True)]
+        if placement := self._config.placement:
+            logger.info("%s", "\n".join(placement.lines()))
+        async with AsyncExitStack() as held:
+            self._replicas = await self._prepare(held)
+            self._held = held.pop_all()
         self._tasks = [asyncio.create_task(replica.supervise()) for replica in self._replicas]
         # Let the processes start before the caller blocks the loop with imports of its own.
         await asyncio.sleep(0.01)
@@ -69,7 +80,7 @@ class Launcher:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        self._sockets.close()
+        await self._held.aclose()
         shutil.rmtree(self.state_dir, ignore_errors=True)
 
     async def during(self, work: Coroutine[Any, Any, Result]) -> Result:
@@ -103,32 +114,81 @@ class Launcher:
             external_tokens={key: token.get_secret_value() for key, token in tokens.items() if token},
         )
 
-    def _bind(self, instance: ServerInstance, sockets: ExitStack) -> int:
-        server = self._config.servers[instance.process_name].valid
-        host = host_of(server, self._config.settings)
-        # A public URL leads to the configured port, so that one stays.
-        fixed = server.port and (server.public_url or not self._free_ports)
-        port = server.port + instance.replica if server.port and fixed else 0
-        sock = sockets.enter_context(bind(host, port, instance.process_name))
-        url = self._local_urls[label(instance)] = http_url(host, sock.getsockname()[1])
-        instance.url = instance.url if server.public_url else url
-        return sock.fileno()
+    async def _prepare(self, held: AsyncExitStack) -> list[Replica]:
+        """Give every replica its address. What goes on `held` is released once the servers have stopped."""
+        replicas = []
+        for instance in self.own:
+            host, environment = self._host_of(instance), self._devices_of(instance)
+            sock = held.enter_context(bind(host, self._port_of(instance), instance.process_name))
+            self._note_address(instance, host, sock.getsockname()[1])
+            replicas.append(self._replica(instance, partial(self._start, instance, sock.fileno(), environment)))
+        return replicas
 
-    def _replica(self, instance: ServerInstance, socket_fd: int) -> Replica:
+    async def _start(self, instance: ServerInstance, socket_fd: int, environment: dict[str, str]) -> Process:
+        orders = self._orders(instance, self._host_of(instance), socket_fd)
+        return await LocalProcess.start(self._python_of(instance), label(instance), orders, environment)
+
+    def _devices_of(self, instance: ServerInstance) -> dict[str, str]:
+        if not self._config.placement:
+            return {}
+        from ng_core.config.cluster import visible_gpus
+
+        key, slots, visible = instance.process_name, self._slots_of(instance), visible_gpus()
+        if node := max((slot.node for slot in slots), default=0):
+            raise UsageError(f"{key} is placed on node {node}, and only +launcher=ray reaches other nodes")
+        gpus = slots[instance.replica].gpus if slots else ()
+        if gpus and max(gpus) >= len(visible):
+            fix = "check CUDA_VISIBLE_DEVICES, or change cluster.n_gpus_per_node and the placement"
+            raise UsageError(f"{key} is placed on GPU {max(gpus)}, but this machine shows {len(visible)} GPUs; {fix}")
+        return {"CUDA_VISIBLE_DEVICES": ",".join(visible[index] for index in gpus)}
+
+    def _slots_of(self, instance: ServerInstance) -> "list[Slot]":
+        placed = self._config.placement and self._config.placement.servers.get(instance.process_name)
+        return placed.slots if placed else []
+
+    def _host_of(self, instance: ServerInstance) -> str:
+        return host_of(self._config.servers[instance.process_name].valid, self._config.settings)
+
+    def _python_of(self, instance: ServerInstance) -> str | None:
+        return self._config.servers[instance.process_name].launch_fields().get("python")
+
+    def _port_of(self, instance: ServerInstance) -> int:
+        server = self._config.servers[instance.process_name].valid
+        # A public URL leads to the configured port, so that one stays.
+        fixed = server.public_url or not self._free_ports
+        return server.port + instance.replica if server.port and fixed else 0
+
+    def _note_address(self, instance: ServerInstance, host: str, port: int) -> None:
+        url = self._local_urls[label(instance)] = http_url(host, port)
+        if not self._config.servers[instance.process_name].valid.public_url:
+            instance.url = url
+
+    def _orders(self, instance: ServerInstance, host: str, socket_fd: int) -> Orders:
         spec, settings = self._config.servers[instance.process_name], self._config.settings
         assert spec.source
-        fields = spec.launch_fields()
-        orders = Orders(
+        return Orders(
             key=spec.key,
             source=spec.source,
-            fields=fields,
+            fields=spec.launch_fields(),
             socket_fd=socket_fd,
-            required_token=self.token if is_exposed(host_of(spec.valid, settings), spec.valid.public_url) else None,
+            required_token=self.token if is_exposed(host, spec.valid.public_url) else None,
             directory=self.directory(spec.key),
             secrets=list(self._terminal.scrub.secrets),
             state_dir=str(self.state_dir / label(instance)),
             log_level=settings.log_level,
             max_nesting=settings.max_nesting,
         )
+
+    def _replica(self, instance: ServerInstance, start: Callable[[], Awaitable[Process]]) -> Replica:
         log_file = self._log_dir / f"{label(instance)}.log"
-        return Replica(instance, orders, fields.get("python"), settings, self._terminal, log_file)
+        return Replica(instance, start, self._python_of(instance), self._config.settings, self._terminal, log_file)
+
+
+def launcher_for(config: MeshConfig) -> type[Launcher]:
+    if config.settings.launcher == "local":
+        return Launcher
+    if not find_spec("ray"):
+        raise UsageError(missing_extra("ray", "+launcher=ray"))
+    from ng_cli.launcher.on_ray import RayLauncher
+
+    return RayLauncher

@@ -2,34 +2,32 @@
 
 import asyncio
 import contextlib
-import json
 import logging
-import signal
 import sys
 import time
 from collections import deque
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from ng_cli.console import Terminal, label
-from ng_cli.launcher.orders import BAD_CONFIG, HEARTBEAT, Orders
+from ng_cli.launcher.orders import BAD_CONFIG, HEARTBEAT
+from ng_cli.launcher.process import Process
 from ng_core.addresses import ServerInstance
 from ng_core.config.settings import LaunchSettings
 from ng_core.errors import RunError, UsageError
-from ng_core.lifeline import kill_group
 from ng_core.retry import backoff
 
 logger = logging.getLogger(__name__)
 # A process that served this long was not dying in a loop.
 _STABLE_SECONDS = 10
 _STOP_SECONDS = 3
-_MAX_LINE = 1024 * 1024
 
 
 class Replica:
     def __init__(
         self,
         instance: ServerInstance,
-        orders: Orders,
+        start: Callable[[], Awaitable[Process]],
         python: str | None,
         settings: LaunchSettings,
         terminal: Terminal,
@@ -37,7 +35,7 @@ class Replica:
     ) -> None:
         self.instance, self.name = instance, label(instance)
         self.was_ready = asyncio.Event()
-        self._orders, self._python, self._settings = orders, python or sys.executable, settings
+        self._start, self._python, self._settings = start, python or sys.executable, settings
         self._terminal, self._log_file = terminal, log_file
         self._last_lines: deque[str] = deque(maxlen=15)
         self._ready_at: float | None = None
@@ -64,56 +62,41 @@ class Replica:
     async def _run_once(self) -> str:
         """Run one process to its end, and say how it ended."""
         self._ready_at = None
-        pipe = asyncio.subprocess.PIPE
-        # -P keeps the working folder off the import path. The last argument is only for `ps`.
-        command = [self._python, "-P", "-u", "-m", "ng_cli.launcher.child", self.name]
         try:
-            process = await asyncio.create_subprocess_exec(
-                *command,
-                stdin=pipe,
-                stdout=pipe,
-                stderr=pipe,
-                pass_fds=[self._orders.socket_fd],
-                start_new_session=True,
-                limit=_MAX_LINE,
-            )
+            process = await self._start()
         except OSError as error:
             return f"could not run {self._python}: {error.strerror}"
-        assert process.stdin and process.stdout and process.stderr
         self.instance.pid = process.pid
-        with contextlib.suppress(RuntimeError, OSError):  # It has exited already, and its log says why.
-            process.stdin.write(json.dumps(self._orders.model_dump()).encode() + b"\n")
-        logs = asyncio.create_task(self._relay_logs(process.stderr))
-        watchdog = asyncio.create_task(self._watch(process.stdout, process.pid))
+        logs = asyncio.create_task(self._relay_logs(process.logs))
+        watchdog = asyncio.create_task(self._watch(process))
         try:
-            await process.wait()
+            ending = await process.wait()
         except asyncio.CancelledError:
             with contextlib.suppress(ProcessLookupError, TimeoutError):
                 process.terminate()
                 await asyncio.wait_for(process.wait(), _STOP_SECONDS)
             raise
         finally:
-            kill_group(process.pid)
+            process.kill()
             await asyncio.wait([logs, watchdog], timeout=1)
-            process.stdin.close()
+            process.close()
             for task in (logs, watchdog):
                 task.cancel()
         if watchdog.done() and (verdict := watchdog.result()):
             return verdict
-        code = process.returncode or 0
-        return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+        return ending
 
-    async def _watch(self, reports: asyncio.StreamReader, pid: int) -> str | None:
+    async def _watch(self, process: Process) -> str | None:
         # Counted in short waits, so that a launcher that was itself suspended does not blame the server.
         silence = 0
         while True:
             try:
-                report = await asyncio.wait_for(reports.readline(), 1)
+                report = await asyncio.wait_for(process.reports.readline(), 1)
             except TimeoutError:
                 silence += 1
                 setting = "unresponsive_timeout" if self._ready_at else "startup_timeout"
                 if silence >= getattr(self._settings, setting):
-                    kill_group(pid)
+                    process.kill()
                     return f"was silent for {silence} s ({setting}) and was killed"
                 continue
             if not report:

@@ -1,0 +1,111 @@
+"""The Ray launcher: the local launcher's processes and supervision, on the nodes that Ray chooses."""
+
+import asyncio
+import logging
+import os
+import re
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import Any
+
+from ray.exceptions import RayActorError
+
+from ng_cli.console import label
+from ng_cli.head import Head
+from ng_cli.launcher.layout import bind
+from ng_cli.launcher.local import Launcher
+from ng_cli.launcher.process import Process
+from ng_cli.launcher.ray_cluster import Host, RayProcess, answer, connection, live_nodes
+from ng_cli.launcher.replica import Replica
+from ng_core.addresses import HEAD, Directory, ServerInstance, http_url, is_loopback
+from ng_core.errors import UsageError
+from ng_core.server.base import Context
+from ng_core.server.listen import listening
+
+logger = logging.getLogger(__name__)
+# With its default health checks, Ray has given up a silent node by then.
+_DETECTION_SECONDS = 90
+# Variables of the launcher that a server gets, unless its node sets them.
+_PASSED_ON = re.compile(r"(HF|WANDB|SWANLAB|NCCL)_.*|(?i:(https?|no)_proxy)")
+_EVERYWHERE = ("0.0.0.0", "::")
+
+
+class RayLauncher(Launcher):
+    always_exposed = True
+
+    def directory(self, caller: str | None = None) -> Directory:
+        patience = self._config.settings.unreachable_timeout + _DETECTION_SECONDS
+        return super().directory(caller).model_copy(update={"unreachable_timeout": patience})
+
+    async def _prepare(self, held: AsyncExitStack) -> list[Replica]:
+        settings, placement = self._config.settings, self._config.placement
+        here = held.enter_context(connection(settings.cluster.ray_address))
+        if not placement and any(node.get("GPU") for node in live_nodes()):
+            logger.warning("no server sees the cluster's GPUs until cluster.component_placement hands them out")
+        await self._serve_addresses(here, held)
+        self.state_dir.mkdir()
+
+        nodes = sorted({slot.node for instance in self.own for slot in self._slots_of(instance)})
+        planned = Host.of_plan(placement.cluster, nodes) if placement and nodes else {}
+        hosts = [self._choose(instance, planned, here) for instance in self.own]
+        held.push_async_callback(self._clear, set(hosts))
+        # Every address is known before any server starts.
+        pairs = list(zip(self.own, hosts, strict=True))
+        for outcome in await asyncio.gather(*(self._listen(*pair) for pair in pairs), return_exceptions=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
+        return [self._replica(instance, partial(self._start_on, instance, host)) for instance, host in pairs]
+
+    async def _serve_addresses(self, here: str, held: AsyncExitStack) -> None:
+        """A head server that every node reaches, where callers look up a server that has moved."""
+        sock = held.enter_context(bind(here, 0, HEAD))
+        self._head_url = http_url(here, sock.getsockname()[1])
+        context = Context(HEAD, self._terminal.scrub, self.directory(), self._config.settings.max_nesting, self.state_dir)
+        await held.enter_async_context(listening(Head(context, self.own, {}, alone=False), sock, self.token))
+
+    def _choose(self, instance: ServerInstance, planned: dict[int, Host], here: str) -> Host:
+        key, host = instance.process_name, self._config.servers[instance.process_name].valid.host
+        pinned = host and not is_loopback(host) and host not in _EVERYWHERE
+        if slots := self._slots_of(instance):
+            if pinned:
+                raise UsageError(f"{key}: Ray chooses the node of a placed server, so it can't set `host`")
+            return planned[slots[instance.replica].node]
+        if pinned:
+            if not any(f"node:{host}" in node for node in live_nodes()):
+                raise UsageError(f"{key}: its host, {host}, is not the address of a Ray node that offers CPUs")
+            return Host.at(str(host))
+        return Host("a node with a free CPU")
+
+    async def _listen(self, instance: ServerInstance, host: Host) -> tuple[Any, str, str]:
+        """The actor that holds the replica's socket, that node's address, and the address that is bound."""
+        key = instance.process_name
+        while True:
+            actor, address = await host.actor(self._config.settings.startup_timeout)
+            bound = self._host_of(instance) if self._host_of(instance) in _EVERYWHERE else address
+            try:
+                port = await answer(actor.listen.remote(label(instance), key, bound, self._port_of(instance)))
+                # On a disk of its own, a trainer would not find its checkpoints and would start again.
+                if instance.server_type == "trainer_server" and not await actor.sees.remote(str(self.state_dir)):
+                    raise UsageError(f"{key}: the node at {address} must share {self._log_dir.parent} with this one")
+            except RayActorError:
+                host.lose(actor)
+                continue
+            self._note_address(instance, address, port)
+            return actor, address, bound
+
+    async def _start_on(self, instance: ServerInstance, host: Host) -> Process:
+        slots = self._slots_of(instance)
+        gpus = slots[instance.replica].gpus if slots else ()
+        variables = {name: value for name, value in os.environ.items() if _PASSED_ON.fullmatch(name)}
+        while True:
+            actor, address, bound = await self._listen(instance, host)
+            # Secrets travel only as arguments of this call. Ray keeps an actor's options and logs its environment.
+            orders = self._orders(instance, bound, socket_fd=-1).model_dump()
+            call = actor.start.remote(label(instance), self._python_of(instance), orders, gpus, os.getcwd(), variables)
+            try:
+                return RayProcess(host, actor, address, await answer(call))
+            except RayActorError:
+                host.lose(actor)
+
+    async def _clear(self, hosts: set[Host]) -> None:
+        await asyncio.gather(*(host.clear(str(self.state_dir)) for host in hosts))

@@ -1,0 +1,109 @@
+"""The Ray actor that holds servers' sockets and processes on a node. The launcher makes every decision.
+
+It holds each process's lifeline, and Ray ends it when the launcher dies, so nothing outlives that.
+"""
+
+import contextlib
+import json
+import os
+import select
+import shutil
+import socket
+import subprocess
+from typing import IO, NamedTuple
+
+from ng_cli.launcher.layout import bind
+from ng_cli.launcher.process import command
+from ng_cli.tuning import raise_open_file_limit
+from ng_core.errors import UsageError
+from ng_core.jsontext import Json
+from ng_core.lifeline import kill_group
+
+_READ_SECONDS = 0.5
+
+
+class Output(NamedTuple):
+    reports: bytes
+    logs: bytes
+    # Set once the process has ended.
+    code: int | None
+
+
+class ServerHost:
+    def __init__(self) -> None:
+        raise_open_file_limit()
+        self._sockets: dict[str, socket.socket] = {}
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+
+    def address(self) -> str:
+        import ray
+
+        return str(ray.util.get_node_ip_address())
+
+    def sees(self, path: str) -> bool:
+        return os.path.isdir(path)
+
+    def listen(self, name: str, key: str, host: str, port: int) -> int:
+        """The socket stays open between a server's processes, so its address lasts as long as this node."""
+        if name not in self._sockets:
+            self._sockets[name] = bind(host, port, key)
+        return int(self._sockets[name].getsockname()[1])
+
+    def start(
+        self, name: str, python: str | None, orders: Json, gpus: tuple[int, ...], folder: str, defaults: dict[str, str]
+    ) -> int:
+        import ray
+
+        # Ray names these as the node's own CUDA_VISIBLE_DEVICES does.
+        ours = ray.get_runtime_context().get_accelerator_ids()["GPU"]
+        environment = defaults | os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(ours[index] for index in gpus)}
+        descriptor, pipe = self._sockets[name].fileno(), subprocess.PIPE
+        try:
+            process = subprocess.Popen(
+                command(python, name),
+                stdin=pipe,
+                stdout=pipe,
+                stderr=pipe,
+                cwd=folder,
+                env=environment,
+                pass_fds=[descriptor],
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise UsageError(f"{name}: the node at {self.address()} can't use {error.filename}: {error.strerror}") from None
+        assert process.stdin
+        self._processes[process.pid] = process
+        with contextlib.suppress(OSError):  # It has exited already, and its log says why.
+            process.stdin.write(json.dumps(orders | {"socket_fd": descriptor}).encode() + b"\n")
+            process.stdin.flush()
+        return process.pid
+
+    def read(self, pid: int) -> Output:
+        """What the process has written since the last call. It waits a moment for something."""
+        process = self._processes[pid]
+        assert process.stdin and process.stdout and process.stderr
+        code = process.poll()
+        ready, _, _ = select.select([process.stdout, process.stderr], [], [], _READ_SECONDS if code is None else 0)
+
+        def take(stream: IO[bytes]) -> bytes:
+            return os.read(stream.fileno(), 2**20) if stream in ready else b""
+
+        output = Output(take(process.stdout), take(process.stderr), code)
+        if code is not None:
+            kill_group(pid)
+            with contextlib.suppress(OSError), self._processes.pop(pid):  # This closes its pipes.
+                pass
+        return output
+
+    def terminate(self, pid: int) -> None:
+        if process := self._processes.get(pid):
+            process.terminate()
+
+    def kill(self, pid: int) -> None:
+        if pid in self._processes:
+            kill_group(pid)
+
+    def clear(self, state_dir: str) -> None:
+        for pid in list(self._processes):
+            kill_group(pid)
+        shutil.rmtree(state_dir, ignore_errors=True)

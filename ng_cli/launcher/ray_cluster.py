@@ -1,0 +1,170 @@
+"""The launcher's side of Ray: the connection, room on the nodes, and processes there."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+import ray
+from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.util.placement_group import placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from ng_cli.launcher.process import MAX_LINE, ending
+from ng_cli.launcher.ray_actor import ServerHost
+from ng_core.config.placement import Cluster
+from ng_core.errors import RunError, UsageError
+
+logger = logging.getLogger(__name__)
+# Not 0, so that a node that offers no CPUs, as a cluster's head often does, gets no server.
+_CPUS = 0.01
+_PATIENCE_SECONDS = 15
+
+
+@contextlib.contextmanager
+def connection(address: str | None) -> Iterator[str]:
+    """Join the cluster at `address`, else the one that Ray finds, else start one. Yields this node's address."""
+    address = address or os.environ.get("RAY_ADDRESS")
+    if address and address not in ("auto", "local"):
+        _probe(address)
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, RuntimeError, ValueError, RayError) as error:
+        raise UsageError(f"can't join the Ray cluster: {error}") from None
+    # Ray's own would exit without saving a run.
+    signal.signal(signal.SIGTERM, handler)
+    try:
+        yield ray.util.get_node_ip_address()
+    finally:
+        ray.shutdown()
+
+
+def _probe(address: str) -> None:
+    """Ray itself would go on trying for minutes."""
+    if "://" in address:
+        raise UsageError("run the launcher on a node of the Ray cluster, and give its head's address as HOST:PORT")
+    try:
+        parts = urlsplit(f"//{address}")
+        socket.create_connection((parts.hostname, parts.port or 0), _PATIENCE_SECONDS).close()
+    except (OSError, ValueError) as error:
+        raise UsageError(f"no Ray cluster answers at {address} (cluster.ray_address, as HOST:PORT): {error}") from None
+
+
+def live_nodes() -> list[dict[str, float]]:
+    """The resources of each node that takes servers."""
+    return [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+
+
+class Host:
+    """Room on some node. When that node is lost, Ray finds another."""
+
+    def __init__(self, wanted: str, **options: Any) -> None:
+        self._wanted, self._options = wanted, {"num_cpus": _CPUS, "scheduling_strategy": "SPREAD"} | options
+        self._actor: Any = None
+        self._address, self._lock = "", asyncio.Lock()
+
+    @classmethod
+    def at(cls, address: str) -> "Host":
+        return cls(f"the node at {address}", resources={f"node:{address}": 0.001})
+
+    @classmethod
+    def of_plan(cls, cluster: Cluster, nodes: list[int]) -> dict[int, "Host"]:
+        """A host for each of these nodes of a plan. Ray reserves their GPUs all at once."""
+        gpus = cluster.gpus_per_node
+        if (found := sum(node.get("GPU", 0) >= gpus for node in live_nodes())) < cluster.nodes:
+            raise UsageError(
+                f"the placement is for {cluster}, but Ray has {found} such (cluster.n_nodes, cluster.n_gpus_per_node)"
+            )
+        group = placement_group([{"CPU": _CPUS, "GPU": gpus}] * len(nodes), "SPREAD")
+        wanted = f"a node with {gpus} free GPUs" if gpus else "a node"
+        return {
+            node: cls(wanted, num_gpus=gpus, scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle))
+            for bundle, node in enumerate(nodes)
+        }
+
+    async def actor(self, timeout: float) -> tuple[Any, str]:
+        """A live actor, and its node's address."""
+        notice = asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, logger.info, "Waiting for %s", self._wanted)
+        try:
+            async with asyncio.timeout(timeout), self._lock:
+                while self._actor is None:
+                    await self._create()
+                return self._actor, self._address
+        except TimeoutError:
+            raise RunError(f"Ray did not find {self._wanted} within startup_timeout") from None
+        finally:
+            notice.cancel()
+
+    def lose(self, actor: Any) -> None:
+        # Its node may only be cut off, and come back.
+        ray.kill(actor)
+        if self._actor is actor:
+            self._actor = None
+
+    async def clear(self, state_dir: str) -> None:
+        if self._actor is not None:
+            with contextlib.suppress(RayError, TimeoutError):
+                await asyncio.wait_for(self._actor.clear.remote(state_dir), 3)
+
+    async def _create(self) -> None:
+        # Each process keeps one thread waiting for its output.
+        actor = ray.remote(ServerHost).options(max_concurrency=1024, enable_task_events=False, **self._options).remote()
+        try:
+            self._address, self._actor = await actor.address.remote(), actor
+        except RayActorError as error:
+            if error.actor_init_failed:
+                cause = str(error).strip().splitlines()[-1]
+                raise UsageError(f"every Ray node needs this version of Rollmesh, but one says: {cause}") from None
+            # Ray chose a node that it did not yet know to be dead.
+            ray.kill(actor)
+            await asyncio.sleep(1)
+
+
+async def answer(call: Any) -> Any:
+    """An actor's result, or its own error without Ray's traceback around it."""
+    try:
+        return await call
+    except RayTaskError as error:
+        raise error.cause from None
+
+
+class RayProcess:
+    def __init__(self, host: Host, actor: Any, address: str, pid: int) -> None:
+        self._host, self._actor, self._address, self.pid = host, actor, address, pid
+        self.reports, self.logs = asyncio.StreamReader(MAX_LINE), asyncio.StreamReader(MAX_LINE)
+        self._following = asyncio.create_task(self._follow())
+
+    async def wait(self) -> str:
+        return await asyncio.shield(self._following)
+
+    def terminate(self) -> None:
+        self._actor.terminate.remote(self.pid)
+
+    def kill(self) -> None:
+        if not self._following.done():
+            self._actor.kill.remote(self.pid)
+
+    def close(self) -> None:
+        self._following.cancel()
+
+    async def _follow(self) -> str:
+        try:
+            while True:
+                reports, logs, code = await self._actor.read.remote(self.pid)
+                self.reports.feed_data(reports)
+                self.logs.feed_data(logs)
+                if code is not None:
+                    return ending(code)
+        except RayError:
+            self._host.lose(self._actor)
+            return f"was lost with its Ray worker on the node at {self._address}"
+        finally:
+            self.reports.feed_eof()
+            self.logs.feed_eof()
