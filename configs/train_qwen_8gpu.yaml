@@ -7,19 +7,22 @@ config_paths:
 model_name: Qwen/Qwen3-8B
 math_fpath: null
 terminal_fpath: null
+cluster:
+  n_gpus_per_node: 8
+  component_placement:
+    trainer: 0-3
+    policy_model: 4-7
 policy_model:
   responses_api_models:
     sglang_model:
       model_name: ${model_name}
       launch: true
-      engines: 4
       # The memory saver matters only where the trainer is placed on the same GPUs.
       engine_args: [--mem-fraction-static, 0.8, --enable-memory-saver]
       max_model_len: 16384
       max_new_tokens: 4096
 trainer:
   experiment_name: qwen_8gpu
-  ranks: 4
   weight_sync: broadcast
   sources:
     math_agent: {weight: 3, train_fpath: "${math_fpath}"}

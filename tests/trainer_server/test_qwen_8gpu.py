@@ -8,7 +8,7 @@ import pytest
 
 from ng_core.config.load import load_config
 from tests.support.backends import save_random_model
-from tests.support.models import SMOL, engine_fields
+from tests.support.models import SMOL, Reference, engine_fields
 from tests.support.project import alive, wait_for
 from tests.support.sandboxes import require
 from tests.support.training import lines, step_rows
@@ -28,13 +28,14 @@ def start_scaled_down(project, *more):
     require("bubblewrap")
     shape = {"vocab_size": 49152, "hidden_size": 64, "head_dim": 32, "attention_dropout": 0, "eos_token_id": 2}
     model = save_random_model(project.folder / "qwen", SMOL, "qwen3", shape)
-    sampler = engine_fields("sglang") | {"engines": 1, "max_new_tokens": 6}
+    sampler = engine_fields("sglang") | {"max_new_tokens": 6}
     # A random model earns no reward, so it is the entropy term that moves its weights.
     trainer = {"entropy_coefficient": 1, "learning_rate": 0.01, "warmup_steps": 0, "max_staleness": 0}
     trainer |= {"ranks": 2, "device": "cpu", "groups_per_step": 4, "group_size": 2, "micro_batch_tokens": 128}
     offline = {"network_build": False, "network_tests": False}
     blocks = {"policy_model": sampler, "trainer": trainer, "terminal_bench": offline}
     blocks["sandbox"] = {"provider": "bubblewrap"}
+    blocks["cluster"] = {"n_gpus_per_node": 0, "component_placement": {"trainer": "0", "policy_model": "0"}}
     overrides = [f"+{key}.{name}={json.dumps(v)}" for key, block in blocks.items() for name, v in block.items()]
     overrides += [f"+model_name={model}", f"+max_steps={STEPS}", "+output_dir=run"]
     return project.start("ng_train", RECIPE, *overrides, *more)
@@ -42,8 +43,6 @@ def start_scaled_down(project, *more):
 
 def assert_trained(project):
     import transformers
-
-    from tests.support.models import Reference
 
     rows = step_rows(project)
     assert [(row["math_agent/scored"], row["terminal_agent/scored"]) for row in rows] == [(6, 2)] * STEPS
