@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ng_cli.console import Terminal
 from ng_cli.launcher.layout import instances_of
-from ng_cli.launcher.local import launcher_for
+from ng_cli.launcher.local import Launcher, launcher_for
 from ng_core.addresses import reached_from
 from ng_core.config.dump import to_yaml
 from ng_core.config.load import MeshConfig

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.containers import Stack, slim_image, run
+from tests.support.containers import Stack, run, slim_image
 from tests.support.project import CALL_WEATHER, mesh, request, wait_for
 from tests.support.sandboxes import BASE, harbor_task, sandbox_block, script
 from tests.support.training import step_rows, write_task

@@ -118,17 +118,40 @@ def test_gpus_and_an_engine_service(compose):
     def with_gpus(*arguments):
         return [name for name, service in compose(config, *arguments)["services"].items() if "deploy" in service]
 
-    assert with_gpus() == ["model_engine"]
-    assert with_gpus("+compose.gpus=true") == ["trainer", "model_engine"]
+    assert with_gpus() == ["model_engine_0"]
+    assert with_gpus("+compose.gpus=true") == ["trainer", "model_engine_0"]
     assert with_gpus("+compose.gpus=false", "+judge.device=cuda:1") == ["judge"]
     services = compose(config)["services"]
-    command = " ".join(services["model_engine"]["entrypoint"])
+    command = " ".join(services["model_engine_0"]["entrypoint"])
     assert command.startswith("python3 -m sglang.launch_server --model-path Qwen/Qwen3-4B --host 0.0.0.0 --port 30000")
     assert command.endswith("--log-level $$x")
-    assert "A=1" in services["model_engine"]["environment"]
+    assert "A=1" in services["model_engine_0"]["environment"]
     model = config_inside(services["model"]).servers["model"].valid
-    assert (model.launch, model.base_url) == (False, ["http://model_engine:30000"])
+    assert (model.launch, model.base_url) == (False, ["http://model_engine_0:30000"])
     assert services["model"]["build"]["target"] == "slim"
+
+
+def test_a_placement_means_the_same_in_containers(compose):
+    services = compose({"config_paths": ["configs/train_qwen_8gpu.yaml"]}, "+policy_model.tp_size=2")["services"]
+    engines = ["policy_model_engine_0", "policy_model_engine_1"]
+    assert [name for name in services if "deploy" in services[name]] == ["trainer", *engines]
+    assert [services[name]["environment"][-1] for name in engines] == [
+        f"CUDA_VISIBLE_DEVICES={n}" for n in ("4,5", "6,7")
+    ]
+    inside = config_inside(services["trainer"])
+    assert inside.servers["policy_model"].valid.base_url == [f"http://{name}:30000" for name in engines]
+    assert {key: placed.slots for key, placed in inside.placement.servers.items()} == {"trainer": [(0, (0, 1, 2, 3))]}
+    assert inside.servers["trainer"].valid.ranks == 4
+
+
+def test_the_builds_ask_for_what_the_dockerfile_has(compose):
+    dockerfile = (REPOSITORY / "Dockerfile").read_text()
+    for service in compose({"config_paths": ["configs/terminal.yaml"]})["services"].values():
+        base, extras = service["build"]["args"][:2]
+        assert service["build"]["context"] == str(REPOSITORY)
+        assert f"ARG {base.replace('${NG_BASE_IMAGE:-', '').rstrip('}')}\n" in dockerfile
+        assert f" AS {service['build']['target']}\n" in dockerfile
+        assert ("docker" in extras) == (service["command"] == ["+server=sandbox"])
 
 
 ENGINE = {"model_name": "m", "launch": True}
@@ -146,6 +169,7 @@ ENGINE = {"model_name": "m", "launch": True}
         (mesh(), "+compose.file=mesh.yaml", "mesh.yaml exists and is not from ng_compose"),
         (mesh(), "+compose.gpu=true", "did you mean 'gpus'"),
         (mesh(), "+output_dir=mesh.yaml/out", "can't write"),
+        (mesh(), "+cluster={n_nodes:2,n_gpus_per_node:0,component_placement:{env:1}}", "Compose runs on one"),
         (mesh(), "+head_server.port=65535", "no port is left"),
     ],
 )
