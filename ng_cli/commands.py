@@ -149,7 +149,9 @@ def ng_dump_config(arguments: list[str]) -> int:
 def ng_compose(arguments: list[str]) -> int:
     from ng_cli.compose.command import compose
 
-    return _execute(lambda *given: compose(*given, arguments=arguments), load_config(arguments), when_stopped=1)
+    return _execute(
+        lambda config, terminal: compose(config, terminal, arguments), load_config(arguments), when_stopped=1
+    )
 
 
 def _report_problems(config: MeshConfig) -> int:

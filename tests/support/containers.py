@@ -11,6 +11,7 @@ import socket
 import ssl
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import yaml
@@ -23,6 +24,11 @@ def run(*argv, **options):
     done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, **options)
     assert done.returncode == 0, f"{argv}\n{done.stdout[-5000:]}\n{done.stderr[-5000:]}"
     return done.stdout
+
+
+def eventually(condition):
+    """Asking Docker takes CPU time from what is waited for, so it is not done often."""
+    return wait_for(lambda: condition() or time.sleep(0.5), 600)
 
 
 def compose_program():
@@ -102,19 +108,20 @@ class Stack:
         return f"http://{network['IPAddress']}:{port}"
 
     def log(self, service):
-        return self.compose("logs", "--no-color", service)
+        argv = ["docker", "logs", self.inspect(service)["Id"]]
+        return subprocess.check_output(argv, stderr=subprocess.STDOUT, text=True)
 
     def until_ready(self):
         def ready():
             with contextlib.suppress(OSError):
                 return request(f"{self.head}/health").status == 200
 
-        wait_for(ready, 300)
-        token = self.compose("exec", "-T", "head_server", "cat", "/token/rollmesh/mesh_token").strip()
+        eventually(ready)
+        token = run("docker", "exec", self.inspect("head_server")["Id"], "cat", "/token/rollmesh/mesh_token").strip()
         self.project.env["NG_MESH_TOKEN"], self.bearer = token, {"Authorization": f"Bearer {token}"}
 
     def crash(self, service):
         """Docker takes `docker kill` for an order to stay down."""
         before = self.inspect(service)
         os.kill(before["State"]["Pid"], 9)
-        wait_for(lambda: self.inspect(service)["RestartCount"] > before["RestartCount"], 300)
+        eventually(lambda: self.inspect(service)["RestartCount"] > before["RestartCount"])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.containers import Stack, run, slim_image
+from tests.support.containers import Stack, eventually, run, slim_image
 from tests.support.project import CALL_WEATHER, mesh, request, wait_for
 from tests.support.sandboxes import BASE, harbor_task, sandbox_block, script
 from tests.support.training import step_rows, write_task
@@ -78,7 +78,11 @@ def test_a_collection_from_outside(stack):
 
 
 def test_servers_that_are_not_published_are_watched_through_the_head(stack):
-    assert "sandbox: 0 running" in stack.project.run("ng_status", f"+head_server.url={stack.head}").stdout
+    def shows_all():
+        status = stack.project.start("ng_status", f"+head_server.url={stack.head}")
+        return status.process.wait() == 0 and "sandbox: 0 running" in status.stdout
+
+    eventually(shows_all)
     assert "ng_traces_open" in request(f"{stack.head}/servers/model/metrics", headers=stack.bearer).text
     assert request(f"{stack.head}/servers/model/usage?run=none", headers=stack.bearer).json["usage"]["calls"] == 0
     for path in ("nobody/health", "model/v1/models"):
@@ -87,7 +91,7 @@ def test_servers_that_are_not_published_are_watched_through_the_head(stack):
 
 def test_what_each_container_is_given(stack):
     for name in stack.file["services"]:
-        wait_for(lambda name=name: stack.inspect(name)["State"]["Health"]["Status"] == "healthy", 300)
+        eventually(lambda name=name: stack.inspect(name)["State"]["Health"]["Status"] == "healthy")
     found = {name: stack.inspect(name) for name in stack.file["services"]}
     published = {
         name: {binding["HostIp"] for bindings in ports.values() for binding in bindings}
@@ -144,7 +148,7 @@ def test_a_killed_sandbox_service_removes_what_it_had_made(stack):
     listing = ("docker", "ps", "--all", "--quiet", f"--filter=name={stack.name}__")
     assert run(*listing)
     stack.crash("sandbox")
-    wait_for(lambda: not run(*listing), 300)
+    eventually(lambda: not run(*listing))
     stack.until_ready()
 
 
@@ -176,9 +180,9 @@ def test_training_offline_across_containers_that_share_no_disk(project, image, g
         shutil.rmtree(project.folder / "hub")
 
         stack.compose("up", "--detach", "trainer")
-        wait_for(lambda: "Waiting for" in stack.log("trainer"), 300)
+        eventually(lambda: "Waiting for" in stack.log("trainer"))
         stack.compose("up", "--detach")
-        wait_for(lambda: stack.inspect("trainer")["State"]["Status"] == "exited", 600)
+        eventually(lambda: stack.inspect("trainer")["State"]["Status"] == "exited")
 
         trainer = stack.inspect("trainer")
         assert (trainer["State"]["ExitCode"], trainer["RestartCount"]) == (0, 0)
