@@ -70,6 +70,49 @@ def stack(module_project, image, tmp_path_factory):
         yield stack
 
 
+# First, so that the other stack does not run beside it.
+def test_training_offline_across_containers_that_share_no_disk(project, image, guesser):
+    """torch is this machine's, mounted into the slim image: the full one would take gigabytes."""
+    import torch
+
+    inside = run("docker", "run", "--rm", image, "python3", "-c", "import sys; print(sys.implementation.cache_tag)")
+    if inside.strip() != sys.implementation.cache_tag:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs the base image's Python, {inside}")
+    write_task(project, "tiny/guesser", max_steps=3, save_every=1)
+    cached = project.folder / "hub/models--tiny--guesser"
+    shutil.copytree(guesser, cached / "snapshots" / ("0" * 40))
+    (cached / "snapshots" / ("0" * 40)).chmod(0o755)
+    for file in cached.rglob("*.*"):
+        file.chmod(0o644)
+    project.write(cached / "refs/main", "0" * 40)
+    with Stack(project, image) as stack:
+        stack.env |= {"HF_HUB_OFFLINE": "1"}
+        output = str(project.folder / "run")
+        for name in ("model", "trainer"):
+            stack.changes[name] |= {
+                "volumes": [f"{Path(torch.__file__).parents[1]}:/host_packages:ro"],
+                "environment": {"PYTHONPATH": "/host_packages", "OMP_NUM_THREADS": "1"},
+            }
+        # An empty volume of its own hides the run's folder from the model server.
+        stack.changes["model"]["volumes"].append({"type": "volume", "source": "results", "target": output})
+        stack.compose("run", "--rm", "-T", "--entrypoint=cp", "head_server", "-r", "hub", "/models/")
+        shutil.rmtree(project.folder / "hub")
+
+        stack.compose("up", "--detach", "trainer")
+        eventually(lambda: "Waiting for" in stack.log("trainer"))
+        stack.compose("up", "--detach")
+        eventually(lambda: stack.inspect("trainer")["State"]["Status"] == "exited")
+
+        trainer = stack.inspect("trainer")
+        assert (trainer["State"]["ExitCode"], trainer["RestartCount"]) == (0, 0)
+        assert "weights go to it over HTTP" in stack.log("trainer")
+        assert [(row["step"], row["failed"]) for row in step_rows(project)] == [(1, 0), (2, 0), (3, 0)]
+        assert max(row["logprob_abs_diff"] for row in step_rows(project)) < 1e-3
+        assert (project.folder / "run/final/model.safetensors").exists()
+        stack.until_ready()
+        assert stack.inspect("trainer")["State"]["Status"] == "exited"
+
+
 def test_a_collection_from_outside(stack):
     project, head = stack.project, f"+head_server.url={stack.head}"
     project.run("ng_collect_rollouts", head, "+agent_name=agent", "+output_jsonl_fpath=out.jsonl", *PATIENT)
@@ -150,45 +193,3 @@ def test_a_killed_sandbox_service_removes_what_it_had_made(stack):
     stack.crash("sandbox")
     eventually(lambda: not run(*listing))
     stack.until_ready()
-
-
-def test_training_offline_across_containers_that_share_no_disk(project, image, guesser):
-    """torch is this machine's, mounted into the slim image: the full one would take gigabytes."""
-    import torch
-
-    inside = run("docker", "run", "--rm", image, "python3", "-c", "import sys; print(sys.implementation.cache_tag)")
-    if inside.strip() != sys.implementation.cache_tag:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs the base image's Python, {inside}")
-    write_task(project, "tiny/guesser", max_steps=3, save_every=1)
-    cached = project.folder / "hub/models--tiny--guesser"
-    shutil.copytree(guesser, cached / "snapshots" / ("0" * 40))
-    (cached / "snapshots" / ("0" * 40)).chmod(0o755)
-    for file in cached.rglob("*.*"):
-        file.chmod(0o644)
-    project.write(cached / "refs/main", "0" * 40)
-    with Stack(project, image) as stack:
-        stack.env |= {"HF_HUB_OFFLINE": "1"}
-        output = str(project.folder / "run")
-        for name in ("model", "trainer"):
-            stack.changes[name] |= {
-                "volumes": [f"{Path(torch.__file__).parents[1]}:/host_packages:ro"],
-                "environment": {"PYTHONPATH": "/host_packages", "OMP_NUM_THREADS": "1"},
-            }
-        # An empty volume of its own hides the run's folder from the model server.
-        stack.changes["model"]["volumes"].append({"type": "volume", "source": "results", "target": output})
-        stack.compose("run", "--rm", "-T", "--entrypoint=cp", "head_server", "-r", "hub", "/models/")
-        shutil.rmtree(project.folder / "hub")
-
-        stack.compose("up", "--detach", "trainer")
-        eventually(lambda: "Waiting for" in stack.log("trainer"))
-        stack.compose("up", "--detach")
-        eventually(lambda: stack.inspect("trainer")["State"]["Status"] == "exited")
-
-        trainer = stack.inspect("trainer")
-        assert (trainer["State"]["ExitCode"], trainer["RestartCount"]) == (0, 0)
-        assert "weights go to it over HTTP" in stack.log("trainer")
-        assert [(row["step"], row["failed"]) for row in step_rows(project)] == [(1, 0), (2, 0), (3, 0)]
-        assert max(row["logprob_abs_diff"] for row in step_rows(project)) < 1e-3
-        assert (project.folder / "run/final/model.safetensors").exists()
-        stack.until_ready()
-        assert stack.inspect("trainer")["State"]["Status"] == "exited"
