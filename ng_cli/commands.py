@@ -132,11 +132,26 @@ def ng_dump_config(arguments: list[str]) -> int:
     # Not `settings.explain`: a bad setting beside it leaves all of them at their defaults.
     explain = config.settings.explain or config.public.get("explain") is True
     sys.stdout.write(to_explained_yaml(config.public, config.tree) if explain else to_yaml(config.public))
+    sys.stdout.writelines(f"# {line}\n" for line in (config.placement.lines() if config.placement else ()))
     sys.stdout.flush()
     for spec in config.servers.values():
         for problem in spec.missing_extras:
             print(f"warning: {problem}", file=sys.stderr)
     return _report_problems(config)
+
+
+@_command(
+    "Write a Compose file that runs each server of a config in a container of its own.",
+    'ng_compose "+config_paths=[configs/quickstart.yaml]" +compose.gpus=true',
+    settings.ComposeSettings,
+    settings.LoadSettings,
+)
+def ng_compose(arguments: list[str]) -> int:
+    from ng_cli.compose.command import compose
+
+    return _execute(
+        lambda config, terminal: compose(config, terminal, arguments), load_config(arguments), when_stopped=1
+    )
 
 
 def _report_problems(config: MeshConfig) -> int:

@@ -69,7 +69,7 @@ class ServerValidator:
     def __init__(self, tree: Node, resolved: Json, problems: list[Problem]) -> None:
         self.tree, self.resolved, self.problems = tree, resolved, problems
 
-    def validate(self, keys: list[str], *, trains: bool) -> dict[str, ServerSpec]:
+    def validate(self, keys: list[str]) -> dict[str, ServerSpec]:
         """The servers that others bring along are added to `keys`, the tree and the resolved blocks."""
         servers, loaded = {}, []
         for key in keys:
@@ -82,11 +82,18 @@ class ServerValidator:
                     keys += self._add_companions(spec)
         for spec in loaded:
             self._check_references(spec, servers, keys)
+        return servers
+
+    def fill(self, spec: ServerSpec, fields: Json) -> None:
+        """Add the fields that follow from the server's placement."""
+        spec.fields |= fields
+        self._build(spec)
+
+    def check_conflicts(self, servers: dict[str, ServerSpec], *, trains: bool) -> None:
         valid = {key: spec.config for key, spec in servers.items() if spec.config}
         for key in (key for key in valid if trains or servers[key].kind != "trainer_server"):
             for path, message in dict.fromkeys(valid[key].conflicts(valid)):
                 self._error(servers[key].path(*path), message)
-        return servers
 
     def _error(self, path: KeyPath, message: str) -> None:
         # Messages use the short form of a path, which is also the one to type in an override.
@@ -165,14 +172,8 @@ class ServerValidator:
         for name in (name for name in model.shared_settings if self.resolved.get(name) is not None):
             self._share_setting(spec, name)
         spec.fields |= model.fallbacks(spec.fields, self.resolved)
-        try:
-            spec.config = model.model_validate(spec.fields)
-        except ValidationError as error:
-            for path, message in explain(error, model):
-                self._error(spec.path(*path), message)
-            return
-        except Exception as error:  # From the user's own config class.
-            self._error(spec.path(), f"{model.__name__} failed: {type(error).__name__}: {error}".partition("\n")[0])
+        self._build(spec)
+        if not spec.config:
             return
         for name in spec.config.model_extra or ():
             if close := nearest(name, model.model_fields, cutoff=0.85):
@@ -195,11 +196,21 @@ class ServerValidator:
         """Yields the new keys. A block that the config has under such a key takes the companion's place."""
         for name, block in spec.valid.companions(spec.launch_fields()).items():
             key = spec.fields[name] = f"{spec.key}_{name.removesuffix('_server')}"
-            spec.config = spec.config_type.model_validate(spec.fields)
+            self._build(spec)
             if key not in self.resolved:
                 self.resolved[key] = block
                 self.tree.members[key] = Node.of(block, self.tree.origin_at((spec.key,)))
                 yield key
+
+    def _build(self, spec: ServerSpec) -> None:
+        model, spec.config = spec.config_type, None
+        try:
+            spec.config = model.model_validate(spec.fields)
+        except ValidationError as error:
+            for path, message in explain(error, model):
+                self._error(spec.path(*path), message)
+        except Exception as error:  # From the user's own config class.
+            self._error(spec.path(), f"{model.__name__} failed: {type(error).__name__}: {error}".partition("\n")[0])
 
     def _share_setting(self, spec: ServerSpec, name: str) -> None:
         weak, strong = spec.fields.get(name), self.resolved[name]
