@@ -168,6 +168,7 @@ class Launcher:
         assert spec.source
         return Orders(
             key=spec.key,
+            replica=instance.replica,
             source=spec.source,
             fields=spec.launch_fields(),
             socket_fd=socket_fd,
@@ -189,6 +190,9 @@ def launcher_for(config: MeshConfig) -> type[Launcher]:
         return Launcher
     if not find_spec("ray"):
         raise UsageError(missing_extra("ray", "+launcher=ray"))
+    from ng_cli.launcher.ray_address import choose_cluster
+
+    choose_cluster(config.settings.cluster.ray_address)
     from ng_cli.launcher.on_ray import RayLauncher
 
     return RayLauncher

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 # With its default health checks, Ray has given up a silent node by then.
 _DETECTION_SECONDS = 90
 # Variables of the launcher that a server gets, unless its node sets them.
-_PASSED_ON = re.compile(r"(HF|WANDB|SWANLAB|NCCL)_.*|(?i:(https?|no)_proxy)")
+_PASSED_ON = re.compile(r"(HF|WANDB|SWANLAB|NCCL|GLOO)_.*|(?i:(https?|no)_proxy)")
 _EVERYWHERE = ("0.0.0.0", "::")
 
 
@@ -38,10 +38,11 @@ class RayLauncher(Launcher):
         return super().directory(caller).model_copy(update={"unreachable_timeout": patience})
 
     async def _prepare(self, held: AsyncExitStack) -> list[Replica]:
-        settings, placement = self._config.settings, self._config.placement
-        here = held.enter_context(connection(settings.cluster.ray_address))
+        placement = self._config.placement
+        here = held.enter_context(connection())
         if not placement and any(node.get("GPU") for node in live_nodes()):
             logger.warning("no server sees the cluster's GPUs until cluster.component_placement hands them out")
+        self._add_further_nodes()
         await self._serve_addresses(here, held)
         self.state_dir.mkdir()
 
@@ -56,11 +57,23 @@ class RayLauncher(Launcher):
                 raise outcome
         return [self._replica(instance, partial(self._start_on, instance, host)) for instance, host in pairs]
 
+    def _add_further_nodes(self) -> None:
+        """They are listed as further replicas of the trainer, which nothing calls."""
+        for trainer in [instance for instance in self.own if instance.server_type == "trainer_server"]:
+            nodes = range(1, len(self._slots_of(trainer)))
+            if not nodes and getattr(self._config.servers[trainer.process_name].valid, "nodes", 1) > 1:
+                raise UsageError(f"{trainer.process_name} has several nodes; name them in cluster.component_placement")
+            further = [trainer.model_copy(update={"replica": number}) for number in nodes]
+            self.own += further
+            self.instances += further
+
     async def _serve_addresses(self, here: str, held: AsyncExitStack) -> None:
         """A head server that every node reaches, where callers look up a server that has moved."""
         sock = held.enter_context(bind(here, 0, HEAD))
         self._head_url = http_url(here, sock.getsockname()[1])
-        context = Context(HEAD, self._terminal.scrub, self.directory(), self._config.settings.max_nesting, self.state_dir)
+        context = Context(
+            HEAD, self._terminal.scrub, self.directory(), self._config.settings.max_nesting, self.state_dir
+        )
         await held.enter_async_context(listening(Head(context, self.own, {}, alone=False), sock, self.token))
 
     def _choose(self, instance: ServerInstance, planned: dict[int, Host], here: str) -> Host:
@@ -74,6 +87,9 @@ class RayLauncher(Launcher):
             if not any(f"node:{host}" in node for node in live_nodes()):
                 raise UsageError(f"{key}: its host, {host}, is not the address of a Ray node that offers CPUs")
             return Host.at(str(host))
+        # It writes the run's folder, which this node reads.
+        if instance.server_type == "trainer_server" and any(f"node:{here}" in node for node in live_nodes()):
+            return Host.at(here)
         return Host("a node with a free CPU")
 
     async def _listen(self, instance: ServerInstance, host: Host) -> tuple[Any, str, str]:

@@ -16,6 +16,7 @@ class Orders(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
     key: str
+    replica: int
     source: Source
     fields: Json
     socket_fd: int

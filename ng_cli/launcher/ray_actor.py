@@ -54,8 +54,8 @@ class ServerHost:
     ) -> int:
         import ray
 
-        # Ray names these as the node's own CUDA_VISIBLE_DEVICES does.
-        ours = ray.get_runtime_context().get_accelerator_ids()["GPU"]
+        # Ray names these as the node's own CUDA_VISIBLE_DEVICES does, but in no fixed order.
+        ours = sorted(ray.get_runtime_context().get_accelerator_ids()["GPU"], key=lambda gpu: (len(gpu), gpu))
         environment = defaults | os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(ours[index] for index in gpus)}
         descriptor, pipe = self._sockets[name].fileno(), subprocess.PIPE
         try:
@@ -70,7 +70,9 @@ class ServerHost:
                 start_new_session=True,
             )
         except OSError as error:
-            raise UsageError(f"{name}: the node at {self.address()} can't use {error.filename}: {error.strerror}") from None
+            raise UsageError(
+                f"{name}: the node at {self.address()} can't use {error.filename}: {error.strerror}"
+            ) from None
         assert process.stdin
         self._processes[process.pid] = process
         with contextlib.suppress(OSError):  # It has exited already, and its log says why.

@@ -3,12 +3,9 @@
 import asyncio
 import contextlib
 import logging
-import os
 import signal
-import socket
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import urlsplit
 
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
@@ -27,15 +24,11 @@ _PATIENCE_SECONDS = 15
 
 
 @contextlib.contextmanager
-def connection(address: str | None) -> Iterator[str]:
-    """Join the cluster at `address`, else the one that Ray finds, else start one. Yields this node's address."""
-    address = address or os.environ.get("RAY_ADDRESS")
-    if address and address not in ("auto", "local"):
-        _probe(address)
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+def connection() -> Iterator[str]:
+    """Join or start the cluster that RAY_ADDRESS names. Yields this node's address."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+        ray.init(include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, RuntimeError, ValueError, RayError) as error:
         raise UsageError(f"can't join the Ray cluster: {error}") from None
     # Ray's own would exit without saving a run.
@@ -44,17 +37,6 @@ def connection(address: str | None) -> Iterator[str]:
         yield ray.util.get_node_ip_address()
     finally:
         ray.shutdown()
-
-
-def _probe(address: str) -> None:
-    """Ray itself would go on trying for minutes."""
-    if "://" in address:
-        raise UsageError("run the launcher on a node of the Ray cluster, and give its head's address as HOST:PORT")
-    try:
-        parts = urlsplit(f"//{address}")
-        socket.create_connection((parts.hostname, parts.port or 0), _PATIENCE_SECONDS).close()
-    except (OSError, ValueError) as error:
-        raise UsageError(f"no Ray cluster answers at {address} (cluster.ray_address, as HOST:PORT): {error}") from None
 
 
 def live_nodes() -> list[dict[str, float]]:

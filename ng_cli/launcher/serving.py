@@ -56,6 +56,10 @@ def _build(orders: Orders) -> Server:
     context = Context(
         orders.key, Scrubber(orders.secrets), orders.directory, orders.max_nesting, Path(orders.state_dir)
     )
+    if orders.source.kind == "trainer_server" and orders.replica and orders.fields.get("nodes", 1) > 1:
+        from ng_cli.launcher.further_node import FurtherNode
+
+        return FurtherNode(context, orders.replica)
     implementation = load_class(orders.source)
     try:
         config = implementation.config_type().model_validate(orders.fields)

@@ -46,6 +46,12 @@ def plan_cluster(
             report(None, f"auto splits evenly until `ng_train +check=true` has written its times to {file}", True)
     gpus = len(visible_gpus()) if settings.n_gpus_per_node is None else settings.n_gpus_per_node
     components = {key: _component(spec) for key, spec in servers.items()}
+    # A placement in a stronger layer replaces a recipe's own numbers.
+    for name, entry in entries.items() if gpus else ():
+        for key in [name] if name in servers else roles.get(name, []):
+            for count in ("ranks", "nodes", "engines"):
+                if tree.origin_at(servers[key].path(count)).rank < layer[entry]:
+                    components[key].given.pop(count, None)
     try:
         plan = make_plan(placements, Cluster(settings.n_nodes, gpus), components, roles, times)
     except Impossible as error:

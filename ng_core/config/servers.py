@@ -79,7 +79,9 @@ class ServerValidator:
 
     def fill(self, spec: ServerSpec, fields: Json) -> None:
         """Add the fields that follow from the server's placement."""
-        spec.fields |= fields
+        for name in (name for name, value in fields.items() if spec.fields.get(name) != value):
+            spec.fields[name] = fields[name]
+            spec.written_as.pop(name, None)
         self._build(spec)
 
     def check_conflicts(self, servers: dict[str, ServerSpec], *, trains: bool) -> None:

@@ -30,6 +30,13 @@ def test_what_merged_is_printed_in_spite_of_errors(project):
     assert "did you mean 'max_steps'?" in result.stderr
 
 
+def test_the_placement_is_shown_as_comments(project):
+    project.write("mesh.yaml", mesh(cluster={"n_gpus_per_node": 4, "component_placement": {"env": "2-3"}}))
+    dump = project.run("ng_dump_config", "+config_paths=[mesh.yaml]").stdout
+    assert dump.endswith("# Placement on 1 node with 4 GPUs\n#   env: node 0 GPU 2, node 0 GPU 3 (replicas 2)\n")
+    assert yaml.safe_load(dump)["env"]["resources_servers"]["example_simple_weather"] == {"replicas": 2}
+
+
 def test_secrets_are_masked_wherever_they_flow(project):
     vague = {name: f"canary-{name}" for name in ("WANDB_KEY", "db_pass", "client_secret_1", "hfToken")}
     project.env |= {"SERVICE_API_KEY": "canary-environment"}

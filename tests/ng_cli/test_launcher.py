@@ -250,3 +250,13 @@ def test_one_model_shared_by_agents_that_have_no_resources_server(project, upstr
     assert {(seen.body["model"], seen.headers["authorization"]) for seen in upstream.seen} == {
         ("gpt-4o", "Bearer sk-from-environment")
     }
+
+
+def test_ranks_index_the_visible_devices(project):
+    project.env["CUDA_VISIBLE_DEVICES"] = "5,GPU-b,2"
+    running = project.start_mesh(mesh(cluster={"component_placement": {"rollout": "0-1:0", "env": "1-2"}}))
+    seen = {p.cmdline()[-1]: p.environ()["CUDA_VISIBLE_DEVICES"] for p in running.descendants()}
+    assert seen == {"model": "5,GPU-b", "env": "GPU-b", "env.1": "2", "agent": ""}
+    for more, refusal in (("n_gpus_per_node=4", "this machine shows 3 GPUs"), ("n_nodes=2", "only +launcher=ray")):
+        arguments = ("+config_paths=[mesh.yaml]", "+head_server.port=0", "+cluster.component_placement.env=3")
+        assert refusal in project.run("ng_run", *arguments, f"+cluster.{more}", status=2).stderr

@@ -19,7 +19,16 @@ from tests.support.sandboxes import require
 
 HEAD, WORKER = "10.215.0.1", "10.215.0.2"
 ADDRESS = f"{HEAD}:6379"
-QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "OMP_NUM_THREADS": "1", "RAY_memory_monitor_refresh_ms": "0"}
+RAY_SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_TOKEN": "0123456789abcdef" * 4,
+    # It would kill workers when something else fills the memory.
+    "RAY_memory_monitor_refresh_ms": "0",
+    # A node that refuses connections is given up sooner, and a busy one later.
+    "RAY_health_check_period_ms": "1000",
+    "RAY_health_check_timeout_ms": "60000",
+    "OMP_NUM_THREADS": "1",
+}
 
 
 class Machine:
@@ -29,11 +38,13 @@ class Machine:
             (pytest.fail if os.environ.get("CI") else pytest.skip)("needs the 'ray' extra")
         # Short, because Ray keeps sockets in it.
         self.folder = Path(tempfile.mkdtemp(prefix="ray"))
-        self.env = QUIET | {"RAY_TMPDIR": str(self.folder)}
+        self.env = RAY_SETTINGS | {"RAY_TMPDIR": str(self.folder)}
         self._unshare = subprocess.Popen([*unshare(), "sh", "-c", "echo; exec sleep infinity"], stdout=subprocess.PIPE)
         self._unshare.stdout.readline()
         [self.first] = psutil.Process(self._unshare.pid).children()
         self._namespace, self._nodes = os.readlink(f"/proc/{self.first.pid}/ns/net"), []
+        # Or the cable would go with the last process, and take the other machine's address with it.
+        self._network = os.open(f"/proc/{self.first.pid}/ns/net", os.O_RDONLY)
         self.ip("link set lo up")
 
     def __enter__(self):
@@ -41,6 +52,7 @@ class Machine:
 
     def __exit__(self, *_):
         self.kill()
+        os.close(self._network)
         shutil.rmtree(self.folder)
 
     def inside(self, folder):
@@ -61,9 +73,15 @@ class Machine:
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(OSError, psutil.Error):
-                if os.readlink(f"/proc/{process.pid}/ns/net") == self._namespace and having in " ".join(process.cmdline()):
+                if os.readlink(f"/proc/{process.pid}/ns/net") == self._namespace and having in " ".join(
+                    process.cmdline()
+                ):
                     found.append(process)
         return alive(found)
+
+    def listening_on(self):
+        table = subprocess.check_output([*self.inside("/"), "ss", "-Hltn"], text=True)
+        return {line.split()[3].rpartition(":")[0] for line in table.splitlines()}
 
     def servers(self):
         return {process.cmdline()[-1]: process for process in self.processes("ng_cli.launcher.child")}

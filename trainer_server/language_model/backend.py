@@ -163,7 +163,9 @@ class _Means:
         ours = {name: torch.cat(values) for name, values in self._values.items()}
         ranks = sharding.from_all({name: (values.sum().item(), len(values)) for name, values in ours.items()})
         parts = {name: [rank[name] for rank in ranks if name in rank] for name in ranks[0]}
-        return {name: sum(total for total, _ in pairs) / sum(size for _, size in pairs) for name, pairs in parts.items()}
+        return {
+            name: sum(total for total, _ in pairs) / sum(size for _, size in pairs) for name, pairs in parts.items()
+        }
 
 
 def _loss_of(config: TrainerConfig) -> losses.Loss:

@@ -41,7 +41,9 @@ def test_any_text_is_refused_or_placed_inside_the_cluster(text, key, gpus):
         assert error.name == key
     else:
         assert slots
-        assert all(slot.node < 2 and bool(slot.gpus) == bool(gpus) and set(slot.gpus) <= set(range(gpus)) for slot in slots)
+        assert all(
+            slot.node < 2 and bool(slot.gpus) == bool(gpus) and set(slot.gpus) <= set(range(gpus)) for slot in slots
+        )
 
 
 @pytest.mark.parametrize(
@@ -114,7 +116,6 @@ def test_auto_gives_more_to_the_slower_side(times, tp_size, ranks, engines):
 
 
 def loaded(project, placement, *arguments, **more):
-    project.write("env.yaml", {})
     trainer = {"trainer_server": {"policy_trainer": {"model_server": "model"}}}
     config = mesh({"sglang_model": {"model_name": "m", "launch": True}}, trainer=trainer) | more
     project.write("mesh.yaml", config | {"cluster": {"n_gpus_per_node": 8, "component_placement": placement}})
@@ -132,6 +133,13 @@ def test_a_stronger_layer_places_a_server_anew(project):
     config = loaded(project, {"trainer,model": "all"}, "+cluster.component_placement.model=6-7")
     assert (config.problems, config.placement.mode) == ([], "hybrid")
     assert loaded(project, {"trainer,model": "all"}, "+cluster.component_placement.trainer,model=0").placement.mode
+
+
+def test_a_placement_replaces_the_numbers_of_a_weaker_layer(project):
+    recipe = {"trainer_server": {"policy_trainer": {"model_server": "model", "ranks": 4}}}
+    assert loaded(project, {"trainer,model": "all"}, trainer=recipe).servers["trainer"].valid.ranks == 4
+    config = loaded(project, {"model": 0}, "+cluster.component_placement.actor=1-7", trainer=recipe)
+    assert config.public["trainer"]["trainer_server"]["policy_trainer"]["ranks"] == 7
 
 
 def test_reward_is_the_judge_where_there_is_one(project):
@@ -158,7 +166,11 @@ def test_auto_reads_the_times_of_the_checking_run(project):
         ({"trainer,model": "all", "model": 0}, [], "'model' is placed twice"),
         ({"trainer": {"node_group": "a", "placement": 0}}, [], "node groups are not supported"),
         ("all", [], "must be `auto`, or map servers"),
-        ({"trainer,model": "0-2"}, ["+model.tp_size=2"], "mesh.yaml:24: cluster.component_placement.trainer,model: model:"),
+        (
+            {"trainer,model": "0-2"},
+            ["+model.tp_size=2"],
+            "component_placement.trainer,model: model: 3 GPUs",
+        ),
         ({"model": 0}, ["+model.launch=false", "+model.base_url=http://127.0.0.1:1"], "runs elsewhere"),
     ],
 )
