@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 # With its default health checks, Ray has given up a silent node by then.
 _DETECTION_SECONDS = 90
 # Variables of the launcher that a server gets, unless its node sets them.
-_PASSED_ON = re.compile(r"(HF|WANDB|SWANLAB|NCCL|GLOO)_.*|(?i:(https?|no)_proxy)")
+_PASSED_ON = re.compile(r"(HF|WANDB|SWANLAB|NCCL|GLOO)_.*|OMP_NUM_THREADS|(?i:(https?|no)_proxy)")
 _EVERYWHERE = ("0.0.0.0", "::")
 
 

@@ -32,6 +32,8 @@ class Output(NamedTuple):
 class ServerHost:
     def __init__(self) -> None:
         raise_open_file_limit()
+        # Ray sets this to the actor's share of a CPU, which says nothing of what a server may use.
+        os.environ.pop("OMP_NUM_THREADS", None)
         self._sockets: dict[str, socket.socket] = {}
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
 

@@ -25,6 +25,16 @@ GATED = """
 
         def verify(self, response): return 1
 """
+GATED_VERIFIER = """
+    import asyncio, os
+    from ng_core import Environment
+
+    class Say(Environment):
+        async def verify(self, response):
+            while not os.path.exists("go"):
+                await asyncio.sleep(0.1)
+            return response.final_text.strip() == self.task.colour
+"""
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +70,8 @@ def test_placed_servers_get_their_nodes_gpus_and_die_with_the_launcher(cluster, 
 
     for machine in cluster:
         assert not machine.processes("canary")
-        assert b"canary" not in machine.logs()
+        logs = machine.logs()
+        assert b"ServerHost" in logs and b"canary" not in logs
     assert "canary" not in running.output
     launcher_of(running).kill()
     wait_for(lambda: not any(machine.servers() or machine.processes("ray::ServerHost") for machine in cluster), 120)
@@ -69,10 +80,13 @@ def test_placed_servers_get_their_nodes_gpus_and_die_with_the_launcher(cluster, 
 def test_a_trainers_ranks_span_both_nodes(cluster, project, guesser):
     project.env["GLOO_SOCKET_IFNAME"] = "eth0"
     write_task(project, guesser, groups_per_step=2)
+    project.write("env.py", GATED_VERIFIER)
     placement = "+cluster={n_nodes:2,n_gpus_per_node:0,component_placement:{actor:all,rollout:1}}"
     training = project.start("ng_train", "+config_paths=[mesh.yaml]", placement, "+max_steps=2")
     ranks = "trainer_server.language_model.rank"
-    wait_for(lambda: all(machine.processes(ranks) for machine in cluster) or training.process.poll() is not None, 240)
+    wait_for(lambda: "The trainer is at" in training.stdout or training.process.poll() is not None, 240)
+    assert all(machine.processes(ranks) for machine in cluster), training.output
+    project.write("go", "")
     training.ends_with(0)
     assert "2 ranks on 2 node(s)" in training.stderr
     assert [(row["step"], row["logprob_abs_diff"] < 1e-3) for row in step_rows(project)] == [(1, True), (2, True)]
@@ -111,8 +125,7 @@ def test_a_collection_finishes_although_the_worker_node_is_killed(cluster, proje
     project.write("mesh.yaml", mesh(resources={"gated": {"entrypoint": "env.py"}}))
     project.prompts(12)
     collector = project.start_collector()
-    waiting = lambda: project.lines_so_far() == 4 and len(list(project.folder.glob("waiting_*"))) == 8  # noqa: E731
-    wait_for(lambda: waiting() or collector.process.poll() is not None, 200)
+    wait_for(lambda: len(list(project.folder.glob("waiting_*"))) == 8 or collector.process.poll() is not None, 200)
     moved = set(worker.servers())
     assert moved and head.servers(), collector.output
 

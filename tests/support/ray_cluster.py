@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from benchmarks.isolation import unshare
-from tests.support.project import Command, Project, alive, wait_for
+from tests.support.project import Command, Project, wait_for
 from tests.support.sandboxes import require
 
 HEAD, WORKER = "10.215.0.1", "10.215.0.2"
@@ -27,6 +27,10 @@ RAY_SETTINGS = {
     # A node that refuses connections is given up sooner, and a busy one later.
     "RAY_health_check_period_ms": "1000",
     "RAY_health_check_timeout_ms": "60000",
+    "RAY_raylet_start_wait_time_s": "200",
+    "RAY_agent_register_timeout_ms": "200000",
+    "RAY_worker_register_timeout_seconds": "200",
+    "RAY_worker_niceness": "0",
     "OMP_NUM_THREADS": "1",
 }
 
@@ -70,21 +74,21 @@ class Machine:
         self._unshare.stdout.close()
 
     def processes(self, having=""):
-        found = []
+        """Each with its last argument."""
+        found = {}
         for process in psutil.process_iter():
             with contextlib.suppress(OSError, psutil.Error):
-                if os.readlink(f"/proc/{process.pid}/ns/net") == self._namespace and having in " ".join(
-                    process.cmdline()
-                ):
-                    found.append(process)
-        return alive(found)
+                here = os.readlink(f"/proc/{process.pid}/ns/net") == self._namespace
+                if here and (words := process.cmdline()) and having in " ".join(words):
+                    found[process] = words[-1]
+        return found
 
     def listening_on(self):
         table = subprocess.check_output([*self.inside("/"), "ss", "-Hltn"], text=True)
         return {line.split()[3].rpartition(":")[0] for line in table.splitlines()}
 
     def servers(self):
-        return {process.cmdline()[-1]: process for process in self.processes("ng_cli.launcher.child")}
+        return {name: process for process, name in self.processes("ng_cli.launcher.child").items()}
 
     def start_ray(self, address, gpus, *options):
         argv = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats", *options]
