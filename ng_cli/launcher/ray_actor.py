@@ -10,6 +10,8 @@ import select
 import shutil
 import socket
 import subprocess
+import threading
+import time
 from typing import IO, NamedTuple
 
 from ng_cli.launcher.layout import bind
@@ -20,6 +22,7 @@ from ng_core.jsontext import Json
 from ng_core.lifeline import kill_group
 
 _READ_SECONDS = 0.5
+_LEASE_SECONDS = 60
 
 
 class Output(NamedTuple):
@@ -36,6 +39,8 @@ class ServerHost:
         os.environ.pop("OMP_NUM_THREADS", None)
         self._sockets: dict[str, socket.socket] = {}
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._heard = time.monotonic()
+        threading.Thread(target=self._end_when_cut_off, daemon=True).start()
 
     def address(self) -> str:
         import ray
@@ -76,6 +81,7 @@ class ServerHost:
                 f"{name}: the node at {self.address()} can't use {error.filename}: {error.strerror}"
             ) from None
         assert process.stdin
+        self._heard = time.monotonic()
         self._processes[process.pid] = process
         with contextlib.suppress(OSError):  # It has exited already, and its log says why.
             process.stdin.write(json.dumps(orders | {"socket_fd": descriptor}).encode() + b"\n")
@@ -84,7 +90,7 @@ class ServerHost:
 
     def read(self, pid: int) -> Output:
         """What the process has written since the last call. It waits a moment for something."""
-        process = self._processes[pid]
+        process, self._heard = self._processes[pid], time.monotonic()
         assert process.stdin and process.stdout and process.stderr
         code = process.poll()
         ready, _, _ = select.select([process.stdout, process.stderr], [], [], _READ_SECONDS if code is None else 0)
@@ -111,3 +117,10 @@ class ServerHost:
         for pid in list(self._processes):
             kill_group(pid)
         shutil.rmtree(state_dir, ignore_errors=True)
+
+    def _end_when_cut_off(self) -> None:
+        """Ray takes minutes to notice from this side, and by then these servers run on another node."""
+        while True:
+            time.sleep(1)
+            for pid in list(self._processes) if time.monotonic() - self._heard > _LEASE_SECONDS else ():
+                kill_group(pid)

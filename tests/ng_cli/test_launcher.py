@@ -11,6 +11,9 @@ import psutil
 import pytest
 import yaml
 
+from ng_cli.launcher.local import launcher_for
+from ng_core.config.load import load_config
+from ng_core.errors import UsageError
 from tests.support.project import alive, free_port, mesh, request, wait_for
 
 # A tool that starts a process of its own and then holds the interpreter's lock, or just sleeps.
@@ -260,3 +263,9 @@ def test_ranks_index_the_visible_devices(project):
     for more, refusal in (("n_gpus_per_node=4", "this machine shows 3 GPUs"), ("n_nodes=2", "only +launcher=ray")):
         arguments = ("+config_paths=[mesh.yaml]", "+head_server.port=0", "+cluster.component_placement.env=3")
         assert refusal in project.run("ng_run", *arguments, f"+cluster.{more}", status=2).stderr
+
+
+def test_the_ray_launcher_names_its_extra(project, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(UsageError, match=r"pip install 'rollmesh\[ray\]'"):
+        launcher_for(load_config(["+launcher=ray"]))
