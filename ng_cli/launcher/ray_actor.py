@@ -119,8 +119,10 @@ class ServerHost:
         shutil.rmtree(state_dir, ignore_errors=True)
 
     def _end_when_cut_off(self) -> None:
-        """Ray takes minutes to notice from this side, and by then these servers run on another node."""
-        while True:
+        """Ray can take minutes to end an actor that has lost its launcher or its node's raylet."""
+        raylet = os.getppid()
+        while os.getppid() == raylet:
             time.sleep(1)
             for pid in list(self._processes) if time.monotonic() - self._heard > _LEASE_SECONDS else ():
                 kill_group(pid)
+        os._exit(1)

@@ -43,7 +43,9 @@ class Machine:
         # Short, because Ray keeps sockets in it.
         self.folder = Path(tempfile.mkdtemp(prefix="ray"))
         self.env = RAY_SETTINGS | {"RAY_TMPDIR": str(self.folder)}
-        self._unshare = subprocess.Popen([*unshare(), "sh", "-c", "echo; exec sleep infinity"], stdout=subprocess.PIPE)
+        # The shell reaps orphans, as init does.
+        init = ["sh", "-c", "echo; sleep infinity & wait"]
+        self._unshare = subprocess.Popen([*unshare(), *init], stdout=subprocess.PIPE)
         self._unshare.stdout.readline()
         [self.first] = psutil.Process(self._unshare.pid).children()
         self._namespace, self._nodes = os.readlink(f"/proc/{self.first.pid}/ns/net"), []
