@@ -10,6 +10,8 @@ import select
 import shutil
 import socket
 import subprocess
+import threading
+import time
 from typing import IO, NamedTuple
 
 from ng_cli.launcher.layout import bind
@@ -20,6 +22,7 @@ from ng_core.jsontext import Json
 from ng_core.lifeline import kill_group
 
 _READ_SECONDS = 0.5
+_LEASE_SECONDS = 60
 
 
 class Output(NamedTuple):
@@ -32,8 +35,12 @@ class Output(NamedTuple):
 class ServerHost:
     def __init__(self) -> None:
         raise_open_file_limit()
+        # Ray sets this to the actor's share of a CPU, which says nothing of what a server may use.
+        os.environ.pop("OMP_NUM_THREADS", None)
         self._sockets: dict[str, socket.socket] = {}
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._heard = time.monotonic()
+        threading.Thread(target=self._end_when_cut_off, daemon=True).start()
 
     def address(self) -> str:
         import ray
@@ -54,8 +61,8 @@ class ServerHost:
     ) -> int:
         import ray
 
-        # Ray names these as the node's own CUDA_VISIBLE_DEVICES does.
-        ours = ray.get_runtime_context().get_accelerator_ids()["GPU"]
+        # Ray names these as the node's own CUDA_VISIBLE_DEVICES does, but in no fixed order.
+        ours = sorted(ray.get_runtime_context().get_accelerator_ids()["GPU"], key=lambda gpu: (len(gpu), gpu))
         environment = defaults | os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(ours[index] for index in gpus)}
         descriptor, pipe = self._sockets[name].fileno(), subprocess.PIPE
         try:
@@ -70,8 +77,11 @@ class ServerHost:
                 start_new_session=True,
             )
         except OSError as error:
-            raise UsageError(f"{name}: the node at {self.address()} can't use {error.filename}: {error.strerror}") from None
+            raise UsageError(
+                f"{name}: the node at {self.address()} can't use {error.filename}: {error.strerror}"
+            ) from None
         assert process.stdin
+        self._heard = time.monotonic()
         self._processes[process.pid] = process
         with contextlib.suppress(OSError):  # It has exited already, and its log says why.
             process.stdin.write(json.dumps(orders | {"socket_fd": descriptor}).encode() + b"\n")
@@ -80,7 +90,7 @@ class ServerHost:
 
     def read(self, pid: int) -> Output:
         """What the process has written since the last call. It waits a moment for something."""
-        process = self._processes[pid]
+        process, self._heard = self._processes[pid], time.monotonic()
         assert process.stdin and process.stdout and process.stderr
         code = process.poll()
         ready, _, _ = select.select([process.stdout, process.stderr], [], [], _READ_SECONDS if code is None else 0)
@@ -107,3 +117,12 @@ class ServerHost:
         for pid in list(self._processes):
             kill_group(pid)
         shutil.rmtree(state_dir, ignore_errors=True)
+
+    def _end_when_cut_off(self) -> None:
+        """Ray can take minutes to end an actor that has lost its launcher or its node's raylet."""
+        raylet = os.getppid()
+        while os.getppid() == raylet:
+            time.sleep(1)
+            for pid in list(self._processes) if time.monotonic() - self._heard > _LEASE_SECONDS else ():
+                kill_group(pid)
+        os._exit(1)
