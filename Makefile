@@ -34,7 +34,7 @@ ENGINES ?= sglang vllm
 test-engines: install $(ENGINES:%=.cache/engines/%/installed)
 	$(BIN)/pytest -m "(engines$(ENGINES:%= or %))$(foreach e,$(filter-out $(ENGINES),sglang vllm), and not $(e))"
 
-test-slow: install .cache/engines/vllm/installed
+test-slow: install .cache/engines/vllm/installed .cache/engines/sglang/installed
 	$(BIN)/pytest -m "slow or vllm"
 
 check-tasks: .venv/docker.stamp base-image

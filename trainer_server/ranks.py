@@ -3,8 +3,10 @@
 import contextlib
 import logging
 import os
+import pickle
 import secrets
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -25,6 +27,8 @@ from trainer_server.config import TrainerConfig
 logger = logging.getLogger(__name__)
 INVITATION_VARIABLE = "NG_RANKS"
 _JOIN_SECONDS = 900
+# How long a rank may lag behind the others, as when it loads or writes a large model.
+LAG_SECONDS = 1800
 # Each rank has a line for orders. It and each torchrun have one on which nothing is said, whose closing kills them.
 ORDERS, LIFELINE = b"o", b"l"
 
@@ -137,6 +141,7 @@ class Ranks:
             said = caller.recv(len(key) + 1)
             if secrets.compare_digest(said[:-1], key) and said[-1:] in self._lines:
                 caller.settimeout(None)
+                caller.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", LAG_SECONDS // 2, 0))
                 _keep_alive(caller)
                 self._lines[said[-1:]].append(line := Connection(os.dup(caller.fileno())))
                 self._resources.callback(_hang_up, line)
@@ -145,22 +150,21 @@ class Ranks:
         """Every rank gives the same result."""
         if self._closed:
             raise RunError("the ranks have ended")
-        waiting, reply = list(self._lines[ORDERS]), Json()
+        waiting, reply, message = list(self._lines[ORDERS]), Json(), pickle.dumps(order)
         with contextlib.suppress(EOFError, OSError):
             for line in waiting:
-                line.send(order)
-            while waiting and "error" not in reply:
-                waiting.remove(line := wait(waiting)[0])  # type: ignore[assignment, arg-type]
-                reply = loads(line.recv_bytes())
-        if not waiting and "result" in reply:
-            return reply["result"]
+                line.send_bytes(message)
+            while "error" not in reply and (ready := wait(waiting, LAG_SECONDS if reply else None)):
+                reply = loads(waiting.pop(waiting.index(ready[0])).recv_bytes())  # type: ignore[arg-type]
+                if not waiting and "result" in reply:
+                    return reply["result"]
         # When a rank dies, the others report a broken connection, which is not the cause.
         if wait(self._lines[LIFELINE], timeout=2) and order[0] != "load":
             self._die_with_any_rank()
         self.close()
         if reply.get("usage"):
             raise UsageError(reply["error"])
-        raise RunError(reply.get("error", "a rank has died; it may lack memory"))
+        raise RunError(reply.get("error", "a rank has died or frozen; it may lack memory"))
 
     def _die_with_any_rank(self) -> None:
         with contextlib.suppress(OSError, ValueError):

@@ -160,7 +160,8 @@ class SGLang(ServedEngine):
     async def release(self) -> None:
         async def release(endpoint: Endpoint) -> None:
             await self._drain(endpoint)
-            if await self.label_of(endpoint) != RELEASED:
+            # On the CPU it has nothing to free, and dies if it is asked to.
+            if setups[endpoint]["device"] != "cpu" and await self.label_of(endpoint) != RELEASED:
                 await self._await_idle(endpoint)
                 await self._set_label(endpoint, CHANGING)
                 await endpoint.call("release_memory_occupation", {}, None)

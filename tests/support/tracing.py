@@ -35,7 +35,7 @@ def sampled(sequence):
 
 
 def push(url, folder, version, **options):
-    _call(url, lambda mesh: push_weights(mesh, "model", folder, version, **options))
+    with_mesh(url, lambda mesh: push_weights(mesh, "model", folder, version, **options))
 
 
 def broadcast(url, folder, version):
@@ -43,10 +43,10 @@ def broadcast(url, folder, version):
         with contextlib.closing(Broadcaster(mesh, "model", through_the_host=True)) as broadcaster:
             await broadcaster.push(folder, version)
 
-    _call(url, send)
+    with_mesh(url, send)
 
 
-def _call(url, work):
+def with_mesh(url, work):
     async def go():
         model = ServerInstance(process_name="model", server_type="", name="", url=url)
         directory = Directory(instances=[model], unreachable_timeout=5, max_body_bytes=2**26)

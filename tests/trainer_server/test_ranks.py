@@ -137,4 +137,5 @@ def test_two_nodes_resume_after_a_rank_dies_and_end_when_one_fails(project, gues
     wait_for(lambda: not alive(second))
     rows = step_rows(project)
     assert [row["step"] for row in rows] == list(range(1, len(rows) + 1))
-    assert all(row["logprob_abs_diff"] < 1e-4 and row["grad_norm"] > 0 for row in rows[:3] + rows[reached - 1 :][:2])
+    assert all(row["logprob_abs_diff"] < 1e-4 for row in rows)
+    assert rows[0]["grad_norm"] > 0

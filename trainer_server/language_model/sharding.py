@@ -10,10 +10,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ng_core.errors import UsageError
 from ng_core.policies.language_model import choose_device
+from trainer_server.ranks import LAG_SECONDS
 
 Item = TypeVar("Item")
-# How long a rank waits for the others, which may be loading a large model.
-_PATIENCE = timedelta(minutes=30)
 
 
 def join(device: str) -> None:
@@ -23,7 +22,7 @@ def join(device: str) -> None:
             raise UsageError(f"ranks is {needed}, but torch sees {torch.cuda.device_count()} GPU(s)")
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     if not dist.is_initialized():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=_PATIENCE)
+        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=timedelta(seconds=LAG_SECONDS))
 
 
 def rank() -> int:

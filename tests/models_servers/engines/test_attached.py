@@ -175,3 +175,30 @@ def test_an_engine_with_unknown_weights_is_repaired_or_refused_and_equal_replies
     traced.chat([*ASK, {"role": "assistant", "content": "Four"}, *ASK])
     assert [exchange.parent for exchange in traced.trace().exchanges] == [None, None, 0, None]
     assert engine.label == "default"
+
+
+@pytest.mark.engines
+def test_sglang_on_a_gpu_frees_its_memory_once_and_gets_it_back_before_new_weights(project, upstream, guesser):
+    """The real one does this only on a GPU. It dies if it is asked for memory that it has not released."""
+    state, calls = {"weight_version": "default"}, []
+
+    def behave(seen):
+        if "memory" in seen.path or "from_disk" in seen.path:
+            calls.append(seen.path[1:].partition("_")[0])
+        if seen.path in ("/update_weight_version", "/update_weights_from_disk"):
+            state["weight_version"] = seen.body.get("new_version") or seen.body["weight_version"]
+        setup = {"tp_size": 1, "device": "cuda", "enable_memory_saver": False}
+        return 200, {"success": True, "data": [{"id": str(guesser), "max_model_len": 256}], **setup, **state}, {}
+
+    upstream.behave = behave
+    fields = {"model_name": str(guesser), "base_url": upstream.origin, "timeout": 5}
+    running = project.start_mesh(mesh({"sglang_model": fields}))
+    url = running.url("model")
+    assert [request(f"{url}/weights/release", {}).status for _ in range(2)] == [200, 200]
+    assert "has released its memory" in request(f"{url}/v1/completions", {"prompt": [3]}).text
+    push(url, guesser, 1)
+    request(f"{url}/weights/release", {})
+    state["weight_version"] = "default"  # As after a restart.
+    push(url, guesser, 2)
+    assert calls == ["release", "resume", "update", "release", "update"]
+    assert running.stderr.count("without --enable-memory-saver") == 1

@@ -1,5 +1,7 @@
 """One suite for every engine. Its tests share a server, and so run in this order: the weights change half way."""
 
+import asyncio
+import contextlib
 import os
 import shutil
 import signal
@@ -14,7 +16,9 @@ from ng_core.errors import MeshError
 from ng_core.policies.weights import tensors_in
 from tests.support.models import QUESTION, TOOLS, WINDOW, Reference, engine_fields, turn_ids
 from tests.support.project import Project, alive, free_port, mesh, request, wait_for
-from tests.support.tracing import Traced, broadcast, push, sampled
+from tests.support.tracing import Traced, broadcast, push, sampled, with_mesh
+from trainer_server.config import TrainerConfig
+from trainer_server.weight_sync import WeightSync
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
 ENGINES = [
@@ -235,6 +239,8 @@ def test_no_cache_outlives_its_weights(running, url, new_weights):
 def test_a_broadcast_is_served_or_refused_and_one_that_breaks_off_is_never_served(
     running, url, engine, new_weights, monkeypatch
 ):
+    from safetensors.torch import load_file, save_file
+
     folder = new_weights(9)
     if engine != "sglang":
         with pytest.raises(MeshError, match="only sglang_model takes weights by broadcast"):
@@ -245,22 +251,29 @@ def test_a_broadcast_is_served_or_refused_and_one_that_breaks_off_is_never_serve
     mistakes = {"is missing": {"tensors": tensors[1:]}, "there are 1": {"receivers": 2}, "can't be reached": {}}
     for message, mistake in mistakes.items():
         assert message in request(f"{url}/weights", {"version": 9, "broadcast": group | mistake}).text
-    broadcast(url, new_weights(1), 1)
+
+    def break_one_off():
+        """The sender finds no last tensor, and dies after it has sent the others."""
+        kept = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+        save_file({name: kept[name] for name, _, _ in tensors[:-1]}, folder / "model.safetensors")
+        monkeypatch.setattr("trainer_server.broadcast.tensors_in", lambda _: tensors)
+        with pytest.raises(MeshError, match="did not load the weights"):
+            broadcast(url, folder, 9)
+        reply = request(f"{url}/v1/completions", {"prompt": "a", "max_tokens": 2})
+        assert (reply.status, reply.json["error"]["type"]) == (503, "weights_missing")
+        wait_for(lambda: not request(f"{url}/weights").json["missing"], 300)
+
+    async def as_a_trainer(client):
+        async def export(place):
+            shutil.copytree(new_weights(1), place)
+
+        config = TrainerConfig(model_server="model", sources={}, weight_sync="broadcast")
+        with contextlib.closing(WeightSync(client, config, folder.parent / "sync")) as sync:
+            await sync.publish(1, export)
+            await asyncio.to_thread(break_one_off)
+
+    with_mesh(url, as_a_trainer)
     assert_serves(running, 1)
-
-    # The sender finds no last tensor, and dies after it has sent the others.
-    from safetensors.torch import load_file, save_file
-
-    kept = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    save_file({name: kept[name] for name, _, _ in tensors[:-1]}, folder / "model.safetensors")
-    monkeypatch.setattr("trainer_server.broadcast.tensors_in", lambda _: tensors)
-    with pytest.raises(MeshError, match="did not load the weights"):
-        broadcast(url, folder, 9)
-    reply = request(f"{url}/v1/completions", {"prompt": "a", "max_tokens": 2})
-    assert (reply.status, reply.json["error"]["type"]) == (503, "weights_missing")
-    assert request(f"{url}/weights").json.items() >= {"version": 1, "missing": True}.items()
-    push(url, new_weights(1), 1)
-    assert not request(f"{url}/weights").json["missing"]
 
 
 def test_updates_under_load_lose_no_request(running, url, engine, new_weights):
