@@ -1,9 +1,9 @@
 """Sending exported weights straight into a sampler's engines, over torch.distributed."""
 
 import asyncio
-import contextlib
 import secrets
 import socket
+import subprocess
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,7 +24,7 @@ class Broadcaster:
 
     def __init__(self, mesh: "Mesh", key: str, *, through_the_host: bool) -> None:
         self._mesh, self._key, self._through_the_host = mesh, key, through_the_host
-        self._sender: asyncio.subprocess.Process | None = None
+        self._sender: subprocess.Popen[bytes] | None = None
 
     async def push(self, folder: Path, version: int) -> None:
         try:
@@ -33,13 +33,14 @@ class Broadcaster:
             raise MeshError("bad_weights", str(error)) from None
         receivers = await self._mesh.call_json(self._key, "/weights/receivers")
         try:
-            if self._sender is None or self._sender.returncode is not None:
+            if self._sender is None or self._sender.poll() is not None:
+                self.close()
                 await self._start(receivers["host"] or urlsplit(self._mesh.book[self._key][0].url or "").hostname)
             backend = "nccl" if receivers["on_gpu"] and not self._through_the_host else "gloo"
             group = {"name": secrets.token_hex(8), "backend": backend, "receivers": receivers["count"]}
             group |= {"host": self._address[0], "port": self._address[1], "tensors": tensors_in(folder)}
             assert self._sender and self._sender.stdin
-            self._sender.stdin.write(dumps(group | {"folder": str(folder)}) + b"\n")
+            await asyncio.to_thread(self._sender.stdin.write, dumps(group | {"folder": str(folder)}) + b"\n")
             await self._mesh.call(self._key, "/weights", dumps({"version": version, "broadcast": group}), wait=False)
         except BaseException:
             self.close()
@@ -47,7 +48,7 @@ class Broadcaster:
 
     def close(self) -> None:
         if self._sender:
-            with contextlib.suppress(ProcessLookupError):
+            with self._sender:
                 self._sender.kill()
         self._sender = None
 
@@ -59,6 +60,6 @@ class Broadcaster:
             host = route.getsockname()[0]
         with socket.create_server((host, 0), family=family) as door:
             self._address, descriptor = door.getsockname(), door.fileno()
-            self._sender = await asyncio.create_subprocess_exec(
-                *_SENDER, str(descriptor), stdin=asyncio.subprocess.PIPE, pass_fds=[descriptor]
+            self._sender = subprocess.Popen(
+                [*_SENDER, str(descriptor)], bufsize=0, stdin=subprocess.PIPE, pass_fds=[descriptor]
             )

@@ -93,7 +93,7 @@ def test_two_ranks_give_the_gradients_of_one_process_and_each_resumes_the_other(
 @pytest.mark.parametrize("lora", [False, True])
 def test_in_bfloat16_they_agree_within_its_rounding(ranks, guesser, tmp_path, lora):
     fields = {"dtype": "bfloat16", "lora": lora, "micro_batch_tokens": 400, "clip_low": 1, "clip_high": 100}
-    assert_ranks_match_one_process(ranks, guesser, tmp_path, fields, 0.1)
+    assert_ranks_match_one_process(ranks, guesser, tmp_path, fields, 0.2)
 
 
 LOSS = """

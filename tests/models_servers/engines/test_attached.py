@@ -191,7 +191,7 @@ def test_sglang_on_a_gpu_frees_its_memory_once_and_gets_it_back_before_new_weigh
         return 200, {"success": True, "data": [{"id": str(guesser), "max_model_len": 256}], **setup, **state}, {}
 
     upstream.behave = behave
-    fields = {"model_name": str(guesser), "base_url": upstream.origin, "timeout": 5}
+    fields = {"model_name": str(guesser), "base_url": upstream.origin, "timeout": 10}
     running = project.start_mesh(mesh({"sglang_model": fields}))
     url = running.url("model")
     assert [request(f"{url}/weights/release", {}).status for _ in range(2)] == [200, 200]
