@@ -60,9 +60,7 @@ class RayLauncher(Launcher):
         """A head server that every node reaches, where callers look up a server that has moved."""
         sock = held.enter_context(bind(here, 0, HEAD))
         self._head_url = http_url(here, sock.getsockname()[1])
-        context = Context(
-            HEAD, self._terminal.scrub, self.directory(), self._config.settings.max_nesting, self.state_dir
-        )
+        context = Context(HEAD, self._terminal.scrub, self.directory(), self._config.settings.max_nesting, self.state_dir)
         await held.enter_async_context(listening(Head(context, self.own, {}, alone=False), sock, self.token))
 
     def _choose(self, instance: ServerInstance, planned: dict[int, Host], here: str) -> Host:

@@ -70,9 +70,7 @@ class ServerHost:
                 start_new_session=True,
             )
         except OSError as error:
-            raise UsageError(
-                f"{name}: the node at {self.address()} can't use {error.filename}: {error.strerror}"
-            ) from None
+            raise UsageError(f"{name}: the node at {self.address()} can't use {error.filename}: {error.strerror}") from None
         assert process.stdin
         self._processes[process.pid] = process
         with contextlib.suppress(OSError):  # It has exited already, and its log says why.

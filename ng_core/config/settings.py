@@ -57,8 +57,7 @@ class HeadAccess(Section):
 class LaunchSettings(HeadAccess):
     launcher: Literal["local", "ray"] = Field(default="local", description="local, or ray for a Ray cluster.")
     cluster: ClusterSettings = Field(
-        default_factory=ClusterSettings,
-        description="Its .component_placement, .n_nodes, .n_gpus_per_node, .ray_address.",
+        default_factory=ClusterSettings, description="Its .component_placement, .n_nodes, .n_gpus_per_node, .ray_address."
     )
     default_host: Host = Field(default=LOOPBACK, description="Address that servers bind unless they set `host`.")
     output_dir: Path = Field(default=Path("results"), description="Folder for logs, rollouts or a training run.")

@@ -61,9 +61,7 @@ class Machine:
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(OSError, psutil.Error):
-                if os.readlink(f"/proc/{process.pid}/ns/net") == self._namespace and having in " ".join(
-                    process.cmdline()
-                ):
+                if os.readlink(f"/proc/{process.pid}/ns/net") == self._namespace and having in " ".join(process.cmdline()):
                     found.append(process)
         return alive(found)
 

@@ -41,9 +41,7 @@ def test_any_text_is_refused_or_placed_inside_the_cluster(text, key, gpus):
         assert error.name == key
     else:
         assert slots
-        assert all(
-            slot.node < 2 and bool(slot.gpus) == bool(gpus) and set(slot.gpus) <= set(range(gpus)) for slot in slots
-        )
+        assert all(slot.node < 2 and bool(slot.gpus) == bool(gpus) and set(slot.gpus) <= set(range(gpus)) for slot in slots)
 
 
 @pytest.mark.parametrize(
@@ -160,11 +158,7 @@ def test_auto_reads_the_times_of_the_checking_run(project):
         ({"trainer,model": "all", "model": 0}, [], "'model' is placed twice"),
         ({"trainer": {"node_group": "a", "placement": 0}}, [], "node groups are not supported"),
         ("all", [], "must be `auto`, or map servers"),
-        (
-            {"trainer,model": "0-2"},
-            ["+model.tp_size=2"],
-            "mesh.yaml:24: cluster.component_placement.trainer,model: model:",
-        ),
+        ({"trainer,model": "0-2"}, ["+model.tp_size=2"], "mesh.yaml:24: cluster.component_placement.trainer,model: model:"),
         ({"model": 0}, ["+model.launch=false", "+model.base_url=http://127.0.0.1:1"], "runs elsewhere"),
     ],
 )
