@@ -34,9 +34,9 @@ _EVERYWHERE = ("0.0.0.0", "::")
 class RayLauncher(Launcher):
     always_exposed = True
 
-    def directory(self, caller: str | None = None) -> Directory:
+    def directory(self, *callers: str) -> Directory:
         patience = self._config.settings.unreachable_timeout + _DETECTION_SECONDS
-        return super().directory(caller).model_copy(update={"unreachable_timeout": patience})
+        return super().directory(*callers).model_copy(update={"unreachable_timeout": patience})
 
     async def _prepare(self, held: AsyncExitStack) -> list[Replica]:
         placement = self._config.placement
