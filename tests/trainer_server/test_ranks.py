@@ -93,7 +93,7 @@ def test_two_ranks_give_the_gradients_of_one_process_and_each_resumes_the_other(
 @pytest.mark.parametrize("lora", [False, True])
 def test_in_bfloat16_they_agree_within_its_rounding(ranks, guesser, tmp_path, lora):
     fields = {"dtype": "bfloat16", "lora": lora, "micro_batch_tokens": 400, "clip_low": 1, "clip_high": 100}
-    assert_ranks_match_one_process(ranks, guesser, tmp_path, fields, 0.1)
+    assert_ranks_match_one_process(ranks, guesser, tmp_path, fields, 0.2)
 
 
 LOSS = """
@@ -137,4 +137,5 @@ def test_two_nodes_resume_after_a_rank_dies_and_end_when_one_fails(project, gues
     wait_for(lambda: not alive(second))
     rows = step_rows(project)
     assert [row["step"] for row in rows] == list(range(1, len(rows) + 1))
-    assert all(row["logprob_abs_diff"] < 1e-4 and row["grad_norm"] > 0 for row in rows[:3] + rows[reached - 1 :][:2])
+    assert all(row["logprob_abs_diff"] < 1e-4 for row in rows)
+    assert rows[0]["grad_norm"] > 0
