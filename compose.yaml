@@ -10,6 +10,7 @@ services:
     init: true
     restart: unless-stopped
     working_dir: /work
+    dns_search: .
     entrypoint: &id001
     - ng_serve
     - +config_paths=[configs/containers.yaml]
@@ -75,6 +76,7 @@ services:
     init: true
     restart: unless-stopped
     working_dir: /work
+    dns_search: .
     entrypoint: *id001
     environment: *id002
     volumes: *id003
@@ -99,6 +101,7 @@ services:
     init: true
     restart: unless-stopped
     working_dir: /work
+    dns_search: .
     entrypoint: *id001
     environment: *id002
     volumes: *id003
@@ -123,6 +126,7 @@ services:
     init: true
     restart: unless-stopped
     working_dir: /work
+    dns_search: .
     entrypoint: *id001
     environment: *id002
     volumes: *id003
@@ -148,6 +152,7 @@ services:
     init: true
     restart: unless-stopped
     working_dir: /work
+    dns_search: .
     entrypoint: *id001
     environment: *id002
     volumes: *id003
@@ -172,6 +177,7 @@ services:
     init: true
     restart: on-failure:3
     working_dir: /work
+    dns_search: .
     entrypoint: *id001
     environment: *id002
     volumes: *id003

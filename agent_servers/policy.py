@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
-import socket
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from ng_core.addresses import is_loopback, with_host
+from ng_core.addresses import is_loopback, route_to, with_host
 from ng_core.apis import as_rllm
 from ng_core.episode import Limits, Trace
 from ng_core.errors import MeshError
@@ -128,9 +127,6 @@ class CallersPolicy(Policy):
 def _own_address(towards: str) -> str | None:
     """This machine's address on the way to another one. None if that is this machine, or is not known here."""
     with contextlib.suppress(OSError, UnicodeError):
-        family, kind, _, _, address = socket.getaddrinfo(towards, 9, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, kind) as probe:
-            probe.connect(address)  # Picks a route, and sends nothing.
-            own: str = probe.getsockname()[0]
-        return None if own == address[0] or is_loopback(own) else own
+        own, theirs = route_to(towards)
+        return None if own == theirs or is_loopback(own) else own
     return None

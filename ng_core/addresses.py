@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import os
 import secrets
+import socket
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
@@ -18,6 +19,8 @@ from ng_core.jsontext import Json
 HEAD = "head_server"
 # Connections that may wait on a listening socket.
 BACKLOG = 16384
+# Calls wait this much longer under Ray, which with its default health checks has given up a silent node by then.
+RAY_DETECTION_SECONDS = 90
 _LOOPBACK_OF = {"0.0.0.0": LOOPBACK, "::": "::1"}
 Status = Literal["starting", "ready", "restarting", "unreachable"]
 
@@ -93,6 +96,14 @@ def with_host(url: str, host: str | None) -> str:
     if parts.hostname not in _LOOPBACK_OF or not parts.port:
         return url
     return http_url(host or _LOOPBACK_OF[parts.hostname], parts.port)
+
+
+def route_to(host: str) -> tuple[str, str]:
+    """This machine's address on the way to a host, and that host's. It may wait for DNS, or raise OSError."""
+    family, kind, _, _, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)  # Picks a route, and sends nothing.
+        return probe.getsockname()[0], str(address[0])
 
 
 def head_url(settings: LaunchSettings) -> str:

@@ -25,7 +25,7 @@ class Mesh:
         self._directory, self.head_url, self.max_body_bytes = directory, directory.head_url, directory.max_body_bytes
         # A reply holds a row and a response, each of which may be as large as the limit.
         self._http = HttpClient(2 * directory.max_body_bytes)
-        self._next_refresh = 0.0
+        self.unreachable_timeout, self._next_refresh = directory.unreachable_timeout, 0.0
         self.book: dict[str, list[ServerInstance]] = {}
         self._learn(directory.instances)
 
@@ -68,7 +68,7 @@ class Mesh:
             except NotSent as error:
                 message = f"can't be reached at {instance.url or 'any known address'}: {error}"
                 refusal = MeshError("unreachable", message, status=502, server=key)
-                patience = self._directory.unreachable_timeout
+                patience = self.unreachable_timeout
                 await self._refresh_if_due()
             else:
                 if reply.status < 300:
@@ -91,7 +91,7 @@ class Mesh:
     async def outwait_proxy(self, key: str) -> None:
         """While a server restarts, a proxy before it, such as Docker's, takes connections only to drop them."""
         with contextlib.suppress(TimeoutError, NotSent):
-            async with asyncio.timeout(self._directory.unreachable_timeout):
+            async with asyncio.timeout(self.unreachable_timeout):
                 while True:
                     with contextlib.suppress(NoReply):
                         await self._send(self.book[key][0], "/health", None)

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+from ng_core.addresses import route_to
+from ng_core.config.settings import LOOPBACK
 from ng_core.errors import MeshError
 from ng_core.jsontext import dumps
 from ng_core.policies.weights import check_finite, tensors_in
@@ -54,11 +56,8 @@ class Broadcaster:
 
     async def _start(self, peer: str | None) -> None:
         """It listens only on the address by which this machine reaches the engines."""
-        family, *_, address = (await asyncio.get_running_loop().getaddrinfo(peer, 1, type=socket.SOCK_DGRAM))[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as route:
-            route.connect(address)  # Nothing is sent.
-            host = route.getsockname()[0]
-        with socket.create_server((host, 0), family=family) as door:
+        host, _ = await asyncio.to_thread(route_to, peer or LOOPBACK)
+        with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as door:
             self._address, descriptor = door.getsockname(), door.fileno()
             self._sender = subprocess.Popen(
                 [*_SENDER, str(descriptor)], bufsize=0, stdin=subprocess.PIPE, pass_fds=[descriptor]

@@ -46,7 +46,10 @@ class EngineProcess:
 
     @asynccontextmanager
     async def running(self, arguments: list[str], defaults: dict[str, str], endpoint: Endpoint) -> AsyncIterator[None]:
-        environment = os.environ | defaults | self._environment
+        # An engine calls itself as it starts, and must not ask a proxy for that.
+        others = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
+        direct = dict.fromkeys(("NO_PROXY", "no_proxy"), others if others == "*" else f"{LOOPBACK},localhost,{others}")
+        environment = os.environ | direct | defaults | self._environment
         self._supervisor = asyncio.create_task(self._supervise(arguments, environment, endpoint))
         try:
             yield

@@ -17,6 +17,7 @@ from ng_cli.launcher.layout import instances_of
 from ng_cli.launcher.local import launcher_for
 from ng_cli.running import client_of_head
 from ng_cli.tuning import raise_open_file_limit, tune_gc
+from ng_core.addresses import RAY_DETECTION_SECONDS
 from ng_core.config.load import MeshConfig
 from ng_core.config.settings import Settings
 from ng_core.config.tree import Origin
@@ -64,6 +65,7 @@ async def _with_running_mesh(config: MeshConfig, terminal: Terminal) -> int:
         await _until_ready(mesh, plan)
         text = await mesh.call_head("/global_config_dict_yaml")
         public = read_yaml(text.encode(), Origin(), settings.max_body_bytes, 2 * settings.max_nesting).plain()
+        mesh.unreachable_timeout += RAY_DETECTION_SECONDS * (public.get("launcher") == "ray")
         return await _collect(plan, _files_of(plan), public | config.public, terminal, lambda work: work(mesh))
 
 

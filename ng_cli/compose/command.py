@@ -14,6 +14,7 @@ import yaml
 from ng_cli.compose.mounts import outputs
 from ng_cli.compose.services import Stack
 from ng_cli.console import Terminal
+from ng_core.config.cluster import visible_gpus
 from ng_core.config.load import MeshConfig
 from ng_core.config.overrides import parse_override
 from ng_core.config.paths import PACKAGE_ROOT
@@ -67,12 +68,16 @@ def _is_secret(config: MeshConfig, value: object) -> bool:
 
 
 def _check_servers(config: MeshConfig) -> None:
+    if config.placement and (visible := visible_gpus()) != [str(index) for index in range(len(visible))]:
+        raise UsageError("containers see every GPU; unset CUDA_VISIBLE_DEVICES, and name the GPUs in the placement")
     for key, spec in config.servers.items():
         if spec.valid.python and not spec.valid.url:
             fix = f"put its libraries in the base image and pass ~{key}.python"
             raise UsageError(f"{key}.python is an interpreter on this machine, which no container has; {fix}")
         for path, value in leaves(spec.fields):
             named = path[0] == "engine_env" and is_secret_name(path[-1], variable=True)
+            flag = str(value).partition("=")[0]
+            named |= path[0] == "engine_args" and flag.startswith("--") and is_secret_name(flag)
             if path[0] in ("engine_args", "engine_env") and (named or _is_secret(config, value)):
                 fix = "leave it out, and give it to the engine's service in an override file"
                 raise UsageError(f"{key}.{path[0]} would put a secret in {config.settings.compose.file}; {fix}")

@@ -69,6 +69,12 @@ def _inputs(config: MeshConfig, overrides: list[Override]) -> Iterator[Path]:
         # With its neighbours, which it may import.
         yield from (Path(file).parent for file in code)
         models = (getattr(spec.valid, name, None) for name in ("model_name", "tokenizer"))
-        yield from (Path(os.path.abspath(name)) for name in models if isinstance(name, str) and os.path.isdir(name))
+        for folder in (Path(os.path.abspath(name)) for name in models if isinstance(name, str) and os.path.isdir(name)):
+            # In Hugging Face's cache, the files are links.
+            yield from (
+                folder,
+                folder.resolve(),
+                *(file.resolve().parent for file in folder.iterdir() if file.is_file()),
+            )
     # The rows of a folder of tasks hold its path on the host, even if it is a shipped one.
     yield from (path for path in found if path.is_dir() or not any(map(path.is_relative_to, _IN_THE_IMAGE)))

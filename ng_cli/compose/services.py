@@ -20,6 +20,8 @@ from ng_core.jsontext import Json, dumps
 
 _SOCKET = "/var/run/docker.sock"
 _PROXIES = ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"]
+# An engine calls itself as it starts.
+_DIRECT = ("NO_PROXY", "no_proxy")
 _DOWNLOADS = [*_PROXIES, "SSL_CERT_FILE", "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_XET"]
 _DOWNLOADS += ["HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT"]
 _KEYS = ["NG_MESH_TOKEN", "OPENAI_API_KEY", "OPENAI_BASE_URL", "TAVILY_API_KEY", "DEV_NODE_URL", "DEV_NODE_TOKEN"]
@@ -42,6 +44,8 @@ class Stack:
         self._volumes = ["models:/models", f"results:{RESULTS}", certificates, *user_mounts(config, overrides, workdir)]
         self._container = {"user": f"${{NG_USER:-{user}}}", "init": True, "restart": "unless-stopped"}
         self._container |= {"working_dir": literal(workdir)}
+        # Or the name of a service that is down could lead to a host outside, which would get the mesh token.
+        self._container |= {"dns_search": "."}
         self._server = self._container | {
             "entrypoint": ["ng_serve", *map(literal, [*arguments, *self._wiring.overrides(), *self._folders()])],
             "environment": self._environment(),
@@ -128,11 +132,12 @@ class Stack:
         visible = variables.get("CUDA_VISIBLE_DEVICES")
         slices = device_slices(visible, config.engines, config.tp_size)
         for name, devices in zip(self._wiring.engines[spec.key], slices, strict=True):
-            own = [literal(f"{name}={value}") for name, value in (variables | devices).items()]
+            own = [f"{name}={LOOPBACK},localhost,${{{name}:-}}" for name in _DIRECT if name not in variables]
+            own += [literal(f"{name}={value}") for name, value in (variables | devices).items()]
             service = self._container | {
                 "image": literal(self._options.engine_image or ENGINE_IMAGES[spec.source.name]),
                 "entrypoint": ["python3", *map(literal, command)],
-                "environment": [*(name for name in _DOWNLOADS if name not in variables), *own],
+                "environment": [*(name for name in _DOWNLOADS if name not in (*variables, *_DIRECT)), *own],
                 "volumes": self._volumes,
                 "shm_size": "16gb",
             }

@@ -49,8 +49,9 @@ class Wiring:
             yield f"+cluster.n_gpus_per_node={self._plan.cluster.gpus_per_node}"
             for key in (key for key in self._plan.servers if key not in self.engines):
                 fields = self._plan.servers[key].fields
-                yield from (f"+{key}.{name}={str(value).lower()}" for name, value in fields.items())
                 yield from [f'+cluster.component_placement.{key}="{self.gpus[key]}"'] * bool(self.gpus[key])
+                # After the placement, or that would replace them.
+                yield from (f"+{key}.{name}={str(value).lower()}" for name, value in fields.items())
 
 
 def is_sandbox(spec: ServerSpec) -> bool:

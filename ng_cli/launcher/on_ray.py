@@ -18,14 +18,12 @@ from ng_cli.launcher.local import Launcher
 from ng_cli.launcher.process import Process
 from ng_cli.launcher.ray_cluster import Host, RayProcess, answer, connection, live_nodes
 from ng_cli.launcher.replica import Replica
-from ng_core.addresses import HEAD, Directory, ServerInstance, http_url, is_loopback
+from ng_core.addresses import HEAD, RAY_DETECTION_SECONDS, Directory, ServerInstance, http_url, is_loopback
 from ng_core.errors import UsageError
 from ng_core.server.base import Context
 from ng_core.server.listen import listening
 
 logger = logging.getLogger(__name__)
-# With its default health checks, Ray has given up a silent node by then.
-_DETECTION_SECONDS = 90
 # Variables of the launcher that a server gets, unless its node sets them.
 _PASSED_ON = re.compile(r"(HF|WANDB|SWANLAB|NCCL|GLOO)_.*|OMP_NUM_THREADS|(?i:(https?|no)_proxy)")
 _EVERYWHERE = ("0.0.0.0", "::")
@@ -35,13 +33,16 @@ class RayLauncher(Launcher):
     always_exposed = True
 
     def directory(self, *callers: str) -> Directory:
-        patience = self._config.settings.unreachable_timeout + _DETECTION_SECONDS
+        patience = self._config.settings.unreachable_timeout + RAY_DETECTION_SECONDS
         return super().directory(*callers).model_copy(update={"unreachable_timeout": patience})
 
     async def _prepare(self, held: AsyncExitStack) -> list[Replica]:
         placement = self._config.placement
         here = held.enter_context(connection())
-        if not placement and any(node.get("GPU") for node in live_nodes()):
+        has_gpus, counted = any(node.get("GPU") for node in live_nodes()), self._config.settings.cluster.n_gpus_per_node
+        if has_gpus and placement and not placement.cluster.gpus_per_node and counted is None:
+            raise UsageError("this machine has no GPU, but Ray's nodes have; set cluster.n_gpus_per_node")
+        if has_gpus and not placement:
             logger.warning("no server sees the cluster's GPUs until cluster.component_placement hands them out")
         self._add_further_nodes()
         await self._serve_addresses(here, held)

@@ -70,7 +70,7 @@ def load_config(arguments: Sequence[str], *, may_attach: bool = False) -> MeshCo
     found: list[Problem] = []
     validator = ServerValidator(tree, resolved, found)
     servers = validator.validate(keys)
-    written |= {key: resolved[key] for key in servers if key not in written}
+    written |= validator.companions
     settings = _settings(tree, resolved, found)
     placement = _place(settings, servers, validator) if complete and len(servers) == len(keys) else None
     validator.check_conflicts(servers, trains=not may_attach)

@@ -68,6 +68,7 @@ def is_server_block(block: Node) -> bool:
 class ServerValidator:
     def __init__(self, tree: Node, resolved: Json, problems: list[Problem]) -> None:
         self.tree, self.resolved, self.problems = tree, resolved, problems
+        self.companions: Json = {}
 
     def validate(self, keys: list[str]) -> dict[str, ServerSpec]:
         """The servers that others bring along are added to `keys`, the tree and the resolved blocks."""
@@ -79,7 +80,7 @@ class ServerValidator:
                     self._check_fields(spec)
                     loaded.append(spec)
                 if all(problem.warning for problem in self.problems[problems:]):
-                    keys += self._add_companions(spec)
+                    keys += [key for key in self._add_companions(spec) if key not in keys]
         for spec in loaded:
             self._check_references(spec, servers, keys)
         return servers
@@ -195,13 +196,16 @@ class ServerValidator:
                     self._error(spec.path(*path), not_found(file, origin))
 
     def _add_companions(self, spec: ServerSpec) -> Iterator[str]:
-        """Yields the new keys. A block that the config has under such a key takes the companion's place."""
+        """Yields the new keys. Fields under such a key adjust the companion, and a whole server there replaces it."""
         for name, block in spec.valid.companions(spec.launch_fields()).items():
             key = spec.fields[name] = f"{spec.key}_{name.removesuffix('_server')}"
             self._build(spec)
-            if key not in self.resolved:
-                self.resolved[key] = block
-                self.tree.members[key] = Node.of(block, self.tree.origin_at((spec.key,)))
+            own = self.resolved.get(key, {})
+            if isinstance(own, dict) and not own.keys() & KIND_NAMES.keys():
+                [(kind, implementations)] = block.items()
+                block = {kind: {implementation: fields | own for implementation, fields in implementations.items()}}
+                self.resolved[key] = self.companions[key] = block
+                self.tree.members[key] = Node.of(block, self.tree.origin_at((key if own else spec.key,)))
                 yield key
 
     def _build(self, spec: ServerSpec) -> None:

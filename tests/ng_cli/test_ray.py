@@ -9,7 +9,7 @@ from tests.support.project import mesh, wait_for
 from tests.support.ray_cluster import HEAD, WORKER, Machine, ProjectOn, launcher_of, two_nodes
 from tests.support.training import held_out, step_rows, write_task
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(900)]
 
 # The first rollouts are scored at once. The others wait in their tool until the test lets them go.
 GATED = """

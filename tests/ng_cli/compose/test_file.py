@@ -94,6 +94,14 @@ def test_a_path_from_the_home_folder_leads_to_the_same_file(project, compose, mo
     assert binds(service)["/home/rollmesh/rows.jsonl"]
 
 
+def test_the_servers_that_a_worker_brings_along_get_services(compose):
+    services = compose({"worker": {"agent_servers": {"rollout_worker": {"type": "mock", "model_server": None}}}})[
+        "services"
+    ]
+    inside = config_inside(services["worker_resources"]).servers["worker_resources"].valid
+    assert (inside.public_url, inside.require_expected) == (["http://worker_resources:11003"], False)
+
+
 def test_secrets_stay_out(project, compose, monkeypatch):
     config = mesh({"openai_model": {"model_name": "m"}})
     assert compose(config)["secrets"]["env.yaml"]["file"] == f"${{NG_ENV_FILE:-{os.devnull}}}"
