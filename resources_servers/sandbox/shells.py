@@ -93,6 +93,10 @@ class Shells:
             await self._keep(f"kill -STOP {' '.join(map(str, found))}")
         if doomed:
             await self._keep(f"kill -KILL {' '.join(map(str, doomed))}")
+        # A shell that was opened later is among them. Its next command must not depend on how soon it dies.
+        for other in self._by_name.values():
+            if other.pid in doomed:
+                other.give_up()
 
 
 def _first_old(pid: int, parents: dict[int, int], old: set[int]) -> int:

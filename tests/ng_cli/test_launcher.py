@@ -249,7 +249,7 @@ def test_one_model_shared_by_agents_that_have_no_resources_server(project, upstr
     for key in ("math_agent", "search_agent"):
         reply = request(f"{running.url(key)}/v1/responses", {"input": "Hello"}).json
         assert reply["output"][0]["content"][0]["text"] == "Cold."
-        assert "serves /v1/responses only" in request(f"{running.url(key)}/run", ASK).text
+        assert "no resources_server to score with" in request(f"{running.url(key)}/run", ASK).text
     assert {(seen.body["model"], seen.headers["authorization"]) for seen in upstream.seen} == {
         ("gpt-4o", "Bearer sk-from-environment")
     }

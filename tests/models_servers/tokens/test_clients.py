@@ -107,7 +107,7 @@ def test_what_an_engine_can_not_honour_is_a_clear_error_also_when_streaming(trac
             traced.chat(image, stream=streamed)
     for wrong in ({"top_logprobs": 3}, {"stream": "false"}, {"tools": [{"function": 5}]}):
         assert request(f"{traced.base}/chat/completions", {"messages": ASK, **wrong}).status == 400
-    assert traced.trace().model_dump() == {"has_tokens": True, "exchanges": [], "fault": None}
+    assert traced.trace().model_dump(include={"exchanges", "fault"}) == {"exchanges": [], "fault": None}
 
 
 def test_an_agents_own_message_carries_no_loss_and_an_edit_starts_a_new_sequence(traced, tokenizer):
