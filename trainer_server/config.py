@@ -63,11 +63,9 @@ class SourceConfig(SourceOptions):
         """What replaces each training row's parameters."""
         return {"temperature": 1.0} | self.responses_create_params.model_dump(exclude_unset=True)
 
-    def applied_to(self, params: Json, *, training: bool) -> Json:
-        """A row's own temperature never counts. Where none is set here, the agent's does, else the model's, 1."""
-        blocks = (self.responses_create_params, *(() if training else (self.validation_params,)))
-        own = {name: value for block in blocks for name, value in block.model_dump(exclude_unset=True).items()}
-        return {name: value for name, value in params.items() if name != "temperature"} | own
+    @property
+    def validation_sampling(self) -> Json:
+        return self.sampling | self.validation_params.model_dump(exclude_unset=True)
 
 
 class Lora(Section):

@@ -46,7 +46,7 @@ class Rollouts:
     async def of_task(self, source: Source, task: int, count: int, draw: int | None) -> Outcome:
         """`count` rollouts of a training task, or without a `draw` of a validation task, which needs no tokens."""
         training = draw is not None
-        row = (source.train if training else source.validation)[task]
+        row = source.row(task, training=training)
         outcome = Outcome(source, agent=source.agent_for(row))
 
         async def one(index: int) -> None:

@@ -72,6 +72,14 @@ class Source:
             random.Random(f"{self._trainer.seed} {self.name} {epoch}").shuffle(self._order)
         return self._order[position]
 
+    def row(self, task: int, *, training: bool) -> Json:
+        """Where the trainer sets no temperature, the agent's own counts, else the model's, which is 1."""
+        row, config = (self.train if training else self.validation)[task], self.config
+        blocks = [config.responses_create_params, *([] if training else [config.validation_params])]
+        if not any("temperature" in block.model_fields_set for block in blocks):
+            del row[PARAMS]["temperature"]
+        return row
+
     def agent_for(self, row: Json) -> str:
         with contextlib.suppress(MeshError):
             return self.router.agent_for(row) if self.router else self.agent
@@ -101,7 +109,7 @@ class Source:
                 if unreadable <= 5:
                     logger.warning("%s, line %d is left out: %s", file, row.line, row.error)
                 continue
-            row.data[PARAMS] = options.applied_to(row.data[PARAMS], training=training)
+            row.data[PARAMS] = row.data[PARAMS] | (options.sampling if training else options.validation_sampling)
             if training and (problem := untrainable(row.data[PARAMS])):
                 fix = f"To switch it off in every row, set it to null in the trainer's {PARAMS}"
                 raise UsageError(f"{file}, line {row.line}: {problem}. {fix}")
