@@ -39,6 +39,7 @@ def with_rollmesh(shape: Shape, model: str) -> list[dict[str, Any]]:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     fields = {"groups_per_step": shape.groups, "group_size": shape.group_size, "max_steps": shape.steps}
+    fields |= {"learning_rate": "2e-5"}
     fields |= {"validation_limit": 1, "save_episodes": "all", "activation_checkpointing": "false"}
     arguments = [f"+trainer.{name}={value}" for name, value in fields.items()]
     arguments += [f"+policy_model.max_new_tokens={shape.limit}", f"+policy_model.model_name={model}"]

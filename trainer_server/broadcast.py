@@ -1,6 +1,7 @@
 """Sending exported weights straight into a sampler's engines, over torch.distributed."""
 
 import asyncio
+import os
 import secrets
 import socket
 import subprocess
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from ng_core.mesh import Mesh
 
 _SENDER = (sys.executable, "-P", "-m", "trainer_server.broadcast_sender")
+# The members of an NCCL group must agree on these.
+_AS_IN_SGLANG = {"NCCL_CUMEM_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
 
 
 class Broadcaster:
@@ -38,7 +41,7 @@ class Broadcaster:
             if self._sender is None or self._sender.poll() is not None:
                 self.close()
                 await self._start(receivers["host"] or urlsplit(self._mesh.book[self._key][0].url or "").hostname)
-            backend = "nccl" if receivers["on_gpu"] and not self._through_the_host else "gloo"
+            backend = "nccl" if receivers["takes_nccl"] and not self._through_the_host else "gloo"
             group = {"name": secrets.token_hex(8), "backend": backend, "receivers": receivers["count"]}
             group |= {"host": self._address[0], "port": self._address[1], "tensors": tensors_in(folder)}
             assert self._sender and self._sender.stdin
@@ -55,10 +58,14 @@ class Broadcaster:
         self._sender = None
 
     async def _start(self, peer: str | None) -> None:
-        """It listens only on the address by which this machine reaches the engines."""
+        """Its store listens only on the address by which this machine reaches the engines."""
         host, _ = await asyncio.to_thread(route_to, peer or LOOPBACK)
         with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as door:
             self._address, descriptor = door.getsockname(), door.fileno()
             self._sender = subprocess.Popen(
-                [*_SENDER, str(descriptor)], bufsize=0, stdin=subprocess.PIPE, pass_fds=[descriptor]
+                [*_SENDER, str(descriptor)],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                pass_fds=[descriptor],
+                env=_AS_IN_SGLANG | os.environ,
             )

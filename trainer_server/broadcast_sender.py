@@ -6,6 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from safetensors import safe_open
 
@@ -24,15 +25,21 @@ def main() -> None:
 
 def _send(store: Any, job: Json) -> Any:
     name, size = job["name"], job["receivers"] + 1
-    device, group_type = ("cuda", dist.ProcessGroupNCCL) if job["backend"] == "nccl" else ("cpu", dist.ProcessGroupGloo)
+    device = "cuda" if job["backend"] == "nccl" else "cpu"
     # The prefixes under which SGLang's init_custom_process_group, and torch below it, look for the others.
     for prefix in (name, f"{name}/", f"{device}/"):
         store = dist.PrefixStore(prefix, store)
-    group = group_type(store, 0, size, _PATIENCE)
+    if device == "cuda":
+        group: Any = dist.ProcessGroupNCCL(store, 0, size, dist.ProcessGroupNCCL.Options())
+    else:
+        group = dist.ProcessGroupGloo(store, 0, size, _PATIENCE)
     files: list[Any] = [safe_open(path, "pt", device) for path in Path(job["folder"]).glob("*.safetensors")]
     file_of = {tensor: file for file in files for tensor in file.keys()}  # noqa: SIM118
     for tensor, _, _ in job["tensors"]:
         group.broadcast(file_of[tensor].get_tensor(tensor), 0).wait()
+    if device == "cuda":  # The engines leave the group now, and NCCL's members on one node must do that together.
+        torch.cuda.synchronize()
+        group.shutdown()
     return group
 
 

@@ -9,6 +9,7 @@ import socket
 import struct
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -43,6 +44,8 @@ class Invitation:
     key: str
     ranks: int
     nodes: int
+    # Where the ranks of a single node find each other. Anyone who reaches torchrun's store could pose as one there.
+    meeting_place: str | None
 
     def connect(self, purpose: bytes) -> Connection:
         connection = socket.create_connection((self.host, self.port))
@@ -122,7 +125,8 @@ class Ranks:
         count, deadline = config.ranks * config.nodes, time.monotonic() + _JOIN_SECONDS
         with socket.create_server((LOOPBACK if config.nodes == 1 else "", 0)) as door:
             ports, key = (door.getsockname()[1], reservation.getsockname()[1]), secrets.token_hex(16)
-            self.invitation = Invitation(LOOPBACK, *ports, key, config.ranks, config.nodes)
+            private = f"file://{keep(tempfile.TemporaryDirectory())}/store" if config.nodes == 1 else None
+            self.invitation = Invitation(LOOPBACK, *ports, key, config.ranks, config.nodes, private)
             process = keep(torchrun(self.invitation, node=0))
             logger.info("waiting for %d ranks", count)
             while (joined := len(self._lines[ORDERS])) < count or len(self._lines[LIFELINE]) < count + config.nodes:

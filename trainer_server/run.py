@@ -174,7 +174,10 @@ class Run:
             if self.config.collocated:
                 with contextlib.suppress(RunError):  # Ranks that have failed hold no memory.
                     await self.in_worker(self.backend.offload)
-                await self.sync.push_again()
+                try:
+                    await self.sync.push_again()
+                except MeshError as error:  # The next push meets it again.
+                    logger.warning("the sampler did not take its devices back: %s", error)
 
     def _add_failure(self, failure: Json) -> None:
         self.folder.add_failure({"step": self.step, **failure})

@@ -88,7 +88,9 @@ class SGLang(ServedEngine):
         ]
         revision = ["--revision", config.revision] if config.revision else []
         parallel = ["--tp-size", str(config.tp_size)] if config.tp_size > 1 else []
-        return ["-m", "sglang.launch_server", *where, *revision, *parallel, *config.engine_args], {}
+        # Otherwise /health samples a token, also while the weights are being replaced or released.
+        quiet = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
+        return ["-m", "sglang.launch_server", *where, *revision, *parallel, *config.engine_args], quiet
 
     async def sample(self, endpoint: Endpoint, job: Job) -> Piece:
         if job.seed is not None:
@@ -124,7 +126,9 @@ class SGLang(ServedEngine):
         setups = await self._setups()
         hosts = (host for endpoint in setups if not is_loopback(host := urlsplit(endpoint.url).hostname or ""))
         count, on_gpu = sum(s["tp_size"] for s in setups.values()), all(s["device"] == "cuda" for s in setups.values())
-        return {"count": count, "host": next(hosts, None), "on_gpu": on_gpu}
+        # NCCL refuses members of different versions, and only an engine in our own environment surely has ours.
+        takes_nccl = on_gpu and self.config.launch and not self.config.engine_python
+        return {"count": count, "host": next(hosts, None), "takes_nccl": takes_nccl}
 
     async def receive(self, weights: Weights, broadcast: Broadcast) -> None:
         setups = await self._setups()

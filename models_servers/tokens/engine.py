@@ -92,7 +92,7 @@ class Engine(Protocol):
         """After a restart, sample from these weights or from none."""
 
     async def receivers(self) -> Json:
-        """Who would join a broadcast: their `count`, one's `host` unless it is this one, and if they are `on_gpu`."""
+        """Who would join a broadcast: their `count`, one's `host` unless it is this one, and `takes_nccl`."""
         raise bad_request(NO_BROADCASTS)
 
     async def receive(self, weights: Weights, broadcast: Broadcast) -> None:

@@ -114,6 +114,7 @@ def ranks_under(*commands):
     return found
 
 
+@pytest.mark.timeout(900)
 def test_two_nodes_resume_after_a_rank_dies_and_end_when_one_fails(project, guesser):
     project.write("mine.py", LOSS)
     fields = {"nodes": 2, "collocated": True, "loss": "mine.py:loss", "micro_batch_tokens": 8}

@@ -26,7 +26,7 @@ def main() -> None:
             reply: Json = {"result": None}
             try:
                 if method == "load":
-                    sharding.join(arguments[0].device)
+                    sharding.join(arguments[0].device, invitation.meeting_place)
                     model = LanguageModel(*arguments)
                 else:
                     reply["result"] = getattr(model, method)(*arguments)

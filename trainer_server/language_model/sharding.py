@@ -15,14 +15,15 @@ from trainer_server.ranks import LAG_SECONDS
 Item = TypeVar("Item")
 
 
-def join(device: str) -> None:
+def join(device: str, meeting_place: str | None) -> None:
     on_gpu, needed = choose_device(device, "auto")[0] == "cuda", int(os.environ["LOCAL_WORLD_SIZE"])
     if on_gpu:
         if torch.cuda.device_count() < needed:
             raise UsageError(f"ranks is {needed}, but torch sees {torch.cuda.device_count()} GPU(s)")
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     if not dist.is_initialized():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=timedelta(seconds=LAG_SECONDS))
+        backend, size, own = "cpu:gloo,cuda:nccl" if on_gpu else "gloo", os.environ["WORLD_SIZE"], os.environ["RANK"]
+        dist.init_process_group(backend, meeting_place, timedelta(seconds=LAG_SECONDS), int(size), int(own))
 
 
 def rank() -> int:
