@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.project import free_port, wait_for
+from tests.support.project import free_port, gauge, wait_for
 from tests.support.training import held_out, lines, start_training, step_rows, write_task
 
 pytestmark = pytest.mark.training
@@ -20,6 +20,17 @@ OPENAI_ONLY = """
         client = shared.with_options(base_url=base_url)
         reply = client.chat.completions.create(model="any", messages=[{"role": "user", "content": task["prompt"]}])
         return (reply.choices[0].message.content or "").strip() == task["colour"]
+"""
+# No episode ends before the test says so.
+HELD = """
+    import asyncio, os
+    from ng_core import Environment
+
+    class Held(Environment):
+        async def verify(self, response):
+            while not os.path.exists("go"):
+                await asyncio.sleep(0.05)
+            return response.final_text.strip() == self.task.colour
 """
 SPY = """
     def advantage(returns, tokens):
@@ -44,9 +55,10 @@ def test_the_solver_judge_recipe_outlives_one_of_its_remote_agents(project, gues
     # The recipe's own task is beyond a tiny model, so the verifier is one that it can sometimes satisfy.
     write_task(project, guesser)
     project.write("spy.py", SPY)
+    project.write("held.py", HELD)
     recipe = "+config_paths=[configs/remote_agent.yaml]"
     far = project.start(
-        "ng_run", recipe, "+head_server.port=0", "+solver_judge.port=0", "+countdown.entrypoint=env.py:Say"
+        "ng_run", recipe, "+head_server.port=0", "+solver_judge.port=0", "+countdown.entrypoint=held.py"
     ).ready()
     agents = [far.instance("solver_judge", replica) for replica in range(2)]
     endpoints = ",".join([f"http://127.0.0.1:{free_port()}", *(agent["url"] for agent in agents)])
@@ -64,13 +76,10 @@ def test_the_solver_judge_recipe_outlives_one_of_its_remote_agents(project, gues
     ]
     training = project.start("ng_train", "+config_paths=[configs/train_solver_judge.yaml]", *settings)
 
-    wait_for(lambda: step_rows(project) or training.process.poll() is not None, 200)
-    # Frozen first, so that it surely holds episodes when it dies.
-    os.kill(agents[0]["pid"], signal.SIGSTOP)
-    port = int(agents[0]["url"].rpartition(":")[2])
-    wait_for(lambda: has_unread_request(port))
+    wait_for(lambda: gauge(agents[0]["url"], "requests_in_flight") or training.process.poll() is not None, 200)
     os.kill(agents[0]["pid"], signal.SIGKILL)
-    training.ends_with(0)
+    project.write("go", "")
+    assert "trying the rollout again" in training.ends_with(0).stderr
 
     assert "torch" not in Path(f"/proc/{agents[1]['pid']}/maps").read_text()
     rows = step_rows(project)
@@ -81,11 +90,6 @@ def test_the_solver_judge_recipe_outlives_one_of_its_remote_agents(project, gues
     sequences = [sequence for trajectory in trajectories for sequence in trajectory["payload"]["sequences"]]
     assert [trajectory["role"] for trajectory in trajectories] == ["solver", "solver", "judge"]
     assert [set(sequence["versions"]) for sequence in sequences] == [{-1, 5}] * 3
-
-
-def has_unread_request(port):
-    sockets = (line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:])
-    return any(fields[1].endswith(f":{port:04X}") and not fields[4].endswith(":00000000") for fields in sockets)
 
 
 def test_workers_train_on_one_mixed_file(project, guesser):
