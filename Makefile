@@ -7,7 +7,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints co
 # Without compiled bytecode every server takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart train install test test-training test-docker test-ray test-engines test-slow lint format bench base-image check-tasks
+.PHONY: quickstart train install test test-training test-robots test-browser test-faults soak test-docker test-ray test-engines test-slow lint format bench base-image check-tasks
 
 quickstart: .venv/quickstart.stamp
 	$(BIN)/ng_collect_rollouts "+config_paths=[configs/quickstart.yaml]" +output_jsonl_fpath=results/quickstart.jsonl
@@ -22,6 +22,18 @@ test: install
 
 test-training: install
 	$(BIN)/pytest -n 2 -m training
+
+test-robots: install
+	$(BIN)/pytest -n 2 -m robots
+
+test-browser: install
+	$(BIN)/pytest -m browser
+
+test-faults: install
+	$(BIN)/pytest -n 2 -m faults
+
+soak: install base-image
+	$(BIN)/pytest -s -m soak
 
 test-docker: install base-image
 	$(BIN)/pytest -n 2 --dist loadfile -m docker
