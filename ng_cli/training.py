@@ -42,7 +42,9 @@ async def train(config: MeshConfig, terminal: Terminal) -> int:
         raise UsageError(f"the config has {problem}")
     key, instances = trainers[0].key, instances_of(config)
     keys, folder = reached_from(key, instances), getattr(trainers[0].valid, "folder", config.settings.output_dir)
-    async with launcher_for(config)(config, instances, keys, terminal, folder / "logs", free_ports=True) as launcher:
+    # Users who give feedback must find the servers at their configured ports.
+    free = not getattr(trainers[0].valid, "feedback", None)
+    async with launcher_for(config)(config, instances, keys, terminal, folder / "logs", free_ports=free) as launcher:
         logger.info("Starting %s", ", ".join(keys))
         status = await follow(config, key, launcher, terminal)
     return conclude(status, config, key, terminal)
@@ -52,7 +54,8 @@ async def follow(config: MeshConfig, key: str, launcher: Launcher, terminal: Ter
     """Show a trainer's run until it ends, and return its last status. Cancelling this saves the run first."""
     from ng_core.mesh import Mesh
 
-    folder = getattr(config.servers[key].valid, "folder", config.settings.output_dir)
+    trainer = config.servers[key].valid
+    folder = getattr(trainer, "folder", config.settings.output_dir)
     async with contextlib.aclosing(Mesh(launcher.directory(key))) as mesh:
         table = _Table(mesh, key, terminal)
         try:
@@ -61,6 +64,9 @@ async def follow(config: MeshConfig, key: str, launcher: Launcher, terminal: Ter
             )
             if table.status["state"] not in _ENDINGS:
                 terminal.say(f"The trainer is at {mesh.book[key][0].url}, and writes to {folder}")
+                if getattr(trainer, "feedback", None):
+                    policy = mesh.book[config.servers[key].references[0]][0].url
+                    terminal.say(f"Ask for completions at {policy}/v1, and report on them to the trainer's /feedback")
                 (folder / "run_config.yaml").write_text(to_yaml(config.public), errors="backslashreplace")
                 await launcher.during(table.follow(until=_ENDINGS))
         except asyncio.CancelledError:

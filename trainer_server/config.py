@@ -27,6 +27,8 @@ from trainer_server.advantages import ESTIMATORS, NEED_A_GROUP
 
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+# A report stands alone, and may be on a completion from several versions ago.
+_WITH_FEEDBACK: Json = {"sources": {}, "advantage": "reinforce_plus_plus", "loss": "decoupled_ppo"}
 
 
 def _dataset_name(value: Any) -> Path | str:
@@ -74,6 +76,10 @@ class Lora(Section):
     target_modules: list[str] | Literal["all-linear"] = "all-linear"
 
 
+class Feedback(Section):
+    reports_per_step: Count = 16
+
+
 class HostedTracker(Section):
     mode: Literal["online", "offline", "disabled"] = "online"
     project: str | None = None
@@ -95,6 +101,7 @@ class TrainerConfig(SourceOptions, ServerConfig):
     model_server: ModelRef
     # The fingerprint has the sources with their rows instead of their file names.
     sources: Annotated[dict[Annotated[str, Field(pattern=r"^[\w-]+$")], SourceConfig], Operational]
+    feedback: Annotated[Feedback | None, BeforeValidator(_switch)] = None
     seed: int = 0
     max_steps: Annotated[Count, Operational] = 100
     groups_per_step: Count = 8
@@ -157,6 +164,10 @@ class TrainerConfig(SourceOptions, ServerConfig):
     def is_sharded(self) -> bool:
         return self.ranks * self.nodes > 1
 
+    @property
+    def step_groups(self) -> int:
+        return self.feedback.reports_per_step if self.feedback else self.groups_per_step
+
     def source(self, name: str) -> SourceConfig:
         """A source with the trainer's values where it has none of its own."""
         own = self.sources[name]
@@ -169,6 +180,8 @@ class TrainerConfig(SourceOptions, ServerConfig):
     @classmethod
     def fallbacks(cls, fields: Json, variables: Json) -> Json:
         """Without sources, it trains with the agent that `agent_name` names, else with all of them."""
+        if _switch(fields.get("feedback")) is not None:
+            return {name: value for name, value in _WITH_FEEDBACK.items() if name not in fields}
         chosen = [str(variables["agent_name"])] if variables.get("agent_name") else playing_agents(variables)
         return {} if "sources" in fields else {"sources": {key: {"agent": key} for key in chosen}}
 
@@ -202,15 +215,31 @@ class TrainerConfig(SourceOptions, ServerConfig):
         ours = servers[policy] if policy in servers and not servers[policy].url else None
         if self.weight_sync == "broadcast" and ours and not getattr(ours, "takes_broadcasts", False):
             yield ("weight_sync",), f"only sglang_model takes weights by broadcast, and '{policy}' is not one"
-        if not self.sources:
+        if self.feedback:
+            yield from self._feedback_conflicts(ours)
+        elif not self.sources:
             yield ("sources",), "there is no agent to train with"
         if self.is_sharded and ":" in self.device:
             yield ("device",), "each rank takes its own GPU, so write `cuda` and choose them with CUDA_VISIBLE_DEVICES"
-        if self.mini_batches > self.groups_per_step:
-            yield ("mini_batches",), "can't be more than groups_per_step, because a mini-batch holds whole groups"
+        if self.mini_batches > self.step_groups:
+            size = "reports_per_step" if self.feedback else "groups_per_step"
+            yield ("mini_batches",), f"can't be more than {size}, because a mini-batch holds whole groups"
         for name, own in self.sources.items():
             for field, message in self._source_conflicts(self.source(name), servers):
                 yield (("sources", name, field) if field in own.model_fields_set else (field,)), message
+
+    def _feedback_conflicts(self, policy: ServerConfig | None) -> Iterator[tuple[KeyPath, str]]:
+        if policy and getattr(policy, "keep_completions", None) == 0:
+            fix = f"+{self.model_server.name}.keep_completions=10000"
+            yield ("feedback",), f"needs the policy's server to keep the tokens of its completions; set {fix}"
+        if self.advantage in NEED_A_GROUP:
+            yield ("advantage",), "needs a group, and a report stands alone; use reinforce_plus_plus or raw"
+        if self.advantage == "reinforce_plus_plus" and self.step_groups == 1:
+            yield ("feedback",), "reports_per_step must be at least 2, because reinforce_plus_plus compares them"
+        about_rollouts = (*SourceOptions.model_fields, "groups_per_step", "max_staleness", "max_refills", "check")
+        given = self.model_dump(include=set(about_rollouts), exclude_defaults=True)
+        for name in [*given, *["sources"] * bool(self.sources)]:
+            yield (name,), "is about rollouts, and with `feedback` the trainer learns from reports alone"
 
     def _source_conflicts(self, source: SourceConfig, servers: Mapping[str, ServerConfig]) -> Iterator[tuple[str, str]]:
         policy = self.model_server.name

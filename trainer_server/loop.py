@@ -52,8 +52,8 @@ async def check(run: Run) -> None:
             raise RunError(
                 f"sources.{source.name}: {outcome.errors[0] if outcome.errors else 'the prompt is too long'}"
             )
-    sampled = time.monotonic()
-    mini_batches([o.episodes * o.source.config.group_size for o in batch.seen], run.estimate, run.config)
+    sampled, sizes = time.monotonic(), [source.config.group_size for source in run.sources.values()]
+    mini_batches([o.episodes * n for o, n in zip(batch.seen, sizes, strict=True)], run.estimate, run.config)
     async with run.changing():
         # An advantage of 1 throughout, or the backward pass would be skipped.
         samples = mini_batches([o.episodes for o in batch.seen], lambda _, tokens: _ones(tokens), run.config)

@@ -13,9 +13,9 @@ from trainer_server.rollouts import Outcome
 def of_outcomes(outcomes: list[Outcome], prefix: str = "") -> Json:
     """Rewards and counts, in all, for each source, and for each agent that a multi_task_agent chose."""
     row = _counts(outcomes, prefix)
-    for name in sorted({outcome.source.name for outcome in outcomes}):
-        row |= _counts([outcome for outcome in outcomes if outcome.source.name == name], f"{name}/{prefix}")
-    routed = [outcome for outcome in outcomes if outcome.agent != outcome.source.agent]
+    for name in sorted({outcome.source.name for outcome in outcomes if outcome.source}):
+        row |= _counts([o for o in outcomes if o.source and o.source.name == name], f"{name}/{prefix}")
+    routed = [outcome for outcome in outcomes if outcome.source and outcome.agent != outcome.source.agent]
     for name in sorted({outcome.agent for outcome in routed}):
         row = _counts([outcome for outcome in routed if outcome.agent == name], f"{name}/{prefix}") | row
     return row

@@ -5,6 +5,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from ng_core.errors import MeshError, RunError, UsageError
+from ng_core.jsontext import Json
 from trainer_server.batching import all_equal
 from trainer_server.config import TrainerConfig
 from trainer_server.rollouts import Outcome, Rollouts
@@ -50,7 +51,7 @@ class Pool:
             self._admit()
             draw = await self._finished.get()
             batch.seen.append(outcome := self._admitted[draw].result())
-            self._count(outcome)
+            self._count(outcome, self._sources[draw.source])
             if outcome.episodes and not (
                 batch.refilled < config.max_refills and all_equal(t for e in outcome.episodes for t in e.trajectories)
             ):
@@ -66,6 +67,9 @@ class Pool:
         for draw in draws:
             del self._admitted[draw]
             self._order.open.remove(draw)
+
+    def state(self) -> Json:
+        return self._order.state()
 
     @property
     def running(self) -> int:
@@ -84,8 +88,7 @@ class Pool:
             self._admitted[draw] = asyncio.create_task(work)
             self._admitted[draw].add_done_callback(lambda _, draw=draw: self._finished.put_nowait(draw))  # type: ignore[misc]
 
-    def _count(self, outcome: Outcome) -> None:
-        source = outcome.source
+    def _count(self, outcome: Outcome, source: Source) -> None:
         self._recent += [*outcome.errors, *(None for _ in outcome.rows)]
         # Failures tend to come back first, so until the batch is whole they are set against a full window.
         self._stop_if_failing(out_of=self._recent.maxlen or 0)

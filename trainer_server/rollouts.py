@@ -25,7 +25,8 @@ from trainer_server.weight_sync import WeightSync
 class Outcome:
     """The rollouts of one task. `rows` are as the collector would write them, with `episode` in training."""
 
-    source: Source
+    # None for a user's report.
+    source: Source | None
     rows: list[Json] = field(default_factory=list)
     episodes: list[Episode] = field(default_factory=list)
     errors: list[MeshError] = field(default_factory=list)

@@ -20,6 +20,7 @@ from ng_core.server.base import Context
 from trainer_server.advantages import ESTIMATORS, Estimator
 from trainer_server.backend import Backend
 from trainer_server.config import TrainerConfig
+from trainer_server.feedback import FeedbackPool
 from trainer_server.pool import Pool
 from trainer_server.ranks import Ranks
 from trainer_server.rollouts import Outcome, Rollouts
@@ -40,6 +41,7 @@ class Run:
 
     backend: Backend
     estimate: Estimator
+    pool: Pool | FeedbackPool
 
     def __init__(self, config: TrainerConfig, context: Context, mesh: "Mesh", *, afresh: bool) -> None:
         self.config = config
@@ -52,10 +54,14 @@ class Run:
         self._saved_step = self.step if state else None
         # Trackers know the run by this. SwanLab wants 21 characters.
         self._id: str = state["id"] if state else secrets.token_hex(11)[:21]
-        self._order = Order({name: s.config.weight for name, s in self.sources.items()}, state and state["data"])
         self.sync = WeightSync(mesh, config, self.folder.sync)
         self.rollouts = Rollouts(config, Runner(mesh, config.max_attempts), self.sync, self._add_failure)
-        self.pool = Pool(config, self.sources, self._order, self.rollouts, self.step)
+        position = state and state["data"]
+        if config.feedback:
+            self.pool = FeedbackPool(config, mesh, self.sync, position)
+        else:
+            order = Order({name: source.config.weight for name, source in self.sources.items()}, position)
+            self.pool = Pool(config, self.sources, order, self.rollouts, self.step)
         self.phase, self.unpaused = "loading", asyncio.Event()
         self.unpaused.set()
         # Held while weights, step and data position do not belong together. `_whole` stays false if that broke off.
@@ -121,7 +127,7 @@ class Run:
         """Save the last finished step, unless it is saved already. `then` runs before the next can begin."""
         async with self._lock:
             if self._whole and self.step != (self._saved_step or 0) and not self.config.check:
-                state = {"step": self.step, "id": self._id, "data": self._order.state()}
+                state = {"step": self.step, "id": self._id, "data": self.pool.state()}
                 state["fingerprint"] = self._fingerprint
                 async with self._turn_to_save():
                     await self.in_worker(self.folder.save_checkpoint, state, self.backend.save, self.config.keep_last)

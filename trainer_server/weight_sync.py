@@ -55,7 +55,7 @@ class WeightSync:
         async with self._one_at_a_time:
             await self._push(folder, version)
             self.version, self._folder = version, folder
-        if self._method == "broadcast" and not self._watcher:
+        if (self._method == "broadcast" or self._config.feedback) and not self._watcher:
             self._watcher = asyncio.create_task(self._watch())
         for old in set(self._root.iterdir()) - {folder}:
             await asyncio.to_thread(shutil.rmtree, old, ignore_errors=True)
@@ -89,7 +89,9 @@ class WeightSync:
         return range(len(self._mesh.book[self._key]))
 
     async def _watch(self) -> None:
-        """An engine that restarts has no folder to read a broadcast from, and holds up the rollouts that go to it."""
+        """For where no rollout shows that weights were lost: with feedback there are none, and an engine that restarts
+        has no folder to read a broadcast from, so it holds up those that go to it.
+        """
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             try:

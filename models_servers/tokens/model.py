@@ -15,6 +15,8 @@ from pydantic import Field
 
 from models_servers.server import Caller, ModelConfig, ModelServer
 from models_servers.tokens.engine import Engine, Job
+from models_servers.tokens.infill import InfillTemplate, filled, template_for
+from models_servers.tokens.kept import KeptCompletions
 from models_servers.tokens.parameters import ChatParameters, CompletionParameters, Parameters
 from models_servers.tokens.parsing import ToolFormat
 from models_servers.tokens.sampling import Sample, chat_logprobs, completion_logprobs, sample
@@ -23,11 +25,12 @@ from models_servers.tokens.weight_store import WeightStore
 from models_servers.traces import OpenTrace
 from models_servers.usage import Prices
 from ng_core.apis.bodies import TOKEN_FIELDS, chat_choice, completion, refusing_malformed
-from ng_core.config.schema import Count, Operational
+from ng_core.config.schema import Count, Operational, Positive, Whole
 from ng_core.episode import Exchange
 from ng_core.errors import MeshError, bad_request
+from ng_core.feedback import CompletionName, KeptCompletion
 from ng_core.jsontext import Json, dumps
-from ng_core.server.base import Context, Route
+from ng_core.server.base import Call, Context, Route
 from ng_core.wire import check
 
 if TYPE_CHECKING:
@@ -47,7 +50,10 @@ class TokenConfig(ModelConfig):
     max_model_len: Count | None = None
     chat_template_kwargs: Json = Field(default_factory=dict)
     tool_format: ToolFormat | None = None
+    fim_template: InfillTemplate | None = None
     return_token_id_information: bool = False
+    keep_completions: Annotated[Whole, Operational] = 0
+    completion_lease: Annotated[Positive, Operational] = 3600
     weights_dir: Annotated[Path | None, Operational] = None
     prices: Annotated[Prices | None, Operational] = Prices(input=0, output=0)
 
@@ -87,6 +93,7 @@ class TokenModel(ModelServer):
         folder = config.weights_dir / context.state_dir.name if config.weights_dir else context.state_dir
         self.weights = WeightStore(folder, {"model_name": config.model_files, "revision": config.revision})
         self._draws = OrderedDict[str, int]()
+        self._kept = KeptCompletions(config.keep_completions, config.completion_lease)
 
     def start_engine(self, model: "Description") -> AbstractAsyncContextManager[Engine]:
         raise NotImplementedError
@@ -99,6 +106,7 @@ class TokenModel(ModelServer):
 
         model = self.model = describe(config.model_files, config.revision)
         self.template = ChatTemplate(model.tokenizer, model.end_tokens, config.chat_template_kwargs, config.tool_format)
+        self._infill = config.fim_template or template_for(model.tokenizer.get_added_vocab())
         shapes = functools.cache(lambda: weight_shapes(config.model_files, config.revision))
         async with super().lifespan(), self.start_engine(model) as self.engine:
             self.window = min(self.engine.window, config.max_model_len or self.engine.window)
@@ -106,7 +114,14 @@ class TokenModel(ModelServer):
             yield
 
     def routes(self) -> list[Route]:
-        return [*super().routes(), *self.weights.routes()]
+        summary = "The tokens of a completion that was kept for feedback"
+        kept = Route(
+            "POST", "/kept_completion", self._find_kept, CompletionName, KeptCompletion, summary, limited=False
+        )
+        return [*super().routes(), *self.weights.routes(), kept]
+
+    def gauges(self) -> dict[str, float]:
+        return super().gauges() | {"completions_kept": len(self._kept)}
 
     async def chat(self, request: Json, caller: Caller) -> Json:
         params = check(ChatParameters, request)
@@ -135,7 +150,7 @@ class TokenModel(ModelServer):
                 # An agent sends the reply back as it got it, or with the stop string put back.
                 forms = (message, message | {"content": turn.text + drawn.stop_string})
                 found_by = [digests([form], prompt.digest)[0] for form in forms]
-                caller.trace.add(_exchange(caller, prompt, params, index, drawn), found_by, message)
+                caller.trace.add(_exchange(caller.response_id, prompt, params, index, drawn), found_by, message)
             message |= self._token_fields(caller, prompt, drawn)
             message |= {"generation_text": drawn.text} if caller.wants_token_ids else {}
             choice["logprobs"] = chat_logprobs(drawn.tokens, self.model.tokenizer) if params.logprobs else None
@@ -144,7 +159,7 @@ class TokenModel(ModelServer):
 
     async def complete(self, request: Json, caller: Caller) -> Json:
         params = check(CompletionParameters, request)
-        given = params.prompt
+        given = self._around_a_gap(params.prompt, params.suffix) if params.suffix else params.prompt
         prompt = Prompt(await asyncio.to_thread(self._encode, given, plain=True) if isinstance(given, str) else given)
 
         async def show(choice: int, so_far: str) -> None:
@@ -155,11 +170,25 @@ class TokenModel(ModelServer):
         choices = []
         for index, drawn in enumerate(samples):
             if caller.trace:
-                caller.trace.add(_exchange(caller, prompt, params, index, drawn))
+                caller.trace.add(_exchange(caller.response_id, prompt, params, index, drawn))
             logprobs = None if params.logprobs is None else completion_logprobs(drawn.tokens, self.model.tokenizer)
             choice = {"index": index, "text": drawn.text, "finish_reason": "length" if drawn.cut else "stop"}
             choices.append(choice | {"logprobs": logprobs} | self._token_fields(caller, prompt, drawn))
         return self._reply(caller, prompt, samples, choices) | {"object": "text_completion"}
+
+    async def _find_kept(self, call: Call) -> Json:
+        kept, choice = self._kept.find(check(CompletionName, call.json()))
+        prompt, drawn = Prompt(list(kept.prompt_ids)), kept.samples[choice]
+        exchange = _exchange(kept.id, prompt, kept.params, choice, drawn)
+        texts = {"prompt": self.template.decode(prompt.ids), "completion": drawn.text}
+        return {"exchange": vars(exchange), "model_name": self.config.model_files, **texts}
+
+    def _around_a_gap(self, prefix: str | list[int], suffix: str) -> str:
+        if not self._infill:
+            raise bad_request("'suffix' needs a model with fill-in-the-middle tokens, or the server's fim_template")
+        if not isinstance(prefix, str):
+            raise bad_request("with a 'suffix', the prompt must be text")
+        return filled(self._infill, prefix, suffix)
 
     def _chat_prompt(self, params: ChatParameters, trace: OpenTrace | None) -> Prompt:
         """Extend the latest earlier exchange that these messages repeat, else start a new sequence."""
@@ -240,9 +269,15 @@ class TokenModel(ModelServer):
     ) -> list[Sample]:
         room = self._room(prompt, caller.trace)
         self._refuse_unknown_ids(prompt.ids)
-        wants_ids = caller.trace or caller.wants_token_ids or self.config.return_token_id_information
+        keeps = self.config.keep_completions and not caller.trace
+        wants_ids = keeps or caller.trace or caller.wants_token_ids or self.config.return_token_id_information
+        samples = self._kept.add(caller.response_id, prompt.ids, params).samples if keeps else {}
 
-        def draw(choice: int) -> Awaitable[Sample]:
+        async def draw(choice: int) -> Sample:
+            async def shown(so_far: Sample) -> None:
+                samples[choice] = so_far
+                await show(choice, so_far.text)
+
             job = Job(
                 prompt=prompt.ids,
                 max_tokens=min(params.max_tokens or self.config.max_new_tokens or room, room),
@@ -257,12 +292,16 @@ class TokenModel(ModelServer):
                 needs_logprobs=bool(wants_ids) or top_logprobs is not None,
                 rollout=caller.rollout,
             )
-            shown = functools.partial(show, choice) if caller.stream else None
-            return sample(self.engine, job, self.model.tokenizer, self.model.end_tokens, shown)
+            tokenizer, end_tokens = self.model.tokenizer, self.model.end_tokens
+            samples[choice] = await sample(self.engine, job, tokenizer, end_tokens, shown if job.streamed else None)
+            return samples[choice]
 
         draws = [asyncio.ensure_future(draw(choice)) for choice in range(params.n)]
         try:
             return await asyncio.gather(*draws)
+        except Exception:
+            samples.clear()  # A user who rejects a reply that broke off is not judging the model.
+            raise
         finally:
             for task in draws:
                 task.cancel()
@@ -286,9 +325,9 @@ class TokenModel(ModelServer):
         return completion(caller.response_id, self.config.model_name, choices, len(prompt.ids), written)
 
 
-def _exchange(caller: Caller, prompt: Prompt, params: Parameters, choice: int, drawn: Sample) -> Exchange:
+def _exchange(response_id: str, prompt: Prompt, params: Parameters, choice: int, drawn: Sample) -> Exchange:
     return Exchange(
-        response_id=caller.response_id,
+        response_id=response_id,
         choice=choice,
         parent=prompt.parent,
         added_ids=prompt.ids[prompt.inherited :],

@@ -67,4 +67,5 @@ class ChatParameters(Parameters):
 
 class CompletionParameters(Parameters):
     prompt: str | list[int]
+    suffix: str = ""
     logprobs: TopCount | None = None

@@ -33,7 +33,11 @@ class Sample:
 
 
 async def sample(
-    engine: Engine, job: Job, tokenizer: Any, end_tokens: frozenset[int], show: Callable[[str], Awaitable[None]] | None
+    engine: Engine,
+    job: Job,
+    tokenizer: Any,
+    end_tokens: frozenset[int],
+    show: Callable[[Sample], Awaitable[None]] | None,
 ) -> Sample:
     from tokenizers.decoders import DecodeStream
 
@@ -55,7 +59,7 @@ async def sample(
                     if hits := [hit for hit in found if hit[0] >= 0]:
                         return Sample(tokens, text[: min(hits)[0]], cut=False, stop_string=min(hits)[1])
             if show:
-                await show(without_partial(text, job.stop))
+                await show(Sample(tokens, without_partial(text, job.stop), cut=True))
     if not tokens:
         raise MeshError("engine_error", "the engine gave no token", status=502, retryable=True)
     return Sample(tokens, _decode(tokenizer, tokens), cut=True)

@@ -9,8 +9,10 @@ from dataclasses import asdict
 from ng_core.errors import MeshError, RunError, UsageError
 from ng_core.jsontext import Json
 from ng_core.server.base import Call, Route, Server
+from ng_core.wire import check
 from trainer_server import loop
 from trainer_server.config import TrainerConfig
+from trainer_server.feedback import FeedbackPool, Report
 from trainer_server.run import Run
 
 logger = logging.getLogger(__name__)
@@ -48,11 +50,15 @@ class PolicyTrainer(Server):
             Route("POST", "/resume", self._resume, summary="Go on after a pause"),
             Route("POST", "/checkpoint", self._checkpoint, summary="Save the last finished step"),
             Route("POST", "/stop", self._stop, summary="Save the last finished step and end the run"),
+            Route("POST", "/feedback", self._feedback, Report, summary="Report on a completion of the policy"),
+            Route("POST", "/api/training/submit", self._feedback, Report, summary="RLinf's path for /feedback"),
             Route("GET", "/ranks", self._ranks, summary="What `python -m trainer_server.node` asks for", limited=False),
         ]
 
     def gauges(self) -> dict[str, float]:
-        return {"step": self.run.step, "groups_running": self.run.pool.running}
+        pool = self.run.pool
+        waiting = {"reports_waiting": pool.waiting} if isinstance(pool, FeedbackPool) else {}
+        return {"step": self.run.step, "groups_running": pool.running, **waiting}
 
     async def _train(self, earlier_starts: int) -> None:
         run = self.run
@@ -89,14 +95,19 @@ class PolicyTrainer(Server):
         run, checkpoints = self.run, self.run.folder.checkpoints()
         return {
             "state": run.phase,
-            "step": run.step,
+            **self.gauges(),
             "max_steps": 1 if self.config.check else self.config.max_steps,
-            "groups_running": run.pool.running,
             "folder": str(run.folder.path),
             "checkpoint": str(checkpoints[-1]) if checkpoints else None,
             "metrics": run.folder.rows[-_RECENT_ROWS:],
             "error": None,
         } | self._ending
+
+    async def _feedback(self, call: Call) -> Json:
+        if not isinstance(self.run.pool, FeedbackPool):
+            message = f"this trainer learns from rollouts; for reports, set +{self.context.key}.feedback=true"
+            raise MeshError("no_feedback", message, status=409)
+        return await self.run.pool.take(check(Report, call.json()))
 
     async def _ranks(self, call: Call) -> Json:
         offer = self.run.ranks.invitation

@@ -1,0 +1,81 @@
+"""The latest completions outside any rollout, kept so that their users can still report on them."""
+
+import hashlib
+import time
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from models_servers.tokens.parameters import Parameters
+from models_servers.tokens.sampling import Sample
+from ng_core.errors import MeshError, bad_request
+from ng_core.feedback import CompletionName
+
+
+@dataclass
+class Kept:
+    id: str
+    prompt_ids: Sequence[int]
+    # Of the prompt as the caller wrote it, if that was text.
+    prompt_digest: bytes | None
+    params: Parameters
+    expires: float
+    # By choice. A stream's is what has been sent so far, because editors hang up once they have enough.
+    samples: dict[int, Sample] = field(default_factory=dict)
+
+
+class KeptCompletions:
+    def __init__(self, count: int, lease: float) -> None:
+        self._count, self._lease = count, lease
+        self._by_id = OrderedDict[str, Kept]()
+
+    def __len__(self) -> int:
+        self._expire()
+        return len(self._by_id)
+
+    def add(self, id: str, prompt_ids: list[int], params: Parameters) -> Kept:
+        text = getattr(params, "prompt", None)
+        digest = _digest(text) if isinstance(text, str) else None
+        # Without the messages or the text, which are larger than the ids.
+        how = Parameters.model_construct(**{name: getattr(params, name) for name in Parameters.model_fields})
+        kept = self._by_id[id] = Kept(id, array("i", prompt_ids), digest, how, time.monotonic() + self._lease)
+        self._expire()
+        return kept
+
+    def find(self, name: CompletionName) -> tuple[Kept, int]:
+        """The completion, and which of its choices is meant."""
+        self._expire()
+        if name.id is None:
+            return self._by_text(name.prompt or "", name.completion or "")
+        if not ((kept := self._by_id.get(name.id)) and kept.samples):
+            raise self._unknown(f"with the id '{name.id}'")
+        if name.choice is None and kept.params.n > 1:
+            raise bad_request(f"'{name.id}' has {kept.params.n} choices; say with 'choice' which one is meant")
+        if (choice := name.choice or 0) not in kept.samples:
+            raise bad_request(f"'{name.id}' has no choice {choice}")
+        return kept, choice
+
+    def _by_text(self, prompt: str, completion: str) -> tuple[Kept, int]:
+        """The newest with this very text, else the newest that starts with it, because editors trim what they show."""
+        digest, start = _digest(prompt), completion.strip()
+        answers = [kept for kept in reversed(self._by_id.values()) if kept.prompt_digest == digest]
+        texts = [(sample.text, kept, choice) for kept in answers for choice, sample in kept.samples.items()]
+        fitting = [(kept, choice) for text, kept, choice in texts if text == completion]
+        fitting += [(kept, choice) for text, kept, choice in texts if start and text.lstrip().startswith(start)]
+        if not fitting:
+            raise self._unknown("with this prompt and text")
+        return fitting[0]
+
+    def _expire(self) -> None:
+        kept, now = self._by_id, time.monotonic()
+        while kept and (len(kept) > self._count or next(iter(kept.values())).expires <= now):
+            kept.popitem(last=False)
+
+    def _unknown(self, which: str) -> MeshError:
+        kept = f"only the last {self._count} are kept, for {self._lease:g} s and until this server restarts"
+        return MeshError("unknown_completion", f"the completion {which} is unknown or has expired: {kept}", status=404)
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).digest()

@@ -1,0 +1,63 @@
+"""Which kept completion a report means, and the prompt for a gap."""
+
+import time
+
+import pytest
+
+from models_servers.tokens import infill
+from models_servers.tokens.kept import KeptCompletions
+from models_servers.tokens.parameters import CompletionParameters
+from models_servers.tokens.sampling import Sample
+from ng_core.errors import MeshError
+from ng_core.feedback import CompletionName
+
+
+def keep(kept, id, prompt, *texts):
+    samples = kept.add(id, [1, 2], CompletionParameters(prompt=prompt, n=len(texts))).samples
+    samples |= {choice: Sample([], text, cut=False) for choice, text in enumerate(texts)}
+
+
+def found(kept, **name):
+    try:
+        completion, choice = kept.find(CompletionName(**name))
+    except MeshError as error:
+        return error.status
+    return completion.id, choice
+
+
+def test_text_means_the_newest_exact_completion_of_that_prompt_and_else_a_trimmed_one():
+    kept = KeptCompletions(10, 60)
+    keep(kept, "old", "x =", " 1")
+    keep(kept, "new", "x =", " 2", " 1")
+    keep(kept, "longer", "x =", " 1 + 2\n")
+    keep(kept, "other", "y \ud800=", " 1")
+    assert found(kept, prompt="x =", completion=" 1") == ("new", 1)
+    assert found(kept, prompt="x =", completion="1 +") == ("longer", 0)
+    assert found(kept, prompt="y \ud800=", completion=" 1") == ("other", 0)
+    assert [found(kept, prompt="x =", completion=text) for text in ("", " ", "+ 2", "3")] == [404] * 4
+
+
+def test_a_choice_is_never_guessed():
+    kept = KeptCompletions(10, 60)
+    keep(kept, "two", "", "a", "b")
+    assert [found(kept, id="two", choice=choice) for choice in (None, 1, 2)] == [400, ("two", 1), 400]
+
+
+def test_completions_go_when_they_are_too_many_or_too_old(monkeypatch):
+    kept = KeptCompletions(2, 60)
+    for id in "abc":
+        keep(kept, id, "", "text")
+    assert [found(kept, id=id) for id in "abc"] == [404, ("b", 0), ("c", 0)]
+    later = time.monotonic() + 60
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    with pytest.raises(MeshError, match="'c' is unknown or has expired: only the last 2 are kept, for 60 s"):
+        kept.find(CompletionName(id="c"))
+    assert len(kept) == 0
+
+
+def test_the_users_code_is_not_read_as_a_template():
+    template = infill.template_for({"<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<|fim_prefix|>"})
+    assert infill.filled(template, r"f'{suffix}\1", "{prefix}'") == (
+        r"<fim_prefix>f'{suffix}\1<fim_suffix>{prefix}'<fim_middle>"
+    )
+    assert infill.template_for({"<fim_prefix>"}) is None

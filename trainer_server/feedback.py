@@ -1,0 +1,132 @@
+"""Users' reports on completions, in place of a pool of rollouts. Each is a group of one episode."""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+from pydantic import Field, model_validator
+
+from ng_core.episode import Episode, Trace, Trajectory, claim
+from ng_core.errors import MeshError, UsageError
+from ng_core.feedback import CompletionName, KeptCompletion
+from ng_core.jsontext import Json, dumps
+from trainer_server.config import TrainerConfig, untrainable
+from trainer_server.pool import Batch
+from trainer_server.report_log import ReportLog
+from trainer_server.rollouts import Outcome
+from trainer_server.sources import Draw
+from trainer_server.weight_sync import WeightSync
+
+if TYPE_CHECKING:
+    from ng_core.mesh import Mesh
+
+Result = TypeVar("Result")
+_SOURCE = "feedback"
+
+
+class Report(CompletionName):
+    """A completion, and whether it was `accepted` or its `reward`. Other fields are ignored."""
+
+    accepted: bool | None = None
+    # Bounded, so that no sum of squares overflows.
+    reward: Annotated[float, Field(ge=-1e6, le=1e6, strict=True)] | None = None
+
+    @model_validator(mode="after")
+    def _says_something(self) -> "Report":
+        if self.accepted is None and self.reward is None:
+            raise ValueError("give 'accepted', or a 'reward'")
+        return self
+
+
+class FeedbackPool:
+    """A step takes the oldest unused reports, so a resumed run learns from the same ones in the same order."""
+
+    running = 0
+
+    def __init__(self, config: TrainerConfig, mesh: "Mesh", sync: WeightSync, state: Json | None) -> None:
+        self._mesh, self._sync, self._policy, self._size = mesh, sync, config.model_server.name, config.step_groups
+        self._used: int = state["last_report"] if state else 0
+        self._log = ReportLog(config.folder / "feedback.sqlite", self._used)
+        self._disk, self._arrived = ThreadPoolExecutor(1, "reports"), asyncio.Event()
+        self.waiting: int = self._log.unused_at_start
+
+    async def take(self, report: Report) -> Json:
+        """Return only once the report and its tokens are on the disk. From then on the model server may forget them."""
+        stored = await self._on_disk(self._log.get, report.id, report.choice or 0) if report.id else None
+        is_new = False
+        if not stored:
+            kept = await self._find(report)
+            if problem := untrainable(vars(kept.exchange)):
+                raise MeshError("untrainable", f"this completion can't be learnt from: {problem}", status=422)
+            reward = float(bool(report.accepted)) if report.reward is None else report.reward
+            new = kept.model_dump() | {"accepted": report.accepted, "reward": reward}
+            # A caller that hangs up must not leave a report on the disk that is not counted as waiting.
+            is_new, stored = await asyncio.shield(self._add(kept.exchange.response_id, kept.exchange.choice, new))
+        which = {"id": stored["exchange"]["response_id"], "choice": stored["exchange"]["choice"]}
+        return {"status": "submitted" if is_new else "duplicate", **which, "reward": stored["reward"]}
+
+    async def next_batch(self, steps_left: int) -> Batch:
+        while True:
+            self._arrived.clear()
+            if self.waiting >= self._size:
+                break
+            await self._arrived.wait()
+        reports = await self._on_disk(self._log.after, self._used, self._size)
+        ours = (await self._sync.policy())["model_name"]
+        if other := next((r["model_name"] for r in reports.values() if r["model_name"] != ours), None):
+            raise UsageError(f"{self._log.path} has tokens of '{other}', not of '{ours}'; move that file away")
+        groups = {Draw(number, _SOURCE): _outcome(number, report) for number, report in reports.items()}
+        return Batch(groups, list(groups.values()))
+
+    def release(self, *draws: Draw) -> None:
+        self._used, self.waiting = max(draws).number, self.waiting - len(draws)
+
+    def state(self) -> Json:
+        return {"last_report": self._used}
+
+    def close(self) -> None:
+        """Reports are still taken after the last step, for a run that is resumed or extended."""
+
+    async def _find(self, name: CompletionName) -> KeptCompletion:
+        body, refusals = dumps(name.model_dump(include=set(CompletionName.model_fields))), []
+        for replica in range(len(self._mesh.book[self._policy])):
+            try:
+                found = await self._mesh.call_json(self._policy, "/kept_completion", body, replica=replica)
+                return KeptCompletion.model_validate(found)
+            except MeshError as error:
+                if error.type not in ("invalid_request", "unknown_completion"):
+                    raise
+                refusals.append(error)
+        # The replica that has the completion says the most. The mistake is our caller's, so it keeps its status.
+        refusal = min(refusals, key=lambda error: error.status)
+        raise MeshError(refusal.type, refusal.message, status=refusal.status)
+
+    async def _add(self, id: str, choice: int, report: Json) -> tuple[bool, Json]:
+        if not await self._on_disk(self._log.add, id, choice, report):
+            return False, await self._on_disk(self._log.get, id, choice) or report
+        self.waiting += 1
+        self._arrived.set()
+        return True, report
+
+    async def _on_disk(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._disk, function, *arguments)
+        except sqlite3.Error as error:
+            raise MeshError("storage_failed", f"{self._log.path}: {error}", status=507, retryable=True) from None
+
+
+def _outcome(number: int, report: Json) -> Outcome:
+    kept = KeptCompletion.model_validate(report)
+    [tokens] = claim(Trace(has_tokens=True, exchanges=[kept.exchange]), [None])
+    episode = Episode(trajectories=[Trajectory(role="policy", reward=report["reward"], payload=tokens)])
+    said = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": kept.completion}]}
+    row = {
+        "responses_create_params": {"input": kept.prompt},
+        "response": {"id": kept.exchange.response_id, "output": [said]},
+        "reward": report["reward"],
+        "metrics": {} if report["accepted"] is None else {"acceptance_rate": float(report["accepted"])},
+        "episode": episode.model_dump(),
+    }
+    return Outcome(None, [row | {"source": _SOURCE, "_ng_task_index": number, "_ng_rollout_index": 0}], [episode])
