@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.project import mesh, wait_for
 from tests.support.ray_cluster import HEAD, WORKER, Machine, ProjectOn, launcher_of, two_nodes
-from tests.support.training import held_out, step_rows, write_task
+from tests.support.training import HELD, held_out, step_rows, write_task
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(900)]
 
@@ -24,16 +24,6 @@ GATED = """
                 await asyncio.sleep(0.1)
 
         def verify(self, response): return 1
-"""
-GATED_VERIFIER = """
-    import asyncio, os
-    from ng_core import Environment
-
-    class Say(Environment):
-        async def verify(self, response):
-            while not os.path.exists("go"):
-                await asyncio.sleep(0.1)
-            return response.final_text.strip() == self.task.colour
 """
 
 
@@ -80,7 +70,7 @@ def test_placed_servers_get_their_nodes_gpus_and_die_with_the_launcher(cluster, 
 def test_a_trainers_ranks_span_both_nodes(cluster, project, guesser):
     project.env["GLOO_SOCKET_IFNAME"] = "eth0"
     write_task(project, guesser, groups_per_step=2)
-    project.write("env.py", GATED_VERIFIER)
+    project.write("env.py", HELD)
     placement = "+cluster={n_nodes:2,n_gpus_per_node:0,component_placement:{actor:all,rollout:1}}"
     training = project.start("ng_train", "+config_paths=[mesh.yaml]", placement, "+max_steps=2")
     ranks = "trainer_server.language_model.rank"

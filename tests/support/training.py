@@ -30,6 +30,17 @@ ENVIRONMENTS = """
         @tool
         async def look(self): return self.task.colour
 """
+# No episode ends before the test says so.
+HELD = """
+    import asyncio, os
+    from ng_core import Environment
+
+    class Held(Environment):
+        async def verify(self, response):
+            while not os.path.exists("go"):
+                await asyncio.sleep(0.05)
+            return response.final_text.strip() == self.task.colour
+"""
 
 
 def save_guesser(folder, width=64):

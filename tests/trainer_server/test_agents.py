@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.project import free_port, gauge, wait_for
-from tests.support.training import held_out, lines, start_training, step_rows, write_task
+from tests.support.training import HELD, held_out, lines, start_training, step_rows, write_task
 
 pytestmark = pytest.mark.training
 
@@ -20,17 +20,6 @@ OPENAI_ONLY = """
         client = shared.with_options(base_url=base_url)
         reply = client.chat.completions.create(model="any", messages=[{"role": "user", "content": task["prompt"]}])
         return (reply.choices[0].message.content or "").strip() == task["colour"]
-"""
-# No episode ends before the test says so.
-HELD = """
-    import asyncio, os
-    from ng_core import Environment
-
-    class Held(Environment):
-        async def verify(self, response):
-            while not os.path.exists("go"):
-                await asyncio.sleep(0.05)
-            return response.final_text.strip() == self.task.colour
 """
 SPY = """
     def advantage(returns, tokens):
