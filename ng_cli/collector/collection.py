@@ -29,6 +29,8 @@ _NO_TIME = {"seconds": 0.0, "rollout_seconds": 0.0, "rollouts_timed": 0}
 
 
 class Collection:
+    only_verifies = False
+
     def __init__(self, plan: Plan, files: RunFiles, terminal: Terminal, *, resuming: bool) -> None:
         self.plan, self.files, self.terminal, self.settings = plan, files, terminal, plan.settings
         self.tally = Tally(plan.tasks, plan.repeats)
@@ -106,7 +108,7 @@ class Collection:
             if task % 256 == 0:
                 await asyncio.sleep(0)  # A long stretch of finished rows must not stall the loop.
             for repeat in range(self.plan.repeats):
-                if self.tally.is_scored((task, repeat)):
+                if self._is_settled((task, repeat), row):
                     continue
                 if row.data is None:
                     self._failed((task, repeat), row, MeshError("invalid_row", row.error or ""))
@@ -121,11 +123,18 @@ class Collection:
                 rollouts.create_task(self._roll_out((task, repeat), row, row.data))
         return None
 
+    def _is_settled(self, index: Index, row: Row) -> bool:
+        return self.tally.is_scored(index)
+
+    def _kept(self, index: Index, earlier_failure: Json | None) -> Json | None:
+        """The finished episode of a rollout that only needs verifying."""
+        return kept_episode(earlier_failure) if earlier_failure else None
+
     async def _roll_out(self, index: Index, row: Row, data: Json) -> None:
         started, earlier = time.monotonic(), self.files.failure(index)
         data = data | {"responses_create_params": data["responses_create_params"] | self._overrides}
         seed = None if self.settings.seed is None else zlib.crc32(repr((self.settings.seed, *index)).encode())
-        kept = kept_episode(earlier) if earlier else None
+        kept = self._kept(index, earlier)
         agent = self.plan.agent_for(row) or ""
         try:
             result = await self.runner.run(
@@ -140,7 +149,7 @@ class Collection:
                 times["rollout_seconds"] += time.monotonic() - started
                 times["rollouts_timed"] += 1
             self._failures_in_a_row = 0
-            self._finished += kept is None
+            self._finished += kept is None or self.only_verifies
         self._running -= 1
         self._one_finished.set()
 

@@ -6,7 +6,7 @@ import logging
 import os
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ng_cli.collector.collection import Collection
 from ng_cli.collector.display import summary
@@ -17,7 +17,7 @@ from ng_cli.launcher.layout import instances_of
 from ng_cli.launcher.local import launcher_for
 from ng_cli.running import client_of_head
 from ng_cli.tuning import raise_open_file_limit, tune_gc
-from ng_core.addresses import RAY_DETECTION_SECONDS
+from ng_core.addresses import RAY_DETECTION_SECONDS, ServerInstance
 from ng_core.config.load import MeshConfig
 from ng_core.config.settings import Settings
 from ng_core.config.tree import Origin
@@ -35,13 +35,20 @@ _HEAD_PATIENCE = 3
 Work = Callable[["Mesh"], Coroutine[None, None, None]]
 
 
-async def collect(config: MeshConfig, terminal: Terminal) -> int:
-    return await (_with_own_mesh if config.servers else _with_running_mesh)(config, terminal)
+class Job(NamedTuple):
+    """The two parts that `ng_reverify` replaces."""
+
+    plan: Callable[[MeshConfig, list[ServerInstance]], Awaitable[Plan]] = make_plan
+    collection: Callable[..., Collection] = Collection
 
 
-async def _with_own_mesh(config: MeshConfig, terminal: Terminal) -> int:
+async def collect(config: MeshConfig, terminal: Terminal, job: Job | None = None) -> int:
+    return await (_with_own_mesh if config.servers else _with_running_mesh)(config, terminal, job or Job())
+
+
+async def _with_own_mesh(config: MeshConfig, terminal: Terminal, job: Job) -> int:
     instances = instances_of(config)
-    plan = await make_plan(config, instances)
+    plan = await job.plan(config, instances)
     files = _files_of(plan)
 
     async def start_mesh_for(work: Work) -> None:
@@ -54,28 +61,28 @@ async def _with_own_mesh(config: MeshConfig, terminal: Terminal) -> int:
                 await launcher.until_ready()
                 await launcher.during(work(mesh))
 
-    return await _collect(plan, files, config.public, terminal, start_mesh_for)
+    return await _collect(plan, files, config.public, terminal, start_mesh_for, job)
 
 
-async def _with_running_mesh(config: MeshConfig, terminal: Terminal) -> int:
+async def _with_running_mesh(config: MeshConfig, terminal: Terminal, job: Job) -> int:
     settings = config.settings
     async with contextlib.aclosing(client_of_head(settings)) as mesh:
         await _find_head(mesh)
-        plan = await make_plan(config, mesh.instances)
+        plan = await job.plan(config, mesh.instances)
         await _until_ready(mesh, plan)
         text = await mesh.call_head("/global_config_dict_yaml")
         public = read_yaml(text.encode(), Origin(), settings.max_body_bytes, 2 * settings.max_nesting).plain()
         mesh.unreachable_timeout += RAY_DETECTION_SECONDS * (public.get("launcher") == "ray")
-        return await _collect(plan, _files_of(plan), public | config.public, terminal, lambda work: work(mesh))
+        return await _collect(plan, _files_of(plan), public | config.public, terminal, lambda work: work(mesh), job)
 
 
 async def _collect(
-    plan: Plan, files: RunFiles, public: Json, terminal: Terminal, with_mesh: Callable[[Work], Awaitable[None]]
+    plan: Plan, files: RunFiles, public: Json, terminal: Terminal, with_mesh: Callable[[Work], Awaitable[None]], job: Job
 ) -> int:
     record = plan.record(public, terminal.scrub)
     with files:
         resuming = _continues(files, record, plan.settings)
-        collection = Collection(plan, files, terminal, resuming=resuming)
+        collection = job.collection(plan, files, terminal, resuming=resuming)
         tally = collection.tally
 
         def report() -> None:
