@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Coroutine
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -27,22 +28,41 @@ Arguments = Annotated[
 ]
 
 
-def _command(summary: str, example: str, *groups: type[BaseModel]) -> Callable[[Callable[..., int]], typer.Typer]:
-    """Make a program of a function. Its help lists the settings in `groups`."""
+def _command(
+    summary: str, example: str, *groups: type[BaseModel] | str, first: str = ""
+) -> Callable[[Callable[..., int]], typer.Typer]:
+    """Make a program of a function. Its help lists `groups`, each a model of settings or one setting's name.
+
+    With `first`, the function also gets a first argument that is no setting.
+    """
     lines = []
-    for name, field in {name: field for group in groups for name, field in group.model_fields.items()}.items():
+    for name in dict.fromkeys(
+        n for group in groups for n in ([group] if isinstance(group, str) else group.model_fields)
+    ):
+        field = settings.Settings.model_fields[name]
         shown = isinstance(field.default, int | float | str | Path)
         default = f" [{str(field.default).lower()}]" if shown else ""
         lines.append(f"  +{name:<25} {field.description}{default}")
     # \b keeps a paragraph from being re-wrapped.
-    text = "\n\n".join([summary, f"\b\nExample:\n  {example}", "\b\nSettings:\n" + "\n".join(lines), _EXIT_STATUS])
+    listed = ["\b\nSettings:\n" + "\n".join(lines)] if lines else []
+    text = "\n\n".join([summary, f"\b\nExample:\n  {example}", *listed, _EXIT_STATUS])
 
-    def make(function: Callable[[list[str]], int]) -> typer.Typer:
+    def make(function: Callable[..., int]) -> typer.Typer:
         app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
-        @app.command(help=text, context_settings={"help_option_names": ["-h", "--help"]})
+        usage = f"[OPTIONS] {first}".strip()
+
+        @app.command(help=text, options_metavar=usage, context_settings={"help_option_names": ["-h", "--help"]})
         def main(arguments: Arguments = None) -> None:
-            raise typer.Exit(function(arguments or []))
+            given = arguments or []
+            if not first:
+                raise typer.Exit(function(given))
+            plain = next((word for word in given if not word.startswith(("+", "~"))), None)
+            if plain is None:
+                print(f"error: {first} is missing, as in: {example}", file=sys.stderr)
+                raise typer.Exit(2)
+            given.remove(plain)
+            raise typer.Exit(function(plain, given))
 
         return app
 
@@ -55,6 +75,7 @@ _EXIT_STATUS = "Exit status: 0 all done; 1 failed rollouts, or the run broke; 2 
 @_command(
     "Start every server and the head server, and keep them running until Ctrl-C.",
     'ng_run "+config_paths=[configs/quickstart.yaml]"',
+    settings.ReloadSettings,
     settings.LoadSettings,
     settings.LaunchSettings,
 )
@@ -152,6 +173,47 @@ def ng_compose(arguments: list[str]) -> int:
     return _execute(
         lambda config, terminal: compose(config, terminal, arguments), load_config(arguments), when_stopped=1
     )
+
+
+@_command(
+    "Write a working environment, with a config, example rows and a test, into the folder NAME.",
+    "ng_init my_env",
+    first="NAME",
+)
+def ng_init(name: str, arguments: list[str]) -> int:
+    from ng_cli.starter.command import init
+
+    return _execute(lambda _, terminal: init(name, terminal), load_config(arguments, may_attach=True), when_stopped=1)
+
+
+@_command(
+    "Score a collector's rollouts again with the config's verifier, or the running mesh's, and show what changed. "
+    "The policy is not called. The tasks come from the run's own dataset, or from +input_jsonl_fpath. The output "
+    "goes to X_reverified.jsonl, or to +output_jsonl_fpath. The same command again resumes.",
+    'ng_reverify results/rollouts.jsonl "+config_paths=[configs/quickstart.yaml]"',
+    *("overwrite", "limit", "num_samples_in_parallel", "max_cost"),
+    settings.LoadSettings,
+    settings.LaunchSettings,
+    first="X.jsonl",
+)
+def ng_reverify(path: str, arguments: list[str]) -> int:
+    from ng_cli.reverify import reverify
+
+    return _execute(partial(reverify, Path(path)), load_config(arguments, may_attach=True), when_stopped=1)
+
+
+@_command(
+    "Turn scored rollouts into chat-format data for TRL: examples for SFT, or preference pairs. The output goes to "
+    "X_sft.jsonl or X_preference.jsonl, or to +output_jsonl_fpath.",
+    "ng_export results/rollouts.jsonl +export.format=preference",
+    settings.ExportSettings,
+    "overwrite",
+    first="X.jsonl",
+)
+def ng_export(path: str, arguments: list[str]) -> int:
+    from ng_cli.export import export
+
+    return _execute(partial(export, Path(path)), load_config(arguments, may_attach=True), when_stopped=1)
 
 
 def _report_problems(config: MeshConfig) -> int:

@@ -13,6 +13,7 @@ from ng_cli.console import Terminal, label
 from ng_cli.head import REPORT_SECONDS, Head
 from ng_cli.launcher.layout import bind, head_is_exposed, instances_of
 from ng_cli.launcher.local import Launcher, launcher_for
+from ng_cli.launcher.reloading import ReloadingLauncher
 from ng_cli.training import conclude, follow
 from ng_core.addresses import (
     HEAD,
@@ -40,8 +41,11 @@ logger = logging.getLogger(__name__)
 async def run(config: MeshConfig, terminal: Terminal) -> int:
     if not config.servers:
         raise UsageError('there are no servers to run; pass "+config_paths=[configs/quickstart.yaml]" or your own')
+    if config.settings.reload and config.settings.launcher != "local":
+        raise UsageError("+reload=true watches this machine's files, so it needs +launcher=local")
     log_dir = config.settings.output_dir / "logs"
-    launcher = launcher_for(config)(config, instances_of(config), config.servers, terminal, log_dir)
+    kind = ReloadingLauncher if config.settings.reload else launcher_for(config)
+    launcher = kind(config, instances_of(config), config.servers, terminal, log_dir)
     with _bind_head(config.settings) as sock:
         async with launcher, _head(config, launcher, sock, terminal, alone=False) as url:
             logger.info("Starting %s", ", ".join(config.servers))

@@ -77,7 +77,12 @@ async def _with_running_mesh(config: MeshConfig, terminal: Terminal, job: Job) -
 
 
 async def _collect(
-    plan: Plan, files: RunFiles, public: Json, terminal: Terminal, with_mesh: Callable[[Work], Awaitable[None]], job: Job
+    plan: Plan,
+    files: RunFiles,
+    public: Json,
+    terminal: Terminal,
+    with_mesh: Callable[[Work], Awaitable[None]],
+    job: Job,
 ) -> int:
     record = plan.record(public, terminal.scrub)
     with files:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, SecretStr
+from pydantic import BeforeValidator, Field, FiniteFloat, SecretStr
 
 from ng_core.config.schema import Count, Host, Port, Positive, Section, Url, Whole
 from ng_core.datasets.options import DatasetOptions
@@ -80,6 +80,10 @@ class LaunchSettings(HeadAccess):
     )
 
 
+class ReloadSettings(Section):
+    reload: bool = Field(default=False, description="Restart a server when its Python file is saved.")
+
+
 class ServeSettings(Section):
     server: str | None = Field(default=None, description="Key of the server to start, or head_server.")
 
@@ -133,6 +137,22 @@ class CollectSettings(RunSettings):
     )
 
 
+Termination = Literal["completed", "max_steps", "max_output_tokens", "context_length", "content_filter", "unknown"]
+
+
+class ExportOptions(Section):
+    format: Literal["sft", "preference"] = "sft"
+    min_reward: FiniteFloat | None = None
+    terminations: list[Termination] | None = None
+
+
+class ExportSettings(Section):
+    export: ExportOptions = Field(
+        default_factory=ExportOptions,
+        description="Its .format (sft, or preference), .min_reward (for sft, 1) and .terminations (all).",
+    )
+
+
 class TrainSettings(Section):
     """Each also sets the trainer's field of the same name."""
 
@@ -147,10 +167,12 @@ class TrainSettings(Section):
 class Settings(
     LoadSettings,
     LaunchSettings,
+    ReloadSettings,
     ServeSettings,
     DumpSettings,
     ComposeSettings,
     CollectSettings,
+    ExportSettings,
     TrainSettings,
     DatasetOptions,
 ):

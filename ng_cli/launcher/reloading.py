@@ -1,0 +1,136 @@
+"""`ng_run +reload=true`: a launcher that starts a server again when its Python file is saved."""
+
+import asyncio
+import contextlib
+import logging
+import traceback
+from collections.abc import Awaitable, Callable
+from importlib.util import cache_from_source
+from pathlib import Path
+
+from ng_cli.console import label
+from ng_cli.launcher.local import Launcher
+from ng_cli.launcher.process import Process
+from ng_cli.launcher.replica import Replica
+from ng_core.addresses import ServerInstance
+from ng_core.config.fingerprint import server_fingerprint
+from ng_core.config.kinds import FOLDERS
+from ng_core.config.paths import PACKAGE_ROOT
+from ng_core.config.servers import ServerSpec
+from ng_core.errors import RunError, UsageError
+
+logger = logging.getLogger(__name__)
+_POLL_SECONDS = 0.2
+
+
+class ReloadedReplica(Replica):
+    """Each version of its code is supervised afresh, so a reload is no crash."""
+
+    # The fingerprint of each version that has been saved.
+    saves: asyncio.Queue[dict[str, object]]
+
+    async def supervise(self) -> None:
+        reloading = False
+        while True:
+            version, saved = asyncio.create_task(self._supervise_one(reloading)), asyncio.create_task(self.saves.get())
+            try:
+                await asyncio.wait([version, saved], return_when=asyncio.FIRST_COMPLETED)
+                if version.done():
+                    version.result()
+                fingerprint = await saved
+            finally:
+                saved.cancel()
+                version.cancel()
+                await asyncio.wait([version])
+            self.instance.status, self.instance.pid, self.instance.fingerprint = "restarting", None, fingerprint
+            self.was_ready.clear()
+            self._last_lines.clear()
+            reloading = True
+
+    async def _supervise_one(self, reloading: bool) -> None:
+        async def announce() -> None:
+            await self.was_ready.wait()
+            logger.info("Reloaded %s", self.name)
+
+        announcing = asyncio.create_task(announce() if reloading else asyncio.sleep(0))
+        try:
+            await super().supervise()
+        except (UsageError, RunError) as error:
+            if not reloading:
+                raise
+            self.instance.status, self.instance.pid = "restarting", None
+            logger.warning("%s\n%s waits for the next save.", error, self.name)
+        finally:
+            announcing.cancel()
+
+
+class ReloadingLauncher(Launcher):
+    async def __aenter__(self) -> "ReloadingLauncher":
+        self._saves: dict[str, list[asyncio.Queue[dict[str, object]]]] = {}
+        servers = self._config.servers
+        # A trainer's code is part of its run.
+        own = {key: _code_of(spec) for key, spec in servers.items() if spec.kind != "trainer_server"}
+        # An agent remembers its environments' tools.
+        self._files = {
+            key: files.union(
+                *(own[name] for name in servers[key].references if servers[name].kind == "resources_servers")
+            )
+            for key, files in own.items()
+        }
+        texts = {file: _read(file) for files in own.values() for file in files}
+        await super().__aenter__()
+        self._tasks.append(asyncio.create_task(self._watch(texts)))
+        return self
+
+    def _replica(self, instance: ServerInstance, start: Callable[[], Awaitable[Process]]) -> Replica:
+        python, log_file = self._python_of(instance), self._log_dir / f"{label(instance)}.log"
+        replica = ReloadedReplica(instance, start, python, self._config.settings, self._terminal, log_file)
+        replica.saves = asyncio.Queue()
+        self._saves.setdefault(instance.process_name, []).append(replica.saves)
+        return replica
+
+    async def _watch(self, handled: dict[Path, bytes | None]) -> None:
+        seen = dict(handled)
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            before, seen = seen, {file: _read(file) for file in seen}
+            # An editor may remove the file first, or write it in parts.
+            for file, text in seen.items():
+                if text is not None and text == before[file] and text != handled[file]:
+                    handled[file] = text
+                    self._reload(file, text)
+
+    def _reload(self, file: Path, text: bytes) -> None:
+        keys = [key for key in self._saves if file in self._files.get(key, ())]
+        try:
+            # Another interpreter may know another syntax.
+            if not any(self._config.servers[key].valid.python for key in keys):
+                compile(text, file, "exec")
+            fingerprints = {key: server_fingerprint(self._config.servers[key], self._config) for key in keys}
+        except (SyntaxError, ValueError, RecursionError, MemoryError, OSError) as error:
+            shown = "".join(traceback.format_exception_only(error))
+            logger.warning("%s%s is not reloaded, and waits for the next save.", shown, file.name)
+            return
+        # Python takes its bytecode for current after an edit that keeps the size and the second.
+        with contextlib.suppress(OSError):
+            Path(cache_from_source(file)).unlink()
+        logger.info("%s has changed; reloading %s", file.name, ", ".join(keys))
+        for key in keys:
+            for saves in self._saves[key]:
+                saves.put_nowait(fingerprints[key])
+
+
+def _code_of(spec: ServerSpec) -> set[Path]:
+    """Its entrypoint or built-in `app.py`, and the files of its fields of the form `file.py:name`."""
+    if spec.source is None:
+        return set()
+    main = spec.source.file or PACKAGE_ROOT / FOLDERS[spec.kind] / spec.source.name / "app.py"
+    named = (path.rpartition(":")[0] or path for path in spec.found_paths.values())
+    return {Path(main), *(Path(path) for path in named if path.endswith(".py"))}
+
+
+def _read(file: Path) -> bytes | None:
+    try:
+        return file.read_bytes()
+    except OSError:
+        return None

@@ -1,0 +1,253 @@
+"""`ng_reverify`: a collection whose episodes come from an earlier one.
+
+Tasks are read from the dataset again, and only `response` and `termination` from the saved lines. In those lines
+nothing tells the old verifier's fields from the task's own.
+"""
+
+import asyncio
+import base64
+import contextlib
+import dataclasses
+import fcntl
+import hashlib
+import heapq
+import logging
+import os
+from array import array
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ng_cli.collector.collection import Collection
+from ng_cli.collector.command import Job, collect
+from ng_cli.collector.files import Index, RunFiles, index_of
+from ng_cli.collector.plan import _DIGEST_BYTES, Plan, _digest_at, make_plan
+from ng_cli.console import Terminal
+from ng_cli.saved_rollouts import SavedRollouts
+from ng_core.addresses import ServerInstance, reached_from
+from ng_core.config.load import MeshConfig
+from ng_core.config.settings import Settings
+from ng_core.datasets.options import DatasetOptions
+from ng_core.datasets.reader import Row
+from ng_core.errors import MeshError, UsageError
+from ng_core.jsontext import Json
+from ng_core.scrubbing import Scrubber
+from ng_core.wire import ErrorReply, Response
+
+if TYPE_CHECKING:
+    from ng_core.mesh import Mesh
+
+logger = logging.getLogger(__name__)
+_CHANGES_SHOWN = 10
+_COLLECT_AGAIN = "Collect again with ng_collect_rollouts."
+
+
+async def reverify(source: Path, config: MeshConfig, terminal: Terminal) -> int:
+    with contextlib.ExitStack() as stack:
+        earlier = EarlierRun(source, config.settings, stack)
+        await earlier.index()
+        target = config.settings.output_jsonl_fpath or source.with_name(f"{source.stem}_reverified.jsonl")
+        target = target.expanduser()
+        old, new = earlier.files, RunFiles(target)
+        theirs = {path.resolve() for path in (old.rollouts, old.failures, old.metrics, old.run)}
+        if theirs & {path.resolve() for path in (new.rollouts, new.failures, new.metrics, new.run)}:
+            raise UsageError(f"the output would overwrite the run in {source}; choose another +output_jsonl_fpath")
+        job = Job(partial(_plan, earlier, target), partial(Reverification, earlier))
+        existed = os.path.exists(target)
+        try:
+            status = await collect(config, terminal, job)
+        except UsageError:
+            if not existed and target.is_file() and not new.run.exists():  # Refused before it began.
+                target.unlink()
+            raise
+        await _show_changes(earlier, stack.enter_context(SavedRollouts(target, config.settings)), terminal)
+    return status
+
+
+class EarlierRun:
+    def __init__(self, source: Path, settings: Settings, stack: contextlib.ExitStack) -> None:
+        self._scored = stack.enter_context(SavedRollouts(source, settings))
+        self.files = RunFiles(source)
+        try:
+            fcntl.flock(self._scored.file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            if isinstance(error, BlockingIOError):
+                raise UsageError(f"a collector is still writing {source}") from None
+        if (record := self.files.saved_record()) is None:
+            raise UsageError(f"{self.files.run} is missing. It names the tasks of {source}, so keep the two together")
+        try:
+            fingerprint = record["fingerprint"]
+            self.experiment, self.digests = (
+                dict(fingerprint["experiment"]),
+                base64.b64decode(fingerprint["row_digests"]),
+            )
+            self.tasks, self.repeats = len(self.digests) // _DIGEST_BYTES, int(fingerprint["num_repeats"])
+            self.settings = self._settings_in(record, settings)
+            # Where each rollout's line starts, among the scored and among the failures.
+            self._offsets = {self._scored: array("q", [-1]) * (self.tasks * self.repeats)}
+        except (LookupError, TypeError, ValueError, AttributeError, MemoryError, OverflowError):
+            raise UsageError(f"{self.files.run} is damaged. {_COLLECT_AGAIN}") from None
+        if self.files.failures.exists():
+            failed = stack.enter_context(SavedRollouts(self.files.failures, settings, failures=True))
+            self._offsets[failed] = self._offsets[self._scored][:]
+
+    async def index(self) -> None:
+        digest = hashlib.sha256()
+        for saved, offsets in self._offsets.items():
+            digest.update(hashlib.file_digest(saved.file, "sha256").digest())
+            for number, offset, record in saved:
+                try:
+                    task, repeat = index_of(record)
+                    if min(task, repeat) < 0 or repeat >= self.repeats:
+                        raise IndexError
+                    if offsets[place := task * self.repeats + repeat] >= 0 and saved is self._scored:
+                        raise IndexError
+                except (LookupError, TypeError):
+                    raise UsageError(f"{saved.path}: line {number} is no rollout of this run, or repeats one") from None
+                offsets[place] = offset
+                if number % 256 == 0:
+                    await asyncio.sleep(0)  # Lets Ctrl-C through.
+        self.digest = digest.hexdigest()[:16]
+
+    def record(self, index: Index) -> Json | None:
+        """The rollout's scored line, else its newest failure."""
+        place = index[0] * self.repeats + index[1]
+        return next((saved.at(at[place]) for saved, at in self._offsets.items() if at[place] >= 0), None)
+
+    def was_scored(self, index: Index) -> bool:
+        return self._offsets[self._scored][index[0] * self.repeats + index[1]] >= 0
+
+    def had_row(self, plan: Plan, task: int) -> bool:
+        return _digest_at(plan.digests, task) == _digest_at(self.digests, task)
+
+    def _settings_in(self, record: Json, given: Settings) -> Json:
+        """What makes the same requests of the same dataset again. The user may say where that is and how to read it."""
+        made, prefix = self.experiment, "responses_create_params."
+        saved = {name: record["config"].get(name) for name in ("dataset_split", "dataset_subset", "dataset_encoding")}
+        saved |= {name: made.get(name) for name in DatasetOptions.model_fields.keys() - saved.keys()}
+        saved |= {"input_jsonl_fpath": record["input"]}
+        fields = {name: value for name, value in saved.items() if value and name not in given.model_fields_set}
+        fields |= {"num_repeats": self.repeats, "limit": min(given.limit or self.tasks, self.tasks)}
+        params = {name.removeprefix(prefix): value for name, value in made.items() if name.startswith(prefix)}
+        fields |= {"seed": made.get("seed"), "responses_create_params": params}
+        valid = Settings.model_validate(fields)
+        return {name: getattr(valid, name) for name in fields}
+
+
+@dataclasses.dataclass
+class Replan(Plan):
+    earlier_digest: str = ""
+    # Each agent's verifier.
+    verifiers: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def record(self, public_config: Json, scrub: Scrubber) -> Json:
+        record = super().record(public_config, scrub)
+        record["fingerprint"]["experiment"]["saved rollouts (SHA-256)"] = self.earlier_digest
+        return record
+
+
+async def _plan(earlier: EarlierRun, target: Path, config: MeshConfig, instances: list[ServerInstance]) -> Plan:
+    by_key, update = {i.process_name: i for i in instances}, earlier.settings | {"output_jsonl_fpath": target}
+    if not config.settings.agent_name and (agent := earlier.experiment.get("agent_name")) in list(by_key):
+        update["agent_name"] = agent
+    if os.path.isabs(tasks := update.get("input_jsonl_fpath", "")) and not os.path.exists(tasks):
+        raise UsageError(f"the run's tasks were in {tasks}, which is gone; name that dataset with +input_jsonl_fpath")
+    plan = await make_plan(dataclasses.replace(config, settings=config.settings.model_copy(update=update)), instances)
+    if os.path.exists(plan.source) and earlier.files.rollouts.samefile(plan.source):
+        raise UsageError("input_jsonl_fpath names the dataset of tasks, not the saved rollouts; leave it out")
+    if plan.tasks < update["limit"]:
+        raise UsageError(f"{plan.source} has {plan.tasks} rows, but the run covers {earlier.tasks}")
+    if changed := sum(not earlier.had_row(plan, task) for task in range(plan.tasks)):
+        logger.warning("%d rows of %s have changed since the run", changed, plan.source)
+    verifiers = {key: _verifier_of(by_key[key], by_key) for key in plan.tasks_by_agent}
+    # Not the policy, unless it is the judge too.
+    keys = [*verifiers, *(key for verifier in verifiers.values() for key in reached_from(verifier, instances))]
+    plan.servers = {key: by_key[key] for key in keys}
+    return Replan(**vars(plan), earlier_digest=earlier.digest, verifiers=verifiers)
+
+
+def _verifier_of(agent: ServerInstance, servers: dict[str, ServerInstance]) -> str:
+    verifier = next((key for key in agent.references if servers[key].server_type == "resources_servers"), None)
+    if agent.external:
+        raise UsageError(f"'{agent.process_name}' runs elsewhere (url) and might call its model; use an agent here")
+    if verifier is None or agent.name == "solver_judge":
+        raise UsageError(f"'{agent.process_name}' does not take its reward from a verifier alone. {_COLLECT_AGAIN}")
+    return verifier
+
+
+class Reverification(Collection):
+    only_verifies = True
+    plan: Replan
+
+    def __init__(self, earlier: EarlierRun, plan: Plan, files: RunFiles, terminal: Terminal, *, resuming: bool) -> None:
+        super().__init__(plan, files, terminal, resuming=resuming)
+        self._earlier = earlier
+
+    async def prepare(self, mesh: "Mesh") -> None:
+        for key in dict.fromkeys(self.plan.verifiers.values()):
+            try:
+                listing = await mesh.call_json(key, "/tools")
+            except MeshError as error:
+                if error.status not in (404, 405):
+                    raise
+                listing = {}
+            # Without tools, nothing can have happened in a session.
+            if "stateless" not in listing or (listing["tools"] and not listing["stateless"]):
+                fix = "If its verify reads only the task and the response, set `stateless = True` in its class"
+                raise UsageError(
+                    f"the reward of '{key}' may need session state, which is not saved. {fix}; "
+                    "otherwise collect again with ng_collect_rollouts."
+                )
+        await super().prepare(mesh)
+
+    def _is_settled(self, index: Index, row: Row) -> bool:
+        if self.tally.is_scored(index) or (record := self._earlier.record(index)) is None:
+            return True
+        if "response" not in record or "termination" not in record:  # Its episode never ended.
+            error = ErrorReply.model_validate(record).error.as_error() if "error" in record else None
+        elif row.data and not self._answers(record, index[0], row.data):
+            error = MeshError("task_changed", "the saved response may answer another prompt than this row has now")
+        else:
+            error = None
+        if error:
+            self._failed(index, row, error)
+        return error is not None
+
+    def _answers(self, record: Json, task: int, row: Json) -> bool:
+        """A gold answer may have been mended. A failure's line has no request to compare."""
+        request = row["responses_create_params"] | self._overrides
+        return self._earlier.had_row(self.plan, task) or record.get("responses_create_params") == request
+
+    def _kept(self, index: Index, earlier_failure: Json | None) -> Json:
+        record = self._earlier.record(index)
+        assert record
+        return {"response": record["response"], "termination": record.get("termination", "unknown")}
+
+
+async def _show_changes(earlier: EarlierRun, rescored: SavedRollouts, terminal: Terminal) -> None:
+    counts = Counter(dict.fromkeys(("Higher", "Lower", "Same"), 0))
+    before = after = 0.0
+    largest: list[tuple[float, int, int, float, float, str]] = []
+    for number, _, record in rescored:
+        index, new = index_of(record), record["reward"]
+        if not earlier.was_scored(index):
+            counts["Had failed"] += 1
+            continue
+        old = (earlier.record(index) or {})["reward"]
+        counts["Higher" if new > old else "Lower" if new < old else "Same"] += 1
+        before, after = before + old, after + new
+        if new != old:
+            said = " ".join(terminal.scrub(Response.model_validate(record["response"]).final_text).split())
+            change = (-abs(new - old), *index, old, new, said if len(said) <= 80 else f"...{said[-77:]}")
+            largest = heapq.nsmallest(_CHANGES_SHOWN, [*largest, change])
+        if number % 256 == 0:
+            await asyncio.sleep(0)
+    both = counts.total() - counts["Had failed"]
+    means = [("Mean, where both scored", f"{before / both:.3f} -> {after / both:.3f}")] if both else []
+    terminal.say(f"\nCompared with {earlier.files.rollouts}:")
+    terminal.table(("", ""), [*counts.items(), *means], header=False)
+    if largest:
+        terminal.say("")
+        rows = [(task, repeat, f"{old:g}", f"{new:g}", said) for _, task, repeat, old, new, said in largest]
+        terminal.table(("Task", "Rollout", "Was", "Now", "Last message"), rows)

@@ -1,0 +1,1 @@
+"""`ng_init`, and the files that it writes."""
