@@ -78,15 +78,19 @@ def mean(rows: list[dict[str, Any]], name: str) -> float:
     return fmean(row[name] for row in rows)
 
 
+def install_trl() -> None:
+    if not (TRL_HOME / "trl").exists():
+        # Without its dependencies, so that both sides use the same torch and transformers.
+        install = ["pip", "install", "--quiet", "--python", sys.executable, "--no-deps", "--target", TRL_HOME]
+        subprocess.run([OUR_BIN / "uv", *install, f"trl=={TRL_VERSION}"], check=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.training", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--shape", choices=[shape.name for shape in SHAPES], help="run only this one")
     args = parser.parse_args()
-    if not (TRL_HOME / "trl").exists():
-        # Without its dependencies, so that both sides use the same torch and transformers.
-        install = ["pip", "install", "--quiet", "--python", sys.executable, "--no-deps", "--target", TRL_HOME]
-        subprocess.run([OUR_BIN / "uv", *install, f"trl=={TRL_VERSION}"], check=True)
+    install_trl()
     for shape in (shape for shape in SHAPES if args.shape in (None, shape.name)):
         print(f"{shape.name}: {shape.steps} steps of {shape.groups} x {shape.group_size}, up to {shape.limit} tokens")
         ours, theirs = with_rollmesh(shape, args.model), with_trl(shape, args.model)
