@@ -1,5 +1,7 @@
 """The package as users install it, run from an empty folder."""
 
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -45,6 +47,22 @@ def test_the_base_install_has_no_torch_and_runs_a_hosted_model(user, wheel, upst
     files = "responses_api_models/openai_model/configs/openai_model.yaml,configs/base/servers/weather.yaml"
     user.run("ng_collect_rollouts", f"+config_paths=[{files}]", "+output_jsonl_fpath=out.jsonl")
     user.assert_each_scored_once(5)
+
+
+def test_a_new_environment_on_the_base_install(user, wheel, upstream):
+    install(user, wheel)
+    printed = user.run("ng_init", "my-env").stdout
+    [command] = re.findall(r"^  (ng_.*)", printed, re.MULTILINE)
+    user.run(*shlex.split(command))
+    assert [record["reward"] for record in user.records("results/my-env.jsonl")] == [1, 1, 0]
+    user.run(*printed.rpartition("as: ")[2].split())
+
+    user.env |= {"OPENAI_API_KEY": "k", "OPENAI_BASE_URL": f"{upstream.origin}/v1"}
+    hosted = command.replace("my-env/scripted_model.yaml", re.search(r"(\S+) +a hosted one", printed)[1])
+    assert (
+        "warning" not in user.run(*shlex.split(hosted), "+policy_model_name=m", "+output_jsonl_fpath=out.jsonl").stderr
+    )
+    assert user.counts() == (3, 3, 0)
 
 
 @pytest.mark.slow

@@ -1,0 +1,110 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.training import TRL_HOME, install_trl
+from tests.support.project import CALL_WEATHER, REPOSITORY, mesh
+from tests.support.training import lines
+
+
+def rollout(task, reward, text, output=(), **fields):
+    said = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]}
+    row = {"responses_create_params": {"input": "Hi"}, "response": {"output": [*output, said]}, "reward": reward}
+    return row | {"termination": "completed", "_ng_task_index": task} | fields
+
+
+def export(project, *arguments, status=0):
+    return project.run("ng_export", "out.jsonl", *arguments, status=status)
+
+
+def test_a_collected_tool_call(project):
+    project.write("mesh.yaml", mesh())
+    project.prompts(1)
+    project.collect("+responses_create_params.instructions=Be brief.")
+    export(project)
+    [example] = lines(project.folder / "out_sft.jsonl")
+    system, user, call, result, answer = example["messages"]
+    assert [system, user] == [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "task 0"}]
+    assert (call["content"], [c["function"] for c in call["tool_calls"]]) == ("", CALL_WEATHER["tool_calls"])
+    assert (result["role"], result["tool_call_id"]) == ("tool", call["tool_calls"][0]["id"])
+    assert answer == {"role": "assistant", "content": "Cold."}
+    assert [tool["function"]["name"] for tool in json.loads(example["tools"])] == ["get_weather"]
+    assert "out_sft.jsonl exists" in export(project, status=2).stderr
+
+
+def test_what_is_left_out_is_counted(project):
+    unanswered = [
+        {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{"},
+        {"role": "user", "content": ""},
+    ]
+    rows = [rollout(0, 0.5, "<script>\x1b[2J\ud800"), rollout(0, 0.4, "low"), rollout(0, 1, "", unanswered)]
+    rows += [rollout(0, 1, "", [{"type": "<script>\x1b[2J"}]), rollout(0, 1, "cut", termination="max_output_tokens")]
+    path = project.write("out.jsonl", rows)
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\n") + b'{"responses_cr')
+    shown = export(project, "+export.min_reward=0.5").output
+    assert [row["messages"][1]["content"] for row in lines(project.folder / "out_sft.jsonl")] == [
+        "<script>\x1b[2J?",
+        "cut",
+    ]
+    for text in (
+        "Reward below 0.5",
+        "results were not saved",
+        r"'<script>\x1b[2J'",
+        "line 11 is cut short",
+        "1 of the",
+    ):
+        assert text in shown
+    assert "\x1b" not in shown
+    assert (
+        "nothing to export" in export(project, "+export.terminations=[completed]", "+overwrite=true", status=1).stderr
+    )
+    assert len(lines(project.folder / "out_sft.jsonl")) == 2
+
+
+def test_pairs_are_each_tasks_best_and_worst(project):
+    rewards = [(0, 0.5), (1, 0), (2, 1), (0, 0.9), (2, 1), (0, -1), (1, 0.1), (3, 0)]
+    project.write("out.jsonl", [rollout(task, reward, f"{task}: {reward}") for task, reward in rewards])
+    for least, expected in [("null", [("0: 0.9", "0: -1"), ("1: 0.1", "1: 0")]), (0.5, [("0: 0.9", "0: -1")])]:
+        export(project, "+export.format=preference", f"+export.min_reward={least}", "+overwrite=true")
+        pairs = lines(project.folder / "out_preference.jsonl")
+        assert [(pair["chosen"][0]["content"], pair["rejected"][0]["content"]) for pair in pairs] == expected
+        assert pairs[0]["prompt"] == [{"role": "user", "content": "Hi"}]
+
+
+@pytest.mark.parametrize(("line", "message"), [('{"prompt": "Hi"}', "is no saved rollout"), ("a,b", "is not JSON")])
+def test_a_bad_line_leaves_no_file(project, line, message):
+    project.write("out.jsonl", json.dumps(rollout(0, 1, "Hello")) + f"\n{line}\n")
+    assert f"out.jsonl: line 2 {message}" in export(project, status=2).stderr
+    assert not list(project.folder.glob("*sft*"))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_trl_takes_a_step_on_each_format(project, guesser):
+    """Rows have different tools or none, a malformed call, and text that looks like JSON."""
+    install_trl()
+    broken = {"tool_calls": [{"name": "get_weather", "arguments": '{"city": '}]}
+    add = {"tool_calls": [{"name": "increment_counter", "arguments": {"count": 2}}]}
+    rows = []
+    for environment, first, last in [
+        ("example_simple_weather", CALL_WEATHER, broken),
+        ("example_counter", add, "1.50"),
+    ]:
+        for reward, replies in enumerate([[last, "blue"], [first, "red"]]):
+            project.write("mesh.yaml", mesh({"mock_model": {"replies": replies}}, {environment: {}}))
+            project.prompts(2, expected_count=2)
+            project.collect("+overwrite=true")
+            rows += [record | {"reward": reward} for record in project.records()]
+    project.write("out.jsonl", [rollout(0, 0, "green"), rollout(0, 1, "red"), *rows])
+    export(project, "+export.min_reward=0")
+    export(project, "+export.format=preference")
+    script = [sys.executable, REPOSITORY / "tests/support/trl_steps.py", guesser]
+    subprocess.run(script, env=project.env | {"PYTHONPATH": os.fspath(TRL_HOME)}, check=True)
+    for trainer, count in (("sft", 10), ("preference", 5)):
+        report = json.loads((project.folder / f"{trainer}.json").read_text())
+        assert report["loaded"] == lines(project.folder / f"out_{trainer}.jsonl")
+        assert (report["rows"], report["steps"], report["weights_changed"]) == (count, 1, True)
+        assert report["loss"] > 0

@@ -1,0 +1,17 @@
+import pytest
+
+
+def test_nothing_is_overwritten(project):
+    project.write("mine/tasks.jsonl", "my own")
+    assert "there is already mine/tasks.jsonl" in project.run("ng_init", "mine", status=2).stderr
+    assert [(path.name, path.read_text()) for path in (project.folder / "mine").iterdir()] == [
+        ("tasks.jsonl", "my own")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("../<script>\x1b[2J", r"'../<script>\x1b[2J' can't be a name"), ("seed", "such as seed_env")]
+)
+def test_unusable_names(project, name, message):
+    assert message in project.run("ng_init", name, status=2).stderr
+    assert not [path for path in project.folder.iterdir() if path.is_dir()]

@@ -1,0 +1,46 @@
+from tests.support.project import mesh, request, wait_for
+
+ENVIRONMENT = """
+from ng_core import Environment, tool
+
+class Mine(Environment):
+    @tool
+    def {tool}(self): return "called"
+
+    def verify(self, response): return {reward}
+"""
+
+
+def test_saves_take_effect_and_mistakes_wait_for_the_next(project):
+    def save(text, shows):
+        seen = running.stderr.count(shows)
+        project.write("env.py", text)
+        wait_for(lambda: running.stderr.count(shows) > seen)
+
+    def play():
+        row = request(f"{running.url('agent')}/run", {"responses_create_params": {"input": "Hi"}}).json
+        return row["reward"], row["response"]["tools"][0]["name"]
+
+    project.write("env.py", ENVIRONMENT.format(tool="first", reward=1))
+    config = mesh({"mock_model": {}}, {"mine": {"entrypoint": "env.py"}})
+    running = project.start_mesh(config, "+reload=true", "+max_restarts=0")
+    model = running.instance("model")["pid"]
+    project.prompts(1)
+    project.collect(via=running)
+
+    save("def broken(:  # \x1b[2J", shows="env.py is not reloaded")
+    assert "SyntaxError" in running.stderr
+    assert "\x1b" not in running.stderr
+    assert play() == (1, "first")
+
+    save("import no_such_module", shows="env waits for the next save")
+    assert "No module named 'no_such_module'" in running.stderr
+    assert running.instance("env")["status"] == "restarting"
+
+    save(ENVIRONMENT.format(tool="other", reward=0), shows="Reloaded env")
+    assert play() == (0, "other")
+    assert "env.entrypoint (SHA-256) was" in project.collect(via=running, status=2).stderr
+    assert [running.instance(key)["restarts"] for key in config] == [0, 0, 0]
+    assert running.instance("model")["pid"] == model
+    running.process.terminate()
+    running.ends_with(0)
