@@ -25,7 +25,7 @@ _OUT_OF_CPU = 128 + 24
 
 
 class CodingConfig(SandboxedConfig):
-    num_processes: Annotated[Count, Operational] = 2 * (os.cpu_count() or 1)
+    num_processes: Annotated[Count, Operational] = Field(default_factory=lambda: 2 * (os.cpu_count() or 1))
     unit_test_timeout_secs: Positive = 10
     memory_mb: Count | None = None
     image: str | None = None

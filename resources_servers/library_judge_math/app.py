@@ -27,7 +27,7 @@ _LABELS = Labels({"A=B": 1.0, "A!=B": 0.0}, "A!?=B", "[[A=B]] if A and B are equ
 
 class MathConfig(JudgeConfig):
     num_processes: Annotated[Count, Operational] = Field(
-        min(4, os.cpu_count() or 1), description="The most grading processes that run at once."
+        default_factory=lambda: min(4, os.cpu_count() or 1), description="The most grading processes that run at once."
     )
     grading_timeout: Annotated[Positive, Operational] = Field(5, description="Seconds of CPU time for one answer.")
     judge_model_server: ModelRef | None = None
