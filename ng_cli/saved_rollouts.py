@@ -44,7 +44,7 @@ class SavedRollouts:
             except (MeshError, UsageError) as error:
                 raise UsageError(f"{self.path}: line {number} is no saved rollout: {error}") from None
             except ValueError:
-                if line.endswith(b"\n") or not line.startswith(b'{"'):
+                if line.endswith(b"\n") or b"\r" in line or not line.startswith(b'{"'):
                     problem = f"is not JSON of at most {self._max_nesting} levels; write one object a line, in UTF-8"
                     raise UsageError(f"{self.path}: line {number} {problem}, without compression") from None
                 logger.warning("%s: line %d is cut short, and is left out", self.path, number)

@@ -1,5 +1,6 @@
 """The manual's examples run, and its links and API list are current."""
 
+import ast
 import json
 import re
 import shlex
@@ -7,6 +8,8 @@ import shlex
 import pytest
 
 import ng_core
+from docs import make_reference
+from ng_core.config.implementations import built_ins
 from tests.support.project import REPOSITORY, mesh
 
 ENVIRONMENTS = (REPOSITORY / "docs/environments.md").read_text()
@@ -34,6 +37,25 @@ def test_the_readmes_environment(project):
 
 def test_every_public_name_is_documented():
     assert [name for name in ng_core.__all__ if f"| `{name}" not in ENVIRONMENTS] == []
+
+
+def test_the_reference_is_current():
+    current = make_reference.PAGE.read_text() == make_reference.render()
+    assert current, "docs/reference.md is stale; run: python -m docs.make_reference"
+
+
+def test_every_shipped_environment_is_in_the_table():
+    table = ENVIRONMENTS.partition("## Shipped environments")[2].partition("\n## ")[0]
+    assert [name for name in built_ins("resources_servers") if f"`{name}`" not in table] == []
+
+
+def test_troubleshooting_quotes_real_messages():
+    files = [file for folder in ("ng_*", "*_server*") for file in REPOSITORY.glob(f"{folder}/**/*.py")]
+    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_bytes())))
+    texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    quotes = re.findall(r"^\| `([^`]+)` \|", (REPOSITORY / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    assert len(quotes) > 20
+    assert [part for quote in quotes for part in quote.split("…") if part.strip() not in texts] == []
 
 
 @pytest.mark.parametrize(

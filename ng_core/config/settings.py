@@ -14,11 +14,14 @@ LOOPBACK = "127.0.0.1"
 
 
 class HeadSettings(Section):
-    host: Host | None = None
-    port: Port = 11000
-    url: Url | None = None
-    # The servers' addresses hold only for callers that use `url`. Others go through the head and published ports.
-    gateway: bool = False
+    host: Host | None = Field(default=None, description="Address to bind. Default: default_host.")
+    port: Port = Field(default=11000, description="0 takes a free one.")
+    url: Url | None = Field(default=None, description="Where clients and other machines find it.")
+    gateway: bool = Field(
+        default=False,
+        description="Servers' addresses hold only for callers that use `url`. Others go through the head and "
+        "published ports.",
+    )
 
 
 def _placements(value: Any) -> Any:
@@ -159,8 +162,10 @@ class TrainSettings(Section):
     max_steps: Count | None = Field(default=None, description="Steps to train. Raising it extends a run.")
     train_fpath: str | None = Field(default=None, description="Any dataset. Default: the agent's train dataset.")
     validation_fpath: str | None = Field(default=None, description="Default: the agent's validation dataset.")
-    experiment_name: str | None = Field(default=None, description="Without output_dir, a run goes to results/THIS/...")
-    trial_name: str | None = Field(default=None, description="...and there to a folder of this name.")
+    experiment_name: str | None = Field(
+        default=None, description="Without output_dir, a run goes to results/THIS/trial_name."
+    )
+    trial_name: str | None = Field(default=None, description="The last folder of that path.")
     check: bool = Field(default=False, description="Try one rollout for each source, one update and one weight sync.")
 
 
