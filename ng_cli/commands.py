@@ -1,5 +1,6 @@
 """The ng_* commands. Each imports what it needs only when it runs, so that none is slow to start."""
 
+import os
 import sys
 from collections.abc import Callable, Coroutine
 from functools import partial
@@ -57,7 +58,7 @@ def _command(
             given = arguments or []
             if not first:
                 raise typer.Exit(function(given))
-            plain = next((word for word in given if not word.startswith(("+", "~"))), None)
+            plain = next((word for word in given if not _is_override(word)), None)
             if plain is None:
                 print(f"error: {first} is missing, as in: {example}", file=sys.stderr)
                 raise typer.Exit(2)
@@ -67,6 +68,10 @@ def _command(
         return app
 
     return make
+
+
+def _is_override(word: str) -> bool:
+    return (word.startswith(("+", "~")) or "=" in word) and not os.path.exists(word)
 
 
 _EXIT_STATUS = "Exit status: 0 all done; 1 failed rollouts, or the run broke; 2 bad config or usage."

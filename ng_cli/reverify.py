@@ -74,9 +74,10 @@ class EarlierRun:
         except OSError as error:
             if isinstance(error, BlockingIOError):
                 raise UsageError(f"a collector is still writing {source}") from None
-        if (record := self.files.saved_record()) is None:
+        if not self.files.run.exists():
             raise UsageError(f"{self.files.run} is missing. It names the tasks of {source}, so keep the two together")
         try:
+            record = self.files.saved_record() or {}
             fingerprint = record["fingerprint"]
             self.experiment, self.digests = (
                 dict(fingerprint["experiment"]),
@@ -86,8 +87,8 @@ class EarlierRun:
             self.settings = self._settings_in(record, settings)
             # Where each rollout's line starts, among the scored and among the failures.
             self._offsets = {self._scored: array("q", [-1]) * (self.tasks * self.repeats)}
-        except (LookupError, TypeError, ValueError, AttributeError, MemoryError, OverflowError):
-            raise UsageError(f"{self.files.run} is damaged. {_COLLECT_AGAIN}") from None
+        except (UsageError, LookupError, TypeError, ValueError, AttributeError, MemoryError, OverflowError):
+            raise UsageError(f"{self.files.run} is damaged, or from a newer Rollmesh") from None
         if self.files.failures.exists():
             failed = stack.enter_context(SavedRollouts(self.files.failures, settings, failures=True))
             self._offsets[failed] = self._offsets[self._scored][:]
@@ -156,7 +157,7 @@ async def _plan(earlier: EarlierRun, target: Path, config: MeshConfig, instances
     plan = await make_plan(dataclasses.replace(config, settings=config.settings.model_copy(update=update)), instances)
     if os.path.exists(plan.source) and earlier.files.rollouts.samefile(plan.source):
         raise UsageError("input_jsonl_fpath names the dataset of tasks, not the saved rollouts; leave it out")
-    if plan.tasks < update["limit"]:
+    if plan.tasks < earlier.settings["limit"]:
         raise UsageError(f"{plan.source} has {plan.tasks} rows, but the run covers {earlier.tasks}")
     if changed := sum(not earlier.had_row(plan, task) for task in range(plan.tasks)):
         logger.warning("%d rows of %s have changed since the run", changed, plan.source)

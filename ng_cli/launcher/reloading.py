@@ -56,7 +56,7 @@ class ReloadedReplica(Replica):
         try:
             await super().supervise()
         except (UsageError, RunError) as error:
-            if not reloading:
+            if not (reloading or self.was_ready.is_set()):
                 raise
             self.instance.status, self.instance.pid = "restarting", None
             logger.warning("%s\n%s waits for the next save.", error, self.name)

@@ -121,5 +121,7 @@ def test_a_file_that_is_not_its_runs(run):
     run.write("twice.jsonl", run.records() * 2)
     command = ("ng_reverify", "twice.jsonl", "+config_paths=[mesh.yaml]")
     assert "twice_run.json is missing" in run.run(*command, status=2).stderr
+    run.write("twice_run.json", "{}")
+    assert "twice_run.json is damaged" in run.run(*command, status=2).stderr
     run.write("twice_run.json", (run.folder / "out_run.json").read_text())
     assert "line 3 is no rollout of this run, or repeats one" in run.run(*command, status=2).stderr
