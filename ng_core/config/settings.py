@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, SecretStr
+from pydantic import BeforeValidator, Field, FiniteFloat, SecretStr
 
 from ng_core.config.schema import Count, Host, Port, Positive, Section, Url, Whole
 from ng_core.datasets.options import DatasetOptions
@@ -14,11 +14,14 @@ LOOPBACK = "127.0.0.1"
 
 
 class HeadSettings(Section):
-    host: Host | None = None
-    port: Port = 11000
-    url: Url | None = None
-    # The servers' addresses hold only for callers that use `url`. Others go through the head and published ports.
-    gateway: bool = False
+    host: Host | None = Field(default=None, description="Address to bind. Default: default_host.")
+    port: Port = Field(default=11000, description="0 takes a free one.")
+    url: Url | None = Field(default=None, description="Where clients and other machines find it.")
+    gateway: bool = Field(
+        default=False,
+        description="Servers' addresses hold only for callers that use `url`. Others go through the head and "
+        "published ports.",
+    )
 
 
 def _placements(value: Any) -> Any:
@@ -80,6 +83,10 @@ class LaunchSettings(HeadAccess):
     )
 
 
+class ReloadSettings(Section):
+    reload: bool = Field(default=False, description="Restart a server when its Python file is saved.")
+
+
 class ServeSettings(Section):
     server: str | None = Field(default=None, description="Key of the server to start, or head_server.")
 
@@ -133,24 +140,44 @@ class CollectSettings(RunSettings):
     )
 
 
+Termination = Literal["completed", "max_steps", "max_output_tokens", "context_length", "content_filter", "unknown"]
+
+
+class ExportOptions(Section):
+    format: Literal["sft", "preference"] = "sft"
+    min_reward: FiniteFloat | None = None
+    terminations: list[Termination] | None = None
+
+
+class ExportSettings(Section):
+    export: ExportOptions = Field(
+        default_factory=ExportOptions,
+        description="Its .format (sft, or preference), .min_reward (for sft, 1) and .terminations (all).",
+    )
+
+
 class TrainSettings(Section):
     """Each also sets the trainer's field of the same name."""
 
     max_steps: Count | None = Field(default=None, description="Steps to train. Raising it extends a run.")
     train_fpath: str | None = Field(default=None, description="Any dataset. Default: the agent's train dataset.")
     validation_fpath: str | None = Field(default=None, description="Default: the agent's validation dataset.")
-    experiment_name: str | None = Field(default=None, description="Without output_dir, a run goes to results/THIS/...")
-    trial_name: str | None = Field(default=None, description="...and there to a folder of this name.")
+    experiment_name: str | None = Field(
+        default=None, description="Without output_dir, a run goes to results/THIS/trial_name."
+    )
+    trial_name: str | None = Field(default=None, description="The last folder of that path.")
     check: bool = Field(default=False, description="Try one rollout for each source, one update and one weight sync.")
 
 
 class Settings(
     LoadSettings,
     LaunchSettings,
+    ReloadSettings,
     ServeSettings,
     DumpSettings,
     ComposeSettings,
     CollectSettings,
+    ExportSettings,
     TrainSettings,
     DatasetOptions,
 ):
