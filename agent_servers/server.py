@@ -1,5 +1,6 @@
 """What every agent that plays rollouts shares: its routes, and its way to the model and the verifier."""
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
@@ -77,11 +78,11 @@ class Agent(Server):
             keep_aside(row, name)
         if mode.verify_only:
             return Result(await self.verifier().score(row, rollout, played, may_redo=True), []).added_to(row)
-        policy = self.mesh_policy(rollout, mode)
+        started, policy = time.monotonic(), self.mesh_policy(rollout, mode)
         result = await self.roll_out(row, rollout, policy, mode)
         if mode.episode and policy.trace:
             result.fields["episode"] = result.episode(policy.trace).model_dump()
-        return result.added_to(row)
+        return result.added_to(row) | {"_ng_timings": {"seconds": time.monotonic() - started, "waited": rollout.waited}}
 
     async def generate_episode(self, call: Call) -> Json:
         request = check(EpisodeRequest, call.json())

@@ -145,7 +145,11 @@ class Mesh:
         if rollout and (jar := rollout.cookies.get(key)):
             headers["cookie"] = "; ".join(jar.values())
         url, proxy = instance.url + path, proxy_for(instance.url) if instance.server_type == _OUTSIDE else None
+        started = time.monotonic()
         reply = await self._http.send(url, body, headers, method=method, timeout=instance.timeout, proxy=proxy)
+        if rollout:
+            name = key + path if path == "/verify" else key
+            rollout.waited[name] = rollout.waited.get(name, 0) + time.monotonic() - started
         if rollout and instance.external:
             for cookie in reply.headers.getall("set-cookie", ()):
                 rollout.cookies.setdefault(key, {})[cookie.partition("=")[0]] = cookie.partition(";")[0]

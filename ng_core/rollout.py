@@ -16,6 +16,8 @@ class Rollout:
     seed: str | None = None
     # NeMo Gym's servers keep their sessions in cookies: one jar for each server.
     cookies: dict[str, dict[str, str]] = field(default_factory=dict)
+    # Seconds in calls to each server, with those for `/verify` apart.
+    waited: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def of_request(cls, headers: Mapping[str, str]) -> "Rollout":
