@@ -154,6 +154,21 @@ def ng_compose(arguments: list[str]) -> int:
     )
 
 
+@_command(
+    "Show a rollouts file or a training folder in a web page, also while it is written. Two paths are compared task "
+    "by task. Without a path, show the running mesh.",
+    "ng_view results/rollouts.jsonl [results/other.jsonl]",
+    settings.ViewSettings,
+    settings.HeadAccess,
+)
+def ng_view(arguments: list[str]) -> int:
+    from ng_cli.viewer.command import split_arguments, view
+
+    paths, overrides = split_arguments(arguments)
+    config = load_config(overrides, may_attach=True)
+    return _execute(lambda config, terminal: view(config, terminal, paths), config, when_stopped=0)
+
+
 def _report_problems(config: MeshConfig) -> int:
     for problem in config.problems:
         print(printable(config.scrub(str(problem))), file=sys.stderr)

@@ -104,6 +104,19 @@ class ComposeSettings(Section):
     )
 
 
+class ViewerOptions(Section):
+    port: Port | None = None
+    open: bool = True
+    tokenizer: str | None = None
+
+
+class ViewSettings(Section):
+    viewer: ViewerOptions = Field(
+        default_factory=ViewerOptions,
+        description="Its .port (11100, else a free one), .open (a browser) and .tokenizer (a model's folder or name).",
+    )
+
+
 class RunSettings(Section):
     """Of a collection and of a training run alike."""
 
@@ -150,6 +163,7 @@ class Settings(
     ServeSettings,
     DumpSettings,
     ComposeSettings,
+    ViewSettings,
     CollectSettings,
     TrainSettings,
     DatasetOptions,
