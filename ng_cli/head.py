@@ -5,11 +5,13 @@ import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlencode, urlsplit
 
 from ng_cli.console import label
+from ng_cli.viewer.pages import page_routes, static_template
 from ng_core.addresses import ServerInstance, http_url, is_loopback, with_host
 from ng_core.config.dump import to_yaml
 from ng_core.config.paths import PACKAGE_ROOT
@@ -20,6 +22,7 @@ from ng_core.server.base import Call, Context, Route, Server
 from ng_core.wire import Body, check
 
 if TYPE_CHECKING:
+    from ng_cli.viewer.watch import Watch
     from ng_core.mesh import Mesh
 
 REPORT_SECONDS = 0.5
@@ -46,22 +49,32 @@ class Head(Server):
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         external = [instance for instance in self._instances.values() if instance.external]
-        if not (external or self._gateway):
-            yield
-            return
-        mesh = self._mesh = self.context.connect()
-        probes = [asyncio.create_task(_probe_forever(mesh, instance)) for instance in external]
+        probes = [asyncio.create_task(_probe_forever(self._mesh, instance)) for instance in external]
         try:
             yield
         finally:
             for probe in probes:
                 probe.cancel()
-            await mesh.aclose()
+            if "_mesh" in vars(self):
+                await self._mesh.aclose()
+
+    @cached_property
+    def _mesh(self) -> "Mesh":
+        """Made at its first use, because loading the HTTP library would slow the start."""
+        return self.context.connect()
+
+    @cached_property
+    def _watch(self) -> "Watch":
+        from ng_cli.viewer.watch import Watch
+
+        return Watch(self._mesh)
 
     def routes(self) -> list[Route]:
         routes = [
             Route("GET", "/server_instances", self.list_instances, summary="Every replica of every server"),
             Route("GET", "/global_config_dict_yaml", self.show_config, summary="The config, without secrets"),
+            Route("GET", "/mesh_state", self.show_state, summary="Each server's load, and the bottleneck"),
+            *page_routes("mesh.html", "The live mesh, as a page"),
         ]
         report = Route("POST", "/server_instances", self.take_report, Report, summary="ng_serve's heartbeat")
         relay = Route("GET", "/servers/{name}/{page}", self.relay, summary="Its health, metrics, usage or status")
@@ -69,7 +82,7 @@ class Head(Server):
 
     def template_of(self, path: str) -> tuple[str, dict[str, str]]:
         match = _RELAYED.fullmatch(path)
-        return ("/servers/{name}/{page}", {"name": match[1], "page": match[2]}) if match else ("", {})
+        return ("/servers/{name}/{page}", {"name": match[1], "page": match[2]}) if match else static_template(path)
 
     async def health(self, call: Call) -> Json:
         if waiting := sum(instance.status != "ready" for instance in self._current()):
@@ -93,6 +106,9 @@ class Head(Server):
 
     async def show_config(self, call: Call) -> bytes:
         return dumps(to_yaml(self._public))
+
+    async def show_state(self, call: Call) -> Json:
+        return await self._watch.look(self._current())
 
     async def take_report(self, call: Call) -> Json:
         for instance in check(Report, call.json()).instances:

@@ -1,5 +1,6 @@
 """Request counters, and their Prometheus text."""
 
+import time
 from collections import Counter, defaultdict
 
 
@@ -20,6 +21,7 @@ class Metrics:
             lines.append(f'ng_requests_total{{route="{route}",status="{status}"}} {count}')
         lines.append("# TYPE ng_request_seconds_total counter")
         lines += [f'ng_request_seconds_total{{route="{route}"}} {total}' for route, total in self._seconds.items()]
+        lines += ["# TYPE process_cpu_seconds_total counter", f"process_cpu_seconds_total {time.process_time()}"]
         for name, value in {"requests_in_flight": self.in_flight, "requests_queued": self.queued, **gauges}.items():
             lines += [f"# TYPE ng_{name} gauge", f"ng_{name} {value}"]
         return "\n".join(lines) + "\n"

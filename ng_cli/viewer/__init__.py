@@ -1,0 +1,1 @@
+"""`ng_view`, and the head server's page on the live mesh."""

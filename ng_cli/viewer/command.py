@@ -1,0 +1,105 @@
+"""`ng_view`."""
+
+import asyncio
+import contextlib
+import importlib.util
+import os
+import sys
+import threading
+import webbrowser
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from ng_cli.console import Terminal
+from ng_cli.launcher.layout import bind
+from ng_cli.tuning import tune_gc
+from ng_cli.viewer import queries
+from ng_cli.viewer.rows import preview
+from ng_cli.viewer.run import Run
+from ng_cli.viewer.server import MeshRelay, Viewer
+from ng_cli.viewer.tokens import tokenizer_file
+from ng_core.addresses import directory, http_url
+from ng_core.config.load import MeshConfig
+from ng_core.config.settings import LOOPBACK, ViewerOptions
+from ng_core.errors import MeshError, UsageError, missing_extra
+from ng_core.server.base import Context, Server
+from ng_core.server.listen import listening
+
+_USUAL_PORT = 11100
+_REFRESH_SECONDS = 0.5
+
+
+def split_arguments(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The paths, and the settings. A folder may be named like a setting, as in `lr=1e-5`."""
+    paths = [text for text in arguments if os.path.exists(text) or not (text.startswith(("+", "~")) or "=" in text)]
+    return paths, [text for text in arguments if text not in paths]
+
+
+async def view(config: MeshConfig, terminal: Terminal, paths: list[str]) -> int:
+    settings, options = config.settings, config.settings.viewer
+    context = Context("viewer", terminal.scrub, directory(settings), settings.max_nesting, Path())
+    if not paths:
+        return await _view_mesh(config, context, terminal)
+    if len(paths) > 2:
+        raise UsageError(f"name one run, or two to compare, not {len(paths)}")
+    if options.tokenizer and not importlib.util.find_spec("tokenizers"):
+        raise UsageError(missing_extra("tokenizer", "viewer.tokenizer"))
+    if options.tokenizer and not tokenizer_file(options.tokenizer):
+        raise UsageError(f"viewer.tokenizer: {options.tokenizer} is no folder or cached model with a tokenizer.json")
+    # A saved row holds a task and a response, each of which may be as large as the limit.
+    runs = [Run(Path(path), 2 * settings.max_body_bytes) for path in paths]
+    async with _serving(Viewer(context, runs, options.tokenizer), options, terminal):
+        tune_gc()
+        await asyncio.gather(*(run.refresh() for run in runs))
+        for run in runs:
+            _summarise(run, terminal)
+        while True:
+            await asyncio.sleep(_REFRESH_SECONDS)
+            await asyncio.gather(*(run.refresh() for run in runs))
+
+
+async def _view_mesh(config: MeshConfig, context: Context, terminal: Terminal) -> int:
+    from ng_cli.running import client_of_head
+
+    async with contextlib.aclosing(client_of_head(config.settings)) as mesh:
+        try:
+            await mesh.refresh()
+        except MeshError as error:
+            fix = "Name a rollouts file or a training folder, or start a mesh with ng_run to watch that"
+            raise UsageError(str(error) if error.type == "unauthorized" else f"{fix}: {error.message}") from None
+        async with _serving(MeshRelay(context, mesh), config.settings.viewer, terminal):
+            await asyncio.Event().wait()
+    return 0
+
+
+@contextlib.asynccontextmanager
+async def _serving(server: Server, options: ViewerOptions, terminal: Terminal) -> AsyncIterator[None]:
+    """Always on loopback: a browser has no way to send the mesh token with its first request."""
+    try:
+        sock = bind(LOOPBACK, _USUAL_PORT if options.port is None else options.port, "viewer")
+    except UsageError:
+        if options.port is not None:
+            raise
+        sock = bind(LOOPBACK, 0, "viewer")
+    with sock:
+        url = http_url(*sock.getsockname())
+        async with listening(server, sock, None):
+            terminal.say(f"Ready. The viewer is at {url}; stop with Ctrl-C.")
+            # Without a desktop, a text browser would take over the terminal.
+            desktop = sys.platform == "darwin" or os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"}
+            if options.open and desktop and terminal.out.is_terminal:
+                threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
+            yield
+
+
+def _summarise(run: Run, terminal: Terminal) -> None:
+    table, _ = queries.rollouts(run.entries(), queries.Query())
+    mean = "" if table["mean_reward"] is None else f", mean reward {table['mean_reward']:.4g}"
+    unscored = table["total"] - table["scored"] - table["failed"]
+    counts = f"{table['scored']} scored, {table['failed']} failed" + f", {unscored} without a reward" * bool(unscored)
+    terminal.say(f"{run.path}: {counts}{mean}")
+    if failed := next((entry for entry in run.entries() if entry.failure), None):
+        terminal.say(f"  first failure: {failed.failure}: {preview(failed.read())['reply']}".replace("\n", " "))
+    state = run.state()
+    for problem in state["problems"] + [f"{run.path}: a last line is not whole yet"] * state["unfinished_line"]:
+        terminal.note(f"warning: {problem}", "yellow")

@@ -1,0 +1,136 @@
+"""The files of one run, a collector's or a trainer's, followed while they are written."""
+
+import asyncio
+import contextlib
+import re
+from pathlib import Path
+
+from ng_cli.viewer.index import Entry, Index
+from ng_cli.viewer.rows import BOM, number, parse
+from ng_core.errors import UsageError, did_you_mean
+from ng_core.jsontext import Json
+
+_EPISODES = re.compile(r"(step|validation)_(\d+)")
+_LINES_NAMED = 5
+
+
+class Run:
+    def __init__(self, path: Path, max_row_bytes: int) -> None:
+        try:
+            _check(path)
+        except OSError as error:
+            raise UsageError(f"can't read {path}: {error.strerror}") from None
+        self.path, self._max_row_bytes, self.training = path, max_row_bytes, path.is_dir()
+        self.folder = path if self.training else path.parent
+        self._failures, self._metrics = self._beside("failures.jsonl"), self._beside("metrics.json")
+        self.files: dict[Path, Index] = {}
+        # It changes whenever anything that is shown does.
+        self.version, self.caught_up = 0, False
+        self._stamp: object = None
+        self._listed: tuple[int, list[Entry]] = (0, [])
+
+    async def refresh(self) -> None:
+        known = self.files
+        self.files = {p: known.get(p) or Index(p, part, self._max_row_bytes) for p, part in self._parts().items()}
+        for file in self.files.values():
+            for _ in file.update():
+                self.version += 1
+                await asyncio.sleep(0)
+        stamp: list[object] = [len(self.files)]
+        with contextlib.suppress(OSError):
+            stamp.append((self.path / "metrics.jsonl" if self.training else self._metrics).stat().st_mtime_ns)
+        self.version += stamp != self._stamp
+        self._stamp, self.caught_up = stamp, True
+
+    def entries(self) -> list[Entry]:
+        if self._listed[0] != self.version:
+            listed = [entry for path, file in self.files.items() if path != self._failures for entry in file.entries]
+            failures = self.files[self._failures].entries
+            if failures and not self.training:
+                # Until a collector ends, this file also has the failures that a later try has made good.
+                standing = {(e.task, -e.line if e.sample is None else e.sample): e for e in failures}
+                for entry in listed:
+                    standing.pop((entry.task, entry.sample or 0), None)
+                failures = list(standing.values())
+            self._listed = (self.version, listed + failures)
+        return self._listed[1]
+
+    def state(self) -> Json:
+        files, problems = self.files.values(), []
+        for file in files:
+            if file.error:
+                problems.append(f"can't read {file.path}: {file.error}")
+            if bad := file.bad_lines:
+                named = ", ".join(map(str, bad[:_LINES_NAMED])) + (
+                    f", ... ({len(bad)} in all)" * (len(bad) > _LINES_NAMED)
+                )
+                why = f"not a JSON object in UTF-8, or over {self._max_row_bytes} bytes"
+                problems.append(f"{file.path}: left out line{'s' * (len(bad) > 1)} {named}: {why}")
+        return {
+            "path": str(self.path),
+            "training": self.training,
+            "version": self.version,
+            "read": 1
+            if self.caught_up
+            else min(0.99, sum(f.offset for f in files) / (sum(f.size for f in files) or 1)),
+            "unfinished_line": any(file.unfinished for file in files),
+            "problems": problems,
+            "metrics": {} if self.training else parse(_bytes(self._metrics)) or {},
+        }
+
+    def settings(self) -> Json:
+        record = parse(_bytes(self._beside("run.json"))) or {}
+        if self.training:
+            return {"config": _bytes(self.path / "run_config.yaml").decode(errors="replace")} | record
+        return {name: record[name] for name in ("input", "config") if name in record}
+
+    def curves(self) -> dict[str, tuple[list[float], list[float]]]:
+        """The steps and values of each training metric."""
+        curves: dict[str, tuple[list[float], list[float]]] = {}
+        for line in _bytes(self.path / "metrics.jsonl").splitlines():
+            if (row := parse(line)) and (step := number(row.pop("step", None))) is not None:
+                for name, given in row.items():
+                    if (value := number(given)) is not None:
+                        steps, values = curves.setdefault(name, ([], []))
+                        steps.append(step)
+                        values.append(value)
+        return curves
+
+    def _beside(self, name: str) -> Path:
+        return self.folder / (name if self.training else f"{self.path.stem}_{name}")
+
+    def _parts(self) -> dict[Path, str]:
+        if not self.training:
+            return {self.path: "", self._failures: ""}
+        found = [(match, p) for p in self.path.glob("episodes/*.jsonl") if (match := _EPISODES.fullmatch(p.stem))]
+        found.sort(key=lambda item: (int(item[0][2]), item[0][1]))
+        return {path: path.stem for _, path in found} | {self._failures: "failures"}
+
+
+def _bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
+
+
+def _check(path: Path) -> None:
+    if path.is_dir():
+        if not any((path / name).exists() for name in ("run.json", "run_config.yaml", "metrics.jsonl", "episodes")):
+            runs = [
+                *path.glob("*.jsonl"),
+                *(record.parent for n in (1, 2) for record in path.glob("*/" * n + "run.json")),
+            ]
+            listed = "".join(f"\n  ng_view {run}" for run in sorted(runs)[:20] if not run.stem.endswith("_failures"))
+            raise UsageError(f"{path} is no training folder. Name one, or a rollouts file{':' * bool(listed)}{listed}")
+    elif not path.exists():
+        raise UsageError(f"{path} does not exist" + did_you_mean(str(path), map(str, path.parent.glob("*.jsonl"))))
+    elif not path.is_file():
+        raise UsageError(f"{path} is no plain file; save it as one first")
+    else:
+        with path.open("rb") as file:
+            start = file.read(1 << 16).removeprefix(BOM).lstrip()
+        lines = start.split(b"\n")
+        # One line that is not whole yet may still become a row.
+        if start and not (len(lines) == 1 and start.startswith(b'{"')) and not any(map(parse, lines)):
+            raise UsageError(f"{path} is not a rollouts file, which is uncompressed UTF-8 with one JSON object a line")
