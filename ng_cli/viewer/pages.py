@@ -12,6 +12,7 @@ _STATIC = re.compile(r"/static/(\w[\w.]*\.(?:js|css|svg))")
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 MEDIA_TYPES = {".mp4": "video/mp4", ".webm": "video/webm", ".gif": "image/gif"}
 # The hash is the empty string's: Plotly adds an empty style element, and fills it through the CSS object model.
+# Its styles for maps are refused, and not missed.
 _POLICY = (
     b"default-src 'none'; script-src 'self'; connect-src 'self'; img-src 'self' data: blob:; media-src blob:; "
     b"style-src 'self' 'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='; "

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+import time
 from pathlib import Path
 
 from ng_cli.viewer.index import Entry, Index
@@ -24,8 +25,8 @@ class Run:
         self.folder = path if self.training else path.parent
         self._failures, self._metrics = self._beside("failures.jsonl"), self._beside("metrics.json")
         self.files: dict[Path, Index] = {}
-        # It changes whenever anything that is shown does.
-        self.version, self.caught_up = 0, False
+        # It changes whenever anything that is shown does, and with a restart of the viewer.
+        self.version, self.caught_up = time.time_ns() // 10**6, False
         self._stamp: object = None
         self._listed: tuple[int, list[Entry]] = (0, [])
 
@@ -132,5 +133,6 @@ def _check(path: Path) -> None:
             start = file.read(1 << 16).removeprefix(BOM).lstrip()
         lines = start.split(b"\n")
         # One line that is not whole yet may still become a row.
-        if start and not (len(lines) == 1 and start.startswith(b'{"')) and not any(map(parse, lines)):
+        begun = len(lines) == 1 and start[:2] in (b"", b"{", b'{"') and b"}\r{" not in start
+        if b"\0" in start[:4] or not (begun or any(map(parse, lines))):
             raise UsageError(f"{path} is not a rollouts file, which is uncompressed UTF-8 with one JSON object a line")

@@ -139,9 +139,8 @@ def _bottleneck(rows: list[Json]) -> Json | None:
         return None
     worst = max(rows, key=lambda row: row["held"])
     # Calls to a server whose loop is saturated wait in its socket, where they seem to be held by their caller.
-    called = [row for row in rows if row["name"] in worst["references"]]
-    for row in [worst, *called]:
+    for row in [worst, *(row for row in rows if any(route["rate"] for route in row["routes"]))]:
         if any((replica["cpu"] or 0) > _SATURATED for replica in row["replicas"]):
             return {"name": row["name"], "why": "cpu"}
-    unseen = [row["name"] for row in called if not row["measured"]]
+    unseen = [row["name"] for row in rows if row["name"] in worst["references"] and not row["measured"]]
     return {"name": worst["name"], "why": "queue" if worst["queued"] else "holds", "unseen": unseen}

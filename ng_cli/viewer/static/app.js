@@ -90,9 +90,9 @@ async function follow() {
   const live = Date.now() - $("status").grew < 10_000;
   set(fill($("status"), read < 1 ? `reading ${percent(read)}` : live ? "live" : runs.some((run) => run.unfinished_line) && "last line not whole"), { className: read < 1 || live ? "live" : "" });
   fill($("problems"), runs.flatMap((run) => run.problems).map((problem) => h("p", problem)));
-  // Fresh rows must not cancel a slow search over and over, nor take away a selection or a half-typed bound.
-  const inUse = document.activeElement.type === "number" || (!getSelection().isCollapsed && $("content").contains(getSelection().anchorNode));
-  if (!document.querySelector("main").ariaBusy && !inUse) render();
+  // Fresh rows must not cancel a slow search over and over, nor take away a click, a selection or a half-typed bound.
+  const selecting = !getSelection().isCollapsed && $("content").contains(getSelection().anchorNode);
+  if (!selecting && !document.querySelector("main[aria-busy], .page :active, .bounds :focus")) render();
 }
 
 async function move(by) {

@@ -94,8 +94,9 @@ export function answered({ response }) {
 /** Fields that follow the response came from the verifier, and those before it from the task. */
 export function extras(row, failed) {
   const names = Object.keys(row), split = names.findIndex((name) => name === "response" || name === "reward");
-  const shown = (name) => !SHOWN_ELSEWHERE.includes(name) && !(failed && name === "error") && !inner(row[name]).length
-    && !(name === "messages" && !row.responses_create_params);
+  const params = row.responses_create_params, said = params ? list(params.input).map((item) => item?.content) : [row.messages, row.prompt];
+  const repeats = (name) => ["prompt", "question", "problem", "messages"].includes(name) && said.includes(row[name]);
+  const shown = (name) => !SHOWN_ELSEWHERE.includes(name) && !(failed && name === "error") && !inner(row[name]).length && !repeats(name);
   const of = (some) => some.filter(shown).map((name) => [name, row[name]]);
   return split < 0 ? { task: of(names), verifier: [] } : { task: of(names.slice(0, split)), verifier: of(names.slice(split)) };
 }

@@ -3,6 +3,7 @@
 // Controls, and the marks that reorder or hide text.
 const HIDDEN = /([\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ufeff\ud800-\udfff\u{e0000}-\u{e007f}])/u;
 
+export const SERIES = 10;
 export const $ = (id) => document.getElementById(id);
 export const isObject = (value) => value !== null && typeof value === "object" && !Array.isArray(value) && !JSON.isRawJSON?.(value);
 export const list = (value) => (Array.isArray(value) ? value : []);
@@ -59,8 +60,8 @@ export function duration(seconds) {
 }
 
 export const percent = (share) => (typeof share === "number" ? `${Math.round(share * 100)}%` : "–");
-export const tone = (reward) => (reward === null ? "failed" : reward >= 1 ? "good" : reward > 0 ? "fair" : "bad");
-export const swatch = (n) => set(h("i.swatch"), { "--colour": `var(--series-${n % 6})` });
+export const tone = (reward) => (reward === null ? "failed" : reward > 1 ? "open-ended" : reward === 1 ? "good" : reward > 0 ? "fair" : "bad");
+export const swatch = (n) => set(h("i.swatch"), { "--colour": `var(--series-${n % SERIES})` });
 export const meter = (share) => set(h("span.meter"), { "--share": share });
 
 /** Each column is [title, cell of a row, class]. */

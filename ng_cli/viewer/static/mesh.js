@@ -1,6 +1,6 @@
 // The live mesh: who refers to whom, and where calls wait.
 import { colour, plot } from "./charts.js";
-import { $, duration, fill, get, h, meter, number, percent, poll, set, swatch, table, themes } from "./dom.js";
+import { $, SERIES, duration, fill, get, h, meter, number, percent, poll, set, swatch, table, themes } from "./dom.js";
 
 const KINDS = { responses_api_models: "model", resources_servers: "resources", responses_api_agents: "agent", trainer_server: "trainer" };
 const WIDTH = 270, HEIGHT = 118, ACROSS = 110, DOWN = 16, HISTORY_SECONDS = 120;
@@ -86,8 +86,8 @@ function chart() {
   fill($("legend"), servers.map(({ name }, n) => h("span", swatch(n), name)));
   plot($("history"), servers.map(({ name }, n) => ({
     x: history.map(({ when }) => when - now), y: history.map((then) => then.servers.find((server) => server.name === name)?.held ?? 0),
-    stackgroup: "all", mode: "lines", line: { width: 0 }, fillcolor: colour(`series-${n % 6}`), opacity: 0.8, hoverinfo: "skip",
-  })), { xaxis: { range: [Math.min(-20, history[0]?.when - now), 0], ticksuffix: " s", fixedrange: true }, yaxis: { rangemode: "nonnegative" } });
+    stackgroup: "all", mode: "lines", line: { width: 0 }, fillcolor: colour(`series-${n % SERIES}`), hoverinfo: "skip",
+  })), { xaxis: { range: [Math.min(-20, history[0]?.when - now), 0], ticksuffix: " s", fixedrange: true }, yaxis: { rangemode: "nonnegative" }, height: $("history").clientHeight });
 }
 
 addEventListener("keydown", ({ key, ctrlKey, metaKey }) => key === "d" && !ctrlKey && !metaKey && $("theme").click());

@@ -4,7 +4,7 @@ import { duration, fill, get, h, isObject, list, number, set } from "./dom.js";
 import { CLOSED, current, link, state } from "./state.js";
 
 export const partName = (part) => part.replace("_", " ");
-const taskName = (facts) => [facts.part && `${partName(facts.part)} · `, `Task ${facts.task}`];
+const taskName = (facts) => [`Task ${facts.task}`, facts.part && ` of ${partName(facts.part)}`];
 const section = (title, ...body) => h("section", h("h3", title), body);
 export const heading = (...children) => h("div.heading", children, set(link("a.button.close", CLOSED, "✕"), { ariaLabel: "Close" }));
 

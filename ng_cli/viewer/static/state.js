@@ -11,7 +11,8 @@ export const pick = (names) => Object.fromEntries(Object.entries(state()).filter
 
 export function url(changes) {
   const kept = Object.entries({ ...state(), ...changes }).filter(([, value]) => value != null && value !== "");
-  return `#${new URLSearchParams(kept)}`;
+  // A bare "#" would scroll to the top.
+  return `#${String(new URLSearchParams(kept)) || "?"}`;
 }
 
 export const go = (changes, replace) => location[replace ? "replace" : "assign"](url(changes));

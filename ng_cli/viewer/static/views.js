@@ -55,7 +55,8 @@ async function rollouts(signal, runs, run) {
       tile("Mean reward", number(data.mean_reward), typeof saved.mean_reward_stderr === "number" && `± ${number(saved.mean_reward_stderr, 2)}`),
       passes.length > 1 && tile(`pass@${passes.at(-1)[0]}`, percent(passes.at(-1)[1]), `pass@1 ${percent(passes[0][1])}`),
       tile("Scored", number(data.scored), [h(data.failed ? "span.bad" : "span", `${number(data.failed)} failed`), run.metrics.missing > 0 && `, ${number(run.metrics.missing)} to go`]),
-      data.mean_tokens !== null && tile("Mean tokens", number(data.mean_tokens), data.median_seconds !== null && `median ${duration(data.median_seconds)}`),
+      data.mean_tokens !== null && tile("Mean tokens", number(data.mean_tokens), "sampled"),
+      data.median_seconds !== null && tile("Median time", duration(data.median_seconds)),
       chartCard("Rewards"));
     const { min = -Infinity, max = Infinity } = state();
     histogram(bars, data.histogram, (bar) => (bar.max >= min && bar.min <= max ? "accent" : "line"), (bar) => go({ min: bar.min, max: bar.max, page: null }));
@@ -64,7 +65,8 @@ async function rollouts(signal, runs, run) {
       [sortable("Task", "task"), (row) => [taskLabel(row), row.sample !== null && h("span.faint", ` #${row.sample}`)]],
       [sortable("Reward", "reward"), score],
       has("prompt") && ["Prompt", (row) => row.prompt, "wide"],
-      ["Reply", (row) => h(row.failure ? "span.bad" : "span.faint", row.reply), "wide"],
+      // A reply is cut at its start, because the answer is at its end.
+      ["Reply", (row) => set(h(row.failure ? "bdi.bad" : "bdi.faint", row.reply), { dir: "ltr" }), "wide.tail"],
       data.facets.agent.length > 1 && [sortable("Agent", "agent"), (row) => row.agent],
       [sortable("Ended", "termination"), (row) => h(row.termination === "completed" ? "span.faint" : "span", row.failure || row.termination)],
       has("calls") && [sortable("Calls", "calls"), (row) => row.calls, "number"],
