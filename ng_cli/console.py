@@ -1,5 +1,6 @@
 """The terminal. Everything shown goes through here as plain text, without secrets or escapes."""
 
+import io
 import logging
 import zlib
 from collections.abc import Iterable, Sequence
@@ -18,6 +19,8 @@ _STATUS_COLOURS = {"ready": "green", "unreachable": "red"}
 
 def _console(stderr: bool) -> Console:
     console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if isinstance(console.file, io.TextIOWrapper):  # Not every locale can spell what a model says.
+        console.file.reconfigure(errors="backslashreplace")
     if not console.is_terminal:
         console.width = 200
     return console
