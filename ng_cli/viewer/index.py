@@ -129,12 +129,12 @@ class Index:
     def _entry(self, row: Json, size: int) -> Entry:
         failure, prompt, part = failure_of(row), prompt_of(row), self._part
         reward = None if failure else number(row.get("reward"))
-        task, sample = row.get("_ng_task_index"), row.get("_ng_rollout_index")
-        if type(task) is not int:
+        task, sample = _whole(row.get("_ng_task_index")), _whole(row.get("_ng_rollout_index"))
+        if task is None:
             task = self._unnumbered.setdefault(hash(prompt or self.offset), len(self._unnumbered))
         if part == "failures":
             # A trainer notes the steps that it has finished, so a training rollout was for the next one.
-            step = int(number(row.get("step")) or 0)
+            step = _whole(row.get("step")) or 0
             part = sys.intern(f"validation_{step}" if row.get("validation") else f"step_{step + 1}")
         return Entry(
             self,
@@ -144,7 +144,7 @@ class Index:
             part,
             _name(row.get("source")) if part else "",
             task,
-            sample if type(sample) is int else None,
+            sample,
             hash(prompt),
             _name(at(row, "agent_ref", "name")),
             "failed" if failure else "unscored" if reward is None else "scored",
@@ -155,6 +155,11 @@ class Index:
             sum(isinstance(item, dict) and item.get("type") == "function_call" for item in output_of(row)),
             number(at(row, "_ng_timings", "seconds")),
         )
+
+
+def _whole(value: object) -> int | None:
+    """A trip through a data frame can turn 3 into 3.0."""
+    return int(found) if (found := number(value)) is not None and found.is_integer() else None
 
 
 def _name(value: object) -> str:

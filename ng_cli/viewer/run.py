@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ng_cli.viewer.index import Entry, Index
 from ng_cli.viewer.rows import BOM, number, parse
+from ng_core.config.dump import to_yaml
 from ng_core.errors import UsageError, did_you_mean
 from ng_core.jsontext import Json
 
@@ -79,11 +80,12 @@ class Run:
             "metrics": {} if self.training else parse(_bytes(self._metrics)) or {},
         }
 
-    def settings(self) -> Json:
+    def config(self) -> str:
+        """As YAML. Where no config was saved, the fingerprint has most of it."""
         record = parse(_bytes(self._beside("run.json"))) or {}
-        if self.training:
-            return {"config": _bytes(self.path / "run_config.yaml").decode(errors="replace")} | record
-        return {name: record[name] for name in ("input", "config") if name in record}
+        written = _bytes(self.path / "run_config.yaml").decode(errors="replace")
+        saved = record.get("config") or record.get("fingerprint")
+        return written or (to_yaml(saved) if isinstance(saved, dict) else "")
 
     def curves(self) -> dict[str, tuple[list[float], list[float]]]:
         """The steps and values of each training metric."""

@@ -31,7 +31,7 @@ class Viewer(Server):
 
     def routes(self) -> list[Route]:
         handlers = [self.runs, self.rollouts, self.rollout, self.tasks, self.task, self.compare]
-        handlers += [self.curves, self.settings, self.video]
+        handlers += [self.curves, self.saved_config, self.video]
         own = [Route("GET", f"/api/{handler.__name__}", handler) for handler in handlers]
         return page_routes("runs.html", "The viewer") + own
 
@@ -74,8 +74,8 @@ class Viewer(Server):
     async def curves(self, call: Call) -> Any:
         return [run.curves() for run in self._runs.values()]
 
-    async def settings(self, call: Call) -> Any:
-        return self._run(call).settings()
+    async def saved_config(self, call: Call) -> Any:
+        return {"yaml": self._run(call).config()}
 
     async def video(self, call: Call) -> Any:
         """A row may come from anywhere, so it can name only a video, and only in the run's or the working folder."""

@@ -54,7 +54,7 @@ class Watch:
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 text = await self._mesh.call(instance.process_name, "/metrics", replica=instance.replica, wait=False)
-        except (MeshError, TimeoutError):
+        except (MeshError, TimeoutError, IndexError):  # Not all of an idle trainer's replicas are listed.
             return {}
         return read_metrics(text.decode(errors="replace"))
 

@@ -3,7 +3,7 @@ import { asText, duration, fill, h, isObject, list, number, set, swatch, tone } 
 import { state } from "./state.js";
 
 const FOLD_CHARS = 2500, STEP_CHARS = 200_000, STEP_TOKENS = 5000;
-const SHOWN_ELSEWHERE = ["responses_create_params", "response", "reward", "termination", "agent_ref", "episode"];
+const SHOWN_ELSEWHERE = ["responses_create_params", "response", "termination", "agent_ref", "episode"];
 SHOWN_ELSEWHERE.push("_ng_task_index", "_ng_rollout_index", "_ng_timings", "verify_only");
 
 /** Show the first of many things, and more at each click. */
@@ -96,7 +96,8 @@ export function extras(row, failed) {
   const names = Object.keys(row), split = names.findIndex((name) => name === "response" || name === "reward");
   const params = row.responses_create_params, said = params ? list(params.input).map((item) => item?.content) : [row.messages, row.prompt];
   const repeats = (name) => ["prompt", "question", "problem", "messages"].includes(name) && said.includes(row[name]);
-  const shown = (name) => !SHOWN_ELSEWHERE.includes(name) && !(failed && name === "error") && !inner(row[name]).length && !repeats(name);
+  const elsewhere = [...SHOWN_ELSEWHERE, failed && "error", typeof row.reward === "number" && "reward"];
+  const shown = (name) => !elsewhere.includes(name) && !inner(row[name]).length && !repeats(name);
   const of = (some) => some.filter(shown).map((name) => [name, row[name]]);
   return split < 0 ? { task: of(names), verifier: [] } : { task: of(names.slice(0, split)), verifier: of(names.slice(split)) };
 }
@@ -105,7 +106,8 @@ export function extras(row, failed) {
 export const inner = (value) => (list(value).every((each) => Array.isArray(each?.response?.output)) ? list(value) : []);
 
 export function score({ reward, failure }) {
-  return failure ? h("span.pill.failed", "failed") : h(`span.pill.${typeof reward === "number" ? tone(reward) : "failed"}`, number(reward));
+  if (failure || typeof reward !== "number") return h("span.pill.failed", failure ? "failed" : "–");
+  return set(h(`span.pill.${tone(reward)}`, number(reward)), { title: String(reward), "--reward": reward });
 }
 
 export function fault({ failure, row }) {

@@ -60,7 +60,7 @@ export function duration(seconds) {
 }
 
 export const percent = (share) => (typeof share === "number" ? `${Math.round(share * 100)}%` : "–");
-export const tone = (reward) => (reward === null ? "failed" : reward > 1 ? "open-ended" : reward === 1 ? "good" : reward > 0 ? "fair" : "bad");
+export const tone = (reward) => (reward === null ? "failed" : reward > 1 ? "open-ended" : reward === 1 ? "good" : reward > 0 ? "partial" : "bad");
 export const swatch = (n) => set(h("i.swatch"), { "--colour": `var(--series-${n % SERIES})` });
 export const meter = (share) => set(h("span.meter"), { "--share": share });
 

@@ -74,7 +74,7 @@ function routes({ servers }) {
   const own = (title, of, kind = "number") => [title, ({ server }) => server && of(server), kind];
   fill($("content"), table([
     own("Server", (server) => h("b", server.name), ""), own("Health", health, ""), own("Restarts", restarts),
-    own("In flight", (server) => number(server.in_flight)), own("Queued", (server) => number(server.queued)), own("Holds", (server) => percent(server.share)),
+    own("Running", (server) => number(server.in_flight)), own("Queued", (server) => number(server.queued)), own("Holds", (server) => percent(server.share)),
     ["Route", (row) => h("span.code", row.route), "wide"], ["Calls/s", (row) => number(row.rate, 2), "number"],
     ["Mean latency", (row) => duration(row.seconds), "number"], ["Calls", (row) => number(row.calls), "number"],
     ["Errors", (row) => h(row.errors ? "span.bad" : "span.faint", number(row.errors)), "number"],

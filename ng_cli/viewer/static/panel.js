@@ -73,6 +73,6 @@ export async function task(signal, runs) {
     h("h3", versus && h("span.side", "AB"[n]), versus && runs[n].path,
       h("span.faint", samples.length < total && `the first ${samples.length} of `, `${number(total)} sample${total === 1 ? "" : "s"}`)),
     h("div.samples", samples.map((each) => sample(each, wanted[n][0], prompt.textContent)))));
-  const details = given.length > 0 && h("details", h("summary", "The task's fields"), fields(given));
+  const details = given.length > 0 && set(h("details", h("summary", "The task's fields"), fields(given)), { open: JSON.stringify(given).length < 400 });
   return [heading(h("h2", taskName(first))), h("div.body", prompt, details, h("div.sides", columns))];
 }

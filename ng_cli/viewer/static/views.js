@@ -12,7 +12,7 @@ const bars = h("div.chart");
 const tile = (title, value, note) => h("div.card.tile", h("h2", title), h("b", value), h("small", note));
 const chartCard = (title) => h("div.card.histogram", h("h2", title), bars);
 const signed = (value) => (value > 0 ? "+" : "") + number(value);
-const strip = ({ rewards }) => h("span.strip", rewards.map((reward) => set(h(`i.${tone(reward)}`), { title: reward === null ? "no score" : number(reward) })));
+const strip = ({ rewards }) => h("span.strip", rewards.map((reward) => set(h(`i.${tone(reward)}`), { title: String(reward ?? "no score"), "--reward": reward })));
 const taskLabel = (row) => [!!row.part && h("span.faint", partName(row.part), " · "), row.task];
 
 function sortable(title, name) {
@@ -52,7 +52,7 @@ async function rollouts(signal, runs, run) {
   const passes = Object.entries(isObject(saved.pass_at_k) ? saved.pass_at_k : {}), has = (name) => data.rows.some((row) => row[name]);
   return () => {
     fill($("summary"),
-      tile("Mean reward", number(data.mean_reward), typeof saved.mean_reward_stderr === "number" && `± ${number(saved.mean_reward_stderr, 2)}`),
+      tile("Mean reward", number(data.mean_reward, 4), typeof saved.mean_reward_stderr === "number" && `± ${number(saved.mean_reward_stderr, 2)}`),
       passes.length > 1 && tile(`pass@${passes.at(-1)[0]}`, percent(passes.at(-1)[1]), `pass@1 ${percent(passes[0][1])}`),
       tile("Scored", number(data.scored), [h(data.failed ? "span.bad" : "span", `${number(data.failed)} failed`), run.metrics.missing > 0 && `, ${number(run.metrics.missing)} to go`]),
       data.mean_tokens !== null && tile("Mean tokens", number(data.mean_tokens), "sampled"),
@@ -169,15 +169,14 @@ async function training(signal, runs) {
 }
 
 async function settings(signal, runs, run) {
-  const given = await get("api/settings", pick(["run"]), signal), { models, agents, failure_causes: causes, ...metrics } = run.metrics;
+  const { yaml } = await get("api/saved_config", pick(["run"]), signal), { models, agents, failure_causes: causes, format_version, ...metrics } = run.metrics;
   const named = (value) => Object.entries(isObject(value) ? value : {}).map(([name, each]) => ({ ...each, name }));
   const counts = (...names) => names.map((name) => [name.replaceAll("_", " "), (row) => number(row[name]), "number"]);
   const listing = (title, rows, ...columns) => rows.length > 0 && table([[title, (row) => row.name, "wide"], ...columns], rows);
   const card = (title, body) => h("div.card", h("h2", title), body), known = Object.keys(metrics).length > 0;
-  const flat = (value, path) => (isObject(value) && Object.keys(value).length ? Object.entries(value).flatMap(([name, each]) => flat(each, [...path, name])) : [[path.join("."), value]]);
-  const cards = [known && card("metrics", fields(flat(metrics, []))),
-    ...Object.entries(given).filter(([, value]) => isObject(value) || String(value).includes("\n"))
-      .map(([name, value]) => card(name, isObject(value) ? fields(flat(value, [])) : text(value, "div.text.code", 20_000)))].filter(Boolean);
+  const flat = (value, path) =>
+    isObject(value) ? Object.entries(value).flatMap(([name, each]) => flat(each, [...path, name])) : [[path.join("."), number(value, 4)]];
+  const cards = [known && card("Metrics", fields(flat(metrics, []))), yaml && card("Config", text(yaml, "div.text.code", 20_000))].filter(Boolean);
   return () => fill($("content"),
     listing("Agent", named(agents), ...counts("scored", "failed", "mean_reward", "mean_reward_stderr")),
     listing("Model server", named(models), ...counts("calls", "failed_calls", "input_tokens", "output_tokens", "cost")),

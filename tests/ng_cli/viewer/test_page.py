@@ -98,7 +98,7 @@ def test_a_collected_run(project, page):
     page.get_by_text("all pass").click()
     expect(column(page, 4)).to_have_text(["task 1", "task 3"])
     page.get_by_role("link", name="Run", exact=True).click()
-    expect(page.locator("#content")).to_contain_text("agent.responses_api_agents.simple_agent.model_server")
+    expect(page.locator("#content")).to_contain_text("simple_agent: model_server: model")
     expect(page.locator("#content table")).to_contain_text(["agent102", "model24", "no gold answer"])
 
 

@@ -87,6 +87,12 @@ def test_nemo_gyms_rows_are_grouped_by_prompt_and_its_failures_have_no_reward(pr
     assert queries.rollouts(entries, Query())[0]["mean_reward"] == 2 / 3
 
 
+def test_indexes_may_be_floats_and_a_reward_that_is_no_number_is_no_score(project):
+    project.write("out.jsonl", [scored(3.0, 1, 2.0), scored(4, "1"), scored(5, float("nan"))])
+    found = [(entry.group, entry.sample, entry.outcome) for entry in opened("out.jsonl").entries()]
+    assert found == [("3", 2, "scored"), ("4", 0, "unscored"), ("5", 0, "unscored")]
+
+
 def test_the_stored_formats_open():
     collected = opened(REPOSITORY / "tests/ng_cli/collector/format_1/out.jsonl")
     assert [entry.outcome for entry in collected.entries()] == ["scored", "scored", "failed"]

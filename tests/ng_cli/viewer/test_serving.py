@@ -8,12 +8,13 @@ from tests.support.project import free_port, mesh, request, wait_for
 
 def test_the_terminal_gets_text(project):
     project.write("lr=1.jsonl", [scored(0, 0.5)])
-    project.write("lr=1_failures.jsonl", [failed(1, message="<script>\x1b[2J\x1b]0;owned\x07\u202e")])
+    project.write("lr=1_failures.jsonl", [failed(1, message="<script>\x1b[2J\x1b]0;owned\x07\u202eé")])
+    project.env["PYTHONIOENCODING"] = "ascii"
     viewer = start_viewer(project, "lr=1.jsonl")
     wait_for(lambda: "first failure" in viewer.stdout)
     viewer.process.terminate()
     assert "lr=1.jsonl: 1 scored, 1 failed, mean reward 0.5" in viewer.ends_with(0).stdout
-    assert r"<script>\x1b[2J\x1b]0;owned\x07\u202e" in viewer.stdout
+    assert r"<script>\x1b[2J\x1b]0;owned\x07\u202e\xe9" in viewer.stdout
     assert r"\x1b[2J.jsonl does not exist" in project.run("ng_view", "\x1b[2J.jsonl", status=2).stderr
     assert "Name a rollouts file" in project.run("ng_view", f"+head_server.port={free_port()}", status=2).stderr
 
