@@ -59,6 +59,7 @@ class Entry(NamedTuple):
 class Index:
     def __init__(self, path: Path, part: str, max_bytes: int) -> None:
         self.path, self._part, self._max_bytes = path, part, max_bytes
+        self._of_trainer = path.absolute().parent.name == "episodes"
         self._stamp: tuple[int, ...] = ()
         self.size, self.error = 0, ""
         self._reset()
@@ -142,7 +143,7 @@ class Index:
             self.offset,
             size,
             part,
-            _name(row.get("source")) if part else "",
+            _name(row.get("source")) if part or self._of_trainer else "",
             task,
             sample,
             hash(prompt),

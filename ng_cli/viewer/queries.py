@@ -4,8 +4,8 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from operator import attrgetter
-from statistics import fmean, median_low
-from typing import Annotated, Any, TypeVar
+from statistics import fmean, median_low, stdev
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field, FiniteFloat
 
@@ -22,6 +22,18 @@ _REWARDS_SHOWN = 32
 
 Item = TypeVar("Item")
 Group = list[Entry]
+
+
+class Pair(NamedTuple):
+    """One task's samples in two runs, and their mean rewards."""
+
+    left: Group
+    right: Group
+    task: int
+    a: float
+    b: float
+    change: float
+    kind: str
 
 
 class Query(BaseModel, defer_build=True):
@@ -109,43 +121,48 @@ def in_order(group: Group) -> Group:
     return sorted(group, key=lambda entry: entry.sample or 0)
 
 
-def compare(a: list[Entry], b: list[Entry], matching: set[int] | None, query: Query) -> tuple[Json, list[list[Group]]]:
+def compare(a: list[Entry], b: list[Entry], found: set[int] | None, query: Query) -> tuple[Json, list[Pair]]:
     """Pair tasks by their place in the dataset, or by their prompt if more of them then ask the same.
 
-    Of a training run, each task's latest samples count. `matching` has the identities of the entries that were found.
+    `found` has the identities of the entries that a search has found.
     """
-    sides = [[group for group in groups(entries).values() if _mean_reward(group) is not None] for entries in (a, b)]
-    pairs = _paired(sides, lambda first: (first.part.startswith("val"), first.source, first.task))
-    differing = sum(left[0].prompt_hash != right[0].prompt_hash for left, right in pairs)
-    by_prompt = _paired(sides, attrgetter("prompt_hash")) if differing or not pairs else []
+    sides = [_latest(a), _latest(b)]
+    pairs = _paired(*sides)
+    differing = sum(pair.left[0].prompt_hash != pair.right[0].prompt_hash for pair in pairs)
+    by_prompt = _paired(*({group[0].prompt_hash: group for group in side.values()} for side in sides))
     if rematched := len(by_prompt) > len(pairs) - differing:
         pairs, differing = by_prompt, 0
-    rows = [(x, y, y - x, pair) for pair in pairs for x, y in [[fmean(_values(side, "reward")) for side in pair]]]
-    unpaired = [len(side) - len(rows) for side in sides]
-    if matching is not None:
-        rows = [row for row in rows if any(id(entry) in matching for side in row[3] for entry in side)]
-    means = [_mean([row[column] for row in rows]) for column in (0, 1, 2)]
-    squares = sum((row[2] - means[2]) ** 2 for row in rows if means[2] is not None)
-    kinds = ["same" if math.isclose(x, y, abs_tol=1e-12) else "better" if y > x else "worse" for x, y, _, _ in rows]
-    chosen = [row for row, kind in zip(rows, kinds, strict=True) if query.kind in ("", kind)]
-    chosen.sort(key=lambda row: -abs(row[2]))
-    keys: dict[str, Callable[[Any], Any]] = {"a": lambda row: row[0], "b": lambda row: row[1]}
-    keys |= {"change": lambda row: row[2], "task": lambda row: row[3][0][0].task}
-    paging, shown = _page(chosen, query, keys.get(query.sort.lstrip("-")))
+    unpaired = [len(side) - len(pairs) for side in sides]
+    if found is not None:
+        pairs = [pair for pair in pairs if not found.isdisjoint(map(id, pair.left + pair.right))]
+    changes, column = [pair.change for pair in pairs], query.sort.lstrip("-")
+    chosen = sorted((pair for pair in pairs if query.kind in ("", pair.kind)), key=lambda pair: -abs(pair.change))
+    paging, rows = _page(chosen, query, attrgetter(column) if column in ("task", "a", "b", "change") else None)
     return paging | {
-        "means": means,
-        "stderr": math.sqrt(squares / (len(rows) - 1) / len(rows)) if len(rows) > 1 else None,
-        "kinds": Counter(kinds),
-        "histogram": histogram(round(row[2], 9) for row in rows),
+        "means": [_mean([pair.a for pair in pairs]), _mean([pair.b for pair in pairs]), _mean(changes)],
+        "stderr": stdev(changes) / math.sqrt(len(changes)) if len(changes) > 1 else None,
+        "kinds": Counter(pair.kind for pair in pairs),
+        "histogram": histogram(changes),
         "by_prompt": rematched,
         "differing": differing,
         "unpaired": unpaired,
-    }, [row[3] for row in shown]
+    }, rows
 
 
-def _paired(sides: list[list[Group]], key: Callable[[Entry], Hashable]) -> list[list[Group]]:
-    left, right = ({key(group[0]): group for group in side} for side in sides)
-    return [[group, right[name]] for name, group in left.items() if name in right]
+def _latest(entries: list[Entry]) -> dict[Hashable, Group]:
+    """The tasks that have a score. A training run comes to a task many times, and its last time counts."""
+    scored = (group for group in groups(entries).values() if _values(group, "reward"))
+    return {(group[0].part.startswith("val"), group[0].source, group[0].task): group for group in scored}
+
+
+def _paired(left: dict[Hashable, Group], right: dict[Hashable, Group]) -> list[Pair]:
+    pairs = []
+    for key in filter(right.__contains__, left):
+        a, b = fmean(_values(left[key], "reward")), fmean(_values(right[key], "reward"))
+        change = round(b - a, 12)
+        kind = "better" if change > 0 else "worse" if change < 0 else "same"
+        pairs.append(Pair(left[key], right[key], left[key][0].task, a, b, change, kind))
+    return pairs
 
 
 def _page(items: list[Item], query: Query, key: Callable[[Item], Any] | None) -> tuple[Json, list[Item]]:

@@ -29,7 +29,7 @@ class Run:
         # It changes whenever anything that is shown does, and with a restart of the viewer.
         self.version, self.caught_up = time.time_ns() // 10**6, False
         self._stamp: object = None
-        self._listed: tuple[int, list[Entry]] = (0, [])
+        self._listed: tuple[int, list[Entry]] = (self.version, [])
 
     async def refresh(self) -> None:
         known = self.files

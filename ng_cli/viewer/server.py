@@ -56,7 +56,7 @@ class Viewer(Server):
         run, query = self._run(call), check(Query, call.query)
         matching = queries.select(await _search(run, query.q), query)
         table, rows = queries.tasks(run.entries(), matching, query)
-        return table | {"rows": [queries.describe(group) | _prompt(group) for group in rows]}
+        return table | {"rows": [_task(group) for group in rows]}
 
     async def task(self, call: Call) -> Any:
         group = [entry for entry in self._run(call).entries() if entry.group == call.query.get("group")]
@@ -69,7 +69,7 @@ class Viewer(Server):
         a, b, query = self._runs["a"], self._run(call, "b"), check(Query, call.query)
         found = {id(entry) for run in (a, b) for entry in await _search(run, query.q)} if query.q else None
         table, rows = queries.compare(a.entries(), b.entries(), found, query)
-        return table | {"rows": [{"a": queries.describe(x), "b": queries.describe(y)} | _prompt(x) for x, y in rows]}
+        return table | {"rows": [{"a": _task(p.left), "b": _task(p.right), "change": p.change} for p in rows]}
 
     async def curves(self, call: Call) -> Any:
         return [run.curves() for run in self._runs.values()]
@@ -134,9 +134,9 @@ def _facts(entry: Entry) -> Json:
     return {name: getattr(entry, name) for name in names}
 
 
-def _prompt(group: Group) -> Json:
-    """A failure has none."""
-    return {"prompt": preview(min(group, key=lambda entry: bool(entry.failure)).read())["prompt"]}
+def _task(group: Group) -> Json:
+    """Failures, which have no prompt, come last in a group."""
+    return queries.describe(group) | {"prompt": preview(group[0].read())["prompt"]}
 
 
 def _not_found(message: str) -> MeshError:

@@ -108,7 +108,7 @@ def _server(replicas: list[ServerInstance], samples: list[Sample]) -> Json:
         silent = replica.status == "ready" and not now and not replica.external
         status = "not answering" if silent else replica.status
         listed.append({"name": label(replica), "status": status, "restarts": replica.restarts, "cpu": rate.get(cpu)})
-    routes = []
+    routes: list[Json] = []
     for route in sorted(route for name, route in latest if name == "requests_total"):
         # A route without a call in the window has its mean since the start.
         counted = rates if rates["requests_total", route] else latest

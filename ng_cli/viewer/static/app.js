@@ -48,6 +48,7 @@ const showPanel = region($("panel"), async (signal) => {
   set(fill($("panel"), drawn), { hidden: !load, className: load === task ? "broad" : "" });
   if (load && document.activeElement !== $("search")) set($("panel").lastChild, { tabIndex: -1 }).focus();
   markOpen();
+  dispatchEvent(new Event("resize")); // For the charts.
 }, (message) => set(fill($("panel"), heading(), message), { hidden: false }));
 
 function markOpen() {

@@ -106,10 +106,10 @@ async function compare(signal) {
       kinds(data, { better: "tasks, in B", worse: "tasks, in B", same: "tasks" }), chartCard("Change by task"), notes.length > 0 && h("p.note", notes.join(" ")));
     histogram(bars, data.histogram, (bar) => (bar.min > 0 ? "good" : bar.max < 0 ? "bad" : "faint"));
     const side = (name) => [sortable(name.toUpperCase(), name), (row) => [h("span.mean", number(row[name].mean)), strip(row[name])]];
-    const difference = ({ a, b }) => h(`span.pill.${b.mean > a.mean ? "good" : b.mean < a.mean ? "bad" : "failed"}`, signed(b.mean - a.mean));
+    const difference = ({ change }) => h(`span.pill.${change > 0 ? "good" : change < 0 ? "bad" : "failed"}`, signed(change || 0));
     rows(data, [
       [sortable("Task", "task"), (row) => taskLabel(row.a)], [sortable("Change", "change"), difference],
-      side("a"), side("b"), ["Prompt", (row) => row.prompt, "wide"],
+      side("a"), side("b"), ["Prompt", (row) => row.a.prompt, "wide"],
     ], (row) => ({ task: row.a.group, versus: row.b.group }), "tasks");
   };
 }

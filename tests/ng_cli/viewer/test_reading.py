@@ -173,6 +173,14 @@ def test_runs_are_compared_over_the_tasks_that_both_have_scored(project):
     assert table["stderr"] == pytest.approx(0.44096, abs=1e-5)
 
 
+def test_of_a_training_run_each_tasks_latest_samples_are_compared(project):
+    for step, reward in ((2, 0), (10, 1)):
+        project.write(f"run/episodes/step_{step}.jsonl", [scored(0, reward, source=s, prompt=s) for s in "xy"])
+    runs = [opened(path).entries() for path in ("run/episodes/step_2.jsonl", "run")]
+    table, _ = queries.compare(*runs, None, Query())
+    assert (table["kinds"], table["unpaired"], table["by_prompt"]) == ({"better": 2}, [0, 0], False)
+
+
 def test_a_shuffled_dataset_is_paired_by_prompt_and_a_reworded_one_by_place(project):
     a = [scored(0, 1, prompt="x"), scored(1, 0, prompt="y")]
     shuffled = compared(project, a, [scored(0, 0, prompt="y"), scored(1, 1, prompt="x")])
