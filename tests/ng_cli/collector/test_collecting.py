@@ -23,6 +23,7 @@ def test_the_four_files(project):
     response = record.pop("response")
     assert [item["type"] for item in response["output"]] == ["function_call", "function_call_output", "message"]
     assert json.loads(response["output"][1]["output"])["city"] == "Oslo"
+    assert record.pop("_ng_timings").keys() == {"seconds", "waited"}
     assert record == {
         "prompt": "task 0",
         "n": 0,
@@ -157,7 +158,7 @@ def test_any_unicode_is_kept_through_a_resume(project):
 def test_a_file_saved_on_windows_gives_the_same_result(project):
     def outcome():
         project.collect("+overwrite=true", via=running)
-        return [record | {"response": None} for record in project.records()]
+        return [record | {"response": None, "_ng_timings": None} for record in project.records()]
 
     running = project.start_mesh(mesh())
     path = project.prompts(3)
