@@ -82,6 +82,7 @@ def measure_viewer(browser: Browser, file: Path, count: int) -> dict[str, float]
     """The clock starts with the command. The browser is already open, as a user's is."""
     earlier, page = descendants(), browser.new_page(viewport={"width": 1440, "height": 900})
     page.set_default_timeout(300_000)
+    page.wait_for_timeout(3000)  # For the browser to finish starting.
     began, command = time.perf_counter(), ["ng_view", str(file), f"+viewer.port={PORT}"]
     with serving(VIEWER, command, PORT, "/health"):
         page.goto(f"http://127.0.0.1:{PORT}")

@@ -155,7 +155,7 @@ def _latest(entries: list[Entry]) -> dict[Hashable, Group]:
     return {(group[0].part.startswith("val"), group[0].source, group[0].task): group for group in scored}
 
 
-def _paired(left: dict[Hashable, Group], right: dict[Hashable, Group]) -> list[Pair]:
+def _paired(left: dict[Any, Group], right: dict[Any, Group]) -> list[Pair]:
     pairs = []
     for key in filter(right.__contains__, left):
         a, b = fmean(_values(left[key], "reward")), fmean(_values(right[key], "reward"))
