@@ -104,6 +104,7 @@ def tasks(entries: list[Entry], matching: list[Entry], query: Query) -> tuple[Js
     """The tasks that have a matching rollout, each with all of its samples."""
     wanted = groups(matching) if len(matching) < len(entries) else None
     found = [group for key, group in groups(entries).items() if wanted is None or key in wanted]
+    found.sort(key=lambda group: 0 if group[0].part else group[0].task)  # A training run's stay in order of steps.
     kinds = [_agreement(_values(group, "reward")) for group in found]
     keys: dict[str, Callable[[Group], Any]] = {"task": lambda group: group[0].task, "mean": _mean_reward}
     chosen = [group for group, kind in zip(found, kinds, strict=True) if query.kind in ("", kind)]
