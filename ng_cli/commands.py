@@ -120,6 +120,21 @@ def ng_train(arguments: list[str]) -> int:
 
 
 @_command(
+    "Show a rollouts file or a training folder in a web page, also while it is written. Two paths are compared task "
+    "by task. Without a path, show the running mesh.",
+    "ng_view results/rollouts.jsonl [results/other.jsonl]",
+    settings.ViewSettings,
+    settings.HeadAccess,
+)
+def ng_view(arguments: list[str]) -> int:
+    from ng_cli.viewer.command import split_arguments, view
+
+    paths, overrides = split_arguments(arguments)
+    config = load_config(overrides, may_attach=True)
+    return _execute(lambda config, terminal: view(config, terminal, paths), config, when_stopped=0)
+
+
+@_command(
     "Print the merged and resolved config without its secrets, and report every problem in it.",
     'ng_dump_config "+config_paths=[configs/quickstart.yaml]" +explain=true',
     settings.DumpSettings,
@@ -152,21 +167,6 @@ def ng_compose(arguments: list[str]) -> int:
     return _execute(
         lambda config, terminal: compose(config, terminal, arguments), load_config(arguments), when_stopped=1
     )
-
-
-@_command(
-    "Show a rollouts file or a training folder in a web page, also while it is written. Two paths are compared task "
-    "by task. Without a path, show the running mesh.",
-    "ng_view results/rollouts.jsonl [results/other.jsonl]",
-    settings.ViewSettings,
-    settings.HeadAccess,
-)
-def ng_view(arguments: list[str]) -> int:
-    from ng_cli.viewer.command import split_arguments, view
-
-    paths, overrides = split_arguments(arguments)
-    config = load_config(overrides, may_attach=True)
-    return _execute(lambda config, terminal: view(config, terminal, paths), config, when_stopped=0)
 
 
 def _report_problems(config: MeshConfig) -> int:
