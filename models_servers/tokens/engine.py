@@ -76,14 +76,9 @@ class Weights:
             raise MeshError("weights_missing", message, status=503, retryable=True, retry_after=1)
 
 
-class Engine(Protocol):
-    # The most tokens in a prompt and its reply together.
-    window: int
+class TakesWeights(Protocol):
     # Whether a request has been refused for want of the weights that were last pushed.
     lacks_weights: bool = False
-
-    def generate(self, job: Job) -> AsyncGenerator[list[Token], None]:
-        """Yield tokens up to and including an end token, or to the limit. Closing it cancels the work."""
 
     async def load(self, weights: Weights) -> None:
         """Switch to checked weights without losing a request, or raise and keep the old ones."""
@@ -102,3 +97,11 @@ class Engine(Protocol):
     async def release(self) -> None:
         """If it can, free the devices' memory and hold all requests until the next weights come."""
         return
+
+
+class Engine(TakesWeights, Protocol):
+    # The most tokens in a prompt and its reply together.
+    window: int
+
+    def generate(self, job: Job) -> AsyncGenerator[list[Token], None]:
+        """Yield tokens up to and including an end token, or to the limit. Closing it cancels the work."""
