@@ -44,7 +44,10 @@ def built_ins(kind: Kind) -> list[str]:
 
 def locate(kind: Kind, name: str, entrypoint: str | None, origin: Origin) -> Source:
     built_in = RENAMED.get(name, name)
-    if built_in in built_ins(kind) and entrypoint in (None, "app.py"):
+    if built_in in built_ins(kind) and (
+        # A built-in may take the user's file as a part of itself, such as a policy's network.
+        entrypoint in (None, "app.py") or "entrypoint" in load_class(Source(kind, built_in)).config_type().aliases
+    ):
         return Source(kind, built_in)
     if entrypoint is None:
         for other in FOLDERS:
