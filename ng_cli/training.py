@@ -33,6 +33,8 @@ _COLUMNS = (
     ("Age", "age_max", "d"),
     ("Seconds", "step_seconds", ".1f"),
 )
+# A simulator's episodes have no tokens.
+_EMBODIED_COLUMNS = (*_COLUMNS[:4], ("Success", "success_rate", ".2f"), *_COLUMNS[5:])
 
 
 async def train(config: MeshConfig, terminal: Terminal) -> int:
@@ -52,9 +54,10 @@ async def follow(config: MeshConfig, key: str, launcher: Launcher, terminal: Ter
     """Show a trainer's run until it ends, and return its last status. Cancelling this saves the run first."""
     from ng_core.mesh import Mesh
 
-    folder = getattr(config.servers[key].valid, "folder", config.settings.output_dir)
+    trainer = config.servers[key].valid
+    folder = getattr(trainer, "folder", config.settings.output_dir)
     async with contextlib.aclosing(Mesh(launcher.directory(key))) as mesh:
-        table = _Table(mesh, key, terminal)
+        table = _Table(mesh, key, terminal, _EMBODIED_COLUMNS if getattr(trainer, "embodied", None) else _COLUMNS)
         try:
             await launcher.during(
                 table.follow(until=("syncing", "sampling", "paused", "validating", "updating", *_ENDINGS))
@@ -90,8 +93,8 @@ def conclude(status: Json, config: MeshConfig, key: str, terminal: Terminal) -> 
 class _Table:
     """A line for each row of metrics as it comes, and below them what the trainer is doing."""
 
-    def __init__(self, mesh: "Mesh", key: str, terminal: Terminal) -> None:
-        self._mesh, self._key, self._terminal = mesh, key, terminal
+    def __init__(self, mesh: "Mesh", key: str, terminal: Terminal, columns: tuple[tuple[str, str, str], ...]) -> None:
+        self._mesh, self._key, self._terminal, self._columns = mesh, key, terminal, columns
         self._shown: list[Json] = []
         self.status: Json = {}
 
@@ -112,10 +115,11 @@ class _Table:
 
     def _show(self, rows: list[Json]) -> None:
         if rows and not self._shown:
-            self._terminal.say("".join(f"{heading:>10}" for heading, _, _ in _COLUMNS))
+            self._terminal.say("".join(f"{heading:>10}" for heading, _, _ in self._columns))
         for row in (row for row in rows if row not in self._shown):
             values = row | {"failed": row.get("val_failed"), "step_seconds": row.get("val_seconds")}
+            values["success_rate"] = row.get("val_success_rate")
             values = values if "val_reward_mean" in row else row
-            cells = ("" if values.get(name) is None else format(values[name], form) for _, name, form in _COLUMNS)
+            cells = ("" if values.get(name) is None else format(values[name], form) for _, name, form in self._columns)
             self._terminal.say("".join(f"{cell:>10}" for cell in cells))
         self._shown = rows or self._shown

@@ -1,10 +1,12 @@
 """What a trainer learns from: a model server's trace, and the episode that is made of it. No I/O."""
 
+import base64
 from collections.abc import Collection
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, model_validator
 
+from ng_core.arrays import Arrays, pack, unpack
 from ng_core.errors import MeshError
 from ng_core.jsontext import Json
 from ng_core.wire import ErrorDetail
@@ -78,6 +80,26 @@ class Tokens(Record):
     sequences: list[Sequence]
 
 
+class Transitions(Record):
+    """One environment's steps in a simulator. Its arrays have a row for each chunk of actions."""
+
+    type: Literal["transitions"]
+    format_version: Literal[1] = 1
+    instruction: str
+    # Of the weights that acted.
+    versions: list[int]
+    # A safetensors file in Base64.
+    arrays: str
+
+    @classmethod
+    def of(cls, arrays: Arrays, instruction: str, versions: list[int]) -> "Transitions":
+        text = base64.b64encode(pack(arrays)).decode()
+        return cls(type="transitions", instruction=instruction, versions=versions, arrays=text)
+
+    def read(self) -> Arrays:
+        return unpack(base64.b64decode(self.arrays))
+
+
 class Trajectory(Record):
     role: str
     reward: FiniteFloat
@@ -86,11 +108,15 @@ class Trajectory(Record):
     # The environment's choice, for a trainer that makes none.
     turn_discount: Annotated[float, Field(ge=0, le=1)] = 1
     # None for a model that gives no token ids.
-    payload: Tokens | None
+    payload: Tokens | Transitions | None
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return self.payload.sequences if isinstance(self.payload, Tokens) else []
 
     @property
     def turns(self) -> list[Turn]:
-        return [turn for sequence in self.payload.sequences for turn in sequence.turns] if self.payload else []
+        return [turn for sequence in self.sequences for turn in sequence.turns]
 
     @model_validator(mode="after")
     def _a_reward_for_each_turn(self) -> "Trajectory":

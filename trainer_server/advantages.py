@@ -10,6 +10,8 @@ Table = list[list[list[float]]]
 Estimator = Callable[[Table, list[list[list[int]]]], Table]
 
 _EPSILON = 1e-6
+# No estimator of this kind: it needs the values in a simulator's transitions, so their batcher computes it.
+GAE = "gae"
 
 
 def discounted(rewards: list[float], discount: float) -> list[float]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from ng_core.episode import Episode, Sequence, Trajectory
+from ng_core.episode import Episode, Trajectory, Transitions
 from ng_core.errors import UsageError
 from trainer_server.advantages import NEED_A_GROUP, Estimator, Table, discounted
 from trainer_server.config import TrainerConfig, untrainable
@@ -28,16 +28,11 @@ class Sample:
 
 
 def mini_batches(tasks: list[list[Episode]], estimate: Estimator, config: TrainerConfig) -> list[list[Sample]]:
-    """`tasks` has the episodes of each task. A group is the trajectories of one task and role."""
-    by_key: dict[tuple[int, str], list[Trajectory]] = defaultdict(list)
-    for task, episodes in enumerate(tasks):
-        for trajectory in (trajectory for episode in episodes for trajectory in episode.trajectories):
-            if trajectory.turns:
-                by_key[task, trajectory.role].append(trajectory)
-    groups = list(by_key.values())
+    """`tasks` has the episodes of each task."""
+    groups = groups_in(tasks)
     returns = [_returns(group, config) for group in groups]
     tokens = [[[turn.end - turn.start for turn in t.turns] for t in group] for group in groups]
-    advantages = _checked(estimate(returns, tokens), tokens, config.advantage)
+    advantages = checked(estimate(returns, tokens), tokens, config.advantage)
     batches: list[list[list[Sample]]] = [[] for _ in range(config.mini_batches)]
     # Dealt in a mixed order, because sources and roles come in turns.
     order = random.Random(0).sample(range(len(groups)), len(groups)) if len(batches) > 1 else range(len(groups))
@@ -47,16 +42,28 @@ def mini_batches(tasks: list[list[Episode]], estimate: Estimator, config: Traine
     return [_weighted(batch, config.average) for batch in batches if batch]
 
 
+def groups_in(tasks: list[list[Episode]]) -> list[list[Trajectory]]:
+    """A group is the trajectories of one task and role that have something to learn from."""
+    by_key: dict[tuple[int, str], list[Trajectory]] = defaultdict(list)
+    for task, episodes in enumerate(tasks):
+        for trajectory in (trajectory for episode in episodes for trajectory in episode.trajectories):
+            if trajectory.turns or isinstance(trajectory.payload, Transitions):
+                by_key[task, trajectory.role].append(trajectory)
+    return list(by_key.values())
+
+
 def all_equal(trajectories: Iterable[Trajectory]) -> bool:
     """Whether, within each role, all rewards are the same."""
     distinct = {(t.role, t.reward, *(t.turn_rewards or ())) for t in trajectories}
     return len(distinct) == len({role for role, *_ in distinct})
 
 
-def sampling_problem(episode: Episode) -> str | None:
+def sampling_problem(episode: Episode, config: TrainerConfig) -> str | None:
     for trajectory in episode.trajectories:
         if trajectory.payload is None:
             return "its model gives no token ids"
+        if isinstance(trajectory.payload, Transitions) != bool(config.embodied):
+            return f"its episodes hold {trajectory.payload.type}, which does not fit the trainer's `embodied`"
         for turn in trajectory.turns:
             if problem := untrainable(vars(turn)):
                 return problem
@@ -64,13 +71,10 @@ def sampling_problem(episode: Episode) -> str | None:
 
 
 def versions_in(episode: Episode) -> list[int]:
-    """The weight version of each sampled token."""
-    sequences = (sequence for trajectory in episode.trajectories for sequence in _sequences(trajectory))
-    return [version for s in sequences for turn in s.turns for version in s.versions[turn.start : turn.end]]
-
-
-def _sequences(trajectory: Trajectory) -> list[Sequence]:
-    return trajectory.payload.sequences if trajectory.payload else []
+    """The weight version of each sampled token, or the versions that acted in a simulator."""
+    sequences = (sequence for trajectory in episode.trajectories for sequence in trajectory.sequences)
+    acted = [v for t in episode.trajectories if isinstance(t.payload, Transitions) for v in t.payload.versions]
+    return acted + [version for s in sequences for turn in s.turns for version in s.versions[turn.start : turn.end]]
 
 
 def _returns(group: list[Trajectory], config: TrainerConfig) -> list[list[float]]:
@@ -85,7 +89,7 @@ def _rewards(trajectory: Trajectory) -> list[float]:
     return trajectory.turn_rewards or [*(0.0 for _ in trajectory.turns[1:]), trajectory.reward]
 
 
-def _checked(advantages: Table, like: list[list[list[int]]], name: str) -> Table:
+def checked(advantages: Table, like: list[list[list[int]]], name: str) -> Table:
     try:
         table = [[[float(value) for value in turns] for turns in group] for group in advantages]
     except (TypeError, ValueError):
@@ -99,7 +103,7 @@ def _checked(advantages: Table, like: list[list[list[int]]], name: str) -> Table
 
 def _samples(group: int, trajectory: Trajectory, advantages: list[float]) -> Iterator[Sample]:
     remaining = iter(advantages)
-    for sequence in filter(lambda sequence: sequence.turns, _sequences(trajectory)):
+    for sequence in filter(lambda sequence: sequence.turns, trajectory.sequences):
         turns = zip(sequence.turns, islice(remaining, len(sequence.turns)), strict=True)
         tokens = [(at, turn.temperature, value) for turn, value in turns for at in range(turn.start, turn.end)]
         positions, temperatures, values = map(list, zip(*tokens, strict=True))

@@ -10,6 +10,7 @@ from ng_core.config.schema import (
     AgentRef,
     Count,
     ModelRef,
+    OpaqueConfig,
     Operational,
     Positive,
     Section,
@@ -23,10 +24,17 @@ from ng_core.datasets.options import DatasetOptions
 from ng_core.jsontext import Json
 from ng_core.routing import playing_agents
 from ng_core.wire import ResponsesParams
-from trainer_server.advantages import ESTIMATORS, NEED_A_GROUP
+from trainer_server.advantages import ESTIMATORS, GAE, NEED_A_GROUP
 
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+_LANGUAGE_FIELDS = (
+    *("turn_discount", "kl_coefficient", "kl_estimator", "average", "mini_batches", "lora", "dtype"),
+    *("activation_checkpointing", "micro_batch_tokens", "ranks", "nodes", "collocated"),
+)
+_NOT_EMBODIED = "is for language models, and does not apply with `embodied`"
 
 
 def _dataset_name(value: Any) -> Path | str:
@@ -74,6 +82,18 @@ class Lora(Section):
     target_modules: list[str] | Literal["all-linear"] = "all-linear"
 
 
+class Embodied(Section):
+    """The fields that apply only to a policy that acts in a simulator."""
+
+    epochs: Count = 10
+    mini_batch_size: Count = 256
+    reward_scale: Positive = 1
+    # These three are GAE's.
+    discount: Share = 0.99
+    gae_lambda: Share = 0.95
+    value_coefficient: Weight = 0.5
+
+
 class HostedTracker(Section):
     mode: Literal["online", "offline", "disabled"] = "online"
     project: str | None = None
@@ -104,8 +124,8 @@ class TrainerConfig(SourceOptions, ServerConfig):
     max_attempts: Annotated[Count, Operational] = 5
     num_samples_in_parallel: Annotated[Count, Operational] = 256
 
-    advantage: Annotated[str, name_or_code(ESTIMATORS)] = "grpo"
-    turn_discount: Annotated[float, Field(ge=0, le=1)] | None = None
+    advantage: Annotated[str, name_or_code([*ESTIMATORS, GAE])] = "grpo"
+    turn_discount: Share | None = None
     loss: Annotated[str, name_or_code(("ppo", "decoupled_ppo"))] = "ppo"
     clip_low: Annotated[float, Field(gt=0, le=1)] = 0.2
     clip_high: Positive = 0.2
@@ -124,6 +144,7 @@ class TrainerConfig(SourceOptions, ServerConfig):
     weight_decay: Weight = 0
     max_grad_norm: Positive | None = 1
     lora: Annotated[Lora | None, BeforeValidator(_switch)] = None
+    embodied: Annotated[Embodied | None, BeforeValidator(_switch)] = None
 
     model_name: str | None = None
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), Operational] = "auto"
@@ -131,6 +152,7 @@ class TrainerConfig(SourceOptions, ServerConfig):
     activation_checkpointing: Annotated[bool | Literal["auto"], Operational] = "auto"
     micro_batch_tokens: Annotated[Count, Operational] = 4096
     weight_sync: Annotated[Literal["auto", "folder", "http", "broadcast"], Operational] = "auto"
+    threads: Annotated[Count | None, Operational] = None
     ranks: Annotated[Count, Operational] = 1
     nodes: Annotated[Count, Operational] = 1
     collocated: Annotated[bool, Operational] = False
@@ -174,7 +196,8 @@ class TrainerConfig(SourceOptions, ServerConfig):
 
     def extras(self) -> dict[str, str]:
         trackers = {name: name for name in self.trackers}
-        return {"local": "torch transformers"} | ({"lora": "peft"} if self.lora else {}) | trackers
+        model = {"gymnasium": "torch numpy safetensors"} if self.embodied else {"local": "torch transformers"}
+        return model | ({"lora": "peft"} if self.lora else {}) | trackers
 
     @property
     def trackers(self) -> list[str]:
@@ -196,6 +219,11 @@ class TrainerConfig(SourceOptions, ServerConfig):
 
     def conflicts(self, servers: Mapping[str, ServerConfig]) -> Iterator[tuple[KeyPath, str]]:
         policy = self.model_server.name
+        known = policy in servers and not isinstance(servers[policy], OpaqueConfig)
+        if known and (problem := self.policy_problem(hasattr(servers[policy], "gives_actions"))):
+            yield ("embodied",), problem
+            return
+        yield from self._misfits()
         if policy in servers and servers[policy].gives_token_ids() is False:
             fix = "use transformers_model, sglang_model, or vllm_model with a tokenizer"
             yield ("model_server",), f"'{policy}' gives no token ids, so it can't be trained; {fix}"
@@ -206,11 +234,32 @@ class TrainerConfig(SourceOptions, ServerConfig):
             yield ("sources",), "there is no agent to train with"
         if self.is_sharded and ":" in self.device:
             yield ("device",), "each rank takes its own GPU, so write `cuda` and choose them with CUDA_VISIBLE_DEVICES"
-        if self.mini_batches > self.groups_per_step:
+        if not self.embodied and self.mini_batches > self.groups_per_step:
             yield ("mini_batches",), "can't be more than groups_per_step, because a mini-batch holds whole groups"
         for name, own in self.sources.items():
             for field, message in self._source_conflicts(self.source(name), servers):
                 yield (("sources", name, field) if field in own.model_fields_set else (field,)), message
+
+    def policy_problem(self, gives_actions: bool) -> str | None:
+        if gives_actions == bool(self.embodied):
+            return None
+        if gives_actions:
+            return f"'{self.model_server.name}' gives actions, so the trainer needs `embodied: true` or that block"
+        return f"the trainer is `embodied`, but '{self.model_server.name}' is no action_model"
+
+    def _misfits(self) -> Iterator[tuple[KeyPath, str]]:
+        """Fields that would do nothing for this kind of policy."""
+        changed = self.model_dump(exclude_defaults=True, include={*_LANGUAGE_FIELDS, "embodied"})
+        if not self.embodied:
+            if self.advantage == GAE:
+                yield ("advantage",), "gae needs a value network, which only the policies of `embodied` have"
+            if self.threads:
+                yield ("threads",), "applies only with `embodied`; a language model follows OMP_NUM_THREADS"
+            return
+        yield from (((name,), _NOT_EMBODIED) for name in _LANGUAGE_FIELDS if name in changed)
+        for name in ("discount", "gae_lambda", "value_coefficient"):
+            if self.advantage != GAE and name in changed["embodied"]:
+                yield ("embodied", name), f"applies only with the advantage gae, not {self.advantage}"
 
     def _source_conflicts(self, source: SourceConfig, servers: Mapping[str, ServerConfig]) -> Iterator[tuple[str, str]]:
         policy = self.model_server.name
@@ -220,6 +269,8 @@ class TrainerConfig(SourceOptions, ServerConfig):
                 yield "agent", f"'{key}' samples from '{model.name}', not from the policy, '{policy}'"
             if key in servers and not servers[key].scores_rollouts():
                 yield "agent", f"'{key}' has no resources_server or no model_server, so it can't score rollouts"
+            if self.advantage != GAE and getattr(servers.get(key), "rollout_steps", None):
+                yield "agent", f"'{key}' cuts episodes at rollout_steps, but {self.advantage} needs whole ones"
         if source.group_size == 1 and (self.advantage in NEED_A_GROUP or self.max_refills):
             needs = "max_refills" if self.max_refills else self.advantage
             yield "group_size", f"must be at least 2, because {needs} compares the rollouts of one task"
@@ -230,6 +281,11 @@ class TrainerConfig(SourceOptions, ServerConfig):
                 yield "max_prompt_tokens", f"must be below {name} ({limit}), or there is no room for a reply"
         if problem := untrainable(source.sampling):
             yield "responses_create_params", problem
+        elif self.embodied:
+            for name in (name for name, value in source.sampling.items() if (name, value) != ("temperature", 1)):
+                yield "responses_create_params", f"{name} {_NOT_EMBODIED}"
+            for name in filter(lambda name: getattr(source, name), ("max_prompt_tokens", "max_sequence_tokens")):
+                yield name, _NOT_EMBODIED
 
 
 def untrainable(params: Mapping[str, Any]) -> str | None:

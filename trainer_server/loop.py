@@ -6,7 +6,6 @@ import time
 from ng_core.errors import RunError
 from ng_core.jsontext import Json
 from trainer_server import metrics
-from trainer_server.batching import mini_batches
 from trainer_server.pool import Batch, stop_if_failing
 from trainer_server.run import Run
 
@@ -23,11 +22,11 @@ async def train(run: Run) -> None:
         batch = await run.pool.next_batch(steps_left=config.max_steps - run.step)
         sampled = time.monotonic()
 
-        samples = mini_batches([group.episodes for group in batch.groups.values()], run.estimate, config)
+        samples = run.mini_batches([group.episodes for group in batch.groups.values()], run.estimate, config)
         learning_rate = config.learning_rate * min(1, (run.step + 1) / (config.warmup_steps + 1))
         async with run.changing():
             update = await run.in_worker(run.backend.update, samples, learning_rate)
-            row = metrics.of_batch(batch, version=run.step) | update | {"learning_rate": learning_rate}
+            row = metrics.of_batch(batch, run.step, config) | update | {"learning_rate": learning_rate}
             run.step += 1
             updated = time.monotonic()
             await run.publish_weights()
@@ -53,10 +52,10 @@ async def check(run: Run) -> None:
                 f"sources.{source.name}: {outcome.errors[0] if outcome.errors else 'the prompt is too long'}"
             )
     sampled = time.monotonic()
-    mini_batches([o.episodes * o.source.config.group_size for o in batch.seen], run.estimate, run.config)
+    run.mini_batches([o.episodes * o.source.config.group_size for o in batch.seen], run.estimate, run.config)
     async with run.changing():
         # An advantage of 1 throughout, or the backward pass would be skipped.
-        samples = mini_batches([o.episodes for o in batch.seen], lambda _, tokens: _ones(tokens), run.config)
+        samples = run.mini_batches([o.episodes for o in batch.seen], lambda _, tokens: _ones(tokens), run.config)
         update = await run.in_worker(run.backend.update, samples, 0.0)
         if update["updates_skipped"]:
             raise RunError("the loss or its gradient is not finite")

@@ -6,6 +6,7 @@ from statistics import fmean
 from ng_core.jsontext import Json
 from ng_core.wire import metrics_in
 from trainer_server.batching import versions_in
+from trainer_server.config import TrainerConfig
 from trainer_server.pool import Batch
 from trainer_server.rollouts import Outcome
 
@@ -21,12 +22,13 @@ def of_outcomes(outcomes: list[Outcome], prefix: str = "") -> Json:
     return row
 
 
-def of_batch(batch: Batch, version: int) -> Json:
+def of_batch(batch: Batch, version: int, config: TrainerConfig) -> Json:
     """A group's age is the number of updates since its oldest token was sampled."""
     sampled = [[versions_in(episode) for episode in group.episodes] for group in batch.groups.values()]
     ages = [version - min((v for versions in group for v in versions), default=version) for group in sampled]
+    lengths = {"sampled_tokens_mean": _mean(len(versions) for group in sampled for versions in group)}
     return of_outcomes(batch.seen) | {
-        "sampled_tokens_mean": _mean(len(versions) for group in sampled for versions in group),
+        **({} if config.embodied else lengths),
         "groups_refilled": batch.refilled,
         "age_mean": _mean(ages),
         "age_max": max(ages),

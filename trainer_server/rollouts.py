@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import logging
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from urllib.parse import urlencode
@@ -47,6 +48,9 @@ class Rollouts:
         """`count` rollouts of a training task, or without a `draw` of a validation task, which needs no tokens."""
         training = draw is not None
         row = source.row(task, training=training)
+        if training and self._config.embodied and row.get("seed") is None:
+            # A group's rollouts begin alike, and never from a seed below 2**30, which leaves those to validation.
+            row["seed"] = random.Random(f"{self._config.seed} {source.name} {draw}").randrange(2**30, 2**31)
         outcome = Outcome(source, agent=source.agent_for(row))
 
         async def one(index: int) -> None:
@@ -86,7 +90,7 @@ class Rollouts:
                 return scored, episode
             # The model server has been replaced by a new one, which began from the model's first weights.
             await self._sync.repair()
-        message = f"its tokens are not from the weights that were pushed to '{self._config.model_server.name}'"
+        message = f"it was not sampled from the weights that were pushed to '{self._config.model_server.name}'"
         raise MeshError("stale_weights", message, server=source.agent)
 
     def _episode_in(self, scored: Json, source: Source) -> Episode:
@@ -95,7 +99,7 @@ class Rollouts:
         except ValidationError as error:
             message = f"/run?episode=true gave no usable episode: {describe_invalid(error)}"
             raise MeshError("bad_reply", message, server=source.agent) from None
-        if problem := sampling_problem(episode):
+        if problem := sampling_problem(episode, self._config):
             raise UsageError(f"'{source.agent}' can't be trained with: {problem}")
         return episode
 

@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ng_core.addresses import reached_from
 from ng_core.config.implementations import load_function
 from ng_core.config.tree import map_leaves
+from ng_core.episode import Episode
 from ng_core.errors import MeshError, RunError, UsageError
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.runner import Runner
 from ng_core.server.base import Context
-from trainer_server.advantages import ESTIMATORS, Estimator
+from trainer_server import batching
+from trainer_server.advantages import ESTIMATORS, GAE, Estimator
 from trainer_server.backend import Backend
 from trainer_server.config import TrainerConfig
 from trainer_server.pool import Pool
@@ -40,6 +42,7 @@ class Run:
 
     backend: Backend
     estimate: Estimator
+    mini_batches: Callable[[list[list[Episode]], Estimator, TrainerConfig], list[Any]]
 
     def __init__(self, config: TrainerConfig, context: Context, mesh: "Mesh", *, afresh: bool) -> None:
         self.config = config
@@ -70,17 +73,20 @@ class Run:
 
     async def load(self) -> None:
         config, resumed = self.config, self._saved_step is not None
-        self.estimate = ESTIMATORS.get(config.advantage) or await self.in_worker(load_function, config.advantage)
+        built_in = ESTIMATORS.get("raw" if config.advantage == GAE else config.advantage)
+        self.estimate = built_in or await self.in_worker(load_function, config.advantage)
         # Meanwhile the model server loads too.
         make_backend = await self.in_worker(self._prepare_backend)
         policy = await self.sync.policy()
-        name, revision = (config.model_name, None) if config.model_name else (policy["model_name"], policy["revision"])
-        if self.folder.would_delete(Path(name)):
+        if problem := config.policy_problem(gives_actions="blueprint" in policy):
+            raise UsageError(problem)
+        policy |= {"model_name": config.model_name, "revision": None} if config.model_name else {}
+        if (name := policy["model_name"]) and self.folder.would_delete(Path(name)):
             raise UsageError(f"the model, {name}, is among this run's own results; choose another +output_dir")
         checkpoint = self.folder.checkpoints()[-1] if resumed else None
-        logger.info("resuming from %s" if resumed else "training %s", checkpoint or name)
+        logger.info("resuming from %s" if resumed else "training %s", checkpoint or name or "a new network")
         await self._take_devices()
-        self.backend = await self.in_worker(make_backend, config, name, revision, checkpoint)
+        self.backend = await self.in_worker(make_backend, config, policy, checkpoint)
         # Before anything is admitted, because the sampler may still have weights from after the checkpoint.
         await self.sync.publish(self.step, self._export)
         if not config.check:
@@ -143,7 +149,18 @@ class Run:
         if self._trackers:
             await self.in_worker(self._trackers.close)
 
-    def _prepare_backend(self) -> Callable[[TrainerConfig, str, str | None, Path | None], Backend]:
+    def _prepare_backend(self) -> Callable[[TrainerConfig, Json, Path | None], Backend]:
+        """Choose the batcher, and what makes the back end from the model server's report and a checkpoint."""
+        if self.config.embodied:
+            from trainer_server.embodied.backend import EmbodiedPolicy
+            from trainer_server.embodied.batching import mini_batches
+
+            self.mini_batches = mini_batches
+            return EmbodiedPolicy
+        self.mini_batches, make = batching.mini_batches, self._prepare_language_model()
+        return lambda config, policy, checkpoint: make(config, policy["model_name"], policy["revision"], checkpoint)
+
+    def _prepare_language_model(self) -> Callable[[TrainerConfig, str, str | None, Path | None], Backend]:
         if self.config.nodes > 1:
             logger.info("each further node joins with: python -m trainer_server.node %s NUMBER", self._url or "URL")
         if self.config.is_sharded:

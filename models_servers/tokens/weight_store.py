@@ -10,7 +10,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from models_servers.tokens.engine import Broadcast, Engine, Weights
+from models_servers.tokens.engine import Broadcast, TakesWeights, Weights
 from ng_core.errors import MeshError, bad_request
 from ng_core.jsontext import Json, dumps
 from ng_core.policies.weights import Shapes, check_shapes, check_weights
@@ -42,7 +42,7 @@ class WeightStore:
         self._one_at_a_time = asyncio.Lock()
         self.current: Weights | None = None
 
-    async def attach(self, engine: Engine, shapes: Callable[[], Shapes], tied_embeddings: bool) -> None:
+    async def attach(self, engine: TakesWeights, shapes: Callable[[], Shapes], tied_embeddings: bool) -> None:
         self._engine, self._shapes, self._tied = engine, shapes, tied_embeddings
         if self._record.exists():
             self.current = TypeAdapter(Weights).validate_json(self._record.read_bytes())

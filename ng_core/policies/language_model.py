@@ -9,6 +9,7 @@ from typing import Any
 import transformers
 
 from ng_core.errors import UsageError
+from ng_core.policies.devices import choose_device
 from ng_core.policies.weights import Shapes, shapes_in
 
 
@@ -48,19 +49,6 @@ def weight_shapes(name: str, revision: str | None = None) -> Shapes:
             return shapes_in(Path(cached).parent)
     files = huggingface_hub.get_safetensors_metadata(name, revision=revision).files_metadata.values()
     return {tensor: list(info.shape) for file in files for tensor, info in file.tensors.items()}
-
-
-def choose_device(device: str, dtype: str) -> tuple[str, str]:
-    """`auto` is the GPU in bf16 where there is one, else the CPU in fp32."""
-    import torch
-
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    elif device.startswith("cuda") and not torch.cuda.is_available():
-        raise UsageError(f"device is '{device}', but torch sees no GPU")
-    if dtype == "auto":
-        dtype = "bfloat16" if device.startswith("cuda") else "float32"
-    return device, dtype
 
 
 def load_language_model(name: str, device: str, dtype: str, revision: str | None = None) -> Any:

@@ -2,16 +2,16 @@
 
 import math
 from collections import defaultdict
-from functools import partial
 from pathlib import Path
 
 import torch
 
-from ng_core.config.implementations import load_function
 from ng_core.errors import UsageError
 from ng_core.jsontext import Json
-from ng_core.policies.language_model import choose_device, describe, load_language_model
+from ng_core.policies.devices import choose_device
+from ng_core.policies.language_model import describe, load_language_model
 from trainer_server import losses
+from trainer_server.backend import loss_of
 from trainer_server.batching import Sample
 from trainer_server.config import TrainerConfig
 from trainer_server.language_model import sharding
@@ -26,7 +26,7 @@ class LanguageModel:
     """Among several ranks, each is given all samples, computes its share, and returns the metrics of all."""
 
     def __init__(self, config: TrainerConfig, name: str, revision: str | None, checkpoint: Path | None) -> None:
-        self._config, self._loss, self._offloaded = config, _loss_of(config), Offloaded()
+        self._config, self._loss, self._offloaded = config, loss_of(config), Offloaded()
         self._device, dtype = choose_device(config.device, config.dtype)
         self._dtype, self._on_gpu = getattr(torch, dtype), self._device.startswith("cuda")
         torch.manual_seed(config.seed)
@@ -166,12 +166,3 @@ class _Means:
         return {
             name: sum(total for total, _ in pairs) / sum(size for _, size in pairs) for name, pairs in parts.items()
         }
-
-
-def _loss_of(config: TrainerConfig) -> losses.Loss:
-    clip = losses.Clip(config.clip_low, config.clip_high, config.dual_clip)
-    if config.loss == "ppo":
-        return partial(losses.ppo, clip=clip)
-    if config.loss == "decoupled_ppo":
-        return partial(losses.decoupled_ppo, clip=clip, cap=config.importance_cap, drop=config.drop_above_cap)
-    return load_function(config.loss)

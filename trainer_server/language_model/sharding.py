@@ -9,7 +9,7 @@ import torch.distributed as dist
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ng_core.errors import UsageError
-from ng_core.policies.language_model import choose_device
+from ng_core.policies.devices import choose_device
 from trainer_server.ranks import LAG_SECONDS
 
 Item = TypeVar("Item")

@@ -1,0 +1,118 @@
+"""Drives a policy through a simulator: two calls for each step of a whole vector of environments."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import AsyncIterator, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field
+
+from agent_servers.result import Result
+from agent_servers.server import RunMode
+from ng_core.arrays import BINARY, Arrays, observation_in, pack, unpack
+from ng_core.config.schema import Count, ModelRef, OpaqueConfig, Operational, ResourcesRef, ServerConfig
+from ng_core.config.tree import KeyPath
+from ng_core.errors import MeshError, bad_request
+from ng_core.jsontext import Json, dumps
+from ng_core.rollout import Rollout
+from ng_core.server.base import Call, Route, Server
+from ng_core.wire import RunRequest, as_items, check, text_of, without_nulls
+
+if TYPE_CHECKING:
+    from agent_servers.embodied_agent.recording import Recording, Video
+
+
+class EmbodiedConfig(ServerConfig):
+    model_server: ModelRef
+    resources_server: ResourcesRef
+    num_envs: Count = 1
+    # In training: calls to the policy, with environments that reset themselves. None plays one episode in each.
+    rollout_steps: Count | None = None
+    video_dir: Annotated[str | None, Operational] = None
+    video_fps: Annotated[Count, Operational] = 30
+
+    def extras(self) -> dict[str, str]:
+        return {"gymnasium": "numpy safetensors imageio_ffmpeg"}
+
+    def conflicts(self, servers: Mapping[str, ServerConfig]) -> Iterator[tuple[KeyPath, str]]:
+        needs = {"model_server": ("gives_actions", "action_model"), "resources_server": ("env_id", "gymnasium_env")}
+        for field, (mark, wanted) in needs.items():
+            server = servers.get(key := getattr(self, field).name)
+            if server and not isinstance(server, OpaqueConfig) and not hasattr(server, mark):
+                yield (field,), f"'{key}' is no {wanted}"
+
+
+class Task(RunRequest):
+    """A row. Its prompt is the instruction."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**62)] | None = None
+    reset_options: Json | None = None
+
+
+class EmbodiedAgent(Server):
+    kind = "responses_api_agents"
+    config: EmbodiedConfig
+
+    @contextlib.asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        self._closing: set[asyncio.Task[None]] = set()
+        async with contextlib.aclosing(self.context.connect()) as self._mesh:
+            yield
+
+    def routes(self) -> list[Route]:
+        return [Route("POST", "/run", self._run, Task, summary="A row in, the scored row out")]
+
+    async def _run(self, call: Call) -> Json:
+        from agent_servers.embodied_agent.recording import Recording, Video
+
+        config, rollout, row = self.config, Rollout.of_request(call.headers), call.json()
+        mode, task = check(RunMode, call.query), check(Task, row)
+        params = task.responses_create_params
+        if mode.verify_only:
+            raise bad_request("a simulator's episode can't be scored again from its row")
+        if params.temperature not in (None, 0, 1):
+            raise bad_request("temperature must be 1, to sample actions, or 0, to take the likeliest")
+        instruction = "\n".join(text_of(item.get("content")) for item in as_items(params.input))
+        recording = Recording(
+            config.num_envs, instruction, config.rollout_steps if mode.episode else None, mode.episode
+        )
+        films = config.video_dir and not mode.episode
+        with Video(Path(config.video_dir or "") if films else None, config.video_fps) as video:
+            try:
+                await self._play(task, rollout, recording, video)
+            finally:
+                # Nobody waits for this: a server that is down must not hold up the error.
+                self._closing.add(closing := asyncio.create_task(self._close(rollout)))
+                closing.add_done_callback(self._closing.discard)
+        fields = recording.summary() | without_nulls({"video": video.path and str(video.path)})
+        return Result(fields | ({"episode": recording.episode().model_dump()} if mode.episode else {}), []).added_to(
+            row
+        )
+
+    async def _play(self, task: Task, rollout: Rollout, recording: "Recording", video: "Video") -> None:
+        policy, simulator = self.config.model_server.name, self.config.resources_server.name
+        dice, greedy = random.Random(rollout.seed), task.responses_create_params.temperature == 0
+
+        async def call(key: str, path: str, arrays: Arrays) -> Arrays:
+            return unpack(await self._mesh.call(key, path, pack(arrays), rollout=rollout, headers=BINARY))
+
+        seed = dice.getrandbits(30) if task.seed is None else task.seed
+        start = {"num_envs": self.config.num_envs, "seed": seed, "options": task.reset_options}
+        start |= {"autoreset": recording.limit is not None, "video": video.path is not None}
+        result = unpack(await self._mesh.call(simulator, "/reset", dumps(start), rollout=rollout))
+        await video.add(result.pop("frames", ()))
+        while seen := observation_in(result):
+            # It also values the last observations of truncated episodes, which come after those that need an action.
+            path = "/act?greedy=true" if greedy else f"/act?seed={dice.getrandbits(63)}"
+            said = await call(policy, path, seen | recording.instruction)
+            if not (count := recording.wants_actions(said["value"])):
+                return
+            result = await call(simulator, "/step", {"action": said["action"][:count]})
+            await video.add(result.pop("frames", ()))
+            recording.add(seen, said, result)
+
+    async def _close(self, rollout: Rollout) -> None:
+        with contextlib.suppress(MeshError):  # Its lease will run out.
+            await self._mesh.call(self.config.resources_server.name, "/close_session", b"", rollout=rollout, wait=False)

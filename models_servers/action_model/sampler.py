@@ -1,0 +1,52 @@
+"""The network behind `/act`, with the version of its weights."""
+
+import secrets
+from pathlib import Path
+
+import numpy
+import torch
+
+from models_servers.tokens.engine import TakesWeights, Weights
+from ng_core.arrays import IMAGE, Arrays
+from ng_core.errors import MeshError, bad_request
+from ng_core.policies.actor import Actor, Blueprint
+from ng_core.policies.devices import choose_device
+
+
+class Sampler(TakesWeights):
+    def __init__(self, blueprint: Blueprint, device: str, threads: int, folder: Path | None) -> None:
+        torch.set_num_threads(threads)
+        self.actor, self._version = Actor(blueprint, choose_device(device, "auto")[0], 0, folder), 0
+        self._expected = {IMAGE + name: ("uint8", shape) for name, shape in blueprint.spaces.images.items()}
+        self._expected["state"] = ("float32", (blueprint.spaces.state_size,))  # type: ignore[assignment]
+
+    def act(self, arrays: Arrays, seed: int | None, greedy: bool) -> Arrays:
+        if self.lacks_weights:
+            message = f"the weights of version {self._version} are gone; push them again"
+            raise MeshError("weights_missing", message, status=503, retryable=True, retry_after=1)
+        count = next(iter(arrays["state"].shape), 0) if "state" in arrays else 0
+        for name, (dtype, shape) in self._expected.items():
+            if not count or name not in arrays or arrays[name].dtype != dtype or arrays[name].shape != (count, *shape):
+                raise bad_request(
+                    f"'{name}' must be {dtype}, with a row of the shape {list(shape)} for each observation"
+                )
+        observation = {name: torch.from_numpy(arrays[name]).to(self.actor.device) for name in self._expected}
+        instruction = arrays["instruction"].tobytes().decode(errors="replace") if "instruction" in arrays else ""
+        seed = None if greedy else secrets.randbits(63) if seed is None else seed
+        said = self.actor.act(observation, [instruction] * count, seed)
+        reply = {name: tensor.cpu().numpy() for name, tensor in said.items()}
+        if not numpy.isfinite(reply["logprob"].sum() + reply["value"].sum()):
+            raise MeshError("policy_error", "the network gave numbers that are not finite")
+        return reply | {"version": numpy.array([self._version])}
+
+    async def load(self, weights: Weights) -> None:
+        self.actor.load(Path(weights.folder or ""))
+        self._version, self.lacks_weights = weights.version, False
+
+    async def restore(self, weights: Weights) -> None:
+        try:
+            weights.require_intact()
+        except MeshError:
+            self._version, self.lacks_weights = weights.version, True
+        else:
+            await self.load(weights)

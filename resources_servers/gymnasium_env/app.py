@@ -1,0 +1,155 @@
+"""Any Gymnasium environment. A rollout opens a vector of them, steps it with chunks of actions, and closes it."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Iterator
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import BaseModel, Field
+
+from ng_core.arrays import Spaces, pack, unpack
+from ng_core.config.schema import Count
+from ng_core.errors import MeshError, UsageError, bad_request
+from ng_core.jsontext import Json
+from ng_core.server.base import Call, Route, Server
+from ng_core.wire import ROLLOUT_ID, check
+from resources_servers.gymnasium_env.config import GymnasiumConfig
+
+if TYPE_CHECKING:
+    from resources_servers.gymnasium_env.simulator import Simulator
+    from resources_servers.gymnasium_env.vector import Vector
+
+
+# A lease is slept in this many parts, each of which lets waiting calls in.
+_LEASE_SLICES = 20
+
+
+class Reset(BaseModel, extra="forbid", defer_build=True):
+    num_envs: Count = 1
+    # Of the first environment. The others get the numbers that follow.
+    seed: Annotated[int, Field(ge=0, lt=2**63)]
+    options: Json | None = None
+    autoreset: bool = False
+    video: bool = False
+
+
+class GymnasiumEnv(Server):
+    """It simulates on the event loop: an OpenGL context is bound to its thread, and the launcher ends a hang."""
+
+    kind = "resources_servers"
+    config: GymnasiumConfig
+
+    @contextlib.asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        self._open: dict[str, Vector] = {}
+        # Making an environment can cost more than an episode, so they are used again.
+        self._idle: list[Simulator] = []
+        # The number of environments that each open rollout has, or is about to have.
+        self._taken: dict[str, int] = {}
+        self._in_line, self._freed = asyncio.Lock(), asyncio.Event()
+        try:
+            self._idle.append(self._take(video=False))
+            self._spaces = self._idle[0].describe()
+        except Exception as error:
+            raise UsageError(f"can't make {self.config.env_id}: {type(error).__name__}: {error}") from None
+        expiring = asyncio.create_task(self._expire_forever())
+        try:
+            yield
+        finally:
+            expiring.cancel()
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET", "/spaces", self._describe, None, Spaces, "The shapes of observations and actions", False),
+            Route("POST", "/reset", self._reset, Reset, summary="Open this rollout's environments"),
+            # Not limited, because resets that wait for room must not keep out the calls that make it.
+            Route("POST", "/step", self._step, summary="A chunk of actions for each environment", limited=False),
+            Route("POST", "/close_session", self._close, summary="Give the environments back", limited=False),
+        ]
+
+    def gauges(self) -> dict[str, float]:
+        return {"sessions": len(self._open)}
+
+    async def _describe(self, call: Call) -> Json:
+        return self._spaces.model_dump()
+
+    async def _reset(self, call: Call) -> bytes:
+        from resources_servers.gymnasium_env.vector import Vector
+
+        request, key, limit = check(Reset, call.json()), _session_of(call), self.config.max_envs
+        if request.num_envs > limit:
+            raise MeshError("bad_config", f"num_envs is {request.num_envs}, above max_envs ({limit})", status=400)
+        async with self._in_line:
+            self._release(key)
+            while sum(self._taken.values()) + request.num_envs > limit:
+                self._freed.clear()
+                await self._freed.wait()
+            self._taken[key], vector = (
+                request.num_envs,
+                Vector(self._spaces, request.options, request.autoreset, request.video),
+            )
+            with self._guarded(key, vector):
+                for index in range(request.num_envs):
+                    vector.add(self._take(video=request.video and index == 0), request.seed + index)
+                    await asyncio.sleep(0)
+                self._open[key] = vector
+                return pack(vector.first())
+
+    async def _step(self, call: Call) -> bytes:
+        if (vector := self._open.get(key := _session_of(call))) is None:
+            message = "this rollout's environments are gone: the server has restarted, or session_lease ran out"
+            raise MeshError("state_lost", message, status=410, retryable=True)
+        vector.check(actions := unpack(call.body).get("action"))
+        with self._guarded(key, vector):
+            return pack(vector.step(actions))
+
+    async def _close(self, call: Call) -> Json:
+        if (key := _session_of(call)) in self._open:
+            self._release(key)
+        return {}
+
+    def _take(self, video: bool) -> "Simulator":
+        from resources_servers.gymnasium_env.simulator import Simulator
+
+        renders = video or bool(self.config.image_size)
+        for index, simulator in enumerate(self._idle):
+            if simulator.renders == renders:
+                return self._idle.pop(index)
+        return Simulator(self.config, renders)
+
+    def _release(self, key: str) -> None:
+        if vector := self._open.pop(key, None):
+            self._idle += vector.simulators
+        self._taken.pop(key, None)
+        self._freed.set()
+
+    @contextlib.contextmanager
+    def _guarded(self, key: str, vector: "Vector") -> Iterator[None]:
+        """After a fault nothing is known of these environments, so they are not used again."""
+        try:
+            yield
+        except BaseException as error:
+            while vector.simulators:
+                vector.simulators.pop().close()
+            self._release(key)
+            if isinstance(error, asyncio.CancelledError):
+                raise
+            message = f"{self.config.env_id} failed: {type(error).__name__}: {error}"
+            raise MeshError("environment_error", message) from error
+
+    async def _expire_forever(self) -> None:
+        """By the clock, a rollout would also lose its lease while this process is busy with others."""
+        lease = self.config.session_lease
+        while True:
+            cutoff = time.monotonic()
+            for _ in range(_LEASE_SLICES):
+                await asyncio.sleep(lease / _LEASE_SLICES)
+            for key in [key for key, vector in self._open.items() if vector.last_used < cutoff]:
+                self._release(key)
+
+
+def _session_of(call: Call) -> str:
+    if not (key := call.headers.get(ROLLOUT_ID)):
+        raise bad_request("name the rollout in the header X-Rollout-Id")
+    return key

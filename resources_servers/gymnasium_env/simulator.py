@@ -1,0 +1,142 @@
+"""One Gymnasium environment, with its observations and actions as flat arrays."""
+
+import contextlib
+import ctypes.util
+import math
+import os
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy
+from gymnasium import spaces
+from PIL import Image
+
+from ng_core.arrays import IMAGE, Array, Arrays, Spaces
+from ng_core.config.implementations import load_function
+from ng_core.jsontext import Json
+from resources_servers.gymnasium_env.config import GymnasiumConfig
+
+# For an environment without a limit of its own, so that every episode ends.
+_MAX_EPISODE_STEPS = 10_000
+
+if not os.environ.keys() & {"MUJOCO_GL", "DISPLAY"} and ctypes.util.find_library("OSMesa"):
+    os.environ["MUJOCO_GL"] = "osmesa"
+
+
+class Stepped(NamedTuple):
+    """What a chunk of actions did. `success` is -1 where the environment does not say."""
+
+    reward: float
+    steps: int
+    terminated: bool
+    truncated: bool
+    success: int
+
+
+class Simulator:
+    def __init__(self, config: GymnasiumConfig, renders: bool) -> None:
+        self._config, self.renders = config, renders
+        self._env = env = _make(config, {"render_mode": "rgb_array"} if renders else {})
+        self._limit = config.max_episode_steps or (env.spec and env.spec.max_episode_steps) or _MAX_EPISODE_STEPS
+        self._is_dict = isinstance(env.observation_space, spaces.Dict)
+        parts = env.observation_space.spaces if self._is_dict else {"observation": env.observation_space}
+        self._cameras = [name for name, space in parts.items() if _is_image(space)]
+        self._state = {name: s for name, s in parts.items() if not (name in self._cameras or config.hide_state)}
+        self._actions = actions = env.action_space
+        if not isinstance(actions, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+            raise ValueError(f"its actions are {actions}, not Box, Discrete, MultiDiscrete or MultiBinary")
+
+    def describe(self) -> Spaces:
+        self.reset(0, None)
+        seen, actions = self.observe(), self._actions
+        size, choices = math.prod(actions.shape), None
+        if isinstance(actions, spaces.MultiBinary):
+            choices = [2] * size
+        elif not isinstance(actions, spaces.Box):
+            choices = numpy.ravel(actions.nvec if actions.shape else actions.n).tolist()
+        images = {name.removeprefix(IMAGE): array.shape for name, array in seen.items() if name != "state"}
+        return Spaces(state_size=len(seen["state"]), images=images, action_size=size, choices=choices)
+
+    def reset(self, seed: int | None, options: Json | None) -> None:
+        if seed is not None and self._config.is_metaworld:  # Its own reset ignores the seed.
+            self._env.unwrapped.np_random = numpy.random.default_rng(seed)
+        self._raw, _ = self._env.reset(seed=seed, options=options)
+        self._steps, self._success = 0, -1
+
+    def play(self, chunk: Array, frames: list[Array] | None) -> Stepped:
+        """Take the actions in turn, and drop those after the episode's end."""
+        total, before = 0.0, self._steps
+        for action in chunk:
+            self._raw, reward, terminated, truncated, info = self._env.step(self._native(action))
+            self._steps += 1
+            total += float(reward)
+            if (success := info.get("success", info.get("is_success"))) is not None:
+                self._success = max(self._success, int(bool(success)))
+            if self._config.reward == "success":
+                total, terminated = float(self._success == 1), terminated or self._success == 1
+            if frames is not None:
+                frames.append(self.render())
+            if terminated or (truncated := truncated or self._steps >= self._limit):
+                if self._config.reward == "success" and self._success < 0:
+                    raise ValueError("reward is 'success', but its info has neither 'success' nor 'is_success'")
+                break
+        return Stepped(total, self._steps - before, bool(terminated), bool(truncated and not terminated), self._success)
+
+    def observe(self) -> Arrays:
+        """Copies, because an environment may write its next observation over this one."""
+        parts = self._raw if self._is_dict else {"observation": self._raw}
+        state = [
+            numpy.ravel(parts[name]) if isinstance(space, spaces.Box) else spaces.flatten(space, parts[name])
+            for name, space in self._state.items()
+        ]
+        seen = {"state": numpy.concatenate(state or [[]], dtype=numpy.float32)}
+        for name in self._cameras:
+            seen[IMAGE + name] = numpy.array(parts[name], dtype=numpy.uint8)
+        if size := self._config.image_size:
+            seen[IMAGE + "render"] = numpy.array(
+                Image.fromarray(self.render()).resize(size[::-1], Image.Resampling.BOX)
+            )
+        return seen
+
+    def render(self) -> Array:
+        # Gymnasium would draw into whichever MuJoCo environment's context was made last.
+        if viewer := getattr(getattr(self._env.unwrapped, "mujoco_renderer", None), "viewer", None):
+            viewer.make_context_current()
+        if (frame := self._env.render()) is None:
+            raise ValueError("it renders no frames")
+        return numpy.array(frame, dtype=numpy.uint8)
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):  # It is being given up, perhaps because it is broken.
+            self._env.close()
+
+    def _native(self, action: Array) -> Any:
+        space = self._actions
+        if isinstance(space, spaces.Discrete):
+            return int(action[0] + space.start)
+        if isinstance(space, spaces.Box):
+            return action.reshape(space.shape).clip(space.low, space.high).astype(space.dtype)
+        return (action.reshape(space.shape) + getattr(space, "start", 0)).astype(space.dtype)
+
+
+def _is_image(space: Any) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype == numpy.uint8 and len(space.shape) == 3
+
+
+def _make(config: GymnasiumConfig, rendering: Json) -> Any:
+    options = config.env_kwargs | rendering
+    if ".py:" in config.env_id:
+        return load_function(config.env_id)(**options)
+    options |= {"max_episode_steps": config.max_episode_steps, "disable_env_checker": True}
+    if not config.is_metaworld:
+        return gymnasium.make(config.env_id, **options)
+    import metaworld  # noqa: F401
+
+    if not config.env_id.endswith("/MT1"):
+        return gymnasium.make(config.env_id, **options)
+    # MT1 picks among 50 goals, which take seconds to draw. Here each reset draws its own from the task's whole range.
+    env = gymnasium.make(config.env_id, **options | {"num_goals": 1})
+    env.reset()
+    env.get_wrapper_attr("toggle_sample_tasks_on_reset")(False)
+    env.unwrapped._freeze_rand_vec, env.unwrapped.seeded_rand_vec = False, True
+    return env

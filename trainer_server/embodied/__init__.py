@@ -1,0 +1,1 @@
+"""Training a policy that acts in a simulator: its batcher and its back end."""
