@@ -1,0 +1,80 @@
+"""Gymnasium's spaces as flat arrays, and the real simulators."""
+
+import numpy
+import pytest
+
+from resources_servers.gymnasium_env.config import GymnasiumConfig
+from resources_servers.gymnasium_env.simulator import Simulator
+from tests.support.robots import corridor
+
+REACH = {"env_id": "Meta-World/MT1", "env_kwargs": {"env_name": "reach-v3", "width": 48, "height": 48}}
+
+
+def make(**fields):
+    return Simulator(GymnasiumConfig(**fields), renders="image_size" in fields)
+
+
+def first(simulator, seed):
+    simulator.reset(seed, None)
+    return simulator.observe()
+
+
+@pytest.mark.parametrize(
+    ("env_id", "state_size", "action_size", "choices"),
+    [
+        ("FrozenLake-v1", 16, 1, [4]),
+        ("Blackjack-v1", 45, 1, [2]),
+        ("Pendulum-v1", 3, 1, None),
+        ("Hopper-v5", 11, 3, None),
+    ],
+)
+def test_spaces(env_id, state_size, action_size, choices):
+    simulator = make(env_id=env_id, max_episode_steps=2)
+    spaces = simulator.describe()
+    assert (spaces.state_size, spaces.action_size, spaces.choices) == (state_size, action_size, choices)
+    assert (first(simulator, 5)["state"] == first(simulator, 5)["state"]).all()
+    result = simulator.play(numpy.zeros((3, action_size), int), None)
+    assert result.steps <= 2 and result.terminated != result.truncated
+
+
+def test_a_rendered_frame_in_place_of_the_state():
+    spaces = make(env_id="CartPole-v1", image_size=(20, 30), hide_state=True).describe()
+    assert (spaces.state_size, spaces.images) == (0, {"render": (20, 30, 3)})
+
+
+def test_success_as_the_reward(project):
+    corridor(project)
+    simulator = make(env_id=f"{project.folder}/corridor.py:Corridor", reward="success", env_kwargs={"continuous": True})
+    simulator.reset(2, None)
+    # Actions are clipped to 1.
+    assert simulator.play(numpy.full((2, 1), 9.0), None) == (0, 2, False, False, 0)
+    assert simulator.play(numpy.full((2, 1), 9.0), None) == (1, 1, True, False, 1)
+    silent = make(env_id="CartPole-v1", reward="success", max_episode_steps=1)
+    silent.reset(0, None)
+    with pytest.raises(ValueError, match="neither 'success' nor 'is_success'"):
+        silent.play(numpy.zeros((1, 1), int), None)
+
+
+def test_an_unknown_id(project):
+    project.write("mesh.yaml", {"env": {"resources_servers": {"gymnasium_env": {"env_id": "CartPol-v1"}}}})
+    command = project.run("ng_run", "+config_paths=[mesh.yaml]", "+head_server.port=0", status=2)
+    assert "Did you mean: `CartPole`" in command.output
+
+
+@pytest.mark.robots
+def test_a_seed_draws_a_metaworld_goal_of_its_own():
+    one, other = make(**REACH), make(**REACH)
+    goals = [tuple(first(one, seed)["state"][-3:]) for seed in range(60)]
+    assert len(set(goals)) == 60
+    assert tuple(first(other, 7)["state"][-3:]) == goals[7]
+
+
+@pytest.mark.robots
+def test_each_mujoco_environment_draws_in_its_own_context():
+    one = make(env_id="InvertedPendulum-v5", image_size=(32, 32))
+    alone = first(one, 0)["image.render"]
+    other = make(env_id="Hopper-v5", image_size=(32, 32), env_kwargs={"width": 40, "height": 40})
+    first(other, 0)
+    assert alone.any() and (first(one, 0)["image.render"] == alone).all()
+    one.close()
+    other.close()
