@@ -146,6 +146,8 @@ class ServerApp:
 
 
 def _encode(result: Any) -> tuple[bytes, bytes]:
+    if isinstance(result, memoryview):
+        return result.tobytes(), b"application/octet-stream"
     if isinstance(result, str):
         return result.encode(errors="surrogatepass"), b"text/plain; charset=utf-8"
     return result if isinstance(result, bytes) else dumps(result), b"application/json"

@@ -75,7 +75,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Route:
-    """The handler returns JSON as a value, or as bytes that are ready, or text as a str.
+    """The handler returns JSON as a value, or as bytes that are ready; text as a str; binary data as a memoryview.
 
     `body` and `reply` describe the route in `/docs`; the handler does its own validation, once.
     """
