@@ -65,9 +65,9 @@ class ActionModel(Server):
     def routes(self) -> list[Route]:
         return [Route("POST", "/act", self._act, summary="Observations in, actions out"), *self._store.routes()]
 
-    async def _act(self, call: Call) -> bytes:
+    async def _act(self, call: Call) -> memoryview:
         choice = check(Choice, call.query)
-        return pack(self._sampler.act(unpack(call.body), choice.seed, choice.greedy))
+        return memoryview(pack(self._sampler.act(unpack(call.body), choice.seed, choice.greedy)))
 
     async def _spaces(self) -> Spaces:
         key = self.config.resources_server.name

@@ -74,7 +74,7 @@ class GymnasiumEnv(Server):
     async def _describe(self, call: Call) -> Json:
         return self._spaces.model_dump()
 
-    async def _reset(self, call: Call) -> bytes:
+    async def _reset(self, call: Call) -> memoryview:
         from resources_servers.gymnasium_env.vector import Vector
 
         request, key, limit = check(Reset, call.json()), _session_of(call), self.config.max_envs
@@ -94,15 +94,15 @@ class GymnasiumEnv(Server):
                     vector.add(self._take(video=request.video and index == 0), request.seed + index)
                     await asyncio.sleep(0)
                 self._open[key] = vector
-                return pack(vector.first())
+                return memoryview(pack(vector.first()))
 
-    async def _step(self, call: Call) -> bytes:
+    async def _step(self, call: Call) -> memoryview:
         if (vector := self._open.get(key := _session_of(call))) is None:
             message = "this rollout's environments are gone: the server has restarted, or session_lease ran out"
             raise MeshError("state_lost", message, status=410, retryable=True)
         vector.check(actions := unpack(call.body).get("action"))
         with self._guarded(key, vector):
-            return pack(vector.step(actions))
+            return memoryview(pack(vector.step(actions)))
 
     async def _close(self, call: Call) -> Json:
         if (key := _session_of(call)) in self._open:

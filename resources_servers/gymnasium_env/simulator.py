@@ -4,6 +4,7 @@ import contextlib
 import ctypes.util
 import math
 import os
+from functools import cache
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -18,6 +19,8 @@ from resources_servers.gymnasium_env.config import GymnasiumConfig
 
 # For an environment without a limit of its own, so that every episode ends.
 _MAX_EPISODE_STEPS = 10_000
+# A user's file runs once, not for each environment.
+_maker = cache(load_function)
 
 if not os.environ.keys() & {"MUJOCO_GL", "DISPLAY"} and ctypes.util.find_library("OSMesa"):
     os.environ["MUJOCO_GL"] = "osmesa"
@@ -126,7 +129,7 @@ def _is_image(space: Any) -> bool:
 def _make(config: GymnasiumConfig, rendering: Json) -> Any:
     options = config.env_kwargs | rendering
     if ".py:" in config.env_id:
-        return load_function(config.env_id)(**options)
+        return _maker(config.env_id)(**options)
     options |= {"max_episode_steps": config.max_episode_steps, "disable_env_checker": True}
     if not config.is_metaworld:
         return gymnasium.make(config.env_id, **options)

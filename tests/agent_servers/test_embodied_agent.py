@@ -31,7 +31,7 @@ def arrays_from(url, path, body, headers):
     with contextlib.closing(HTTPConnection(url.removeprefix("http://"), timeout=60)) as connection:
         connection.request("POST", path, body if isinstance(body, bytes) else json.dumps(body), headers)
         reply = connection.getresponse()
-        assert reply.status == 200
+        assert (reply.status, reply.headers["content-type"]) == (200, "application/octet-stream")
         return unpack(reply.read())
 
 
@@ -89,7 +89,7 @@ def test_a_simulators_bug_is_no_reward(running, module_project, fault, cause):
 def test_bad_requests(running):
     env, model, mine = running.url("env"), running.url("model"), {"x-rollout-id": "mine"}
     assert request(f"{env}/step", pack({"action": numpy.ones((1, 1, 1), int)}), mine).status == 410
-    assert arrays_from(env, "/reset", {"seed": 0}, mine)["state"] == -2
+    assert arrays_from(env, "/reset", {"seed": 3}, mine)["state"] == -2
     for reply, message in [
         (request(f"{env}/reset", {"seed": 0}), "X-Rollout-Id"),
         (request(f"{env}/reset", {"seed": 0, "num_envs": 5}, mine), "above max_envs (4)"),
