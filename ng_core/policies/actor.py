@@ -65,10 +65,14 @@ class Actor:
                 action = action + said["log_std"].exp() * torch.empty_like(action).normal_(generator=generator)
         return {"action": action, "logprob": _logprob(said, action), "value": said["value"]}
 
-    def judge(self, observation: dict[str, Tensor], instructions: list[str], action: Tensor) -> tuple[Tensor, ...]:
-        """The log-probs of these actions, the entropies and the values."""
+    def judge(
+        self, observation: dict[str, Tensor], instructions: list[str], action: Tensor, with_entropy: bool
+    ) -> tuple[Tensor, ...]:
+        """The log-probs of these actions, the entropies if asked for, and the values."""
         said = self._forward(observation, instructions)
-        if "logits" in said:
+        if not with_entropy:
+            entropy = None
+        elif "logits" in said:
             entropy = -(said["logits"].exp() * said["logits"]).sum((-1, -2))
         else:
             entropy = (said["log_std"] + 0.5 + _HALF_LOG_TAU).expand_as(action).sum(-1)

@@ -45,6 +45,9 @@ class Simulator:
         parts = env.observation_space.spaces if self._is_dict else {"observation": env.observation_space}
         self._cameras = [name for name, space in parts.items() if _is_image(space)]
         self._state = {name: s for name, s in parts.items() if not (name in self._cameras or config.hide_state)}
+        # The usual case, for which all of `observe` would take as long as a simple environment's step.
+        whole = self._state.get("observation") if not (self._is_dict or config.image_size) else None
+        self._is_plain = isinstance(whole, spaces.Box) and len(whole.shape) == 1
         self._actions = actions = env.action_space
         if not isinstance(actions, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
             raise ValueError(f"its actions are {actions}, not Box, Discrete, MultiDiscrete or MultiBinary")
@@ -87,6 +90,8 @@ class Simulator:
 
     def observe(self) -> Arrays:
         """Copies, because an environment may write its next observation over this one."""
+        if self._is_plain:
+            return {"state": numpy.array(self._raw, numpy.float32)}
         parts = self._raw if self._is_dict else {"observation": self._raw}
         state = [
             numpy.ravel(parts[name]) if isinstance(space, spaces.Box) else spaces.flatten(space, parts[name])
@@ -116,10 +121,10 @@ class Simulator:
     def _native(self, action: Array) -> Any:
         space = self._actions
         if isinstance(space, spaces.Discrete):
-            return int(action[0] + space.start)
+            return int(action[0]) + int(space.start)
         if isinstance(space, spaces.Box):
-            return action.reshape(space.shape).clip(space.low, space.high).astype(space.dtype)
-        return (action.reshape(space.shape) + getattr(space, "start", 0)).astype(space.dtype)
+            return numpy.reshape(action, space.shape).clip(space.low, space.high).astype(space.dtype)
+        return (numpy.reshape(action, space.shape) + getattr(space, "start", 0)).astype(space.dtype)
 
 
 def _is_image(space: Any) -> bool:

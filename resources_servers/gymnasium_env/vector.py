@@ -33,8 +33,9 @@ class Vector:
         """The observations are those of the environments that go on, then the last ones of truncated episodes."""
         results, going_on, seen, last = [], [], [], []
         frames: list[Array] = []
-        for simulator, chunk in zip(self.running, actions, strict=True):
-            results.append(result := simulator.play(chunk, frames if self._films(simulator) else None))
+        filmed = self.simulators[0] if self._video else None
+        for simulator, chunk in zip(self.running, actions.tolist(), strict=True):
+            results.append(result := simulator.play(chunk, frames if simulator is filmed else None))
             if result.truncated:
                 last.append(simulator.observe())
             if result.terminated or result.truncated:
@@ -57,9 +58,6 @@ class Vector:
             raise bad_request(f"'action' must hold whole numbers from 0 to below {choices}")
         if not choices and not (actions.dtype.kind in "fiu" and numpy.isfinite(actions).all()):
             raise bad_request("'action' must hold finite numbers")
-
-    def _films(self, simulator: Simulator) -> bool:
-        return self._video and simulator is self.simulators[0]
 
     def _stacked(self, seen: list[Arrays], frames: list[Array]) -> Arrays:
         arrays = {name: numpy.array([one[name] for one in seen]) for name in (seen[0] if seen else ())}

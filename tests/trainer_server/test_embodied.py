@@ -74,7 +74,7 @@ def test_the_distributions_are_torchs(choices):
     else:
         expected = torch.distributions.Normal(said["mean"], said["log_std"].exp())
         assert torch.allclose(acted["action"].std(0), expected.stddev[0], atol=0.03)
-    logprob, entropy, _ = actor.judge(seen, texts, action := acted["action"].clone())
+    logprob, entropy, _ = actor.judge(seen, texts, action := acted["action"].clone(), with_entropy=True)
     assert torch.allclose(logprob, expected.log_prob(action).sum(-1), atol=1e-5)
     assert torch.allclose(logprob, acted["logprob"]) and torch.allclose(entropy, expected.entropy().sum(-1))
 

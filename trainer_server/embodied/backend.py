@@ -1,11 +1,11 @@
 """One update of a policy for a simulator: the clipped loss on chunks of actions, and the value's error."""
 
-import math
 from pathlib import Path
 
+import numpy
 import torch
 
-from ng_core.arrays import observation_in
+from ng_core.arrays import Array, observation_in
 from ng_core.errors import UsageError
 from ng_core.jsontext import Json
 from ng_core.policies.actor import Actor, Blueprint
@@ -15,9 +15,7 @@ from trainer_server.advantages import GAE
 from trainer_server.backend import loss_of
 from trainer_server.config import TrainerConfig
 from trainer_server.embodied.batching import MiniBatch
-
-_OPTIMIZER = "optimizer.pt"
-_MEASURES = ("loss", "grad_norm", "entropy", "clip_fraction", "value_loss")
+from trainer_server.embodied.optimizer import FlatAdamW
 
 
 class EmbodiedPolicy:
@@ -30,39 +28,47 @@ class EmbodiedPolicy:
         self.actor = Actor(blueprint, device, config.seed % 2**63, start)
         if config.advantage == GAE and not self.actor.has_value:
             raise UsageError(f"advantage: gae needs a value, and the network {blueprint.network} gives none")
-        self._parameters = [parameter for parameter in self.actor.network.parameters() if parameter.requires_grad]
-        options = {"betas": config.adam_betas, "weight_decay": config.weight_decay, "fused": True}
-        self._optimizer = torch.optim.AdamW(self._parameters, **options)
-        if checkpoint:
-            self._optimizer.load_state_dict(torch.load(checkpoint / _OPTIMIZER, device, weights_only=True))
+        self._optimizer = FlatAdamW(self.actor.network, config, checkpoint)
 
     def update(self, mini_batches: list[MiniBatch], learning_rate: float) -> Json:
-        arrays, device = dict(mini_batches[0].table), self.actor.device
+        config, arrays, device = self._config, dict(mini_batches[0].table), self.actor.device
         instructions = arrays.pop("instruction")
         table = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
         # The actions of a chunk that came after its episode's end were never taken.
         taken = (torch.arange(table["logprob"].shape[1], device=device) < table["steps"][:, None]).float()
         inputs = observation_in(table) | {"action": table["action"], "taken": taken}
 
-        def judge(rows: Tensor) -> tuple[Tensor, ...]:
-            some = {name: tensor.index_select(0, rows) for name, tensor in inputs.items()}
-            logprob, entropy, value = self.actor.judge(some, instructions[rows.tolist()].tolist(), some["action"])
-            return (logprob * some["taken"]).sum(1), (entropy * some["taken"]).sum(1), value
+        def judge(rows: Array, with_entropy: bool) -> tuple[Tensor, Tensor, Tensor]:
+            index = torch.from_numpy(rows).to(device)
+            some = {name: tensor.index_select(0, index) for name, tensor in inputs.items()}
+            logprob, entropy, value = self.actor.judge(some, instructions[rows].tolist(), some["action"], with_entropy)
+            return (logprob * some["taken"]).sum(1), (entropy * some["taken"]).sum(1) if with_entropy else None, value
 
         with torch.no_grad():
-            pieces = torch.arange(len(taken), device=device).split(self._options.mini_batch_size)
-            start, sampler = torch.cat([judge(rows)[0] for rows in pieces]), (table["logprob"] * taken).sum(1)
+            pieces = numpy.array_split(numpy.arange(len(taken)), -(-len(taken) // self._options.mini_batch_size))
+            start, entropy, _ = map(torch.cat, zip(*(judge(rows, True) for rows in pieces), strict=True))
+        sampler = (table["logprob"] * taken).sum(1)
         known = torch.stack([start, sampler, table["advantage"], table.get("target", start)])
-        self._optimizer.param_groups[0]["lr"], measures = learning_rate, []
+        done = []
         for batch in mini_batches:
-            rows = torch.from_numpy(batch.rows).to(device)
-            measures += self._step(*judge(rows), *known.index_select(1, rows))
+            logprob, *rest = judge(batch.rows, bool(config.entropy_coefficient))
+            loss = self._loss_of(logprob, *rest, *known.index_select(1, torch.from_numpy(batch.rows).to(device)))
+            if (norm := self._optimizer.step(loss, learning_rate)) is not None:
+                done.append((loss.item(), norm, logprob.detach(), batch.rows))
         if learning_rate and (after_update := getattr(self.actor.network, "after_update", None)):
             with torch.no_grad():
                 after_update(table["state"])
-        means = dict(zip(_MEASURES, torch.stack(measures).mean(0).tolist(), strict=False)) if measures else {}
-        counts = {"updates_skipped": len(mini_batches) - len(measures), "environment_steps": int(table["steps"].sum())}
-        return means | counts | {"logprob_abs_diff": (start - sampler).abs().mean().item()}
+
+        row = {"updates_skipped": len(mini_batches) - len(done), "environment_steps": int(table["steps"].sum())}
+        means = {"logprob_abs_diff": (start - sampler).abs(), "entropy": entropy}
+        means |= {"value_loss": (table["target"] - table["value"]).square()} if "target" in table else {}
+        if done:
+            losses, norms, logprobs, rows = zip(*done, strict=True)
+            anchor = (start if config.loss == "decoupled_ppo" else sampler)[numpy.concatenate(rows)]
+            ratio = (torch.cat(logprobs) - anchor).exp()
+            means |= {"loss": torch.tensor(losses), "grad_norm": torch.tensor(norms)}
+            means["clip_fraction"] = (ratio < 1 - config.clip_low) | (ratio > 1 + config.clip_high)
+        return row | {name: values.float().mean().item() for name, values in means.items()}
 
     def export(self, folder: Path) -> None:
         self.actor.save(folder)
@@ -71,28 +77,17 @@ class EmbodiedPolicy:
 
     def save(self, folder: Path) -> None:
         self.actor.save(folder)
-        torch.save(self._optimizer.state_dict(), folder / _OPTIMIZER)
+        self._optimizer.save(folder)
 
     def offload(self) -> None:
         """It never takes turns with the sampler."""
 
-    def _step(self, logprob: Tensor, entropy: Tensor, value: Tensor, *known: Tensor) -> list[Tensor]:
-        """One optimizer step and its measures, or neither if the gradient is not finite."""
+    def _loss_of(self, logprob: Tensor, entropy: Tensor, value: Tensor, *known: Tensor) -> Tensor:
         config, (start, sampler, advantage, target) = self._config, known
-        losses, entropy = self._loss(logprob, start, sampler, advantage), entropy.mean()
+        losses = self._loss(logprob, start, sampler, advantage)
         if getattr(losses, "shape", None) != logprob.shape or not losses.requires_grad:
             raise UsageError(f"loss: {config.loss} must return a loss for each transition that depends on its log-prob")
-        errors = [torch.nn.functional.mse_loss(value, target)] if config.advantage == GAE else []
-        loss = sum((self._options.value_coefficient * error for error in errors), losses.mean())
-        if config.entropy_coefficient:
-            loss = loss - config.entropy_coefficient * entropy
-        self._optimizer.zero_grad()
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters, config.max_grad_norm or math.inf, foreach=True)
-        if not math.isfinite(loss.item() + norm.item()):
-            return []
-        self._optimizer.step()
-        with torch.no_grad():
-            ratio = (logprob - (start if config.loss == "decoupled_ppo" else sampler)).exp()
-            clipped = (ratio != ratio.clamp(1 - config.clip_low, 1 + config.clip_high)).float().mean()
-            return [torch.stack([loss, norm, entropy, clipped, *errors])]
+        loss = (losses - config.entropy_coefficient * entropy if config.entropy_coefficient else losses).mean()
+        if config.advantage == GAE:
+            loss = loss.add(torch.nn.functional.mse_loss(value, target), alpha=self._options.value_coefficient)
+        return loss

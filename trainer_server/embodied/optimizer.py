@@ -1,0 +1,52 @@
+"""AdamW on one flat tensor. For a small network, visiting each parameter would cost more than the arithmetic."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim.adamw import adamw
+
+from ng_core.errors import UsageError
+from ng_core.policies.networks import Tensor
+from trainer_server.config import TrainerConfig
+
+_FILE = "optimizer.pt"
+
+
+class FlatAdamW:
+    """The network's parameters and their gradients become views of this one's tensors."""
+
+    def __init__(self, network: Any, config: TrainerConfig, checkpoint: Path | None) -> None:
+        parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        if {parameter.dtype for parameter in parameters} != {torch.float32}:
+            raise UsageError("the network needs parameters that require a gradient, and all of those in float32")
+        self._config, self._weights = config, torch.cat([parameter.detach().flatten() for parameter in parameters])
+        self._gradient, sizes = torch.zeros_like(self._weights), [parameter.numel() for parameter in parameters]
+        for parameter, *views in zip(parameters, self._weights.split(sizes), self._gradient.split(sizes), strict=True):
+            parameter.data, parameter.grad = (view.view_as(parameter) for view in views)
+        self._state = {name: torch.zeros_like(self._weights) for name in ("exp_avg", "exp_avg_sq")}
+        self._state["step"] = self._weights.new_zeros(())
+        if checkpoint:
+            for name, saved in torch.load(checkpoint / _FILE, "cpu", weights_only=True).items():
+                self._state[name].copy_(saved)
+
+    def step(self, loss: Tensor, learning_rate: float) -> float | None:
+        """The gradient's norm before clipping. If that or the loss is not finite, None, and nothing changes."""
+        config, state = self._config, self._state
+        self._gradient.zero_()
+        loss.backward()
+        norm: float = torch.linalg.vector_norm(self._gradient).item()
+        if not math.isfinite(norm + loss.item()):
+            return None
+        if config.max_grad_norm and norm > config.max_grad_norm:
+            self._gradient *= config.max_grad_norm / norm
+        adamw(
+            *([self._weights], [self._gradient], [state["exp_avg"]], [state["exp_avg_sq"]], [], [state["step"]]),
+            **{"fused": True, "amsgrad": False, "maximize": False, "eps": 1e-8, "weight_decay": config.weight_decay},
+            **{"lr": learning_rate, "beta1": config.adam_betas[0], "beta2": config.adam_betas[1]},
+        )
+        return norm
+
+    def save(self, folder: Path) -> None:
+        torch.save(self._state, folder / _FILE)
