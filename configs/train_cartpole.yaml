@@ -1,4 +1,4 @@
-# PPO learns to balance CartPole's pole, in seconds.
+# PPO learns to balance CartPole's pole.
 config_paths: [train.yaml]
 cartpole:
   resources_servers:

@@ -24,7 +24,7 @@ reach_agent:
         - {type: validation, jsonl_fpath: resources_servers/gymnasium_env/data/reach_validation.jsonl}
 trainer:
   experiment_name: metaworld
-  max_steps: 50
+  max_steps: 40
   groups_per_step: 1
   group_size: 1
   advantage: gae
