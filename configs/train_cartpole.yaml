@@ -21,7 +21,7 @@ cartpole_agent:
         - {type: validation, jsonl_fpath: resources_servers/gymnasium_env/data/cartpole_validation.jsonl}
 trainer:
   experiment_name: cartpole
-  max_steps: 12
+  max_steps: 16
   groups_per_step: 1
   group_size: 1
   advantage: gae

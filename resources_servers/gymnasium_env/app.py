@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from resources_servers.gymnasium_env.vector import Vector
 
 
-# A lease is slept in this many parts, each of which lets waiting calls in.
+# A lease is slept in parts, so that no rollout loses it while this process is busy with another.
 _LEASE_SLICES = 20
 
 
@@ -139,7 +139,6 @@ class GymnasiumEnv(Server):
             raise MeshError("environment_error", message) from error
 
     async def _expire_forever(self) -> None:
-        """By the clock, a rollout would also lose its lease while this process is busy with others."""
         lease = self.config.session_lease
         while True:
             cutoff = time.monotonic()

@@ -42,6 +42,23 @@ def test_a_rendered_frame_in_place_of_the_state():
     assert (spaces.state_size, spaces.images) == (0, {"render": (20, 30, 3)})
 
 
+@pytest.mark.parametrize(
+    ("space", "choices", "taken"),
+    [("MultiDiscrete([2, 3], start=[5, 0])", [2, 3], [6, 0]), ("MultiBinary(2)", [2, 2], [1, 0])],
+)
+def test_actions_of_several_parts(project, space, choices, taken):
+    code = f"""
+        import gymnasium
+        class Echo(gymnasium.Env):
+            observation_space, action_space = gymnasium.spaces.Box(0, 9, (2,)), gymnasium.spaces.{space}
+            def reset(self, seed, options): return [0, 0], {{}}
+            def step(self, action): return action, self.action_space.contains(action), False, False, {{}}
+    """
+    simulator = make(env_id=f"{project.write('echo.py', code)}:Echo")
+    assert simulator.describe().choices == choices
+    assert (simulator.play([[1, 0]], None).reward, simulator.observe()["state"].tolist()) == (1, taken)
+
+
 def test_success_as_the_reward(project):
     corridor(project)
     simulator = make(env_id=f"{project.folder}/corridor.py:Corridor", reward="success", env_kwargs={"continuous": True})

@@ -97,6 +97,12 @@ def test_an_action_that_was_never_taken_has_no_gradient_and_a_nan_changes_nothin
     assert (backend.update(batches, 0.1)["updates_skipped"], backend.actor.network.log_std.tolist()) == (1, before)
 
 
+def test_the_manuals_network(project):
+    code = (REPOSITORY / "docs/robots.md").read_text().partition("```python")[2].partition("```")[0]
+    actor = Actor(blueprint(network=f"{project.write('policy.py', code)}:Policy"), "cpu", 0, None)
+    assert actor.act({"state": torch.ones(5, 3)}, [""] * 5, seed=0)["action"].shape == (5, 2, 2)
+
+
 def test_a_network_that_does_not_fit(project):
     code = "import torch\nclass Net(torch.nn.Identity):\n  def forward(self, _, state, __): return {'mean': state}"
     with pytest.raises(UsageError, match=r"it gave \{'mean': \[2, 3\]\}, not \{'mean': \[2, 2, 2\]"):
