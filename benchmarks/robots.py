@@ -34,9 +34,9 @@ class Shape:
 
 # The shipped recipe's; then Stable-Baselines3's defaults, on eight environments and on one.
 SHAPES = [
-    Shape("recipe", 20, 500, 250, 1e-3, updates=10),
-    Shape("eight", 8, 2048, 64, 3e-4, updates=4),
-    Shape("one", 1, 2048, 64, 3e-4, updates=8),
+    Shape("recipe", 20, 500, 250, 1e-3, updates=8),
+    Shape("eight", 8, 2048, 64, 3e-4, updates=3),
+    Shape("one", 1, 2048, 64, 3e-4, updates=6),
 ]
 
 
