@@ -41,7 +41,8 @@ class FlatAdamW:
             return None
         if config.max_grad_norm and norm > config.max_grad_norm:
             self._gradient *= config.max_grad_norm / norm
-        tensors = [self._weights], [self._gradient], [state["exp_avg"]], [state["exp_avg_sq"]], [], [state["step"]]
+        moments: list[list[Tensor]] = [[state["exp_avg"]], [state["exp_avg_sq"]], [], [state["step"]]]
+        tensors = [self._weights], [self._gradient], *moments
         rates = {"lr": learning_rate, "beta1": config.adam_betas[0], "beta2": config.adam_betas[1]}
         adamw(*tensors, **rates, weight_decay=config.weight_decay, eps=1e-8, fused=True, amsgrad=False, maximize=False)
         return norm
