@@ -10,7 +10,8 @@ from itertools import islice
 from ng_core.episode import Episode, Trajectory, Transitions
 from ng_core.errors import UsageError
 from trainer_server.advantages import NEED_A_GROUP, Estimator, Table, discounted
-from trainer_server.config import TrainerConfig, untrainable
+from trainer_server.config import TrainerConfig
+from trainer_server.conflicts import untrainable
 
 
 @dataclass(frozen=True)

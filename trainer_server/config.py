@@ -1,4 +1,4 @@
-"""The trainer's fields, and the combinations that can't work."""
+"""The trainer's fields."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,7 +10,6 @@ from ng_core.config.schema import (
     AgentRef,
     Count,
     ModelRef,
-    OpaqueConfig,
     Operational,
     Positive,
     Section,
@@ -24,17 +23,12 @@ from ng_core.datasets.options import DatasetOptions
 from ng_core.jsontext import Json
 from ng_core.routing import playing_agents
 from ng_core.wire import ResponsesParams
-from trainer_server.advantages import ESTIMATORS, GAE, NEED_A_GROUP
+from trainer_server.advantages import ESTIMATORS, GAE
 
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
-_LANGUAGE_FIELDS = (
-    *("turn_discount", "kl_coefficient", "kl_estimator", "average", "mini_batches", "lora", "dtype"),
-    *("activation_checkpointing", "micro_batch_tokens", "ranks", "nodes", "collocated", "feedback"),
-)
-_NOT_EMBODIED = "is for language models, and does not apply with `embodied`"
 # A report stands alone, and may be on a completion from several versions ago.
 _WITH_FEEDBACK: Json = {"sources": {}, "advantage": "reinforce_plus_plus", "loss": "decoupled_ppo"}
 
@@ -231,98 +225,6 @@ class TrainerConfig(SourceOptions, ServerConfig):
         return self
 
     def conflicts(self, servers: Mapping[str, ServerConfig]) -> Iterator[tuple[KeyPath, str]]:
-        policy = self.model_server.name
-        known = policy in servers and not isinstance(servers[policy], OpaqueConfig)
-        if known and (problem := self.policy_problem(hasattr(servers[policy], "gives_actions"))):
-            yield ("embodied",), problem
-            return
-        yield from self._misfits()
-        if policy in servers and servers[policy].gives_token_ids() is False:
-            fix = "use transformers_model, sglang_model, or vllm_model with a tokenizer"
-            yield ("model_server",), f"'{policy}' gives no token ids, so it can't be trained; {fix}"
-        ours = servers[policy] if policy in servers and not servers[policy].url else None
-        if self.weight_sync == "broadcast" and ours and not getattr(ours, "takes_broadcasts", False):
-            yield ("weight_sync",), f"only sglang_model takes weights by broadcast, and '{policy}' is not one"
-        if self.feedback:
-            yield from self._feedback_conflicts(ours)
-        elif not self.sources:
-            yield ("sources",), "there is no agent to train with"
-        if self.is_sharded and ":" in self.device:
-            yield ("device",), "each rank takes its own GPU, so write `cuda` and choose them with CUDA_VISIBLE_DEVICES"
-        if not self.embodied and self.mini_batches > self.step_groups:
-            size = "reports_per_step" if self.feedback else "groups_per_step"
-            yield ("mini_batches",), f"can't be more than {size}, because a mini-batch holds whole groups"
-        for name, own in self.sources.items():
-            for field, message in self._source_conflicts(self.source(name), servers):
-                yield (("sources", name, field) if field in own.model_fields_set else (field,)), message
+        from trainer_server.conflicts import conflicts
 
-    def _feedback_conflicts(self, policy: ServerConfig | None) -> Iterator[tuple[KeyPath, str]]:
-        if policy and getattr(policy, "keep_completions", None) == 0:
-            fix = f"+{self.model_server.name}.keep_completions=10000"
-            yield ("feedback",), f"needs the policy's server to keep the tokens of its completions; set {fix}"
-        if self.advantage in NEED_A_GROUP:
-            yield ("advantage",), "needs a group, and a report stands alone; use reinforce_plus_plus or raw"
-        if self.advantage == "reinforce_plus_plus" and self.step_groups == 1:
-            yield ("feedback",), "reports_per_step must be at least 2, because reinforce_plus_plus compares them"
-        about_rollouts = (*SourceOptions.model_fields, "groups_per_step", "max_staleness", "max_refills", "check")
-        given = self.model_dump(include=set(about_rollouts), exclude_defaults=True)
-        for name in [*given, *["sources"] * bool(self.sources)]:
-            yield (name,), "is about rollouts, and with `feedback` the trainer learns from reports alone"
-
-    def policy_problem(self, gives_actions: bool) -> str | None:
-        if gives_actions == bool(self.embodied):
-            return None
-        if gives_actions:
-            return f"'{self.model_server.name}' gives actions, so the trainer needs `embodied: true` or that block"
-        return f"the trainer is `embodied`, but '{self.model_server.name}' is no action_model"
-
-    def _misfits(self) -> Iterator[tuple[KeyPath, str]]:
-        """Fields that would do nothing for this kind of policy."""
-        changed = self.model_dump(exclude_defaults=True, include={*_LANGUAGE_FIELDS, "embodied"})
-        if not self.embodied:
-            if self.advantage == GAE:
-                yield ("advantage",), "gae needs a value network, which only the policies of `embodied` have"
-            if self.threads:
-                yield ("threads",), "applies only with `embodied`; a language model follows OMP_NUM_THREADS"
-            return
-        yield from (((name,), _NOT_EMBODIED) for name in _LANGUAGE_FIELDS if name in changed)
-        for name in ("discount", "gae_lambda", "value_coefficient"):
-            if self.advantage != GAE and name in changed["embodied"]:
-                yield ("embodied", name), f"applies only with the advantage gae, not {self.advantage}"
-
-    def _source_conflicts(self, source: SourceConfig, servers: Mapping[str, ServerConfig]) -> Iterator[tuple[str, str]]:
-        policy = self.model_server.name
-        for key in getattr(servers.get(source.agent.name), "targets", [source.agent.name]):
-            model = getattr(servers.get(key), "model_server", None)
-            if isinstance(model, ModelRef) and model.name != policy:
-                yield "agent", f"'{key}' samples from '{model.name}', not from the policy, '{policy}'"
-            if key in servers and not servers[key].scores_rollouts():
-                yield "agent", f"'{key}' has no resources_server or no model_server, so it can't score rollouts"
-            if self.advantage != GAE and getattr(servers.get(key), "rollout_steps", None):
-                yield "agent", f"'{key}' cuts episodes at rollout_steps, but {self.advantage} needs whole ones"
-        if source.group_size == 1 and (self.advantage in NEED_A_GROUP or self.max_refills):
-            needs = "max_refills" if self.max_refills else self.advantage
-            yield "group_size", f"must be at least 2, because {needs} compares the rollouts of one task"
-        prompt, sequence = source.max_prompt_tokens, source.max_sequence_tokens
-        window = getattr(servers.get(policy), "max_model_len", None)
-        for name, limit in (("max_sequence_tokens", sequence), (f"{policy}.max_model_len", window)):
-            if prompt and isinstance(limit, int) and prompt >= limit:
-                yield "max_prompt_tokens", f"must be below {name} ({limit}), or there is no room for a reply"
-        if problem := untrainable(source.sampling):
-            yield "responses_create_params", problem
-        elif self.embodied:
-            for name in (name for name, value in source.sampling.items() if (name, value) != ("temperature", 1)):
-                yield "responses_create_params", f"{name} {_NOT_EMBODIED}"
-            for name in filter(lambda name: getattr(source, name), ("max_prompt_tokens", "max_sequence_tokens")):
-                yield name, _NOT_EMBODIED
-
-
-def untrainable(params: Mapping[str, Any]) -> str | None:
-    """Why replies that are sampled like this would give a wrong gradient."""
-    if (params.get("top_p") or 1) < 1 or (params.get("top_k") or 0) > 0:
-        return "top_p and top_k cut the distribution, which the loss does not account for; train with both off"
-    if params.get("temperature") == 0:
-        return "at temperature 0 nothing is sampled, so there is nothing to learn from"
-    if params.get("seed") is not None:
-        return "with a request's own seed, all rollouts of a task would be the same"
-    return None
+        return conflicts(self, servers)

@@ -12,7 +12,8 @@ from ng_core.episode import Episode, Trace, Trajectory, claim
 from ng_core.errors import MeshError, UsageError
 from ng_core.feedback import CompletionName, KeptCompletion
 from ng_core.jsontext import Json, dumps
-from trainer_server.config import TrainerConfig, untrainable
+from trainer_server.config import TrainerConfig
+from trainer_server.conflicts import untrainable
 from trainer_server.pool import Batch
 from trainer_server.report_log import ReportLog
 from trainer_server.rollouts import Outcome

@@ -22,6 +22,7 @@ from trainer_server import batching
 from trainer_server.advantages import ESTIMATORS, GAE, Estimator
 from trainer_server.backend import Backend
 from trainer_server.config import TrainerConfig
+from trainer_server.conflicts import policy_problem
 from trainer_server.feedback import FeedbackPool
 from trainer_server.pool import Pool
 from trainer_server.ranks import Ranks
@@ -84,7 +85,7 @@ class Run:
         # Meanwhile the model server loads too.
         make_backend = await self.in_worker(self._prepare_backend)
         policy = await self.sync.policy()
-        if problem := config.policy_problem(gives_actions="blueprint" in policy):
+        if problem := policy_problem(config, gives_actions="blueprint" in policy):
             raise UsageError(problem)
         policy |= {"model_name": config.model_name, "revision": None} if config.model_name else {}
         if (name := policy["model_name"]) and self.folder.would_delete(Path(name)):

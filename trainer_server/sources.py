@@ -17,7 +17,8 @@ from ng_core.errors import MeshError, UsageError
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.routing import router_of
 from ng_core.server.base import Context
-from trainer_server.config import SourceConfig, TrainerConfig, untrainable
+from trainer_server.config import SourceConfig, TrainerConfig
+from trainer_server.conflicts import untrainable
 
 logger = logging.getLogger(__name__)
 

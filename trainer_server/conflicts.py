@@ -1,0 +1,119 @@
+"""The combinations of a trainer's fields, and of the servers around it, that can't work. No I/O."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ng_core.config.schema import ModelRef, OpaqueConfig, ServerConfig
+from ng_core.config.tree import KeyPath
+from trainer_server.advantages import GAE, NEED_A_GROUP
+from trainer_server.config import SourceConfig, SourceOptions, TrainerConfig
+
+_LANGUAGE_FIELDS = (
+    *("turn_discount", "kl_coefficient", "kl_estimator", "average", "mini_batches", "lora", "dtype"),
+    *("activation_checkpointing", "micro_batch_tokens", "ranks", "nodes", "collocated", "feedback"),
+)
+_NOT_EMBODIED = "is for language models, and does not apply with `embodied`"
+
+
+def conflicts(config: TrainerConfig, servers: Mapping[str, ServerConfig]) -> Iterator[tuple[KeyPath, str]]:
+    policy = config.model_server.name
+    known = policy in servers and not isinstance(servers[policy], OpaqueConfig)
+    if known and (problem := policy_problem(config, hasattr(servers[policy], "gives_actions"))):
+        yield ("embodied",), problem
+        return
+    yield from _misfits(config)
+    if policy in servers and servers[policy].gives_token_ids() is False:
+        fix = "use transformers_model, sglang_model, or vllm_model with a tokenizer"
+        yield ("model_server",), f"'{policy}' gives no token ids, so it can't be trained; {fix}"
+    ours = servers[policy] if policy in servers and not servers[policy].url else None
+    if config.weight_sync == "broadcast" and ours and not getattr(ours, "takes_broadcasts", False):
+        yield ("weight_sync",), f"only sglang_model takes weights by broadcast, and '{policy}' is not one"
+    if config.feedback:
+        yield from _feedback_conflicts(config, ours)
+    elif not config.sources:
+        yield ("sources",), "there is no agent to train with"
+    if config.is_sharded and ":" in config.device:
+        yield ("device",), "each rank takes its own GPU, so write `cuda` and choose them with CUDA_VISIBLE_DEVICES"
+    if not config.embodied and config.mini_batches > config.step_groups:
+        size = "reports_per_step" if config.feedback else "groups_per_step"
+        yield ("mini_batches",), f"can't be more than {size}, because a mini-batch holds whole groups"
+    for name, own in config.sources.items():
+        for field, message in _source_conflicts(config, config.source(name), servers):
+            yield (("sources", name, field) if field in own.model_fields_set else (field,)), message
+
+
+def _feedback_conflicts(config: TrainerConfig, policy: ServerConfig | None) -> Iterator[tuple[KeyPath, str]]:
+    if policy and getattr(policy, "keep_completions", None) == 0:
+        fix = f"+{config.model_server.name}.keep_completions=10000"
+        yield ("feedback",), f"needs the policy's server to keep the tokens of its completions; set {fix}"
+    if config.advantage in NEED_A_GROUP:
+        yield ("advantage",), "needs a group, and a report stands alone; use reinforce_plus_plus or raw"
+    if config.advantage == "reinforce_plus_plus" and config.step_groups == 1:
+        yield ("feedback",), "reports_per_step must be at least 2, because reinforce_plus_plus compares them"
+    about_rollouts = (*SourceOptions.model_fields, "groups_per_step", "max_staleness", "max_refills", "check")
+    given = config.model_dump(include=set(about_rollouts), exclude_defaults=True)
+    for name in [*given, *["sources"] * bool(config.sources)]:
+        yield (name,), "is about rollouts, and with `feedback` the trainer learns from reports alone"
+
+
+def policy_problem(config: TrainerConfig, gives_actions: bool) -> str | None:
+    if gives_actions == bool(config.embodied):
+        return None
+    if gives_actions:
+        return f"'{config.model_server.name}' gives actions, so the trainer needs `embodied: true` or that block"
+    return f"the trainer is `embodied`, but '{config.model_server.name}' is no action_model"
+
+
+def _misfits(config: TrainerConfig) -> Iterator[tuple[KeyPath, str]]:
+    """Fields that would do nothing for this kind of policy."""
+    changed = config.model_dump(exclude_defaults=True, include={*_LANGUAGE_FIELDS, "embodied"})
+    if not config.embodied:
+        if config.advantage == GAE:
+            yield ("advantage",), "gae needs a value network, which only the policies of `embodied` have"
+        if config.threads:
+            yield ("threads",), "applies only with `embodied`; a language model follows OMP_NUM_THREADS"
+        return
+    yield from (((name,), _NOT_EMBODIED) for name in _LANGUAGE_FIELDS if name in changed)
+    for name in ("discount", "gae_lambda", "value_coefficient"):
+        if config.advantage != GAE and name in changed["embodied"]:
+            yield ("embodied", name), f"applies only with the advantage gae, not {config.advantage}"
+
+
+def _source_conflicts(
+    config: TrainerConfig, source: SourceConfig, servers: Mapping[str, ServerConfig]
+) -> Iterator[tuple[str, str]]:
+    policy = config.model_server.name
+    for key in getattr(servers.get(source.agent.name), "targets", [source.agent.name]):
+        model = getattr(servers.get(key), "model_server", None)
+        if isinstance(model, ModelRef) and model.name != policy:
+            yield "agent", f"'{key}' samples from '{model.name}', not from the policy, '{policy}'"
+        if key in servers and not servers[key].scores_rollouts():
+            yield "agent", f"'{key}' has no resources_server or no model_server, so it can't score rollouts"
+        if config.advantage != GAE and getattr(servers.get(key), "rollout_steps", None):
+            yield "agent", f"'{key}' cuts episodes at rollout_steps, but {config.advantage} needs whole ones"
+    if source.group_size == 1 and (config.advantage in NEED_A_GROUP or config.max_refills):
+        needs = "max_refills" if config.max_refills else config.advantage
+        yield "group_size", f"must be at least 2, because {needs} compares the rollouts of one task"
+    prompt, sequence = source.max_prompt_tokens, source.max_sequence_tokens
+    window = getattr(servers.get(policy), "max_model_len", None)
+    for name, limit in (("max_sequence_tokens", sequence), (f"{policy}.max_model_len", window)):
+        if prompt and isinstance(limit, int) and prompt >= limit:
+            yield "max_prompt_tokens", f"must be below {name} ({limit}), or there is no room for a reply"
+    if problem := untrainable(source.sampling):
+        yield "responses_create_params", problem
+    elif config.embodied:
+        for name in (name for name, value in source.sampling.items() if (name, value) != ("temperature", 1)):
+            yield "responses_create_params", f"{name} {_NOT_EMBODIED}"
+        for name in filter(lambda name: getattr(source, name), ("max_prompt_tokens", "max_sequence_tokens")):
+            yield name, _NOT_EMBODIED
+
+
+def untrainable(params: Mapping[str, Any]) -> str | None:
+    """Why replies that are sampled like this would give a wrong gradient."""
+    if (params.get("top_p") or 1) < 1 or (params.get("top_k") or 0) > 0:
+        return "top_p and top_k cut the distribution, which the loss does not account for; train with both off"
+    if params.get("temperature") == 0:
+        return "at temperature 0 nothing is sampled, so there is nothing to learn from"
+    if params.get("seed") is not None:
+        return "with a request's own seed, all rollouts of a task would be the same"
+    return None
