@@ -129,7 +129,9 @@ class Session:
 
     async def score(self, played: Json, *, may_redo: bool) -> Json:
         """`played` and the verifier's fields. With `may_redo`, an error says if a new session would score the same."""
-        mesh, key, body = self.resources.mesh, self.resources.key, dumps(self.row | {"response": played["response"]})
+        # An open session of ours has the row already.
+        row = {} if self.opened and not self.foreign else self.row
+        mesh, key, body = self.resources.mesh, self.resources.key, dumps(row | {"response": played["response"]})
         try:
             verdict = await mesh.call_json(key, "/verify", body, rollout=self.rollout, headers=self._headers())
             self.verified = True

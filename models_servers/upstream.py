@@ -86,6 +86,8 @@ class Upstream:
 
     def _endpoint_for(self, rollout: Rollout) -> "Endpoint":
         """A rollout keeps to one endpoint, whose cache holds its prefix, unless that one has just failed."""
+        if len(self.endpoints) == 1:
+            return self.endpoints[0]
         home, recently = rollout.replica(len(self.endpoints)), time.monotonic() - _AVOID_SECONDS
         return min(
             self.endpoints[home:] + self.endpoints[:home], key=lambda endpoint: max(endpoint.failed_at, recently)

@@ -1,36 +1,25 @@
-"""The one HTTP client. `ng_core.mesh` calls our servers through it, and model servers their upstream."""
+"""The one HTTP client. `ng_core.mesh` calls our servers through it, and model servers their upstream.
+
+A call to a plain `http://` URL takes a connection of our own pool. TLS, proxies and URLs that need quoting go through
+aiohttp, which is loaded only then: importing it would be a third of a server's start.
+"""
 
 import asyncio
-import socket
-import urllib.request
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-import aiohttp
-from multidict import CIMultiDictProxy
-
+from ng_core import connections
 from ng_core.addresses import is_loopback
+from ng_core.connections import HttpReply, NoReply, NotSent
 
-# Below uvicorn's default idle limit of 5 s, so that we drop a pooled connection before any server does.
-_IDLE_SECONDS = 3
-_CONNECT_SECONDS = 30
+if TYPE_CHECKING:
+    import aiohttp
 
+__all__ = ["HttpClient", "HttpReply", "NoReply", "NotSent", "proxy_for"]
 
-class NotSent(ConnectionError):
-    """No connection was made, so nothing ran and the request can be sent again."""
-
-
-class NoReply(ConnectionError):
-    """The request may have run, but no whole reply came."""
-
-
-@dataclass(frozen=True, slots=True)
-class HttpReply:
-    status: int
-    headers: CIMultiDictProxy[str]
-    body: bytes
+_PLAIN_URL = re.compile(r"http://(([\w.-]+)(?::(\d{1,5}))?)(/[\w./~?=&-]*)", re.ASCII)
 
 
 class HttpClient:
@@ -38,11 +27,8 @@ class HttpClient:
 
     def __init__(self, max_reply_bytes: int) -> None:
         self._max_reply_bytes = max_reply_bytes
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, socket_factory=_probed_socket),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
-        )
+        self._pool = connections.Pool(max_reply_bytes)
+        self._session: aiohttp.ClientSession | None = None
 
     async def send(
         self,
@@ -56,40 +42,70 @@ class HttpClient:
     ) -> HttpReply:
         """POST `body`, or GET without one."""
         method = method or ("GET" if body is None else "POST")
+        plain = None if proxy else _PLAIN_URL.fullmatch(url)
+        if plain and (port := int(plain[3] or 80)) < 65536 and (head := _head(method, plain, headers, body)):
+            reply = self._pool.exchange((plain[2], port), head, body or b"", repeatable=method != "POST")
+        else:
+            reply = self._through_aiohttp(method, url, body, headers, proxy)
+        if timeout is None:
+            return await reply
+        try:
+            async with asyncio.timeout(timeout):
+                return await reply
+        except TimeoutError:
+            raise NoReply(f"no reply within {timeout:g} s (timeout)") from None
+
+    async def close(self) -> None:
+        self._pool.close_idle()
+        if self._session:
+            await self._session.close()
+
+    async def _through_aiohttp(
+        self, method: str, url: str, body: bytes | None, headers: Mapping[str, str], proxy: str | None
+    ) -> HttpReply:
+        import aiohttp
+
+        self._session = self._session or aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(
+                limit=0, keepalive_timeout=connections.IDLE_SECONDS, socket_factory=connections.probed_socket
+            ),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=connections.CONNECT_SECONDS),
+        )
         request = self._session.request(method, url, data=body, headers=headers, proxy=proxy, allow_redirects=False)
         chunks, size = [], 0
         try:
-            async with asyncio.timeout(timeout) as deadline, request as reply:
+            async with request as reply:
                 while size <= self._max_reply_bytes and (chunk := await reply.content.readany()):
                     chunks.append(chunk)
                     size += len(chunk)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError) as error:
-            raise NotSent(str(error)) from None
+            raise connections.not_sent(error) from None
         except (aiohttp.ClientError, OSError) as error:
-            lost = f"the connection was lost ({type(error).__name__})"
-            raise NoReply(f"no reply within {timeout:g} s (timeout)" if deadline.expired() else lost) from None
+            raise NoReply(f"the connection was lost ({type(error).__name__})") from None
         if size > self._max_reply_bytes:
-            raise NoReply(f"the reply is over {self._max_reply_bytes} bytes (max_body_bytes)")
-        return HttpReply(reply.status, reply.headers, b"".join(chunks))
+            raise connections.too_long(self._max_reply_bytes)
+        return HttpReply(reply.status, reply.headers.copy(), b"".join(chunks))
 
-    async def close(self) -> None:
-        await self._session.close()
+
+def _head(method: str, url: re.Match[str], given: Mapping[str, str], body: bytes | None) -> bytes | None:
+    """The request line and the headers, unless one holds a control character."""
+    headers = {"host": url[1], "user-agent": "rollmesh"} | {name.lower(): value for name, value in given.items()}
+    headers["accept-encoding"] = "identity"
+    if body is not None or method != "GET":
+        headers["content-length"] = str(len(body or b""))
+    lines = [f"{method} {url[4]} HTTP/1.1", *map(": ".join, headers.items()), "", ""]
+    return "\r\n".join(lines).encode() if "".join(lines).isprintable() else None
 
 
 def proxy_for(url: str) -> str | None:
     """The proxy that `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY` choose for a call out of the mesh."""
     parts = urlsplit(url)
-    if is_loopback(parts.hostname or "") or urllib.request.proxy_bypass(parts.netloc.rpartition("@")[2]):
+    if is_loopback(parts.hostname or ""):
+        return None
+    import urllib.request
+
+    if urllib.request.proxy_bypass(parts.netloc.rpartition("@")[2]):
         return None
     proxy = urllib.request.getproxies().get(parts.scheme)
     return f"http://{proxy}" if proxy and "://" not in proxy else proxy
-
-
-def _probed_socket(address: Any) -> socket.socket:
-    """TCP keep-alive ends a wait on a machine that has vanished, about two minutes later."""
-    sock = socket.socket(*address[:3])
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    if hasattr(socket, "TCP_KEEPIDLE"):
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
-    return sock

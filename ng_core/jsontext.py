@@ -10,6 +10,7 @@ Json = dict[str, Any]
 
 MAX_BODY_BYTES = 64 * 1024 * 1024
 MAX_NESTING = 100
+_CONTAINERS = (dict, list)
 
 
 def loads(data: bytes | str) -> Any:
@@ -26,16 +27,26 @@ def loads(data: bytes | str) -> Any:
 def loads_within(data: bytes, max_nesting: int) -> Any:
     """`loads` for input from outside."""
     value = loads(data)
-    if data.count(b"[") + data.count(b"{") > max_nesting:
+    if _opens_more_than(data, max_nesting):
         check_nesting(value, max_nesting)
     return value
 
 
+def _opens_more_than(data: bytes, brackets: int) -> bool:
+    """`bytes.count` would take longer over a long prompt than parsing it does."""
+    for bracket in b"[{":
+        at = 0
+        while at := data.find(bracket, at) + 1:
+            if (brackets := brackets - 1) < 0:
+                return True
+    return False
+
+
 def check_nesting(value: Any, max_nesting: int) -> None:
-    level = [value] if isinstance(value, dict | list) else []
+    level = [value] if isinstance(value, _CONTAINERS) else []
     for _ in range(max_nesting):
         members = (member for outer in level for member in (outer.values() if isinstance(outer, dict) else outer))
-        level = [member for member in members if isinstance(member, dict | list)]
+        level = [member for member in members if isinstance(member, _CONTAINERS)]
         if not level:
             return
     raise ValueError(f"nested more than {max_nesting} deep (max_nesting)")

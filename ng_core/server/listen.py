@@ -23,14 +23,43 @@ class _Uvicorn(uvicorn.Server):
         yield  # The process that we serve in handles its own.
 
 
+class _Batching:
+    """A transport that joins the writes of one turn of the loop. uvicorn writes a reply's head and its body apart,
+    which costs a second system call and wakes the caller twice.
+    """
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._loop, self._pending = transport, asyncio.get_running_loop(), list[bytes]()
+        self.is_closing = transport.is_closing
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if not self._pending:
+            self._loop.call_soon(self._flush)
+        self._pending.append(data)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        pending, self._pending = self._pending, []
+        if pending and not self.is_closing():
+            self._transport.writelines(pending)
+
+
 @contextlib.asynccontextmanager
 async def listening(server: Server, sock: socket.socket, token: str | None) -> AsyncIterator[None]:
     app = ServerApp(server, token)
 
     class Protocol(HttpToolsProtocol):
-        """ASGI would need a second task for each request to notice that its caller has gone."""
+        def connection_made(self, transport: Any) -> None:
+            super().connection_made(_Batching(transport))  # type: ignore[arg-type]
 
         def connection_lost(self, exc: Exception | None) -> None:
+            """ASGI would need a second task for each request to notice that its caller has gone."""
             super().connection_lost(exc)
             app.hang_up(self.client)
 

@@ -1,0 +1,149 @@
+import asyncio
+import contextlib
+
+import pytest
+
+from ng_core.http import HttpClient, NoReply, NotSent
+from tests.support.project import free_port
+
+LIMIT = 100_000
+OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhi"
+CLOSE, WAIT = object(), object()
+
+
+class Scripted:
+    """Answers each request with the next of `replies`: pieces to write, to be followed by CLOSE or WAIT."""
+
+    def __init__(self, *replies):
+        self.replies, self.heads, self.connections = list(replies), [], 0
+        self.waiting, self.hung_up = asyncio.Event(), asyncio.Event()
+
+    async def serve(self, reader, writer):
+        self.connections += 1
+        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError), contextlib.closing(writer):
+            while True:
+                self.heads.append(await reader.readuntil(b"\r\n\r\n"))
+                for piece in self.replies.pop(0):
+                    if piece is CLOSE:
+                        return
+                    if piece is WAIT:
+                        self.waiting.set()
+                    else:
+                        writer.write(piece)
+                        await writer.drain()
+        self.hung_up.set()
+
+    def run(self, work):
+        async def go():
+            async with await asyncio.start_server(self.serve, "127.0.0.1") as server:
+                client = HttpClient(LIMIT)
+                try:
+                    return await work(client, f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+                finally:
+                    await client.close()
+
+        return asyncio.run(go())
+
+    def get(self, path="/", headers=None, **options):
+        return self.run(lambda client, url: client.send(url + path, None, headers or {}, **options))
+
+
+# The second must be quoted, so it goes through aiohttp.
+both_ways = pytest.mark.parametrize("path", ["/plain", "/a b"])
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "reply",
+    [
+        [bytes([byte]) for byte in OK],
+        [b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\nh\r\n", b"1\r\ni\r\n0\r\n\r\n"],
+        [b"HTTP/1.0 200 OK\r\n\r\nh", b"i", CLOSE],
+        [b"HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n", OK],
+    ],
+)
+def test_every_framing_of_a_reply_is_read(reply, path):
+    got = Scripted(reply).get(path)
+    assert (got.status, got.body, got.headers.get("link")) == (200, b"hi", None)
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        ([OK[:-1], CLOSE], "was lost"),
+        ([b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\nh\r\n", CLOSE], "was lost"),
+        ([b"\x00garbage\r\n\r\n"], "not valid HTTP|was lost"),
+        ([b"HTTP/1.1 200 OK\r\nContent-Length: 100001\r\n\r\n", bytes(LIMIT + 1)], "max_body_bytes"),
+        ([b"HTTP/1.1 200 OK\r\n\r\n", bytes(2 * LIMIT)], "max_body_bytes"),
+        ([b"HTTP/1.1 200 OK\r\nEndless: ", b"a" * 2 * LIMIT], "max_body_bytes|was lost"),
+    ],
+)
+def test_half_a_reply_is_no_reply(reply, cause, path):
+    with pytest.raises(NoReply, match=cause):
+        Scripted(reply, reply).get(path)
+
+
+@both_ways
+def test_silence_ends_at_the_timeout(path):
+    with pytest.raises(NoReply, match=r"within 0\.05 s"):
+        Scripted([]).get(path, timeout=0.05)
+
+
+def test_given_headers_replace_our_own_but_no_compression_is_asked_for():
+    server = Scripted([OK])
+    server.get(headers={"Host": "elsewhere", "Accept-Encoding": "gzip"})
+    lines = server.heads[0].splitlines()
+    assert [line for line in lines if line.lower().startswith((b"host", b"accept"))] == [
+        b"host: elsewhere",
+        b"accept-encoding: identity",
+    ]
+
+
+@both_ways
+def test_a_refused_connection_is_not_sent(path):
+    with pytest.raises(NotSent):
+        Scripted().run(lambda client, _: client.send(f"http://127.0.0.1:{free_port()}{path}", b"{}", {}))
+
+
+def test_a_connection_is_used_again_unless_the_server_ends_it_or_says_too_much():
+    closing = b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 2\r\n\r\nhi"
+    server = Scripted([OK], [closing], [OK + OK.replace(b"hi", b"no")], [OK])
+
+    async def work(client, url):
+        return [((await client.send(f"{url}/", b"", {})).body, server.connections) for _ in range(4)]
+
+    assert server.run(work) == [(b"hi", 1), (b"hi", 1), (b"hi", 2), (b"hi", 3)]
+
+
+def test_on_a_stale_connection_a_get_is_sent_again_but_never_a_post():
+    server = Scripted([OK], [CLOSE], [OK], [CLOSE])
+
+    async def work(client, url):
+        await client.send(f"{url}/", None, {})
+        assert (await client.send(f"{url}/", None, {})).body == b"hi"
+        with pytest.raises(NoReply):
+            await client.send(f"{url}/", b"", {})
+
+    server.run(work)
+    assert [head.split()[0] for head in server.heads] == [b"GET", b"GET", b"GET", b"POST"]
+
+
+def test_a_cancelled_call_hangs_up():
+    server = Scripted([WAIT])
+
+    async def work(client, url):
+        call = asyncio.create_task(client.send(f"{url}/", b"", {}))
+        await server.waiting.wait()
+        call.cancel()
+        await asyncio.wait_for(server.hung_up.wait(), 60)
+
+    server.run(work)
+
+
+def test_a_line_break_in_a_path_or_a_header_adds_no_header():
+    server = Scripted([OK])
+    server.get("/a\r\nadded: 1")
+    assert b"\nadded" not in server.heads[0]
+    with pytest.raises(ValueError, match="injection"):
+        Scripted([OK]).get(headers={"a": "1\r\nadded: 1"})
