@@ -1,6 +1,8 @@
-"""A Responses endpoint that answers at once: first with a call to get_weather, then with a message."""
+"""A Responses endpoint that answers first with a call to get_weather, then with a message."""
 
+import asyncio
 import sys
+import time
 from typing import Any
 
 import orjson
@@ -25,10 +27,17 @@ def next_item(items: list[dict[str, Any]], serial: int) -> dict[str, Any]:
 
 
 class MockUpstream:
-    calls = 0
+    def __init__(self, delay: float) -> None:
+        self.delay = delay
+        self.calls = self.at_once = self.most_at_once = 0
 
     async def respond(self, request: web.Request) -> web.Response:
         body = orjson.loads(await request.read())
+        if self.delay:
+            self.at_once += 1
+            self.most_at_once = max(self.most_at_once, self.at_once)
+            await asyncio.sleep(self.delay)
+            self.at_once -= 1
         self.calls += 1
         response = {
             "id": f"resp_{self.calls}",
@@ -45,14 +54,16 @@ class MockUpstream:
         return web.Response(body=orjson.dumps(response), content_type="application/json")
 
     async def count(self, request: web.Request) -> web.Response:
-        return web.json_response(self.calls)
+        return web.json_response(
+            {"calls": self.calls, "most_at_once": self.most_at_once, "cpu_seconds": time.process_time()}
+        )
 
 
-def serve(port: int) -> None:
-    upstream, app = MockUpstream(), web.Application()
+def serve(port: int, delay: float) -> None:
+    upstream, app = MockUpstream(delay), web.Application()
     app.add_routes([web.post("/v1/responses", upstream.respond), web.get("/calls", upstream.count)])
     web.run_app(app, host="127.0.0.1", port=port, backlog=8192, access_log=None, loop=uvloop.new_event_loop())
 
 
 if __name__ == "__main__":
-    serve(int(sys.argv[1]))
+    serve(int(sys.argv[1]), float(sys.argv[2]))

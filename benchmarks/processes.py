@@ -1,6 +1,7 @@
 """Starts, times, weighs and ends the processes of a measurement."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -32,11 +33,15 @@ def descendants() -> set[psutil.Process]:
     return set(psutil.Process().children(recursive=True))
 
 
+def log_of(product: Product, command: list[str]) -> Path:
+    return product.home / f"{command[0]}.log"
+
+
 @contextmanager
-def started(product: Product, command: list[str], log: Path) -> Iterator[subprocess.Popen[bytes]]:
+def started(product: Product, command: list[str]) -> Iterator[subprocess.Popen[bytes]]:
     """Runs a command of the product's, and on leaving ends it and whatever it started."""
     earlier = descendants()
-    with log.open("wb") as output:
+    with log_of(product, command).open("wb") as output:
         process = subprocess.Popen(
             [product.bin / command[0], *command[1:]],
             cwd=product.home,
@@ -61,8 +66,8 @@ def started(product: Product, command: list[str], log: Path) -> Iterator[subproc
 
 def timed(product: Product, command: list[str]) -> float:
     """Seconds that the whole command takes."""
-    log, began = product.home / f"{command[0]}.log", time.perf_counter()
-    with started(product, command, log) as process:
+    log, began = log_of(product, command), time.perf_counter()
+    with started(product, command) as process:
         if process.wait():
             sys.exit(f"{product.name}: {command[0]} failed; see {log}")
         return time.perf_counter() - began
@@ -74,8 +79,8 @@ def serving(product: Product, command: list[str], port: int, path: str) -> Itera
     with socket.socket() as sock:
         if sock.connect_ex(("127.0.0.1", port)) == 0:
             sys.exit(f"Port {port} is in use.")
-    log, began = product.home / f"{command[0]}.log", time.perf_counter()
-    with started(product, command, log) as process:
+    log, began = log_of(product, command), time.perf_counter()
+    with started(product, command) as process:
         while get(port, path) is None:
             if process.poll() is not None or time.perf_counter() - began > START_SECONDS:
                 sys.exit(f"{product.name}: {command[0]} did not become ready; see {log}")
@@ -84,11 +89,11 @@ def serving(product: Product, command: list[str], port: int, path: str) -> Itera
         yield time.perf_counter() - began
 
 
-def cpu_seconds(excluded: set[psutil.Process]) -> float:
+def cpu_seconds() -> float:
     """CPU used so far by our descendants. That of one which has ended is in its parent's count of children."""
     own = os.times()
     total = own.children_user + own.children_system
-    for process in descendants() - excluded:
+    for process in descendants():
         with suppress(psutil.NoSuchProcess):
             times = process.cpu_times()
             total += times.user + times.system + times.children_user + times.children_system
@@ -101,3 +106,9 @@ def pss_bytes(excluded: set[psutil.Process]) -> int:
         with suppress(psutil.NoSuchProcess):
             total += process.memory_full_info().pss
     return total
+
+
+def peak_bytes(pid: int) -> int:
+    """The most resident memory that a process has had, or 0 once it has ended."""
+    found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return 1024 * int(found[1]) if found else 0

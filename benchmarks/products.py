@@ -38,6 +38,18 @@ PEER = Product(
     PEER_HOME,
     {"RAY_USAGE_STATS_ENABLED": "0", "WANDB_MODE": "disabled", "HF_HUB_OFFLINE": "1", "UV_OFFLINE": "1"},
 )
+# As shipped, these can't have several workers, because they export no `app`. They get the lines that its others have.
+_WITHOUT_WORKERS = {
+    "example_single_tool_call": ("resources_servers.example_single_tool_call", "SimpleWeatherResourcesServer"),
+    "example_single_tool_call_simple_agent": ("responses_api_agents.simple_agent", "SimpleAgent"),
+    "policy_model": ("responses_api_models.openai_model", "SimpleModelServer"),
+}
+_WITH_WORKERS = """from nemo_gym.server_utils import is_nemo_gym_fastapi_entrypoint
+from {module}.app import {name}
+
+if __name__ == "__main__" or is_nemo_gym_fastapi_entrypoint(__file__):
+    app = {name}.run_webserver()
+"""
 
 
 def install_peer(python: str | None) -> None:
@@ -55,6 +67,16 @@ def install_peer(python: str | None) -> None:
     subprocess.run([*uv, "venv", "--seed", "--python", interpreter, PEER.bin.parent], check=True)
     subprocess.run([*uv, "pip", "install", "--python", PEER.bin / "python", *packages], check=True)
     installed.touch()
+
+
+def peer_workers(count: int) -> list[str]:
+    """The overrides that give each of the peer's four servers so many workers."""
+    overrides = [f"++example_single_tool_call_environment_server.environment_servers.legacy_agent.num_workers={count}"]
+    for key, (module, name) in _WITHOUT_WORKERS.items():
+        folder = next(PEER_HOME.glob("venv/lib/*/site-packages")).joinpath(*module.split("."))
+        (folder / "with_workers.py").write_text(_WITH_WORKERS.format(module=module, name=name))
+        overrides += [f"++{key}.{module}.num_workers={count}", f"++{key}.{module}.entrypoint=with_workers.py"]
+    return overrides if count > 1 else []
 
 
 def find_python_313(given: str | None) -> str:
