@@ -14,6 +14,5 @@ def raise_open_file_limit() -> None:
 
 
 def tune_gc() -> None:
-    """Parsed JSON has no cycles, yet at the default threshold the collector keeps scanning it."""
+    """What has been loaded by now stays, so it need not be scanned again."""
     gc.freeze()
-    gc.set_threshold(20_000, 10, 10)

@@ -8,6 +8,7 @@ from ng_core.errors import nearest
 from ng_core.jsontext import Json
 
 _VARIABLE = re.compile(r"\$\{\s*(?:oc\.[a-z.]+:\s*|\.+)?([\w-]+)")
+_NAME, _SPECIAL = re.compile(r"[a-z_]\w*", re.ASCII), re.compile(r"\$\{|\?\?\?")
 _ESCAPE_HINT = r"is not a valid interpolation; write \${ for a literal ${"
 
 
@@ -18,10 +19,15 @@ def variables_used(tree: Json) -> set[str]:
 def resolve(tree: Json) -> tuple[Json, dict[KeyPath, str]]:
     """The resolved tree and the errors by path. A value that fails stays as written."""
     pending = dict(_interpolations(tree))
-    if not pending:
-        return tree, {}
+    plain = {
+        f"${{{name}}}": value
+        for name, value in tree.items()
+        if _NAME.fullmatch(name) and isinstance(value, str | int | float) and not _SPECIAL.search(str(value))
+    }
+    if all(text in plain for text in pending.values()):
+        return map_leaves(tree, lambda path, value: plain[value] if path in pending else value), {}
 
-    # Slow to import, and most configs have no interpolation.
+    # Slow to import, and most configs need no more than the above.
     from omegaconf import OmegaConf, grammar_parser
 
     errors: dict[KeyPath, str] = {}

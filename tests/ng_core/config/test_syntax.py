@@ -4,10 +4,11 @@ import json
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ng_core.config.dump import to_explained_yaml, to_yaml
+from ng_core.config.interpolate import resolve
 from ng_core.config.overrides import parse_override
 from ng_core.config.tree import Node, Origin, Unreadable, merge
 from ng_core.config.yaml_reader import read_yaml
@@ -120,3 +121,13 @@ def test_merging_keeps_every_key_and_is_idempotent(weak, strong):
     assert merged.members.keys() == weak.keys() | strong.keys()
     assert merge(merged, Node.of(strong, Origin())).plain() == merged.plain()
     assert all(merged.plain()[key] == value for key, value in strong.items() if not isinstance(value, dict))
+
+
+@given(st.one_of(st.text("a?\\${} 1"), st.integers(), st.booleans(), st.floats(allow_nan=False), st.none()))
+@settings(deadline=None)
+def test_a_plain_variable_resolves_as_omegaconf_would_have_it(value):
+    tree = {"name": value, "block": {"field": "${name}"}}
+    alone, errors = resolve(tree)
+    # A resolver makes the whole tree go through OmegaConf.
+    beside, errors_beside = resolve(tree | {"other": "${oc.env:PATH}"})
+    assert (repr(alone["block"]), errors) == (repr(beside["block"]), errors_beside)
