@@ -47,11 +47,13 @@ class OpenTrace:
             return None
         fit = {index: len(marks & _marks(reply)) for index, marks in known.items()}
         best = [index for index in fit if fit[index] == max(fit.values())]
-        return best[-1] if len({tuple(self.ids_through(index)) for index in best}) == 1 else None
+        return best[-1] if len(best) == 1 or len({tuple(self.ids_through(index)) for index in best}) == 1 else None
 
     def ids_through(self, index: int) -> list[int]:
-        path = (self.exchanges[at] for at in lineage(self.exchanges, index))
-        return [id for exchange in path for part in (exchange.added_ids, exchange.sampled_ids) for id in part]
+        ids: list[int] = []
+        for at in lineage(self.exchanges, index):
+            ids += self.exchanges[at].added_ids + self.exchanges[at].sampled_ids
+        return ids
 
 
 def _marks(reply: Json) -> set[str]:

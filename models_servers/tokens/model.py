@@ -239,7 +239,7 @@ class TokenModel(ModelServer):
         show: Callable[[int, str], Awaitable[None]],
     ) -> list[Sample]:
         room = self._room(prompt, caller.trace)
-        self._refuse_unknown_ids(prompt.ids)
+        self._refuse_unknown_ids(prompt.ids[prompt.inherited :] or prompt.ids)
         wants_ids = caller.trace or caller.wants_token_ids or self.config.return_token_id_information
 
         def draw(choice: int) -> Awaitable[Sample]:

@@ -23,6 +23,7 @@ _TOOL_GUIDE = (
     "You can call these tools:\n{tools}\n"
     'To call one, write <tool_call>{{"name": "its name", "arguments": {{...}}}}</tool_call>'
 )
+_canonical = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -73,14 +74,14 @@ class ChatTemplate:
 
         None if the template does not let us tell, and the prompt must be made afresh.
         """
-        marked = [*messages[:turn], {"role": "assistant", "content": self._mark}, *messages[turn + 1 :]]
-        try:
-            _, found, after = self.render(marked, tools).partition(self._mark)
-        except Exception:
-            return None
+        # Earlier turns are costly to render again, and are left out if the text ends alike without them.
+        first = next((at for at in range(turn) if messages[at]["role"] == "assistant"), turn)
+        after = self._after_reply(messages[:first], messages[turn + 1 :], tools)
+        if first < turn and not (after.lstrip().startswith((*self._end_texts.values(),)) and whole.endswith(after)):
+            after = self._after_reply(messages[:turn], messages[turn + 1 :], tools)
         ends = [text for text in self._end_texts.values() if after.lstrip().startswith(text)]
         rest = after.partition(max(ends, key=len))[2] if ends else after
-        if not (found and after and whole.endswith(rest)):
+        if not (after and whole.endswith(rest)):
             return None
         # Some templates write a tool's result from the turn that called it, which the marked copy lacks.
         if any(text in whole and text not in after for text in _texts(messages[turn + 1 :])):
@@ -109,6 +110,12 @@ class ChatTemplate:
             return Turn("", text)
         reasoning = message.get("reasoning_content") or message.get("thinking") or ""
         return Turn(reasoning, text_of(message.get("content")), [call for call in calls if call])
+
+    def _after_reply(self, before: list[Json], later: list[Json], tools: list[Json]) -> str:
+        with contextlib.suppress(Exception):
+            marked = self.render([*before, {"role": "assistant", "content": self._mark}, *later], tools)
+            return marked.partition(self._mark)[2]
+        return ""
 
     def _apply(self, messages: list[Json], tools: list[Json]) -> str:
         options = self._options | {"tools": tools or None, "add_generation_prompt": True, "tokenize": False}
@@ -165,7 +172,7 @@ def digests(messages: list[Json], start: bytes) -> list[bytes]:
     for message in map(_for_template, messages):
         calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls") or ()]
         text = message["content"].strip() if message["role"] == "assistant" else message["content"]
-        start = hashlib.sha256(start + json.dumps([message["role"], text, calls], sort_keys=True).encode()).digest()
+        start = hashlib.sha256(start + _canonical([message["role"], text, calls]).encode()).digest()
         found.append(start)
     return found
 

@@ -83,6 +83,18 @@ def test_a_splice_after_two_tool_results(tokenizer, name):
     assert [json.loads(text) for _, text in template.parse(canonical, [], TOOLS).calls] == arguments
 
 
+NUMBERED = "{% for m in messages %}{{ loop.index }}. {{ m.content }}<|im_end|>{% endfor %}"
+
+
+@pytest.mark.parametrize("text", [*TEMPLATES.values(), NUMBERED])
+def test_a_late_splice_is_the_templates_own_rendering(tokenizer, text):
+    template, replies = template_of(tokenizer, text), [{"role": "assistant", "content": f"Say {n}"} for n in range(3)]
+    messages = [*ASK, replies[0], *ASK, replies[1], *ASK, replies[2], *ASK]
+    whole = template.render(messages, TOOLS)
+    added = template.continuation(whole, messages, TOOLS, 5, template.encode("Say 2<|im_end|>"))
+    assert template.decode(added) == whole.partition("Say 2<|im_end|>")[2]
+
+
 def test_end_of_turn_text_that_was_sampled_is_not_added_again(tokenizer):
     template = template_of(
         tokenizer, "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ '\\n\\n' }}{% endfor %}assistant: "
