@@ -2,7 +2,10 @@
 
 import contextlib
 import gc
+import logging
 import resource
+
+_SPARE_FILES = 128
 
 
 def raise_open_file_limit() -> None:
@@ -11,6 +14,15 @@ def raise_open_file_limit() -> None:
     with contextlib.suppress(ValueError, OSError):
         wanted = 10240 if hard == resource.RLIM_INFINITY else min(hard, 2**20)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def within_open_file_limit(at_once: int) -> int:
+    """As many of these rollouts as can run at once, if the servers have this process's limit."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if (most := max(1, (limit - _SPARE_FILES) // 2)) < at_once:
+        fix = f"for {at_once}, raise `ulimit -Hn` to {2 * at_once + _SPARE_FILES}"
+        logging.getLogger(__name__).warning(f"The limit of {limit} open files allows {most} rollouts at once; {fix}.")
+    return min(at_once, most)
 
 
 def tune_gc() -> None:

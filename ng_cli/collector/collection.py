@@ -13,6 +13,7 @@ from ng_cli.collector.plan import FORMAT_VERSION, Plan
 from ng_cli.collector.spending import Spending, can_afford
 from ng_cli.collector.tally import Tally
 from ng_cli.console import Terminal
+from ng_cli.tuning import within_open_file_limit
 from ng_core.datasets.reader import Row
 from ng_core.errors import MeshError, RunError, UsageError
 from ng_core.jsontext import Json
@@ -62,6 +63,8 @@ class Collection:
 
     async def run(self) -> None:
         started, seconds_before = time.monotonic(), self.times["seconds"]
+        missing = self.tally.expected - self.tally.scored
+        self._at_once = within_open_file_limit(min(self.settings.num_samples_in_parallel, missing))
 
         def update_time() -> None:
             self.times["seconds"] = seconds_before + time.monotonic() - started
@@ -111,7 +114,7 @@ class Collection:
                 if row.data is None:
                     self._failed((task, repeat), row, MeshError("invalid_row", row.error or ""))
                     continue
-                while self._running >= self.settings.num_samples_in_parallel:
+                while self._running >= self._at_once:
                     await self._next_finish()
                 if self._stop:
                     return self._stop

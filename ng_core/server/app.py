@@ -8,6 +8,7 @@ third of a server's start.
 import asyncio
 import logging
 import math
+import resource
 import time
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 _MAX_MESSAGE = 2000
+_SPARE_FILES = 64
 # Another server's status describes our caller's request only if it blames the request.
 _PASSED_ON = (400, 410, 413, 422)
 
@@ -39,6 +41,7 @@ class ServerApp:
         self.work: dict[Any, asyncio.Task[Any]] = {}
         self._log = ThrottledLog(logger)
         self._slots = asyncio.Semaphore(server.config.max_concurrent) if server.config.max_concurrent else None
+        self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         routes = [
             *server.routes(),
             Route("GET", "/health", server.health, summary="Ready or not", limited=False),
@@ -103,11 +106,15 @@ class ServerApp:
     async def _run(self, route: Route, call: Call) -> Any:
         if not route.limited:
             return await route.handler(call)
+        # A running call holds its caller's connection, and mostly one to another server.
+        if 2 * self.metrics.in_flight + self.metrics.queued + _SPARE_FILES > self._file_limit:
+            reason = f"the limit of {self._file_limit} open files allows no more calls at once; raise `ulimit -n`"
+            self._log.warning("open files", reason)
+            call.reply_headers.append((b"connection", b"close"))
+            raise self._overloaded(call, reason)
         if self._slots:
             if self._slots.locked() and self.metrics.queued >= self.server.config.max_queued:
-                error = MeshError("overloaded", "the queue is full", status=429, retryable=True, retry_after=1)
-                self.server.turned_away(call, error)
-                raise error
+                raise self._overloaded(call, "the queue is full")
             self.metrics.queued += 1
             try:
                 await self._slots.acquire()
@@ -120,6 +127,11 @@ class ServerApp:
             self.metrics.in_flight -= 1
             if self._slots:
                 self._slots.release()
+
+    def _overloaded(self, call: Call, reason: str) -> MeshError:
+        error = MeshError("overloaded", reason, status=429, retryable=True, retry_after=1)
+        self.server.turned_away(call, error)
+        return error
 
     def _encode_error(self, cause: Exception, call: Call, path: str) -> tuple[int, bytes, bytes]:
         context, error = self.server.context, MeshError.of(cause)
