@@ -73,8 +73,11 @@ def peer_workers(count: int) -> list[str]:
     """The overrides that give each of the peer's four servers so many workers."""
     overrides = [f"++example_single_tool_call_environment_server.environment_servers.legacy_agent.num_workers={count}"]
     for key, (module, name) in _WITHOUT_WORKERS.items():
-        folder = next(PEER_HOME.glob("venv/lib/*/site-packages")).joinpath(*module.split("."))
-        (folder / "with_workers.py").write_text(_WITH_WORKERS.format(module=module, name=name))
+        # The server's own environment, which its first start has built, holds a second copy of the package.
+        folder = module.replace(".", "/")
+        for environment in ("venv", f"{folder}/.venv"):
+            copy = PEER_HOME / environment / "lib/python3.13/site-packages" / folder
+            (copy / "with_workers.py").write_text(_WITH_WORKERS.format(module=module, name=name))
         overrides += [f"++{key}.{module}.num_workers={count}", f"++{key}.{module}.entrypoint=with_workers.py"]
     return overrides if count > 1 else []
 
