@@ -37,11 +37,11 @@ def workers(args: Namespace) -> Table:
 
 def _measure(product: Product, args: Namespace) -> list[Figure]:
     starts = []
-    for _ in range(STARTS - 1):
-        with mesh(product) as seconds:
-            starts.append(seconds)
     with upstream():
         mock = descendants()
+        for _ in range(STARTS - 1):
+            with mesh(product) as seconds:
+                starts.append(seconds)
         with mesh(product) as seconds:
             starts.append(seconds)
             time.sleep(SETTLE_SECONDS)
