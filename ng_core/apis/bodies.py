@@ -25,6 +25,7 @@ SHARED = frozenset(
 class ChatMessage(Body):
     role: str
     content: str | list[Json] | None = None
+    tool_calls: list[Json] | None = None
 
 
 def unsupported(what: str, api: str) -> MeshError:

@@ -208,3 +208,10 @@ def test_only_calls_out_of_the_mesh_use_the_proxy_and_none_carries_the_mesh_toke
     project.collect()
     assert [seen.path for seen in upstream.seen] == ["http://hosted.invalid/v1/responses"] * 2
     assert "the-mesh-token" not in repr(upstream.seen)
+
+
+def test_malformed_tool_calls_in_a_history_are_the_callers_error(project, upstream):
+    url = project.start_mesh({"model": {"responses_api_models": upstream.model()}}).url("model")
+    for calls in (True, ["get_weather"], [None]):
+        reply = request(f"{url}/v1/chat/completions", {"messages": [{"role": "assistant", "tool_calls": calls}]})
+        assert (reply.status, "messages.0.tool_calls" in reply.text) == (400, True)
