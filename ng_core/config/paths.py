@@ -27,7 +27,7 @@ def not_found(name: str, origin: Origin) -> str:
 
 
 def _candidates(name: str | Path, origin: Origin) -> list[Path]:
-    path = Path(os.path.expanduser(name))
+    path = Path(name if "\0" in str(name) else os.path.expanduser(name))
     if path.is_absolute() or not path.parts:
         return [path]
     first, *rest = path.parts

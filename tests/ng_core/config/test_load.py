@@ -215,6 +215,7 @@ def test_every_error_is_reported_at_once_with_its_line_and_the_nearest_name(proj
         (["+actor.training_backend=megatron"], "the Megatron back end"),
         (["rllm/backend=tinker"], "the Tinker back end"),
         (["+max_config_bytes=10"], "over 10 bytes"),
+        (['+config_paths=["~a\\u0000"]'], "is not in the working folder"),
     ],
 )
 def test_mistakes(project, arguments, message):
