@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
+from ng_core.config.expansion import interpolated_bytes
 from ng_core.config.implementations import built_ins
 from ng_core.config.interpolate import resolve, variables_used
 from ng_core.config.layers import Layers, Redefinition
@@ -55,6 +56,11 @@ def load_config(arguments: Sequence[str], *, may_attach: bool = False) -> MeshCo
     layers = Layers(limits.max_config_bytes, limits.max_nesting)
     tree = layers.stack(overrides)
     problems += layers.problems
+    if sum((sizes := interpolated_bytes(tree.plain())).values()) > limits.max_config_bytes:
+        largest = max(sizes, key=sizes.__getitem__)
+        message = f"makes the config grow by over {limits.max_config_bytes} bytes (max_config_bytes)"
+        problems.append(Problem(tree.origin_at(largest), largest, message))
+        tree = Node({}, tree.origin)
     # What a lost file defined would show up again as missing references and unset variables.
     complete = not problems
     if may_attach and layers.files.keys() <= {layers.env_file}:

@@ -223,6 +223,14 @@ def test_mistakes(project, arguments, message):
     assert message in errors(*arguments)[0]
 
 
+@pytest.mark.parametrize("twice", ["'${a.N}${a.N}'", "['${a[N]}', '${oc.select:a.N}']", "'${.N}${.N}'"])
+@pytest.mark.parametrize("step", [-1, 1])
+def test_interpolations_that_double_with_each_line_are_refused(project, twice, step):
+    entries = [f"  - {twice.replace('N', str(n + step))}\n" for n in range(1, 50)]
+    project.write("mesh.yaml", "a:\n  - x\n" + "".join(entries) + "  - x")
+    assert "max_config_bytes" in errors()[0]
+
+
 def test_a_stray_key_is_a_warning_in_a_file_and_silent_in_env_yaml(project):
     project.write("mesh.yaml", {"limt": 1})
     project.write("env.yaml", {"anything": 1})
