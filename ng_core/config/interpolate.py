@@ -30,7 +30,10 @@ def resolve(tree: Json) -> tuple[Json, dict[KeyPath, str]]:
             grammar_parser.parse(text)
         except Exception:
             errors[path] = _ESCAPE_HINT
-    root = OmegaConf.create(map_leaves(tree, lambda path, value: "" if path in errors else value))
+    try:
+        root = OmegaConf.create(map_leaves(tree, lambda path, value: "" if path in errors else value))
+    except RecursionError:
+        return tree, dict.fromkeys(pending, "can't be interpolated: the config is nested too deeply for that")
 
     def resolved(path: KeyPath, value: Any) -> Any:
         if path not in pending or path in errors:

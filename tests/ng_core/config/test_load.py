@@ -231,6 +231,11 @@ def test_interpolations_that_double_with_each_line_are_refused(project, twice, s
     assert "max_config_bytes" in errors()[0]
 
 
+def test_a_config_too_deep_to_interpolate_is_refused(project):
+    project.write("mesh.yaml", "b: 1\na: " + "{a: " * 198 + "'x${b}'" + "}" * 198)
+    assert "nested too deeply" in errors("+max_nesting=200")[0]
+
+
 def test_a_stray_key_is_a_warning_in_a_file_and_silent_in_env_yaml(project):
     project.write("mesh.yaml", {"limt": 1})
     project.write("env.yaml", {"anything": 1})
