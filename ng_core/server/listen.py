@@ -15,6 +15,7 @@ from ng_core.server.base import Server
 
 # Far above our client's idle limit, so that it is never the server that closes a pooled connection.
 _KEEP_ALIVE_SECONDS = 300
+_MAX_HEAD_BYTES = 1024 * 1024
 
 
 class _Uvicorn(uvicorn.Server):
@@ -33,6 +34,23 @@ async def listening(server: Server, sock: socket.socket, token: str | None) -> A
         def connection_lost(self, exc: Exception | None) -> None:
             super().connection_lost(exc)
             app.hang_up(self.client)
+
+        # The parser would gather a URL or headers of any size, before any token is checked.
+        gathered = 0
+
+        def data_received(self, data: bytes) -> None:
+            self.gathered += len(data)
+            super().data_received(data)
+            if self.gathered > _MAX_HEAD_BYTES:
+                self.send_400_response(f"The URL and headers are over {_MAX_HEAD_BYTES} bytes.")
+
+        def on_body(self, body: bytes) -> None:
+            self.gathered = 0
+            super().on_body(body)
+
+        def on_message_complete(self) -> None:
+            self.gathered = 0
+            super().on_message_complete()
 
     options: dict[str, Any] = {"http": Protocol, "ws": "none", "lifespan": "off", "interface": "asgi3"}
     options |= {"log_config": None, "log_level": "warning", "access_log": False}
