@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
+import time
+from collections.abc import AsyncIterator, Awaitable
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from ng_core.addresses import is_loopback, route_to, with_host
@@ -34,6 +35,22 @@ class Policy:
         """The OpenAI base URL of this rollout, for this process or for a caller on the host `towards`."""
         raise NotImplementedError
 
+    async def within(self, seconds: float, work: Awaitable[Any]) -> Any:
+        """Its result or TimeoutError. The time for which the model is paused for weights does not count."""
+        task, due, left = asyncio.ensure_future(work), time.monotonic() + seconds, seconds
+        try:
+            while not (await asyncio.wait([task], timeout=left))[0]:
+                if (left := due - time.monotonic() + await self._paused_seconds()) <= 0 and not task.done():
+                    raise TimeoutError
+                left = max(left, 0.1)
+            return task.result()
+        finally:
+            task.cancel()
+
+    async def _paused_seconds(self) -> float:
+        """Since the trace was opened."""
+        return 0
+
 
 class MeshPolicy(Policy):
     def __init__(self, mesh: "Mesh", key: str, rollout: Rollout, limits: Limits, *, wants_tokens: bool) -> None:
@@ -41,6 +58,7 @@ class MeshPolicy(Policy):
         self._needs_trace = wants_tokens or limits.max_prompt_tokens or limits.max_sequence_tokens
         # Goes before the model server's routes while a trace is open.
         self._path = ""
+        self._paused_before = 0.0
 
     async def ask(self, request: Json) -> Json:
         reply = await self._mesh.call_json(
@@ -64,6 +82,11 @@ class MeshPolicy(Policy):
             raise MeshError("unreachable", message, status=502, server=self._key)
         return f"{with_host(url, own)}{self._path}/v1"
 
+    async def _paused_seconds(self) -> float:
+        path, renew = f"/rollouts/{self._rollout.id}", {ROLLOUT_SESSION: "open"}
+        reply = await self._mesh.call_json(self._key, path, method="PUT", rollout=self._rollout, headers=renew)
+        return float(reply.get("paused_seconds", 0) - self._paused_before)
+
     @contextlib.asynccontextmanager
     async def _tracing(self, for_others: bool) -> AsyncIterator[None]:
         mesh, key, rollout, path = self._mesh, self._key, self._rollout, f"/rollouts/{self._rollout.id}"
@@ -86,6 +109,7 @@ class MeshPolicy(Policy):
 
         body = self._limits.model_dump_json(include=set(Limits.model_fields)).encode()
         opened = await mesh.call_json(key, path, body, method="PUT", rollout=rollout)
+        self._paused_before = opened.get("paused_seconds", 0)
         self._path, renewal = opened["path"], asyncio.create_task(renew_forever(opened["lease"]))
         try:
             try:

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from agent_servers.policy import Policy
 from ng_core.errors import MeshError
 
 
-async def call_user(function: Callable[..., Any], *arguments: Any, timeout: float) -> Any:
+async def call_user(function: Callable[..., Any], *arguments: Any, timeout: float, policy: Policy | None = None) -> Any:
     """Each call has its own thread, and an `async def` its own event loop there, so either may block."""
     name, outcome, given_up = getattr(function, "__name__", "the function"), Future[Any](), Future[None]()
 
@@ -37,7 +38,7 @@ async def call_user(function: Callable[..., Any], *arguments: Any, timeout: floa
     outcome.set_running_or_notify_cancel()
     threading.Thread(target=run, daemon=True).start()
     try:
-        return await asyncio.wait_for(asyncio.wrap_future(outcome), timeout)
+        return await (policy or Policy()).within(timeout, asyncio.wrap_future(outcome))
     except TimeoutError:
         raise MeshError("timeout", f"{name} ran past its timeout of {timeout:g} s") from None
     finally:

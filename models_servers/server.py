@@ -124,6 +124,9 @@ class ModelServer(Server):
         if trace := self._trace_of(call):
             trace.last_error = error.to_json() | {"server": self.context.key}
 
+    def paused_seconds(self) -> float:
+        return 0
+
     def gauges(self) -> dict[str, float]:
         usage = {name: value for name, value in self.ledger.total.to_json().items() if value is not None}
         return usage | {"traces_open": len(self.traces.open)}
@@ -187,7 +190,8 @@ class ModelServer(Server):
         rollout = Rollout(call.path["id"], call.headers.get(ROLLOUT_SEED))
         if call.headers.get(ROLLOUT_SESSION) != "open":
             self.traces.open.setdefault(rollout.id, OpenTrace(rollout, check(Limits, call.json())))
-        return {"path": self.traces.get(rollout.id).path, "lease": self.traces.lease, "has_tokens": self.has_tokens}
+        opened = {"path": self.traces.get(rollout.id).path, "lease": self.traces.lease, "has_tokens": self.has_tokens}
+        return opened | {"paused_seconds": self.paused_seconds()}
 
     async def _read_trace(self, call: Call) -> Json:
         trace = self.traces.get(call.path["id"])

@@ -28,4 +28,5 @@ class PythonAgent(DelegatingAgent):
             yield
 
     async def delegate(self, row: Json, policy: Policy, mode: RunMode) -> Any:
-        return await call_user(self._function, copy.deepcopy(row), await policy.base_url(), timeout=self.config.timeout)
+        url = await policy.base_url()
+        return await call_user(self._function, copy.deepcopy(row), url, timeout=self.config.timeout, policy=policy)

@@ -57,7 +57,7 @@ class RemoteAgent(DelegatingAgent):
             endpoint = self._next_endpoint()
             url = await policy.base_url(urlsplit(endpoint).hostname)
             try:
-                return await self._post(endpoint, body | {"inference_api_url": url, "config": {}})
+                return await self._post(endpoint, policy, body | {"inference_api_url": url, "config": {}})
             except MeshError as error:
                 refusals += 1
                 its_own = error.server == _name_of(endpoint)
@@ -76,15 +76,12 @@ class RemoteAgent(DelegatingAgent):
         )
         return next(awake, None) or next(self._turns)
 
-    async def _post(self, endpoint: str, body: Json) -> Any:
+    async def _post(self, endpoint: str, policy: Policy, body: Json) -> Any:
         token, timeout, name = self.config.endpoint_token, self.config.timeout, _name_of(endpoint)
         headers = {"authorization": f"Bearer {token.get_secret_value()}"} if token else {}
         try:
-            async with asyncio.timeout(timeout):
-                sent = self.mesh.call(
-                    name, "/generate_episode", dumps(body), headers=headers, wait=False, outside=endpoint
-                )
-                return loads_within(await sent, 2 * self.context.max_nesting)
+            sent = self.mesh.call(name, "/generate_episode", dumps(body), headers=headers, wait=False, outside=endpoint)
+            return loads_within(await policy.within(timeout, sent), 2 * self.context.max_nesting)
         except TimeoutError:
             raise MeshError("timeout", f"no episode within {timeout:g} s", retryable=True, server=name) from None
         except ValueError as error:

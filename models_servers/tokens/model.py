@@ -88,6 +88,9 @@ class TokenModel(ModelServer):
         self.weights = WeightStore(folder, {"model_name": config.model_files, "revision": config.revision})
         self._draws = OrderedDict[str, int]()
 
+    def paused_seconds(self) -> float:
+        return self.weights.paused_seconds()
+
     def start_engine(self, model: "Description") -> AbstractAsyncContextManager[Engine]:
         raise NotImplementedError
 

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import shutil
+import time
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -40,6 +41,7 @@ class WeightStore:
         self._origin = origin
         self._folder, self._record = folder, folder / "weights.json"
         self._one_at_a_time = asyncio.Lock()
+        self._paused_at = self._paused_for = 0.0
         self.current: Weights | None = None
 
     async def attach(self, engine: Engine, shapes: Callable[[], Shapes], tied_embeddings: bool) -> None:
@@ -47,6 +49,10 @@ class WeightStore:
         if self._record.exists():
             self.current = TypeAdapter(Weights).validate_json(self._record.read_bytes())
             await engine.restore(self.current)
+
+    def paused_seconds(self) -> float:
+        """For how long in all calls have had to wait for weights."""
+        return self._paused_for + (time.monotonic() - self._paused_at if self._paused_at else 0)
 
     def routes(self) -> list[Route]:
         return [
@@ -65,6 +71,7 @@ class WeightStore:
         return await self._engine.receivers()
 
     async def _release(self, call: Call) -> Json:
+        self._paused_at = self._paused_at or time.monotonic()
         await asyncio.shield(self._engine.release())
         return {}
 
@@ -111,7 +118,11 @@ class WeightStore:
             self._folder.mkdir(parents=True, exist_ok=True)
             draft = self._record.with_suffix(".draft")
             draft.write_bytes(dumps(asdict(weights)))
-            await (self._engine.load(weights) if isinstance(source, Path) else self._engine.receive(weights, source))
+            self._paused_at, engine = self._paused_at or time.monotonic(), self._engine
+            try:
+                await (engine.load(weights) if isinstance(source, Path) else engine.receive(weights, source))
+            finally:
+                self._paused_for, self._paused_at = self.paused_seconds(), 0
             self.current = weights
             draft.replace(self._record)
             for old in self._folder.glob("upload_*"):
