@@ -1,6 +1,7 @@
 """A run's files. A kill at any moment leaves them in a state that the next start can continue."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import shutil
@@ -132,6 +133,10 @@ class RunFolder:
             self._remove(folder)
             draft.rename(folder)
             _flush(folder.parent)
+        except RuntimeError:
+            if shutil.disk_usage(self.path).free < 2**20:  # torch says only "iostream error".
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder)) from None
+            raise
         finally:
             shutil.rmtree(self._scratch, ignore_errors=True)
 

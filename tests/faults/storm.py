@@ -2,9 +2,9 @@
 
 import collections
 import contextlib
-import errno
 import os
 import random
+import shutil
 import signal
 import subprocess
 import threading
@@ -145,22 +145,22 @@ class Disk:
         subprocess.run(["umount", "--lazy", self.folder], check=True)
 
     @contextlib.contextmanager
-    def full(self):
+    def full(self, spare=0):
         """It also takes whatever is freed meanwhile, as another program that is filling the disk would."""
         ballast, done = self.folder / "ballast", threading.Event()
 
+        def excess():
+            return shutil.disk_usage(self.folder).free - spare
+
         def fill():
             with ballast.open("ab", buffering=0) as file:
-                while not done.is_set():
-                    try:
-                        file.write(bytes(2**20))
-                    except OSError as failure:
-                        assert failure.errno == errno.ENOSPC
-                        done.wait(0.005)
+                while not done.wait(0 if (size := min(excess(), 2**20)) > 0 else 0.005):
+                    with contextlib.suppress(OSError):
+                        file.write(bytes(max(size, 0)))
 
         (filler := threading.Thread(target=fill)).start()
         try:
-            wait_for(lambda: not os.statvfs(self.folder).f_bavail)
+            wait_for(lambda: excess() <= 0)
             yield
         finally:
             done.set()

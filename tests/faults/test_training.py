@@ -95,7 +95,8 @@ def test_a_training_run(project, upstream, guesser, killed, frozen):
         assert storm.upstream_served() == set(UPSTREAM_FAULTS)
         while_paused(lambda: storm.assert_idle_as(idle))
 
-        with disk.full():
+        # Room for a model's small files, so that it is mostly a library that meets the end.
+        with disk.full(spare=2**15):
             ending = wait_for(lambda: (found := request(f"{url}/status").json)["state"] == "failed" and found)
             assert "No space left on device" in ending["error"]["message"]
         running.process.terminate()

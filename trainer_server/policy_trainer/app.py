@@ -74,6 +74,7 @@ class PolicyTrainer(Server):
         ending: Json = {"state": "stopped" if self._training.cancelled() else "done"}
         if not self._training.cancelled() and (error := self._training.exception()):
             expected = isinstance(error, UsageError | RunError | MeshError | OSError)
+            expected |= "No space left on device" in str(error)  # safetensors has an error type of its own.
             message = self.context.scrub(str(error) if expected else f"{type(error).__name__}: {error}")
             logger.error("%s", message, exc_info=None if expected else error)
             kind = "bad_config" if isinstance(error, UsageError) else "run_broke"

@@ -1,0 +1,27 @@
+"""Writes that a run seldom has in progress at the moment when its disk fills up."""
+
+import subprocess
+
+import psutil
+import pytest
+
+from tests.faults.storm import Disk
+from tests.support.project import mesh, request, wait_for
+from tests.support.training import lines
+from trainer_server.run_folder import RunFolder
+
+pytestmark = pytest.mark.faults
+
+
+@pytest.fixture
+def disk(project):
+    with Disk(project.folder / "disk", 1) as disk:
+        yield disk
+
+
+def test_a_checkpoint_names_the_cause(disk):
+    import torch
+
+    with pytest.raises(OSError, match="No space left on device"):
+        RunFolder(disk.folder).save_checkpoint({"step": 1}, lambda to: torch.save(torch.zeros(2**20), to / "a.pt"), 1)
+    assert list((disk.folder / "checkpoints").iterdir()) == []
