@@ -90,8 +90,14 @@ class RunFolder:
             file.write(_lines([row]))
 
     def add_failure(self, failure: Json) -> None:
-        with self._failures.open("ab") as file:
-            file.write(_lines([failure]))
+        self._failures.touch()
+        size = self._failures.stat().st_size
+        try:
+            with self._failures.open("ab") as file:
+                file.write(_lines([failure]))
+        except OSError:
+            os.truncate(self._failures, size)  # Or a resumed run would go on in the middle of a line.
+            raise
 
     def save_episodes(self, name: str, rows: list[Json]) -> None:
         if rows:
