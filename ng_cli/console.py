@@ -1,5 +1,6 @@
 """The terminal. Everything shown goes through here as plain text, without secrets or escapes."""
 
+import errno
 import logging
 import zlib
 from collections.abc import Iterable, Sequence
@@ -16,8 +17,19 @@ _KEY_COLOURS = ("cyan", "magenta", "blue", "green", "bright_cyan", "bright_magen
 _STATUS_COLOURS = {"ready": "green", "unreachable": "red"}
 
 
+class _Console(Console):
+    def _write_buffer(self) -> None:
+        """Text that a full disk refuses is dropped. The error would stop a sound mesh, and rich would keep the text."""
+        try:
+            super()._write_buffer()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            self._buffer.clear()
+
+
 def _console(stderr: bool) -> Console:
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    console = _Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 200
     return console

@@ -1,5 +1,6 @@
 """Writes that a run seldom has in progress at the moment when its disk fills up."""
 
+import contextlib
 import subprocess
 
 import psutil
@@ -33,3 +34,20 @@ def test_a_failure_that_is_cut_short_does_not_spoil_the_next(disk):
         folder.add_failure({"response": "x" * 10000})
     folder.add_failure({"step": 1})
     assert lines(disk.folder / "failures.jsonl") == [{"step": 1}]
+
+
+def test_a_mesh_whose_own_output_goes_to_a_full_disk_goes_on(project):
+    project.write("mesh.yaml", mesh())
+    argv, head = [project.bin / "ng_run", "+config_paths=[mesh.yaml]"], "http://127.0.0.1:11000"
+
+    def first_server():
+        assert running.poll() is None
+        with contextlib.suppress(ConnectionError):
+            return request(f"{head}/health").status == 200 and request(f"{head}/server_instances").json[0]["pid"]
+
+    with open("/dev/full", "w") as full, subprocess.Popen(argv, env=project.env, stdout=full, stderr=full) as running:
+        try:
+            psutil.Process(killed := wait_for(first_server)).kill()
+            wait_for(lambda: first_server() not in (killed, False, None))
+        finally:
+            running.kill()

@@ -30,7 +30,8 @@ CODE = """
 
         async def verify(self, response):
             judged = await self.ask_model(self.config.judge, {"input": str(self.task.n)})
-            return 4 * int(judged.final_text or -1) + 2 * bool(self.looks) + (response.final_text.strip() == self.task.colour)
+            is_right = response.final_text.strip() == self.task.colour
+            return 4 * int(judged.final_text or -1) + 2 * bool(self.looks) + is_right
 """
 TASKS, GROUPS, GROUP_SIZE = 12, 4, 4
 KEYS = ["model", "trainer", "env", "agent", "judge"]
