@@ -92,12 +92,13 @@ class Storm:
             assert not leftovers()
         return {key: (process.num_fds(), process.memory_info().rss >> 20) for key, process in processes.items()}
 
-    def assert_idle_as(self, before, spare_descriptors=0):
+    def assert_idle_as(self, before):
         after = self.footprint()
         for key, (descriptors, megabytes) in after.items():
             print(f"{key}: {before[key][0]} to {descriptors} descriptors, {before[key][1]} to {megabytes} MiB")
         for key, (descriptors, megabytes) in after.items():
-            assert descriptors <= before[key][0] + spare_descriptors, key
+            # Docker's client keeps a connection for each of the last 25 URLs that it has used.
+            assert descriptors <= before[key][0] + 25 * (key == "sandbox"), key
             # Python keeps part of its peak, and a fault makes calls pile up.
             assert megabytes <= 1.25 * before[key][1] + 10, key
 

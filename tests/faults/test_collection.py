@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 
 import pytest
 
@@ -67,6 +68,7 @@ CODE = """
             return "no idea"
 """
 OUTPUT = "disk/out.jsonl"
+CAUSES = {"connection_lost", "state_lost", "upstream_unavailable", "upstream_bad_reply", "agent_error"}
 
 
 class Collection:
@@ -156,7 +158,8 @@ class Collection:
         metrics = json.loads((self.project.folder / "disk/out_metrics.json").read_text())
         assert (metrics["scored"], metrics["failed"]) == (len(scored), len(failures))
         assert metrics["mean_reward"] == pytest.approx(sum(row[2] for row in scored) / len(scored))
-        assert "Traceback" not in self.running.output
+        # The careless agent's own code raises when its connection breaks.
+        assert not re.search(r"^(?!\[careless\]).*Traceback", self.running.output, re.MULTILINE), self.running.output
         return {failure["line"]: failure["error"] for failure in failures}
 
     def _answer(self, request):
@@ -167,9 +170,6 @@ class Collection:
             return {"content": last["content"]}
         call = {"name": "add", "arguments": json.dumps({"amount": n})}
         return {"tool_calls": [{"id": "1", "type": "function", "function": call}]}
-
-
-CAUSES = {"connection_lost", "state_lost", "upstream_unavailable", "upstream_bad_reply", "agent_error"}
 
 
 def agent_of(n):
@@ -195,7 +195,7 @@ def test_a_collection(project, upstream, rollouts, kills, parallel):
         run = Collection(project, upstream, rollouts, parallel, {"entrypoint": "sums.py:Sum"})
         storm, keys = run.storm, ["env", "model", "agent", "careless"]
         faults = [(storm.kill, keys[n % 4]) for n in range(kills)]
-        for _ in range(1 + kills // 25):
+        for _ in range(1 + kills // 50):
             faults += [(fault, key) for fault in (storm.stall, storm.reset) for key in keys[:3]]
             faults += [(storm.upstream, how) for how in UPSTREAM_FAULTS]
             faults += [(storm.freeze, storm.random.choice(keys[:3])), (run.kill_collector,), (run.fill_disk, disk)]

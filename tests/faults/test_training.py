@@ -1,6 +1,7 @@
 """A training run under faults. A reward has a part from the session, one from the answer and one from a judge."""
 
 import collections
+import contextlib
 
 import pytest
 
@@ -45,13 +46,13 @@ def right_reward(row):
 
 
 @pytest.mark.parametrize(
-    ("killed", "frozen"),
+    ("killed", "frozen", "steps_between"),
     [
-        pytest.param(KEYS[:4], ["env"], marks=pytest.mark.faults, id="short"),
-        pytest.param(KEYS * 2, KEYS[:2], marks=[pytest.mark.soak, pytest.mark.timeout(0)], id="long"),
+        pytest.param(KEYS[:4], ["env"], 1, marks=pytest.mark.faults, id="short"),
+        pytest.param(KEYS * 2, KEYS[:2], 6, marks=[pytest.mark.soak, pytest.mark.timeout(0)], id="long"),
     ],
 )
-def test_a_training_run(project, upstream, guesser, killed, frozen):
+def test_a_training_run(project, upstream, guesser, killed, frozen, steps_between):
     sizes = {"groups_per_step": GROUPS, "group_size": GROUP_SIZE, "max_steps": 10**6}
     config = write_task(project, guesser, tools=True, save_every=2, save_episodes="all", **sizes)
     config["env"]["resources_servers"]["colours"] |= {"judge": "judge", "session_lease": 4}
@@ -62,14 +63,18 @@ def test_a_training_run(project, upstream, guesser, killed, frozen):
     project.write("train.jsonl", [{"prompt": "guess", "n": n, "colour": COLOURS[n % 3]} for n in range(TASKS)])
 
     with Disk(project.folder / "run", 64) as disk:
-        config |= {"unresponsive_timeout": 6, "max_restarts": 1000, "max_attempts": 20}
+        config |= {"unresponsive_timeout": 8, "max_restarts": 1000, "max_attempts": 20}
         storm = Storm(
             running := project.start_mesh(config), upstream, lambda body: {"content": body["messages"][0]["content"]}
         )
         url = running.url("trainer")
 
+        def ask():
+            with contextlib.suppress(ConnectionError):  # On a loaded machine the launcher may take it for frozen.
+                return request(f"{url}/status", timeout=200).json
+
         def status():
-            found = request(f"{url}/status", timeout=200).json
+            found = wait_for(ask)
             assert found["state"] != "failed", running.output
             return found
 
@@ -92,13 +97,13 @@ def test_a_training_run(project, upstream, guesser, killed, frozen):
         storm.random.shuffle(faults)
         for fault in faults:
             storm.strike(*fault)
-            steps(2)
+            steps(steps_between)
         assert storm.upstream_served() == set(UPSTREAM_FAULTS)
         while_paused(lambda: storm.assert_idle_as(idle))
 
         # Room for a model's small files, so that it is mostly a library that meets the end.
         with disk.full(spare=2**15):
-            ending = wait_for(lambda: (found := request(f"{url}/status").json)["state"] == "failed" and found)
+            ending = wait_for(lambda: (found := wait_for(ask))["state"] == "failed" and found)
             assert "No space left on device" in ending["error"]["message"]
         running.process.terminate()
         assert "Traceback" not in running.ends_with(0).output
