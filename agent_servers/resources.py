@@ -22,6 +22,7 @@ class Listing:
     tools: list[Json]
     stateless: bool = False
     lease: float | None = None
+    reads_request: bool = True
 
 
 class Resources:
@@ -61,7 +62,7 @@ class Resources:
         if "session_lease" not in reply:
             return Listing([])
         self._in_background(self._renew_forever(reply["session_lease"]))
-        return Listing(reply["tools"], reply["stateless"], reply["session_lease"])
+        return Listing(reply["tools"], reply["stateless"], reply["session_lease"], reply.get("reads_request", True))
 
     async def _renew_forever(self, lease: float) -> None:
         """A rollout may wait on its model for longer than a lease lasts."""
@@ -101,6 +102,15 @@ class Session:
     def foreign(self) -> bool:
         return self.listing.lease is None
 
+    @property
+    def task(self) -> Json:
+        """What the server needs of the row. An open session of ours has it already."""
+        if self.opened and not self.foreign:
+            return {}
+        if self.listing.reads_request or self.resources.tools_only:
+            return self.row
+        return {name: value for name, value in self.row.items() if name != "responses_create_params"}
+
     async def begin(self) -> None:
         if self.foreign:  # Only these need the hop: ours take the task with the first call.
             await self._post("/seed_session", self.row)
@@ -112,7 +122,7 @@ class Session:
         self.resources.live.discard(self)
 
     async def call_tool(self, name: str, arguments: Json) -> str:
-        first = {"task": self.row, "arguments": arguments, "tools_only": self.resources.tools_only}
+        first = {"task": self.task, "arguments": arguments, "tools_only": self.resources.tools_only}
         try:
             reply = await self._post(f"/{name}", arguments if self.opened else first)
         except MeshError as error:
@@ -129,9 +139,7 @@ class Session:
 
     async def score(self, played: Json, *, may_redo: bool) -> Json:
         """`played` and the verifier's fields. With `may_redo`, an error says if a new session would score the same."""
-        # An open session of ours has the row already.
-        row = {} if self.opened and not self.foreign else self.row
-        mesh, key, body = self.resources.mesh, self.resources.key, dumps(row | {"response": played["response"]})
+        mesh, key, body = self.resources.mesh, self.resources.key, dumps(self.task | {"response": played["response"]})
         try:
             verdict = await mesh.call_json(key, "/verify", body, rollout=self.rollout, headers=self._headers())
             self.verified = True

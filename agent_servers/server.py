@@ -17,7 +17,7 @@ from ng_core.errors import bad_request
 from ng_core.jsontext import Json
 from ng_core.rollout import Rollout
 from ng_core.server.base import Call, Route, Server
-from ng_core.wire import OUTPUT_FIELDS, RunRequest, VerifyRequest, check, keep_aside
+from ng_core.wire import NO_ECHO, OUTPUT_FIELDS, RunRequest, VerifyRequest, check, keep_aside
 
 
 class AgentConfig(ServerConfig):
@@ -79,6 +79,8 @@ class Agent(Server):
             return Result(await self.verifier().score(row, rollout, played, may_redo=True), []).added_to(row)
         policy = self.mesh_policy(rollout, mode)
         result = await self.roll_out(row, rollout, policy, mode)
+        if NO_ECHO.items() <= call.headers.items() and "responses_create_params" not in result.fields:
+            del row["responses_create_params"]
         if mode.episode and policy.trace:
             result.fields["episode"] = result.episode(policy.trace).model_dump()
         return result.added_to(row)

@@ -33,7 +33,9 @@ def loads_within(data: bytes, max_nesting: int) -> Any:
 
 
 def _opens_more_than(data: bytes, brackets: int) -> bool:
-    """`bytes.count` would take longer over a long prompt than parsing it does."""
+    if len(data) < 4096:
+        return data.count(b"[") + data.count(b"{") > brackets
+    # `count` would take longer over a long prompt than parsing it does.
     for bracket in b"[{":
         at = 0
         while at := data.find(bracket, at) + 1:

@@ -11,7 +11,7 @@ from ng_core.jsontext import Json, dumps
 from ng_core.logs import ThrottledLog
 from ng_core.retry import backoff
 from ng_core.rollout import Rollout
-from ng_core.wire import check_score
+from ng_core.wire import NO_ECHO, check_score
 
 if TYPE_CHECKING:
     from ng_core.mesh import Mesh
@@ -39,7 +39,8 @@ class Runner:
             rollout = Rollout(f"{self.run_id}.{next(self._serial)}", None if seed is None else str(seed))
             path, body = ("/run?verify_only=true", row | kept) if kept else (f"/run?{query}" if query else "/run", row)
             try:
-                return _scored(await self.mesh.call_json(agent, path, dumps(body), rollout=rollout), agent, row)
+                result = await self.mesh.call_json(agent, path, dumps(body), rollout=rollout, headers=NO_ECHO)
+                return _scored(result, agent, row)
             except MeshError as error:
                 kept = kept_episode(error.partial) or kept
                 first_error = first_error or error
@@ -68,4 +69,6 @@ def _scored(result: Json, agent: str, row: Json) -> Json:
     check_score(result, agent, None if "termination" in result else row)
     if not isinstance(result.get("response"), dict):
         raise MeshError("bad_reply", "/run answered without a response", status=502, server=agent)
+    if "responses_create_params" in row:
+        result.setdefault("responses_create_params", row["responses_create_params"])
     return result

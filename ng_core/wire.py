@@ -15,6 +15,8 @@ ROLLOUT_ID = "x-rollout-id"
 ROLLOUT_SEED = "x-rollout-seed"
 # "new" on a rollout's first call to a resources server, "open" on later ones.
 ROLLOUT_SESSION = "x-rollout-session"
+# With this, /run may leave out the row's request, which is most of a row and which the caller has.
+NO_ECHO = {"prefer": "return=minimal"}
 
 # Routes of a resources server, ours or NeMo Gym's, that a model must never reach as a tool.
 RESERVED_TOOL_NAMES = frozenset(

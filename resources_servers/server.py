@@ -84,7 +84,8 @@ class EnvironmentServer(Server):
 
     async def list_tools(self, call: Call) -> Json:
         tools = [tool.declaration() for tool in self.tools.values()]
-        return {"tools": tools, "stateless": self.environment.stateless, "session_lease": self.config.session_lease}
+        about = {"stateless": self.environment.stateless, "reads_request": self.sessions.reads_request}
+        return {"tools": tools, **about, "session_lease": self.config.session_lease}
 
     async def seed_session(self, call: Call) -> Json:
         session_id, _ = self._identify(call, fresh=True)

@@ -49,6 +49,7 @@ class Sessions:
         # Made at its first use, because most environments call no other server.
         self._mesh = cache(context.connect)
         self._task_type = _task_type(environment)
+        self.reads_request = _may_read_request(self._task_type)
         self._state = _initial_state(environment)
         self.shared: Any = None
         self.open: dict[str, Session] = {}
@@ -184,3 +185,19 @@ def _task_type(environment: type) -> type[BaseModel] | None:
                 raise UsageError(f"'{min(taken)}' is an output field, so a task gets that column as input_{min(taken)}")
             return task
     return None
+
+
+def _may_read_request(task: type[BaseModel] | None) -> bool:
+    """Whether a task could depend on the row's `responses_create_params`, which is most of a row."""
+    if (
+        task is None
+        or task.model_config.get("extra") not in (None, "ignore")
+        or task.model_config.get("alias_generator")
+    ):
+        return True
+    hooks = task.__pydantic_decorators__
+    sees_the_row = hooks.model_validators or hooks.root_validators or task.__pydantic_custom_init__
+    named = any(
+        name in ("responses_create_params", "root") or f.validation_alias for name, f in task.model_fields.items()
+    )
+    return bool(sees_the_row or named)

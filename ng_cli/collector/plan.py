@@ -4,6 +4,7 @@ import asyncio
 import base64
 import hashlib
 import os
+import stat
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -40,6 +41,8 @@ class Plan:
     servers: dict[str, ServerInstance] = field(default_factory=dict)
     digests: bytearray = field(default_factory=bytearray)
     tasks_by_agent: Counter[str] = field(default_factory=Counter)
+    # The input file's, from before it was counted.
+    stamp: tuple[int, ...] | None = None
 
     @property
     def tasks(self) -> int:
@@ -61,7 +64,8 @@ class Plan:
         """Read the input again, making sure that it is what was counted."""
         task = -1
         for task, row in enumerate(islice(self._read(), self.tasks)):
-            if _digest(row) != _digest_at(self.digests, task):
+            untouched = self.stamp and self.stamp == _stamp_of(self.source)
+            if not untouched and _digest(row) != _digest_at(self.digests, task):
                 raise RunError(f"{self.source} changed at line {row.line} while it was being read")
             yield task, row
         if task + 1 < self.tasks:
@@ -108,7 +112,7 @@ async def make_plan(config: MeshConfig, instances: list[ServerInstance]) -> Plan
         source, repeats = _default_dataset(agent, by_key)
     if os.path.exists(source) and not (os.path.isfile(source) or os.path.isdir(source)):
         raise UsageError(f"{named} is a pipe or a device, but the input is read twice; save it to a file")
-    plan = Plan(agent, source, settings.num_repeats or repeats, settings, router)
+    plan = Plan(agent, source, settings.num_repeats or repeats, settings, router, stamp=_stamp_of(source))
     first_error = None
     for count, row in enumerate(plan._read()):
         plan.digests += _digest(row)
@@ -149,6 +153,15 @@ def differences(old_record: Json, new_record: Json) -> list[str]:
         more = f" and {len(changed) - 5} more" if len(changed) > 5 else ""
         found.append(f"input rows differ (counting from 1): {', '.join(map(str, changed[:5]))}{more}")
     return found
+
+
+def _stamp_of(source: str) -> tuple[int, ...] | None:
+    """What any write to a file changes. None for a folder or a name on the Hub."""
+    try:
+        status = os.stat(source)
+    except (OSError, ValueError):
+        return None
+    return (status.st_ino, status.st_size, status.st_ctime_ns) if stat.S_ISREG(status.st_mode) else None
 
 
 def _digest(row: Row) -> bytes:
