@@ -27,21 +27,22 @@ def loads(data: bytes | str) -> Any:
 def loads_within(data: bytes, max_nesting: int) -> Any:
     """`loads` for input from outside."""
     value = loads(data)
-    if _opens_more_than(data, max_nesting):
+    # Counting the brackets of a long prompt would take as long as parsing it.
+    if len(data) > 4096 and _has_at_most(value, max_nesting):
+        return value
+    if data.count(b"[") + data.count(b"{") > max_nesting:
         check_nesting(value, max_nesting)
     return value
 
 
-def _opens_more_than(data: bytes, brackets: int) -> bool:
-    if len(data) < 4096:
-        return data.count(b"[") + data.count(b"{") > brackets
-    # `count` would take longer over a long prompt than parsing it does.
-    for bracket in b"[{":
-        at = 0
-        while at := data.find(bracket, at) + 1:
-            if (brackets := brackets - 1) < 0:
-                return True
-    return False
+def _has_at_most(value: Any, members: int) -> bool:
+    found = [value]
+    for member in found:
+        if isinstance(member, _CONTAINERS):
+            if len(found) + len(member) > members:
+                return False
+            found += member.values() if isinstance(member, dict) else member
+    return True
 
 
 def check_nesting(value: Any, max_nesting: int) -> None:

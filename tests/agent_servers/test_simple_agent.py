@@ -168,3 +168,30 @@ def test_a_foreign_resources_server(project, upstream):
     assert "bad city" in refused["response"]["output"][1]["output"]
     assert [failure["error"]["message"] for failure in project.failures()] == ["judge down"]
     assert {seen.headers["authorization"] for seen in upstream.seen} == {"Bearer its-own-token"}
+
+
+@pytest.mark.parametrize("replies", [["Done."], [{"tool_calls": [{"name": "look"}]}, "Done."]], ids=["verify", "tool"])
+def test_a_task_that_reads_the_request_gets_it(project, replies):
+    project.write(
+        "env.py",
+        """
+        from pydantic import BaseModel
+        from ng_core import Environment, tool
+
+        class Task(BaseModel):
+            responses_create_params: dict = {}
+
+        class Reader(Environment[Task]):
+            @tool
+            def look(self) -> str:
+                return "nothing"
+
+            def verify(self, response):
+                return self.task.responses_create_params["input"][0]["content"] == "task 0"
+        """,
+    )
+    project.write("mesh.yaml", mesh({"mock_model": {"replies": replies}}, {"reader": {"entrypoint": "env.py"}}))
+    project.prompts(1)
+    project.collect()
+    project.assert_each_scored_once(1)
+    assert project.records()[0]["responses_create_params"]["input"][0]["content"] == "task 0"
