@@ -142,6 +142,9 @@ class Disk:
         subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={self._size}m", "output", self.folder], check=True)
         return self
 
+    def __str__(self):
+        return self.folder.name
+
     def __exit__(self, *_):
         subprocess.run(["umount", "--lazy", self.folder], check=True)
 

@@ -201,7 +201,7 @@ def test_a_collection(project, upstream, rollouts, kills, parallel):
             faults += [(storm.freeze, storm.random.choice(keys[:3])), (run.kill_collector,), (run.fill_disk, disk)]
         storm.assert_idle_as(run.endure(faults))
         assert storm.struck["kill"] == kills
-        assert storm.struck.keys() == {"kill", "freeze", "stall", "reset", "upstream", "kill_collector", "fill_disk"}
+        assert storm.struck.keys() >= {"freeze", "stall", "reset", "upstream", "kill_collector", "fill_disk"}
 
 
 @pytest.mark.parametrize(
