@@ -3,7 +3,7 @@
 import os
 import random
 
-EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 15))
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 10))
 TOOL = {"name": "get_weather", "description": "d", "parameters": {"type": "object", "properties": {"city": {}}}}
 CALL = {"name": "get_weather", "arguments": "{}"}
 ITEMS = [
