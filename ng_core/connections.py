@@ -104,7 +104,7 @@ class _Connection(asyncio.Protocol):
 
     def __init__(self, max_reply_bytes: int) -> None:
         self._max_reply_bytes, self._loop = max_reply_bytes, asyncio.get_running_loop()
-        self._parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
+        self._parser = httptools.HttpResponseParser(self)
         self._reply: asyncio.Future[HttpReply] | None = None
         self._received = 0
         self.on_message_begin()
@@ -112,7 +112,7 @@ class _Connection(asyncio.Protocol):
     def ask(self, head: bytes, body: bytes) -> asyncio.Future[HttpReply]:
         if self.transport.is_closing():
             raise NotSent("the connection was closed at once")
-        self._reply, self._received = self._loop.create_future(), 0
+        self._reply, self._received, self._status = self._loop.create_future(), 0, 0
         self.transport.writelines((head, body))
         return self._reply
 

@@ -129,6 +129,15 @@ def test_on_a_stale_connection_a_get_is_sent_again_but_never_a_post():
     assert [head.split()[0] for head in server.heads] == [b"GET", b"GET", b"GET", b"POST"]
 
 
+def test_a_close_does_not_repeat_an_earlier_reply_that_had_no_length():
+    async def work(client, url):
+        assert (await client.send(f"{url}/", b"", {})).status == 204
+        with pytest.raises(NoReply):
+            await client.send(f"{url}/", b"", {})
+
+    Scripted([b"HTTP/1.1 204 No Content\r\n\r\n"], [CLOSE]).run(work)
+
+
 def test_a_cancelled_call_hangs_up():
     server = Scripted([WAIT])
 
