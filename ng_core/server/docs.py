@@ -1,6 +1,7 @@
 """`/docs` and the schema, by FastAPI."""
 
 import re
+import warnings
 from collections.abc import Iterable
 from inspect import Parameter, Signature
 from typing import Any
@@ -12,6 +13,8 @@ from ng_core.wire import ErrorReply
 
 
 def docs_app(title: str, routes: Iterable[Route]) -> FastAPI:
+    # FastAPI hides this one itself, except for models that are built at their first use.
+    warnings.filterwarnings("ignore", "The 'alias' attribute with value 'body'")
     app = FastAPI(title=title, redoc_url=None)
     for route in routes:
         app.add_api_route(

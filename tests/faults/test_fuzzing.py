@@ -78,6 +78,7 @@ def assert_unshaken(running, keys, folder):
         assert 200 in statuses, key
     assert not found, "\n".join(f"{what}\n    {sent}" for what, sent in found.items())
     assert "Traceback" not in running.output
+    assert "Warning: The 'alias'" not in running.output
     assert not any(instance["restarts"] for instance in request(f"{running.head}/server_instances").json)
 
 
