@@ -30,6 +30,8 @@ class Storm:
         """`answer` gives a healthy upstream's message for a Chat Completions request, or None for garbage."""
         self.running, self.random, self.struck = running, random.Random(SEED), collections.Counter()
         self._answer, self._due, self._served = answer, collections.deque(), collections.Counter()
+        # Runs when a server is down, before the wait for its successor.
+        self.meanwhile = lambda: None
         upstream.seen, upstream.behave = collections.deque(maxlen=0), self._behave
 
     def strike(self, fault, *arguments):
@@ -114,6 +116,7 @@ class Storm:
     @contextlib.contextmanager
     def _replaced(self, key):
         yield (process := self._process(key))
+        self.meanwhile()
         wait_for(lambda: self._process(key) != process, 200)
 
     def _behave(self, seen):

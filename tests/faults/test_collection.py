@@ -10,6 +10,7 @@ import pytest
 from tests.faults.storm import UPSTREAM_FAULTS, Disk, Storm
 from tests.support.project import gauge, mesh, wait_for
 from tests.support.sandboxes import BASE, in_docker, require, sandbox_block
+from tests.support.training import lines
 
 # The model passes the row's number to `add` and then repeats the total. No fault can make these environments raise.
 CODE = """
@@ -28,12 +29,20 @@ CODE = """
 
         @tool
         async def add(self, amount: int):
-            self.total += amount
-            return str(self.total)
+            await self.keep(amount)
+            if self.task.n % 3 == 1:
+                await self.gate()
+            return str(await self.kept())
 
-        async def verify(self, response):
+        async def gate(self):
             while not os.path.exists(f"gate_{self.task.gate}"):
                 await asyncio.sleep(0.05)
+
+        async def keep(self, amount):
+            self.total += amount
+
+        async def verify(self, response):
+            await self.gate()
             return self.task.n + await self.kept() if response.final_text == str(self.task.n) else -1
 
         async def kept(self):
@@ -46,10 +55,8 @@ CODE = """
             self.box = Sandbox(self, self.config, None)
             await self.box.open(Spec())
 
-        @tool
-        async def add(self, amount: int):
+        async def keep(self, amount):
             await self.box.run(f"echo {amount} >> /tmp/sum")
-            return str(await self.kept())
 
         async def kept(self):
             return sum(map(int, (await self.box.run("cat /tmp/sum 2>/dev/null")).output.split()))
@@ -72,7 +79,10 @@ CAUSES = {"connection_lost", "state_lost", "upstream_unavailable", "upstream_bad
 
 
 class Collection:
-    """The rows come in stretches, each held in the verifier until its gate opens, so no fault finds the mesh idle."""
+    """The rows come in stretches, each behind a gate, so that no fault finds the mesh idle.
+
+    A third of them wait for their gate in the tool, a third in the last model call and a third in the verifier.
+    """
 
     def __init__(self, project, upstream, rollouts, parallel, env, **more):
         self.project, self.rollouts, self.parallel, self.doomed = project, rollouts, parallel, {rollouts // 2}
@@ -94,7 +104,7 @@ class Collection:
         storm.random.shuffle(faults)
         faults += [(storm.reset, key) for key in ("model", "env")] + [(self.kill_collector,)]
         stretch = self.rollouts // (len(faults) + 2)
-        gates = [min(n // stretch, len(faults) + 1) for n in range(self.rollouts)]
+        gates = self._gates = [min(n // stretch, len(faults) + 1) for n in range(self.rollouts)]
         rows = [{"prompt": str(n), "n": n, "gate": gate, "agent_ref": agent_of(n)} for n, gate in enumerate(gates, 1)]
         project.write("in.jsonl", rows)
         (project.folder / "gate_0").touch()
@@ -105,6 +115,8 @@ class Collection:
         for gate, fault in enumerate(faults, 1):
             (project.folder / f"gate_{gate}").touch()
             self.wait_until_through(int((gate + storm.random.random() / 2) * stretch))
+            # Rollouts go on with what they had, before the upstream's timeout makes them start over.
+            storm.meanwhile = (project.folder / f"gate_{gate + 1}").touch
             storm.strike(*fault)
         (project.folder / f"gate_{len(faults) + 1}").touch()
         self.collector.ends_with(1)
@@ -119,6 +131,10 @@ class Collection:
         return idle
 
     def start(self, *arguments):
+        # Before a resumed run mends them.
+        for failure in lines(self.project.folder / "disk/out_failures.jsonl"):
+            assert "reward" not in failure
+            assert failure["error"]["type"] in CAUSES and failure["error"]["server"], failure
         arguments += (f"+output_jsonl_fpath={OUTPUT}", f"+num_samples_in_parallel={self.parallel}", "+max_attempts=3")
         self.collector = self.project.start_collector(*arguments, "+max_consecutive_failures=9999", via=self.running)
         return self.collector
@@ -146,15 +162,12 @@ class Collection:
         wait_for(through, 200)
 
     def check(self):
-        """Each rollout is there once, with its own reward or with an injected cause. Returns the causes."""
+        """Each rollout is there once, with its own reward or as a failure. Returns the causes."""
         with (self.project.folder / OUTPUT).open() as file:
             scored = [(r["_ng_task_index"] + 1, r["n"], r["reward"]) for r in map(json.loads, file)]
         assert [row for row in scored if row[1:] != (row[0], right_reward(row[0]))] == []
         failures = self.project.records("disk/out_failures.jsonl")
         assert sorted([row[0] for row in scored] + [f["line"] for f in failures]) == [*range(1, self.rollouts + 1)]
-        for failure in failures:
-            assert "reward" not in failure
-            assert failure["error"]["type"] in CAUSES and failure["error"]["server"], failure
         metrics = json.loads((self.project.folder / "disk/out_metrics.json").read_text())
         assert (metrics["scored"], metrics["failed"]) == (len(scored), len(failures))
         assert metrics["mean_reward"] == pytest.approx(sum(row[2] for row in scored) / len(scored))
@@ -167,6 +180,8 @@ class Collection:
         if n in self.doomed:
             return None
         if last["role"] == "tool" or not request.get("tools"):
+            if n % 3 == 2:
+                wait_for((self.project.folder / f"gate_{self._gates[n - 1]}").exists, 600)
             return {"content": last["content"]}
         call = {"name": "add", "arguments": json.dumps({"amount": n})}
         return {"tool_calls": [{"id": "1", "type": "function", "function": call}]}
@@ -201,6 +216,7 @@ def test_a_collection(project, upstream, rollouts, kills, parallel):
             faults += [(storm.freeze, storm.random.choice(keys[:3])), (run.kill_collector,), (run.fill_disk, disk)]
         storm.assert_idle_as(run.endure(faults))
         assert storm.struck["kill"] == kills
+        assert not kills or any("session is gone" in log.read_text() for log in project.folder.glob("*.err"))
         assert storm.struck.keys() >= {"freeze", "stall", "reset", "upstream", "kill_collector", "fill_disk"}
 
 
