@@ -1,5 +1,6 @@
 """The terminal. Everything shown goes through here as plain text, without secrets or escapes."""
 
+import errno
 import io
 import logging
 import zlib
@@ -17,8 +18,19 @@ _KEY_COLOURS = ("cyan", "magenta", "blue", "green", "bright_cyan", "bright_magen
 _STATUS_COLOURS = {"ready": "green", "unreachable": "red"}
 
 
+class _Console(Console):
+    def _write_buffer(self) -> None:
+        """Text that a full disk refuses is dropped. The error would stop a sound mesh, and rich would keep the text."""
+        try:
+            super()._write_buffer()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            self._buffer.clear()
+
+
 def _console(stderr: bool) -> Console:
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    console = _Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if isinstance(console.file, io.TextIOWrapper):  # Not every locale can spell what a model says.
         console.file.reconfigure(errors="backslashreplace")
     if not console.is_terminal:

@@ -2,7 +2,10 @@
 
 import contextlib
 import gc
+import logging
 import resource
+
+_SPARE_FILES = 128
 
 
 def raise_open_file_limit() -> None:
@@ -13,7 +16,15 @@ def raise_open_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
+def within_open_file_limit(at_once: int) -> int:
+    """As many of these rollouts as can run at once, if the servers have this process's limit."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if (most := max(1, (limit - _SPARE_FILES) // 2)) < at_once:
+        fix = f"for {at_once}, raise `ulimit -Hn` to {2 * at_once + _SPARE_FILES}"
+        logging.getLogger(__name__).warning(f"The limit of {limit} open files allows {most} rollouts at once; {fix}.")
+    return min(at_once, most)
+
+
 def tune_gc() -> None:
-    """Parsed JSON has no cycles, yet at the default threshold the collector keeps scanning it."""
+    """What has been loaded by now stays, so it need not be scanned again."""
     gc.freeze()
-    gc.set_threshold(20_000, 10, 10)

@@ -1,6 +1,7 @@
 """A run's files. A kill at any moment leaves them in a state that the next start can continue."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import shutil
@@ -89,8 +90,14 @@ class RunFolder:
             file.write(_lines([row]))
 
     def add_failure(self, failure: Json) -> None:
-        with self._failures.open("ab") as file:
-            file.write(_lines([failure]))
+        self._failures.touch()
+        size = self._failures.stat().st_size
+        try:
+            with self._failures.open("ab") as file:
+                file.write(_lines([failure]))
+        except OSError:
+            os.truncate(self._failures, size)  # Or a resumed run would go on in the middle of a line.
+            raise
 
     def save_episodes(self, name: str, rows: list[Json]) -> None:
         if rows:
@@ -132,6 +139,10 @@ class RunFolder:
             self._remove(folder)
             draft.rename(folder)
             _flush(folder.parent)
+        except RuntimeError:
+            if shutil.disk_usage(self.path).free < 2**20:  # torch says only "iostream error".
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder)) from None
+            raise
         finally:
             shutil.rmtree(self._scratch, ignore_errors=True)
 

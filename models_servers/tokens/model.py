@@ -95,6 +95,9 @@ class TokenModel(ModelServer):
         self._draws = OrderedDict[str, int]()
         self._kept = KeptCompletions(config.keep_completions, config.completion_lease)
 
+    def paused_seconds(self) -> float:
+        return self.weights.paused_seconds()
+
     def start_engine(self, model: "Description") -> AbstractAsyncContextManager[Engine]:
         raise NotImplementedError
 
@@ -268,7 +271,7 @@ class TokenModel(ModelServer):
         show: Callable[[int, str], Awaitable[None]],
     ) -> list[Sample]:
         room = self._room(prompt, caller.trace)
-        self._refuse_unknown_ids(prompt.ids)
+        self._refuse_unknown_ids(prompt.ids[prompt.inherited :] or prompt.ids)
         keeps = self.config.keep_completions and not caller.trace
         wants_ids = keeps or caller.trace or caller.wants_token_ids or self.config.return_token_id_information
         samples = self._kept.add(caller.response_id, prompt.ids, params).samples if keeps else {}

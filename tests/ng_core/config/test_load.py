@@ -215,11 +215,25 @@ def test_every_error_is_reported_at_once_with_its_line_and_the_nearest_name(proj
         (["+actor.training_backend=megatron"], "the Megatron back end"),
         (["rllm/backend=tinker"], "the Tinker back end"),
         (["+max_config_bytes=10"], "over 10 bytes"),
+        (['+config_paths=["~a\\u0000"]'], "is not in the working folder"),
     ],
 )
 def test_mistakes(project, arguments, message):
     project.write("mesh.yaml", mesh())
     assert message in errors(*arguments)[0]
+
+
+@pytest.mark.parametrize("twice", ["'${a.N}${a.N}'", "['${a[N]}', '${oc.select:a.N}']", "'${.N}${.N}'"])
+@pytest.mark.parametrize("step", [-1, 1])
+def test_interpolations_that_double_with_each_line_are_refused(project, twice, step):
+    entries = [f"  - {twice.replace('N', str(n + step))}\n" for n in range(1, 50)]
+    project.write("mesh.yaml", "a:\n  - x\n" + "".join(entries) + "  - x")
+    assert "max_config_bytes" in errors()[0]
+
+
+def test_a_config_too_deep_to_interpolate_is_refused(project):
+    project.write("mesh.yaml", "b: 1\na: " + "{a: " * 198 + "'x${b}'" + "}" * 198)
+    assert "nested too deeply" in errors("+max_nesting=200")[0]
 
 
 def test_a_stray_key_is_a_warning_in_a_file_and_silent_in_env_yaml(project):
