@@ -72,12 +72,15 @@ lint: install
 format: install
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+	$(BIN)/python -m docs.make_reference
 
 bench: install base-image
 	$(BIN)/python -m benchmarks.weather $(BENCH_FLAGS)
 	$(BIN)/python -m benchmarks.embedded_engine
 	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.robots
 	$(BIN)/python -m benchmarks.shell
+	$(BIN)/python -m benchmarks.viewer
 
 $(BIN)/uv:
 	@test -n "$(PYTHON)" || { echo "Rollmesh needs Python 3.11 or newer; name one with make PYTHON=..."; exit 2; }
