@@ -76,7 +76,11 @@ class Simulator:
             self._raw, reward, terminated, truncated, info = self._env.step(self._native(action))
             self._steps += 1
             total += float(reward)
+            if not math.isfinite(total):
+                raise ValueError("a reward is not finite")
             if (success := info.get("success", info.get("is_success"))) is not None:
+                if success != success:
+                    raise ValueError("its info's success is NaN")
                 self._success = max(self._success, int(bool(success)))
             if self._config.reward == "success":
                 total, terminated = float(self._success == 1), terminated or self._success == 1
@@ -85,6 +89,8 @@ class Simulator:
             if terminated or (truncated := truncated or self._steps >= self._limit):
                 if self._config.reward == "success" and self._success < 0:
                     raise ValueError("reward is 'success', but its info has neither 'success' nor 'is_success'")
+                if terminated and not self._is_finite():  # Nobody observes this state, so nobody else would notice.
+                    raise ValueError("an observation is not finite")
                 break
         return Stepped(total, self._steps - before, bool(terminated), bool(truncated and not terminated), self._success)
 
@@ -117,6 +123,11 @@ class Simulator:
     def close(self) -> None:
         with contextlib.suppress(Exception):  # It is being given up, perhaps because it is broken.
             self._env.close()
+
+    def _is_finite(self) -> bool:
+        parts = self._raw if self._is_dict else {"observation": self._raw}
+        boxes = (name for name, space in self._state.items() if isinstance(space, spaces.Box))
+        return all(numpy.isfinite(parts[name]).all() for name in boxes)
 
     def _native(self, action: Array) -> Any:
         space = self._actions

@@ -46,8 +46,6 @@ class Vector:
             seen.append(simulator.observe())
         self.running, self.last_used = going_on, time.monotonic()
         columns = dict(zip(Stepped._fields, map(numpy.array, zip(*results, strict=True)), strict=True))
-        if not numpy.isfinite(columns["reward"]).all():
-            raise ValueError("a reward is not finite")
         return columns | self._stacked(seen + last, frames)
 
     def check(self, actions: Array | None) -> None:

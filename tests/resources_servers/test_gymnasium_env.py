@@ -72,6 +72,29 @@ def test_success_as_the_reward(project):
         silent.play(numpy.zeros((1, 1), int), None)
 
 
+@pytest.mark.parametrize(
+    ("step", "reward", "cause"),
+    [
+        ("[nan], 0, True, False, {}", "environment", "an observation is not finite"),
+        ("[0], nan, False, True, {'success': False}", "success", "a reward is not finite"),
+        ("[0], 0, False, False, {'success': nan}", "success", "success is NaN"),
+    ],
+)
+def test_a_simulation_that_blows_up_pays_nothing(project, step, reward, cause):
+    code = f"""
+        import gymnasium
+        from math import nan
+        class Unstable(gymnasium.Env):
+            observation_space = action_space = gymnasium.spaces.Box(0, 9, (1,))
+            def reset(self, seed, options): return [0], {{}}
+            def step(self, action): return {step}
+    """
+    simulator = make(env_id=f"{project.write('unstable.py', code)}:Unstable", reward=reward)
+    simulator.reset(0, None)
+    with pytest.raises(ValueError, match=cause):
+        simulator.play([[0]], None)
+
+
 def test_an_unknown_id(project):
     project.write("mesh.yaml", {"env": {"resources_servers": {"gymnasium_env": {"env_id": "CartPol-v1"}}}})
     command = project.run("ng_run", "+config_paths=[mesh.yaml]", "+head_server.port=0", status=2)
