@@ -146,7 +146,7 @@ def _make(config: GymnasiumConfig, rendering: Json) -> Any:
     options = config.env_kwargs | rendering
     if ".py:" in config.env_id:
         return _maker(config.env_id)(**options)
-    options |= {"max_episode_steps": config.max_episode_steps, "disable_env_checker": True}
+    options = {"max_episode_steps": config.max_episode_steps, "disable_env_checker": True} | options
     if not config.is_metaworld:
         return gymnasium.make(config.env_id, **options)
     import metaworld  # noqa: F401

@@ -37,6 +37,12 @@ def test_spaces(env_id, state_size, action_size, choices):
     assert result.steps <= 2 and result.terminated != result.truncated
 
 
+def test_a_limit_in_env_kwargs_counts():
+    simulator = make(env_id="Pendulum-v1", env_kwargs={"max_episode_steps": 2})
+    simulator.reset(0, None)
+    assert simulator.play(numpy.zeros((3, 1)), None)[1:4] == (2, False, True)
+
+
 def test_a_rendered_frame_in_place_of_the_state():
     spaces = make(env_id="CartPole-v1", image_size=(20, 30), hide_state=True).describe()
     assert (spaces.state_size, spaces.images) == (0, {"render": (20, 30, 3)})
