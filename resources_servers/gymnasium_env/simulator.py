@@ -118,7 +118,9 @@ class Simulator:
             viewer.make_context_current()
         if (frame := self._env.render()) is None:
             raise ValueError("it renders no frames")
-        return numpy.array(frame, dtype=numpy.uint8)
+        if (frame := numpy.array(frame, dtype=numpy.uint8)).shape[2:] != (3,):
+            raise ValueError(f"it renders frames of the shape {list(frame.shape)}, not [height, width, 3]")
+        return frame
 
     def close(self) -> None:
         with contextlib.suppress(Exception):  # It is being given up, perhaps because it is broken.

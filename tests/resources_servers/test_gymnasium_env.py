@@ -101,6 +101,14 @@ def test_a_simulation_that_blows_up_pays_nothing(project, step, reward, cause):
         simulator.play([[0]], None)
 
 
+def test_a_frame_that_is_not_rgb(project):
+    corridor(project)
+    simulator = make(env_id=f"{project.folder}/corridor.py:Corridor")
+    simulator._env.render = lambda: numpy.zeros((9, 12, 4))
+    with pytest.raises(ValueError, match=r"\[9, 12, 4\], not \[height, width, 3\]"):
+        simulator.render()
+
+
 def test_an_unknown_id(project):
     project.write("mesh.yaml", {"env": {"resources_servers": {"gymnasium_env": {"env_id": "CartPol-v1"}}}})
     command = project.run("ng_run", "+config_paths=[mesh.yaml]", "+head_server.port=0", status=2)
