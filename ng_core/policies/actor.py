@@ -73,7 +73,8 @@ class Actor:
         if not with_entropy:
             entropy = None
         elif "logits" in said:
-            entropy = -(said["logits"].exp() * said["logits"]).sum((-1, -2))
+            # A choice may be ruled out with minus infinity, which times 0 is NaN.
+            entropy = -(said["logits"].exp() * said["logits"].clamp(min=-1e9)).sum((-1, -2))
         else:
             entropy = (said["log_std"] + 0.5 + _HALF_LOG_TAU).expand_as(action).sum(-1)
         return _logprob(said, action), entropy, said["value"]

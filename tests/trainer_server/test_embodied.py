@@ -79,6 +79,15 @@ def test_the_distributions_are_torchs(choices):
     assert torch.allclose(logprob, acted["logprob"]) and torch.allclose(entropy, expected.entropy().sum(-1))
 
 
+def test_a_choice_that_the_network_rules_out_leaves_the_entropy_finite():
+    actor = Actor(blueprint([2, 2]), "cpu", 0, None)
+    actor.network.actor[-1].bias.data[0] = -torch.inf
+    _, entropy, _ = actor.judge({"state": torch.ones(1, 3)}, [""], torch.ones(1, 2, 2, dtype=int), with_entropy=True)
+    entropy.sum().backward()
+    assert entropy[0].tolist() == pytest.approx(numpy.log([2, 4]), abs=1e-3)
+    assert actor.network.actor[-1].weight.grad.isfinite().all()
+
+
 def test_the_state_is_whitened_by_all_that_was_trained_on():
     network = Actor(blueprint(normalize_state=True), "cpu", 0, None).network
     states = torch.cat([torch.randn(30, 3) + 5, 3 * torch.randn(70, 3)])
