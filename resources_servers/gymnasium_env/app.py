@@ -58,6 +58,10 @@ class GymnasiumEnv(Server):
             yield
         finally:
             expiring.cancel()
+            for key in list(self._open):
+                self._release(key)
+            for simulator in self._idle:
+                simulator.close()
 
     def routes(self) -> list[Route]:
         return [

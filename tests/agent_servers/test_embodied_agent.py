@@ -114,6 +114,14 @@ def test_an_abandoned_rollout_gives_its_environments_back(project):
     assert request(f"{env}/step", b"", {"x-rollout-id": "abandoned"}).json["error"]["type"] == "state_lost"
 
 
+def test_a_server_that_stops_closes_its_environments(project):
+    running = project.start_mesh({"env": corridor(project)["env"]})
+    for count in (3, 1):
+        arrays_from(running.url("env"), "/reset", {"seed": 0, "num_envs": count}, {"x-rollout-id": "mine"})
+    running.stop()
+    assert (project.folder / "closed").read_text() == "xxx"
+
+
 @pytest.mark.robots
 def test_a_killed_simulator_is_a_failure_or_a_retry(project):
     corridor(project, model={"entrypoint": "networks.py:Obedient"})

@@ -35,6 +35,10 @@ CODE = '''
             reward = numpy.nan if self.fault == "nan" else numpy.sum(action)
             return self.seen(), reward, self.place[0] >= 5, False, {"success": self.place[0] >= 3}
 
+        def close(self):
+            with open("closed", "a") as file:
+                file.write("x")
+
         def seen(self):
             return {"place": self.place, "eye": self.render()}
 
