@@ -37,6 +37,12 @@ def test_spaces(env_id, state_size, action_size, choices):
     assert result.steps <= 2 and result.terminated != result.truncated
 
 
+def test_a_limit_in_env_kwargs_counts():
+    simulator = make(env_id="Pendulum-v1", env_kwargs={"max_episode_steps": 2})
+    simulator.reset(0, None)
+    assert simulator.play(numpy.zeros((3, 1)), None)[1:4] == (2, False, True)
+
+
 def test_a_rendered_frame_in_place_of_the_state():
     spaces = make(env_id="CartPole-v1", image_size=(20, 30), hide_state=True).describe()
     assert (spaces.state_size, spaces.images) == (0, {"render": (20, 30, 3)})
@@ -70,6 +76,37 @@ def test_success_as_the_reward(project):
     silent.reset(0, None)
     with pytest.raises(ValueError, match="neither 'success' nor 'is_success'"):
         silent.play(numpy.zeros((1, 1), int), None)
+
+
+@pytest.mark.parametrize(
+    ("step", "reward", "cause"),
+    [
+        ("[nan], 0, True, False, {}", "environment", "an observation is not finite"),
+        ("[0], nan, False, True, {'success': False}", "success", "a reward is not finite"),
+        ("[0], 0, False, False, {'success': nan}", "success", "success is NaN"),
+    ],
+)
+def test_a_simulation_that_blows_up_pays_nothing(project, step, reward, cause):
+    code = f"""
+        import gymnasium
+        from math import nan
+        class Unstable(gymnasium.Env):
+            observation_space = action_space = gymnasium.spaces.Box(0, 9, (1,))
+            def reset(self, seed, options): return [0], {{}}
+            def step(self, action): return {step}
+    """
+    simulator = make(env_id=f"{project.write('unstable.py', code)}:Unstable", reward=reward)
+    simulator.reset(0, None)
+    with pytest.raises(ValueError, match=cause):
+        simulator.play([[0]], None)
+
+
+def test_a_frame_that_is_not_rgb(project):
+    corridor(project)
+    simulator = make(env_id=f"{project.folder}/corridor.py:Corridor")
+    simulator._env.render = lambda: numpy.zeros((9, 12, 4))
+    with pytest.raises(ValueError, match=r"\[9, 12, 4\], not \[height, width, 3\]"):
+        simulator.render()
 
 
 def test_an_unknown_id(project):
