@@ -14,6 +14,7 @@ from pathlib import Path
 from ng_cli.collector.tally import PASS
 from ng_cli.console import Terminal
 from ng_cli.saved_rollouts import SavedRollouts
+from ng_cli.viewer.rows import failure_of
 from ng_core.apis import as_chat
 from ng_core.apis.bodies import TOKEN_FIELDS
 from ng_core.config.load import MeshConfig
@@ -83,6 +84,8 @@ class Selection:
         for _, offset, record in self._saved:
             self.counts["Rollouts"] += 1
             try:
+                if failure_of(record):
+                    raise UsageError("marked as failed, so its reward is no score")
                 if wanted is not None and record.get("termination", "unknown") not in wanted:
                     raise UsageError("not among export.terminations")
                 yield offset, record, _chat(record)

@@ -74,6 +74,13 @@ def test_pairs_are_each_tasks_best_and_worst(project):
         assert pairs[0]["prompt"] == [{"role": "user", "content": "Hi"}]
 
 
+def test_a_failure_that_nemo_gym_saved_with_a_reward_of_0_is_never_rejected(project):
+    rows = [rollout(0, 1, "best"), rollout(0, 0.5, "worst"), rollout(0, 0, "unjudged", failure_kind="judge_failed")]
+    project.write("out.jsonl", [{name: row[name] for name in row if name != "termination"} for row in rows])
+    assert "marked as failed" in export(project, "+export.format=preference").stdout
+    assert [pair["rejected"][0]["content"] for pair in lines(project.folder / "out_preference.jsonl")] == ["worst"]
+
+
 @pytest.mark.parametrize(("line", "message"), [('{"prompt": "Hi"}', "is no saved rollout"), ("a,b", "is not JSON")])
 def test_a_bad_line_leaves_no_file(project, line, message):
     project.write("out.jsonl", json.dumps(rollout(0, 1, "Hello")) + f"\n{line}\n")
