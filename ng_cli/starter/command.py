@@ -33,7 +33,9 @@ async def init(name: str, terminal: Terminal) -> int:
     if not re.fullmatch(r"[A-Za-z][\w-]{0,63}", name, re.ASCII):
         raise UsageError(f"'{name[:100]}' can't be a name: use a letter, then up to 63 letters, digits, '_' or '-'")
     reserved = {*_TAKEN, *KIND_NAMES, *NOT_BUILT, *POLICY_VARIABLES, *Settings.model_fields}
-    if name in reserved or is_secret_name(name) or yaml.safe_load(name) != name:
+    if is_secret_name(name):
+        raise UsageError(f"a config would take '{name}' for a secret and hide it; choose another name, such as my_env")
+    if name in reserved or yaml.safe_load(name) != name:
         raise UsageError(f"'{name}' means something else in a config; choose another name, such as {name}_env")
     module = name.replace("-", "_")
     files = {

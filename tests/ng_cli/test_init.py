@@ -10,7 +10,12 @@ def test_nothing_is_overwritten(project):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("../<script>\x1b[2J", r"'../<script>\x1b[2J' can't be a name"), ("seed", "such as seed_env")]
+    ("name", "message"),
+    [
+        ("../<script>\x1b[2J", r"'../<script>\x1b[2J' can't be a name"),
+        ("seed", "such as seed_env"),
+        ("api_keys", "such as my_env"),
+    ],
 )
 def test_unusable_names(project, name, message):
     assert message in project.run("ng_init", name, status=2).stderr
