@@ -71,7 +71,9 @@ def _command(
 
 
 def _is_override(word: str) -> bool:
-    return (word.startswith(("+", "~")) or "=" in word) and not os.path.exists(word)
+    """A path may look like one, as `results/lr=1e-5` does."""
+    key, equals, _ = word.partition("=")
+    return (word.startswith(("+", "~")) or bool(equals and "/" not in key)) and not os.path.exists(word)
 
 
 _EXIT_STATUS = "Exit status: 0 all done; 1 failed rollouts, or the run broke; 2 bad config or usage."
@@ -153,10 +155,10 @@ def ng_train(arguments: list[str]) -> int:
     settings.HeadAccess,
 )
 def ng_view(arguments: list[str]) -> int:
-    from ng_cli.viewer.command import split_arguments, view
+    from ng_cli.viewer.command import view
 
-    paths, overrides = split_arguments(arguments)
-    config = load_config(overrides, may_attach=True)
+    paths = [word for word in arguments if not _is_override(word)]
+    config = load_config([word for word in arguments if word not in paths], may_attach=True)
     return _execute(lambda config, terminal: view(config, terminal, paths), config, when_stopped=0)
 
 

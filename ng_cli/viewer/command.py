@@ -29,12 +29,6 @@ _USUAL_PORT = 11100
 _REFRESH_SECONDS = 0.5
 
 
-def split_arguments(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """The paths, and the settings. A folder may be named like a setting, as in `lr=1e-5`."""
-    paths = [text for text in arguments if os.path.exists(text) or not (text.startswith(("+", "~")) or "=" in text)]
-    return paths, [text for text in arguments if text not in paths]
-
-
 async def view(config: MeshConfig, terminal: Terminal, paths: list[str]) -> int:
     settings, options = config.settings, config.settings.viewer
     context = Context("viewer", terminal.scrub, directory(settings), settings.max_nesting, Path())

@@ -16,6 +16,7 @@ def test_the_terminal_gets_text(project):
     assert "lr=1.jsonl: 1 scored, 1 failed, mean reward 0.5" in viewer.ends_with(0).stdout
     assert r"<script>\x1b[2J\x1b]0;owned\x07\u202e\xe9" in viewer.stdout
     assert r"\x1b[2J.jsonl does not exist" in project.run("ng_view", "\x1b[2J.jsonl", status=2).stderr
+    assert "runs/lr=2/out.jsonl does not exist" in project.run("ng_view", "runs/lr=2/out.jsonl", status=2).stderr
     assert "Name a rollouts file" in project.run("ng_view", f"+head_server.port={free_port()}", status=2).stderr
 
 
