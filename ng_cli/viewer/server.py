@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -104,7 +105,9 @@ class Viewer(Server):
             check_nesting(row, 2 * self.context.max_nesting)
         except ValueError as error:
             raise MeshError("too_deep", f"{entry.id} is {error}", status=422) from None
-        return row
+        # A browser can't parse NaN or Infinity, so they go as text.
+        readable: Json = json.loads(json.dumps(row), parse_constant=str)
+        return readable
 
 
 class MeshRelay(Server):

@@ -245,6 +245,7 @@ def test_rows_of_other_shapes(project, page):
         "add{broken3": {"messages": chat},
         "ReasoningHmm.": {"response": {"output": odd}, "responses_create_params": 5, "_ng_timings": [], "episode": 1},
         "answer123456789012345678901": {"answer": 123456789012345678901, "reward": "high", "agent_ref": []},
+        "ratioNaN": {"ratio": float("nan"), "answer": 10**30},
         "solvers 10.5": scored(4, solvers=[scored(4, 0.5)]),
         "97,500 characters left": scored(5, reply="x" * 100_000),
         "F32 [0 × 4]": {"reward": 9, "episode": {"trajectories": [{"role": "env_0", "payload": moves}, None]}},
