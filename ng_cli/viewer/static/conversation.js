@@ -61,7 +61,8 @@ function turns(items) {
   items = items.flatMap((item) => {
     if (item?.role === "tool") return [{ type: "function_call_output", call_id: item.tool_call_id, output: item.content }];
     const calls = list(item?.tool_calls).map((call) => ({ ...call?.function, type: "function_call", call_id: call?.id }));
-    return calls.length && !item.content ? calls : [item, ...calls];
+    const thought = item?.reasoning_content ? [{ type: "reasoning", content: [item.reasoning_content] }] : [];
+    return [...thought, ...(calls.length && !item.content ? [] : [item]), ...calls];
   });
   const waiting = new Map();
   return items.map((item) => {

@@ -238,11 +238,12 @@ def test_rows_of_other_shapes(project, page):
     header = json.dumps({"actions": {"dtype": "F32", "shape": [0, 4], "data_offsets": [0, 0]}}).encode()
     moves = {"type": "transitions", "arrays": base64.b64encode(len(header).to_bytes(8, "little") + header).decode()}
     call = {"id": "c", "function": {"name": "add", "arguments": "{broken"}}
-    chat = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "c", "content": "3"}]
+    chat = [{"role": "assistant", "reasoning_content": "Sum.", "tool_calls": [call]}]
+    chat += [{"role": "tool", "tool_call_id": "c", "content": "3"}]
     odd = [None, 1, "x", [], {"type": "reasoning", "summary": [{"text": "Hmm."}]}, {"role": "user", "content": [None]}]
     rows = {
         "metrics.success1": {"reward": 475, "metrics": {"success": 1}, "video": "clip.gif"},
-        "add{broken3": {"messages": chat},
+        "ReasoningSum.Tooladd{broken3": {"messages": chat},
         "ReasoningHmm.": {"response": {"output": odd}, "responses_create_params": 5, "_ng_timings": [], "episode": 1},
         "answer123456789012345678901": {"answer": 123456789012345678901, "reward": "high", "agent_ref": []},
         "ratioNaN": {"ratio": float("nan"), "answer": 10**30},
