@@ -50,6 +50,8 @@ export function number(value, digits = 3) {
   if (typeof value !== "number") return "–";
   const size = Math.abs(value);
   if (size && (size < 1e-3 || size >= 1e9)) return value.toExponential(1);
+  // A reward just short of 1 does not pass, so it must not read as 1.
+  while (size < 1 && Number(size.toPrecision(digits)) === 1) digits++;
   return value.toLocaleString("en", size >= 10 ** digits ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits });
 }
 
@@ -59,7 +61,7 @@ export function duration(seconds) {
   return seconds < 120 ? `${number(seconds, 2)} s` : seconds < 7200 ? `${number(seconds / 60, 2)} min` : `${number(seconds / 3600, 2)} h`;
 }
 
-export const percent = (share) => (typeof share === "number" ? `${Math.round(share * 100)}%` : "–");
+export const percent = (share) => (typeof share === "number" ? `${Math.min(Math.round(share * 100), share < 0.999999 ? 99 : Infinity)}%` : "–");
 export const tone = (reward) => (reward === null ? "failed" : reward > 1 ? "open-ended" : reward === 1 ? "good" : reward > 0 ? "partial" : "bad");
 export const swatch = (n) => set(h("i.swatch"), { "--colour": `var(--series-${n % SERIES})` });
 export const meter = (share) => set(h("span.meter"), { "--share": share });

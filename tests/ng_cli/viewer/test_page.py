@@ -161,6 +161,14 @@ def test_a_file_that_is_being_written(project, page):
     expect(page.locator("#problems")).to_contain_text("does not answer")
 
 
+def test_nearly_perfect_does_not_read_as_perfect(project, page):
+    project.write("out.jsonl", [scored(0, 0.9996), scored(1, 1)])
+    project.write("out_metrics.json", json.dumps({"scored": 2, "pass_at_k": {"1": 0.997, "2": 1}}))
+    page.goto(start_viewer(project, "out.jsonl").address)
+    expect(column(page, 2)).to_have_text(["0.9996", "1"])
+    expect(page.locator("#summary")).to_contain_text("Mean reward0.9998pass@2100%pass@1 99%")
+
+
 def test_two_runs(project, page):
     project.write("a.jsonl", [scored(0, 0, reply="Four."), scored(1, 1), scored(2, 0.5), scored(3)])
     project.write("b.jsonl", [scored(0, 1, reply="Five."), scored(1, 0.5), scored(2, 0.5)])
