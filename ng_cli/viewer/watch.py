@@ -114,9 +114,12 @@ def _server(replicas: list[ServerInstance], samples: list[Sample]) -> Json:
         counted = rates if rates["requests_total", route] else latest
         mean = counted["request_seconds_total", route] / (counted["requests_total", route] or 1)
         totals = {"calls": latest["requests_total", route], "errors": latest["errors_total", route]}
-        routes.append({"route": route, "rate": rates["requests_total", route], "seconds": mean} | totals)
+        # One reading gives no rate.
+        routes.append(
+            {"route": route, "rate": rates["requests_total", route] if rates else None, "seconds": mean} | totals
+        )
     if replicas[0].name == "sandbox":  # Its commands are exempt from max_concurrent, and so not counted in flight.
-        load = max(load, sum(route["rate"] * route["seconds"] for route in routes))
+        load = max(load, sum((route["rate"] or 0) * route["seconds"] for route in routes))
     return {
         "name": replicas[0].process_name,
         "kind": replicas[0].server_type,

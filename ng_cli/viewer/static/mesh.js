@@ -7,7 +7,7 @@ const WIDTH = 270, HEIGHT = 118, ACROSS = 110, DOWN = 16, HISTORY_SECONDS = 120;
 let history = [];
 
 const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
-const rate = (server) => sum(server.routes, (route) => route.rate);
+const rate = ({ routes }) => (routes[0]?.rate === null ? null : sum(routes, (route) => route.rate));
 const latency = (server) => (rate(server) ? sum(server.routes, (route) => route.rate * route.seconds) / rate(server) : null);
 const restarts = (server) => sum(server.replicas, (replica) => replica.restarts);
 const cpu = (server) => (server.replicas.some((one) => one.cpu !== null) ? Math.max(...server.replicas.map((one) => one.cpu)) : null);

@@ -52,3 +52,8 @@ def test_rates_are_of_the_window_and_of_the_process_that_is_running():
     _, servers = assessed(*({"model": moment} for moment in moments))
     assert servers["model"]["routes"] == [{"route": "/v1/responses", "rate": 1, "seconds": 2, "calls": 3, "errors": 1}]
     assert servers["model"]["replicas"][0]["cpu"] == 0.5
+
+
+def test_a_first_reading_has_no_rate():
+    _, servers = assessed({"model": reading(calls=[("/v1/responses", 200, 1.0)])})
+    assert [(route["rate"], route["seconds"]) for route in servers["model"]["routes"]] == [(None, 1)]
