@@ -73,7 +73,16 @@ async def _with_running_mesh(config: MeshConfig, terminal: Terminal, job: Job) -
         text = await mesh.call_head("/global_config_dict_yaml")
         public = read_yaml(text.encode(), Origin(), settings.max_body_bytes, 2 * settings.max_nesting).plain()
         mesh.unreachable_timeout += RAY_DETECTION_SECONDS * (public.get("launcher") == "ray")
-        return await _collect(plan, _files_of(plan), public | config.public, terminal, lambda work: work(mesh), job)
+
+        async def with_mesh(work: Work) -> None:
+            began = {key: server.fingerprint for key, server in plan.servers.items()}
+            await work(mesh)
+            with contextlib.suppress(MeshError):
+                await mesh.refresh()
+            if changed := ", ".join(key for key in began if mesh.book[key][0].fingerprint != began[key]):
+                raise RunError(f"{changed} changed during the run, which may hold two versions' rewards. {START_AGAIN}")
+
+        return await _collect(plan, _files_of(plan), public | config.public, terminal, with_mesh, job)
 
 
 async def _collect(

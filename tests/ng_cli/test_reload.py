@@ -44,3 +44,15 @@ def test_saves_take_effect_and_mistakes_wait_for_the_next(project):
     assert running.instance("model")["pid"] == model
     running.process.terminate()
     running.ends_with(0)
+
+
+def test_a_collection_that_spans_a_reload_says_so(project):
+    held = "__import__('pathlib').Path('held').touch() or __import__('time').sleep(600)"
+    project.write("env.py", ENVIRONMENT.format(tool="first", reward=held))
+    running = project.start_mesh(mesh({"mock_model": {}}, {"mine": {"entrypoint": "env.py"}}), "+reload=true")
+    project.prompts(1)
+    collector = project.start_collector(via=running)
+    wait_for((project.folder / "held").exists)
+    project.write("env.py", ENVIRONMENT.format(tool="first", reward=0))
+    assert "env changed during the run" in collector.ends_with(1).stderr
+    assert [record["reward"] for record in project.records()] == [0]
