@@ -161,6 +161,14 @@ def test_a_file_that_is_being_written(project, page):
     expect(page.locator("#problems")).to_contain_text("does not answer")
 
 
+def test_nearly_perfect_does_not_read_as_perfect(project, page):
+    project.write("out.jsonl", [scored(0, 0.9996), scored(1, 1)])
+    project.write("out_metrics.json", json.dumps({"scored": 2, "pass_at_k": {"1": 0.997, "2": 1}}))
+    page.goto(start_viewer(project, "out.jsonl").address)
+    expect(column(page, 2)).to_have_text(["0.9996", "1"])
+    expect(page.locator("#summary")).to_contain_text("Mean reward0.9998pass@2100%pass@1 99%")
+
+
 def test_two_runs(project, page):
     project.write("a.jsonl", [scored(0, 0, reply="Four."), scored(1, 1), scored(2, 0.5), scored(3)])
     project.write("b.jsonl", [scored(0, 1, reply="Five."), scored(1, 0.5), scored(2, 0.5)])
@@ -238,13 +246,15 @@ def test_rows_of_other_shapes(project, page):
     header = json.dumps({"actions": {"dtype": "F32", "shape": [0, 4], "data_offsets": [0, 0]}}).encode()
     moves = {"type": "transitions", "arrays": base64.b64encode(len(header).to_bytes(8, "little") + header).decode()}
     call = {"id": "c", "function": {"name": "add", "arguments": "{broken"}}
-    chat = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "c", "content": "3"}]
+    chat = [{"role": "assistant", "reasoning_content": "Sum.", "tool_calls": [call]}]
+    chat += [{"role": "tool", "tool_call_id": "c", "content": "3"}]
     odd = [None, 1, "x", [], {"type": "reasoning", "summary": [{"text": "Hmm."}]}, {"role": "user", "content": [None]}]
     rows = {
         "metrics.success1": {"reward": 475, "metrics": {"success": 1}, "video": "clip.gif"},
-        "add{broken3": {"messages": chat},
+        "ReasoningSum.Tooladd{broken3": {"messages": chat},
         "ReasoningHmm.": {"response": {"output": odd}, "responses_create_params": 5, "_ng_timings": [], "episode": 1},
         "answer123456789012345678901": {"answer": 123456789012345678901, "reward": "high", "agent_ref": []},
+        "ratioNaN": {"ratio": float("nan"), "answer": 10**30},
         "solvers 10.5": scored(4, solvers=[scored(4, 0.5)]),
         "97,500 characters left": scored(5, reply="x" * 100_000),
         "F32 [0 × 4]": {"reward": 9, "episode": {"trajectories": [{"role": "env_0", "payload": moves}, None]}},
