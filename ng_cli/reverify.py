@@ -5,7 +5,6 @@ nothing tells the old verifier's fields from the task's own.
 """
 
 import asyncio
-import base64
 import contextlib
 import dataclasses
 import fcntl
@@ -22,7 +21,7 @@ from typing import TYPE_CHECKING
 from ng_cli.collector.collection import Collection
 from ng_cli.collector.command import Job, collect
 from ng_cli.collector.files import Index, RunFiles, index_of
-from ng_cli.collector.plan import _DIGEST_BYTES, Plan, _digest_at, make_plan
+from ng_cli.collector.plan import Plan, RunRecord, make_plan
 from ng_cli.console import Terminal
 from ng_cli.saved_rollouts import SavedRollouts
 from ng_core.addresses import ServerInstance, reached_from
@@ -49,16 +48,14 @@ async def reverify(source: Path, config: MeshConfig, terminal: Terminal) -> int:
         await earlier.index()
         target = config.settings.output_jsonl_fpath or source.with_name(f"{source.stem}_reverified.jsonl")
         target = target.expanduser()
-        old, new = earlier.files, RunFiles(target)
-        theirs = {path.resolve() for path in (old.rollouts, old.failures, old.metrics, old.run)}
-        if theirs & {path.resolve() for path in (new.rollouts, new.failures, new.metrics, new.run)}:
+        if set(map(os.path.realpath, earlier.files.paths)) & set(map(os.path.realpath, RunFiles(target).paths)):
             raise UsageError(f"the output would overwrite the run in {source}; choose another +output_jsonl_fpath")
         job = Job(partial(_plan, earlier, target), partial(Reverification, earlier))
         existed = os.path.exists(target)
         try:
             status = await collect(config, terminal, job)
         except UsageError:
-            if not existed and target.is_file() and not new.run.exists():  # Refused before it began.
+            if not existed and target.is_file() and not RunFiles(target).run.exists():  # Refused before it began.
                 target.unlink()
             raise
         await _show_changes(earlier, stack.enter_context(SavedRollouts(target, config.settings)), terminal)
@@ -74,21 +71,15 @@ class EarlierRun:
         except OSError as error:
             if isinstance(error, BlockingIOError):
                 raise UsageError(f"a collector is still writing {source}") from None
-        if not self.files.run.exists():
-            raise UsageError(f"{self.files.run} is missing. It names the tasks of {source}, so keep the two together")
         try:
-            record = self.files.saved_record() or {}
-            fingerprint = record["fingerprint"]
-            self.experiment, self.digests = (
-                dict(fingerprint["experiment"]),
-                base64.b64decode(fingerprint["row_digests"]),
-            )
-            self.tasks, self.repeats = len(self.digests) // _DIGEST_BYTES, int(fingerprint["num_repeats"])
-            self.settings = self._settings_in(record, settings)
-            # Where each rollout's line starts, among the scored and among the failures.
-            self._offsets = {self._scored: array("q", [-1]) * (self.tasks * self.repeats)}
-        except (UsageError, LookupError, TypeError, ValueError, AttributeError, MemoryError, OverflowError):
+            if record := self.files.saved_record():
+                self.made, self.settings = record.fingerprint, _settings_in(record, settings)
+                # Where each rollout's line starts, among the scored and among the failures.
+                self._offsets = {self._scored: array("q", [-1]) * (self.made.tasks * self.made.num_repeats)}
+        except (UsageError, ValueError, MemoryError, OverflowError):
             raise UsageError(f"{self.files.run} is damaged, or from a newer Rollmesh") from None
+        if not record:
+            raise UsageError(f"{self.files.run} is missing. It names the tasks of {source}, so keep the two together")
         if self.files.failures.exists():
             failed = stack.enter_context(SavedRollouts(self.files.failures, settings, failures=True))
             self._offsets[failed] = self._offsets[self._scored][:]
@@ -99,10 +90,7 @@ class EarlierRun:
             digest.update(hashlib.file_digest(saved.file, "sha256").digest())
             for number, offset, record in saved:
                 try:
-                    task, repeat = index_of(record)
-                    if min(task, repeat) < 0 or repeat >= self.repeats:
-                        raise IndexError
-                    if offsets[place := task * self.repeats + repeat] >= 0 and saved is self._scored:
+                    if offsets[place := self._place(index_of(record))] >= 0 and saved is self._scored:
                         raise IndexError
                 except (LookupError, TypeError):
                     raise UsageError(f"{saved.path}: line {number} is no rollout of this run, or repeats one") from None
@@ -113,27 +101,30 @@ class EarlierRun:
 
     def record(self, index: Index) -> Json | None:
         """The rollout's scored line, else its newest failure."""
-        place = index[0] * self.repeats + index[1]
+        place = self._place(index)
         return next((saved.at(at[place]) for saved, at in self._offsets.items() if at[place] >= 0), None)
 
     def was_scored(self, index: Index) -> bool:
-        return self._offsets[self._scored][index[0] * self.repeats + index[1]] >= 0
+        return self._offsets[self._scored][self._place(index)] >= 0
 
-    def had_row(self, plan: Plan, task: int) -> bool:
-        return _digest_at(plan.digests, task) == _digest_at(self.digests, task)
+    def _place(self, index: Index) -> int:
+        if min(index) < 0 or index[1] >= self.made.num_repeats:
+            raise IndexError(index)
+        return index[0] * self.made.num_repeats + index[1]
 
-    def _settings_in(self, record: Json, given: Settings) -> Json:
-        """What makes the same requests of the same dataset again. The user may say where that is and how to read it."""
-        made, prefix = self.experiment, "responses_create_params."
-        saved = {name: record["config"].get(name) for name in ("dataset_split", "dataset_subset", "dataset_encoding")}
-        saved |= {name: made.get(name) for name in DatasetOptions.model_fields.keys() - saved.keys()}
-        saved |= {"input_jsonl_fpath": record["input"]}
-        fields = {name: value for name, value in saved.items() if value and name not in given.model_fields_set}
-        fields |= {"num_repeats": self.repeats, "limit": min(given.limit or self.tasks, self.tasks)}
-        params = {name.removeprefix(prefix): value for name, value in made.items() if name.startswith(prefix)}
-        fields |= {"seed": made.get("seed"), "responses_create_params": params}
-        valid = Settings.model_validate(fields)
-        return {name: getattr(valid, name) for name in fields}
+
+def _settings_in(record: RunRecord, given: Settings) -> Json:
+    """What makes the same requests of the same dataset again. The user may say where that is and how to read it."""
+    made, tasks, prefix = record.fingerprint.experiment, record.fingerprint.tasks, "responses_create_params."
+    saved = {name: record.config.get(name) for name in ("dataset_split", "dataset_subset", "dataset_encoding")}
+    saved |= {name: made.get(name) for name in DatasetOptions.model_fields.keys() - saved.keys()}
+    saved |= {"input_jsonl_fpath": record.input}
+    fields = {name: value for name, value in saved.items() if value and name not in given.model_fields_set}
+    fields |= {"num_repeats": record.fingerprint.num_repeats, "limit": min(given.limit or tasks, tasks)}
+    params = {name.removeprefix(prefix): value for name, value in made.items() if name.startswith(prefix)}
+    fields |= {"seed": made.get("seed"), "responses_create_params": params}
+    valid = Settings.model_validate(fields)
+    return {name: getattr(valid, name) for name in fields}
 
 
 @dataclasses.dataclass
@@ -141,6 +132,7 @@ class Replan(Plan):
     earlier_digest: str = ""
     # Each agent's verifier.
     verifiers: dict[str, str] = dataclasses.field(default_factory=dict)
+    changed_tasks: set[int] = dataclasses.field(default_factory=set)
 
     def record(self, public_config: Json, scrub: Scrubber) -> Json:
         record = super().record(public_config, scrub)
@@ -150,7 +142,7 @@ class Replan(Plan):
 
 async def _plan(earlier: EarlierRun, target: Path, config: MeshConfig, instances: list[ServerInstance]) -> Plan:
     by_key, update = {i.process_name: i for i in instances}, earlier.settings | {"output_jsonl_fpath": target}
-    if not config.settings.agent_name and (agent := earlier.experiment.get("agent_name")) in list(by_key):
+    if not config.settings.agent_name and (agent := earlier.made.experiment.get("agent_name")) in list(by_key):
         update["agent_name"] = agent
     if os.path.isabs(tasks := update.get("input_jsonl_fpath", "")) and not os.path.exists(tasks):
         raise UsageError(f"the run's tasks were in {tasks}, which is gone; name that dataset with +input_jsonl_fpath")
@@ -158,14 +150,14 @@ async def _plan(earlier: EarlierRun, target: Path, config: MeshConfig, instances
     if os.path.exists(plan.source) and earlier.files.rollouts.samefile(plan.source):
         raise UsageError("input_jsonl_fpath names the dataset of tasks, not the saved rollouts; leave it out")
     if plan.tasks < earlier.settings["limit"]:
-        raise UsageError(f"{plan.source} has {plan.tasks} rows, but the run covers {earlier.tasks}")
-    if changed := sum(not earlier.had_row(plan, task) for task in range(plan.tasks)):
-        logger.warning("%d rows of %s have changed since the run", changed, plan.source)
+        raise UsageError(f"{plan.source} has {plan.tasks} rows, but the run covers {earlier.made.tasks}")
+    if changed := set(earlier.made.changed_rows(plan.digests)):
+        logger.warning("%d rows of %s have changed since the run", len(changed), plan.source)
     verifiers = {key: _verifier_of(by_key[key], by_key) for key in plan.tasks_by_agent}
     # Not the policy, unless it is the judge too.
     keys = [*verifiers, *(key for verifier in verifiers.values() for key in reached_from(verifier, instances))]
     plan.servers = {key: by_key[key] for key in keys}
-    return Replan(**vars(plan), earlier_digest=earlier.digest, verifiers=verifiers)
+    return Replan(**vars(plan), earlier_digest=earlier.digest, verifiers=verifiers, changed_tasks=changed)
 
 
 def _verifier_of(agent: ServerInstance, servers: dict[str, ServerInstance]) -> str:
@@ -218,7 +210,7 @@ class Reverification(Collection):
     def _answers(self, record: Json, task: int, row: Json) -> bool:
         """A gold answer may have been mended. A failure's line has no request to compare."""
         request = row["responses_create_params"] | self._overrides
-        return self._earlier.had_row(self.plan, task) or record.get("responses_create_params") == request
+        return task not in self.plan.changed_tasks or record.get("responses_create_params") == request
 
     def _kept(self, index: Index, earlier_failure: Json | None) -> Json:
         record = self._earlier.record(index)

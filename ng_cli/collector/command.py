@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ng_cli.collector.collection import Collection
 from ng_cli.collector.display import summary
 from ng_cli.collector.files import START_AGAIN, RunFiles, write_json
-from ng_cli.collector.plan import Plan, differences, make_plan
+from ng_cli.collector.plan import Fingerprint, Plan, differences, make_plan
 from ng_cli.console import Terminal
 from ng_cli.launcher.layout import instances_of
 from ng_cli.launcher.local import launcher_for
@@ -132,7 +132,7 @@ async def _collect(
 def _files_of(plan: Plan) -> RunFiles:
     settings = plan.settings
     files = RunFiles((settings.output_jsonl_fpath or settings.output_dir / "rollouts.jsonl").expanduser())
-    for path in (files.rollouts, files.failures, files.metrics, files.run):
+    for path in files.paths:
         if os.path.exists(path) and os.path.exists(plan.source) and path.samefile(plan.source):
             raise UsageError(f"the output would overwrite the input, {path}; choose another +output_jsonl_fpath")
     return files
@@ -145,7 +145,8 @@ def _continues(files: RunFiles, record: Json, settings: Settings) -> bool:
     if (saved := files.saved_record()) is None:
         reasons = [f"{files.run} is missing, so it is unknown how it was made"]
     else:
-        reasons = differences(saved, record) + ([] if settings.resume_from_cache else ["resume_from_cache is false"])
+        reasons = differences(saved.fingerprint, Fingerprint.model_validate(record["fingerprint"]))
+        reasons += [] if settings.resume_from_cache else ["resume_from_cache is false"]
     if reasons and files.holds_work():
         listed = "".join(f"\n  {reason}" for reason in reasons)
         raise UsageError(f"{files.rollouts} holds a run that this one can't continue:{listed}\n{START_AGAIN}")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
-from ng_cli.collector.plan import FORMAT_VERSION
+from ng_cli.collector.plan import FORMAT_VERSION, RunRecord
 from ng_core.errors import RunError, UsageError
 from ng_core.jsontext import Json, dumps, loads
 
@@ -31,6 +31,7 @@ class RunFiles:
             rollouts.with_name(f"{rollouts.stem}_{part}")
             for part in ("failures.jsonl", "metrics.json", "run.json", "logs")
         )
+        self.paths = (rollouts, self.failures, self.metrics, self.run)
         # Where the newest line of each rollout that is still failed starts.
         self.failed: dict[Index, int] = {}
         self._failure_lines = 0
@@ -60,15 +61,16 @@ class RunFiles:
             return True
         return self.existed and any(line.get("verify_only") for _, _, line in self._lines(self.failures, mend=False))
 
-    def saved_record(self) -> Json | None:
+    def saved_record(self) -> RunRecord | None:
         if not self.run.exists():
             return None
         record = _read_json(self.run)
         if isinstance(version := record.get("format_version"), int) and version > FORMAT_VERSION:
             raise UsageError(f"{self.run} has format_version {version}, from a newer Rollmesh; upgrade to resume it")
-        if version != FORMAT_VERSION or "fingerprint" not in record:
-            raise UsageError(f"{self.run} is damaged, so the run can't be resumed. {START_AGAIN}")
-        return record
+        if version == FORMAT_VERSION:
+            with contextlib.suppress(ValueError):
+                return RunRecord.model_validate(record)
+        raise UsageError(f"{self.run} is damaged, so the run can't be resumed. {START_AGAIN}")
 
     def saved_metrics(self) -> Json:
         return _read_json(self.metrics)

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
+from pydantic import Base64Bytes, PositiveInt
+
 from ng_core.addresses import ServerInstance, reached_from
 from ng_core.config.fingerprint import changes
 from ng_core.config.load import MeshConfig
@@ -21,12 +23,37 @@ from ng_core.errors import MeshError, RunError, UsageError, did_you_mean
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.routing import MULTI_TASK_AGENT, Router, router_of
 from ng_core.scrubbing import Scrubber
+from ng_core.wire import Body
 
 FORMAT_VERSION = 1
 _DIGEST_BYTES = 6
 # The digest of a row that could not be read. It was never run, so it may be mended.
 _UNREADABLE = bytes(_DIGEST_BYTES)
 _SAMPLING_SETTINGS = ("seed", "prompt_column", "answer_column", "prompt_template")
+
+
+class Fingerprint(Body):
+    experiment: Json
+    num_repeats: PositiveInt
+    limit: int | None
+    row_digests: Base64Bytes
+
+    @property
+    def tasks(self) -> int:
+        return len(self.row_digests) // _DIGEST_BYTES
+
+    def changed_rows(self, digests: bytes | bytearray) -> list[int]:
+        """Among the tasks that both have. A row that could not be read does not count."""
+        both = range(min(self.tasks, len(digests) // _DIGEST_BYTES))
+        return [n for n in both if _digest_at(self.row_digests, n) not in (_digest_at(digests, n), _UNREADABLE)]
+
+
+class RunRecord(Body):
+    """`X_run.json`, as it is read back."""
+
+    input: str
+    config: Json
+    fingerprint: Fingerprint
 
 
 @dataclass
@@ -130,28 +157,21 @@ async def make_plan(config: MeshConfig, instances: list[ServerInstance]) -> Plan
     return plan
 
 
-def differences(old_record: Json, new_record: Json) -> list[str]:
+def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
     """What keeps the new run from continuing the old one. More rows under a higher limit, or more repeats, do not."""
-    old, new = old_record["fingerprint"], new_record["fingerprint"]
     # Further rows of a mixed dataset may bring further servers. Any other new server shows in a changed reference.
-    added = {
-        name.partition(".")[0]
-        for name in new["experiment"].keys() - old["experiment"]
-        if name.endswith(".implementation")
-    }
-    found = changes(old["experiment"], {k: v for k, v in new["experiment"].items() if k.partition(".")[0] not in added})
-    if new["num_repeats"] < old["num_repeats"]:
-        found.append(f"num_repeats was {old['num_repeats']} and is now lower, {new['num_repeats']}")
-    before, now = base64.b64decode(old["row_digests"]), base64.b64decode(new["row_digests"])
-    had, has = len(before) // _DIGEST_BYTES, len(now) // _DIGEST_BYTES
-    if has < had and has == new["limit"]:
+    added = {n.partition(".")[0] for n in new.experiment.keys() - old.experiment if n.endswith(".implementation")}
+    found = changes(old.experiment, {k: v for k, v in new.experiment.items() if k.partition(".")[0] not in added})
+    if new.num_repeats < old.num_repeats:
+        found.append(f"num_repeats was {old.num_repeats} and is now lower, {new.num_repeats}")
+    had, has = old.tasks, new.tasks
+    if has < had and has == new.limit:
         found.append(f"limit is {has}, but the run already covers {had} rows")
-    elif has < had or (has > had and had != old["limit"]):
+    elif has < had or (has > had and had != old.limit):
         found.append(f"the input had {had} rows and now has {has}")
-    rows = range(min(had, has))
-    if changed := [row + 1 for row in rows if _digest_at(before, row) not in (_digest_at(now, row), _UNREADABLE)]:
+    if changed := old.changed_rows(new.row_digests):
         more = f" and {len(changed) - 5} more" if len(changed) > 5 else ""
-        found.append(f"input rows differ (counting from 1): {', '.join(map(str, changed[:5]))}{more}")
+        found.append(f"input rows differ (counting from 1): {', '.join(str(n + 1) for n in changed[:5])}{more}")
     return found
 
 

@@ -110,6 +110,13 @@ def test_a_file_of_unknown_origin_is_not_touched(project):
     assert precious.read_text() == "precious"
 
 
+def test_a_damaged_run_file_is_named(project):
+    shutil.copytree(SAMPLE, project.folder, dirs_exist_ok=True)
+    for old, new in [('"row_digests": "', '"row_digests": "A'), ('"experiment"', '"other"')]:
+        project.write("out_run.json", (SAMPLE / "out_run.json").read_text().replace(old, new))
+        assert "out_run.json is damaged" in project.collect(status=2).stderr
+
+
 def test_two_collectors_can_not_share_an_output(project):
     project.write("mesh.yaml", mesh({"mock_model": {"delay": 60}}))
     project.prompts(1)
