@@ -50,14 +50,7 @@ async def reverify(source: Path, config: MeshConfig, terminal: Terminal) -> int:
         target = target.expanduser()
         if set(map(os.path.realpath, earlier.files.paths)) & set(map(os.path.realpath, RunFiles(target).paths)):
             raise UsageError(f"the output would overwrite the run in {source}; choose another +output_jsonl_fpath")
-        job = Job(partial(_plan, earlier, target), partial(Reverification, earlier))
-        existed = os.path.exists(target)
-        try:
-            status = await collect(config, terminal, job)
-        except UsageError:
-            if not existed and target.is_file() and not RunFiles(target).run.exists():  # Refused before it began.
-                target.unlink()
-            raise
+        status = await collect(config, terminal, Job(partial(_plan, earlier, target), partial(Reverification, earlier)))
         await _show_changes(earlier, stack.enter_context(SavedRollouts(target, config.settings)), terminal)
     return status
 

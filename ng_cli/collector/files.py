@@ -35,6 +35,7 @@ class RunFiles:
         # Where the newest line of each rollout that is still failed starts.
         self.failed: dict[Index, int] = {}
         self._failure_lines = 0
+        self._record: Json | None = None
 
     def __enter__(self) -> Self:
         try:
@@ -53,6 +54,9 @@ class RunFiles:
         return self
 
     def __exit__(self, *_: object) -> None:
+        # Left empty, it would bring back the other files of a run that was given up by deleting this one.
+        if not self.existed and self._record is None:
+            self.rollouts.resolve().unlink(missing_ok=True)
         os.close(self._fd)
 
     def holds_work(self) -> bool:
@@ -97,6 +101,7 @@ class RunFiles:
                 self.failures.unlink(missing_ok=True)
                 self.metrics.unlink(missing_ok=True)
             self.failures.open("ab").close()
+        self._record = record
         write_json(self.run, record)
 
     def add_rollout(self, record: Json) -> None:

@@ -117,6 +117,15 @@ def test_a_damaged_run_file_is_named(project):
         assert "out_run.json is damaged" in project.collect(status=2).stderr
 
 
+def test_a_deleted_run_stays_given_up_when_the_next_one_is_refused(project):
+    shutil.copytree(SAMPLE, project.folder, dirs_exist_ok=True)
+    (project.folder / "out.jsonl").unlink()
+    assert "max_cost needs the prices" in project.collect("+max_cost=1", status=2).stderr
+    project.write("reward.txt", "1")
+    project.collect("+agent.max_steps=3")
+    project.assert_each_scored_once(3)
+
+
 def test_two_collectors_can_not_share_an_output(project):
     project.write("mesh.yaml", mesh({"mock_model": {"delay": 60}}))
     project.prompts(1)
