@@ -31,8 +31,9 @@ from ng_core.datasets.options import DatasetOptions
 from ng_core.datasets.reader import Row
 from ng_core.errors import MeshError, UsageError
 from ng_core.jsontext import Json
+from ng_core.routing import MULTI_TASK_AGENT
 from ng_core.scrubbing import Scrubber
-from ng_core.wire import ErrorReply, Response
+from ng_core.wire import ErrorReply, Response, without_nulls
 
 if TYPE_CHECKING:
     from ng_core.mesh import Mesh
@@ -40,19 +41,30 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 _CHANGES_SHOWN = 10
 _COLLECT_AGAIN = "Collect again with ng_collect_rollouts."
+# They are in no fingerprint, because the rows' digests cover them.
+_READING_SETTINGS = ("dataset_split", "dataset_subset", "dataset_encoding")
+# The saved responses were sampled with these.
+_FIXED_SETTINGS = ("num_repeats", "seed", "responses_create_params")
 
 
 async def reverify(source: Path, config: MeshConfig, terminal: Terminal) -> int:
+    # A file's settings are for collecting, and the run may have overridden them.
+    typed = {name: value for name, value in config.settings if _is_typed(name, config)}
     with contextlib.ExitStack() as stack:
         earlier = EarlierRun(source, config.settings, stack)
         await earlier.index()
-        target = config.settings.output_jsonl_fpath or source.with_name(f"{source.stem}_reverified.jsonl")
+        target = typed.get("output_jsonl_fpath") or source.with_name(f"{source.stem}_reverified.jsonl")
         target = target.expanduser()
         if set(map(os.path.realpath, earlier.files.paths)) & set(map(os.path.realpath, RunFiles(target).paths)):
             raise UsageError(f"the output would overwrite the run in {source}; choose another +output_jsonl_fpath")
-        status = await collect(config, terminal, Job(partial(_plan, earlier, target), partial(Reverification, earlier)))
+        job = Job(partial(_plan, earlier, typed | {"output_jsonl_fpath": target}), partial(Reverification, earlier))
+        status = await collect(config, terminal, job)
         await _show_changes(earlier, stack.enter_context(SavedRollouts(target, config.settings)), terminal)
     return status
+
+
+def _is_typed(name: str, config: MeshConfig) -> bool:
+    return name in config.tree.members and config.tree.origin_at((name,)).file is None
 
 
 class EarlierRun:
@@ -66,7 +78,7 @@ class EarlierRun:
                 raise UsageError(f"a collector is still writing {source}") from None
         try:
             if record := self.files.saved_record():
-                self.made, self.settings = record.fingerprint, _settings_in(record, settings)
+                self.made, self.settings = record.fingerprint, _settings_in(record)
                 # Where each rollout's line starts, among the scored and among the failures.
                 self._offsets = {self._scored: array("q", [-1]) * (self.made.tasks * self.made.num_repeats)}
         except (UsageError, ValueError, MemoryError, OverflowError):
@@ -106,18 +118,15 @@ class EarlierRun:
         return index[0] * self.made.num_repeats + index[1]
 
 
-def _settings_in(record: RunRecord, given: Settings) -> Json:
-    """What makes the same requests of the same dataset again. The user may say where that is and how to read it."""
-    made, tasks, prefix = record.fingerprint.experiment, record.fingerprint.tasks, "responses_create_params."
-    saved = {name: record.config.get(name) for name in ("dataset_split", "dataset_subset", "dataset_encoding")}
-    saved |= {name: made.get(name) for name in DatasetOptions.model_fields.keys() - saved.keys()}
-    saved |= {"input_jsonl_fpath": record.input}
-    fields = {name: value for name, value in saved.items() if value and name not in given.model_fields_set}
-    fields |= {"num_repeats": record.fingerprint.num_repeats, "limit": min(given.limit or tasks, tasks)}
-    params = {name.removeprefix(prefix): value for name, value in made.items() if name.startswith(prefix)}
-    fields |= {"seed": made.get("seed"), "responses_create_params": params}
-    valid = Settings.model_validate(fields)
-    return {name: getattr(valid, name) for name in fields}
+def _settings_in(record: RunRecord) -> Json:
+    """What makes the same requests of the same dataset again."""
+    made, prefix = record.fingerprint.experiment, "responses_create_params."
+    saved = {name: made.get(name) for name in (*DatasetOptions.model_fields, "agent_name", "seed")}
+    saved |= {name: record.config.get(name) for name in _READING_SETTINGS}
+    saved |= {"input_jsonl_fpath": record.input, "num_repeats": record.fingerprint.num_repeats}
+    saved["responses_create_params"] = {k.removeprefix(prefix): v for k, v in made.items() if k.startswith(prefix)}
+    valid = Settings.model_validate(without_nulls(saved))
+    return {name: getattr(valid, name) for name in saved}
 
 
 @dataclasses.dataclass
@@ -128,21 +137,26 @@ class Replan(Plan):
     changed_tasks: set[int] = dataclasses.field(default_factory=set)
 
     def record(self, public_config: Json, scrub: Scrubber) -> Json:
-        record = super().record(public_config, scrub)
+        reading = {name: getattr(self.settings, name) for name in _READING_SETTINGS}
+        record = super().record(public_config | reading, scrub)
         record["fingerprint"]["experiment"]["saved rollouts (SHA-256)"] = self.earlier_digest
         return record
 
 
-async def _plan(earlier: EarlierRun, target: Path, config: MeshConfig, instances: list[ServerInstance]) -> Plan:
-    by_key, update = {i.process_name: i for i in instances}, earlier.settings | {"output_jsonl_fpath": target}
-    if not config.settings.agent_name and (agent := earlier.made.experiment.get("agent_name")) in list(by_key):
-        update["agent_name"] = agent
-    if os.path.isabs(tasks := update.get("input_jsonl_fpath", "")) and not os.path.exists(tasks):
+async def _plan(earlier: EarlierRun, typed: Json, config: MeshConfig, instances: list[ServerInstance]) -> Plan:
+    by_key, update = {i.process_name: i for i in instances}, dict(earlier.settings)
+    if (agent := update["agent_name"]) not in by_key:
+        # One agent may have been renamed, but the only one that is left must not get the others' rows.
+        mixed = earlier.made.experiment.get(f"{agent}.implementation", MULTI_TASK_AGENT) == MULTI_TASK_AGENT
+        update["agent_name"] = MULTI_TASK_AGENT if mixed else config.settings.agent_name
+    update |= {name: value for name, value in typed.items() if name not in _FIXED_SETTINGS}
+    update["limit"] = min(typed.get("limit") or earlier.made.tasks, earlier.made.tasks)
+    if os.path.isabs(tasks := update["input_jsonl_fpath"] or "") and not os.path.exists(tasks):
         raise UsageError(f"the run's tasks were in {tasks}, which is gone; name that dataset with +input_jsonl_fpath")
     plan = await make_plan(dataclasses.replace(config, settings=config.settings.model_copy(update=update)), instances)
     if os.path.exists(plan.source) and earlier.files.rollouts.samefile(plan.source):
         raise UsageError("input_jsonl_fpath names the dataset of tasks, not the saved rollouts; leave it out")
-    if plan.tasks < earlier.settings["limit"]:
+    if plan.tasks < update["limit"]:
         raise UsageError(f"{plan.source} has {plan.tasks} rows, but the run covers {earlier.made.tasks}")
     if changed := set(earlier.made.changed_rows(plan.digests)):
         logger.warning("%d rows of %s have changed since the run", len(changed), plan.source)

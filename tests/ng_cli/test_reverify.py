@@ -96,6 +96,38 @@ def test_a_mended_answer_counts_and_a_changed_prompt_does_not(project):
     assert [f["error"]["type"] for f in project.records("out_reverified_failures.jsonl")] == ["task_changed"] * 2
 
 
+def test_the_runs_settings_win_over_those_in_the_config(project):
+    settings = {"agent_name": "other", "input_jsonl_fpath": "gone.jsonl", "limit": 1, "output_jsonl_fpath": "x.jsonl"}
+    other = {"responses_api_agents": {"simple_agent": {"model_server": "model", "resources_server": "weather"}}}
+    config = mesh(MODEL, {"mine": {"entrypoint": "env.py"}}, other=other, weather=mesh()["env"], **settings)
+    project.write("mesh.yaml", config | {"prompt_template": "Q {prompt}"})
+    project.write("env.py", NEW)
+    project.prompts(2, grade="")
+    project.collect("+agent_name=agent", "+limit=2", "~prompt_template")
+    reverify(project)
+    records = project.records("out_reverified.jsonl")
+    assert [(record["agent_ref"]["name"], record["reward"]) for record in records] == [("agent", 0.5)] * 2
+
+
+def test_the_one_agent_that_is_left_does_not_score_the_others_rollouts(project):
+    project.write("mesh.yaml", mesh(other=mesh()["agent"]))
+    project.write("in.jsonl", [{"prompt": "Hi", "data_source": key} for key in ("agent", "other")])
+    project.collect()
+    reverify(project, "~other", status=1)
+    assert [record["data_source"] for record in project.records("out_reverified.jsonl")] == ["agent"]
+    [failure] = project.records("out_reverified_failures.jsonl")
+    assert "'other' names no agent" in failure["error"]["message"]
+
+
+def test_its_own_output_can_be_scored_again(project):
+    project.write("mesh.yaml", mesh())
+    (project.folder / "in.jsonl").write_bytes('{"prompt": "café"}'.encode("cp1252"))
+    project.collect("+dataset_encoding=cp1252")
+    reverify(project)
+    project.run("ng_reverify", "out_reverified.jsonl", "+config_paths=[mesh.yaml]")
+    assert [record["prompt"] for record in project.records("out_reverified_reverified.jsonl")] == ["café"]
+
+
 @pytest.fixture(scope="module")
 def run(module_project):
     collected(module_project, OLD, 2, status=0)
