@@ -110,6 +110,8 @@ class Selection:
 
 def _chat(record: Json) -> Json:
     request, response = record["responses_create_params"], record["response"]
+    if record.keys() >= {"solvers", "picked"}:
+        raise UsageError("a solver_judge's reply does not answer the row's prompt")
     # The agent adds the environment's tools, which only the response shows.
     given = {name: response.get(name) or request.get(name) or [] for name in ("tools", "instructions")}
     asked, said = as_chat.request(given | {"input": request["input"]}), as_chat.request({"input": response["output"]})

@@ -85,6 +85,8 @@ class EarlierRun:
             raise UsageError(f"{self.files.run} is damaged, or from a newer Rollmesh") from None
         if not record:
             raise UsageError(f"{self.files.run} is missing. It names the tasks of {source}, so keep the two together")
+        if any(k.endswith(".implementation") and v == "solver_judge" for k, v in self.made.experiment.items()):
+            raise UsageError(f"{source} is from a solver_judge, whose response only picks an answer. {_COLLECT_AGAIN}")
         if self.files.failures.exists():
             failed = stack.enter_context(SavedRollouts(self.files.failures, settings, failures=True))
             self._offsets[failed] = self._offsets[self._scored][:]
@@ -204,15 +206,14 @@ class Reverification(Collection):
     def _is_settled(self, index: Index, row: Row) -> bool:
         if self.tally.is_scored(index) or (record := self._earlier.record(index)) is None:
             return True
-        if "response" not in record or "termination" not in record:  # Its episode never ended.
-            error = ErrorReply.model_validate(record).error.as_error() if "error" in record else None
+        if not self._earlier.was_scored(index) and not record.keys() >= {"response", "termination"}:
+            error = ErrorReply.model_validate(record).error.as_error()  # Its episode never ended.
         elif row.data and not self._answers(record, index[0], row.data):
             error = MeshError("task_changed", "the saved response may answer another prompt than this row has now")
         else:
-            error = None
-        if error:
-            self._failed(index, row, error)
-        return error is not None
+            return False
+        self._failed(index, row, error)
+        return True
 
     def _answers(self, record: Json, task: int, row: Json) -> bool:
         """A gold answer may have been mended. A failure's line has no request to compare."""

@@ -128,6 +128,14 @@ def test_its_own_output_can_be_scored_again(project):
     assert [record["prompt"] for record in project.records("out_reverified_reverified.jsonl")] == ["café"]
 
 
+def test_a_solver_judges_pick_is_no_answer_to_score_or_export(project):
+    project.write("mesh.yaml", mesh({"mock_model": {"replies": ["<answer>1</answer>"]}}))
+    project.prompts(1)
+    project.collect("+agent={responses_api_agents:{solver_judge:{model_server:model,resources_server:env}}}")
+    assert "is from a solver_judge" in reverify(project, status=2).stderr
+    assert "a solver_judge's reply" in project.run("ng_export", "out.jsonl", "+export.min_reward=0", status=1).stderr
+
+
 @pytest.fixture(scope="module")
 def run(module_project):
     collected(module_project, OLD, 2, status=0)
