@@ -6,6 +6,7 @@ import logging
 import os
 import time
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from ng_cli.collector.collection import Collection
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 # Covers `ng_run ... &` just before.
 _HEAD_PATIENCE = 3
+_POLL_SECONDS = 0.2
 
 Work = Callable[["Mesh"], Coroutine[None, None, None]]
 
@@ -73,16 +75,36 @@ async def _with_running_mesh(config: MeshConfig, terminal: Terminal, job: Job) -
         text = await mesh.call_head("/global_config_dict_yaml")
         public = read_yaml(text.encode(), Origin(), settings.max_body_bytes, 2 * settings.max_nesting).plain()
         mesh.unreachable_timeout += RAY_DETECTION_SECONDS * (public.get("launcher") == "ray")
+        files = _files_of(plan)
+        with_mesh = partial(_on_one_version, mesh, plan, files, reloads=bool(public.get("reload")))
+        return await _collect(plan, files, public | config.public, terminal, with_mesh, job)
 
-        async def with_mesh(work: Work) -> None:
-            began = {key: server.fingerprint for key, server in plan.servers.items()}
-            await work(mesh)
-            with contextlib.suppress(MeshError):
-                await mesh.refresh()
-            if changed := ", ".join(key for key in began if mesh.book[key][0].fingerprint != began[key]):
-                raise RunError(f"{changed} changed during the run, which may hold two versions' rewards. {START_AGAIN}")
 
-        return await _collect(plan, _files_of(plan), public | config.public, terminal, with_mesh, job)
+async def _on_one_version(mesh: "Mesh", plan: Plan, files: RunFiles, work: Work, *, reloads: bool) -> None:
+    """Do the work, and fail if a server's code or config has changed meanwhile."""
+    changed: set[str] = set()
+
+    async def look() -> None:
+        with contextlib.suppress(MeshError):
+            await mesh.refresh()
+        changed.update(key for key, began in plan.servers.items() if mesh.book[key][0].fingerprint != began.fingerprint)
+        if changed:
+            files.mark_as_mixed(", ".join(sorted(changed)))
+
+    async def watch() -> None:
+        # An edit may be undone before the end, and the run may be stopped.
+        while reloads:
+            await asyncio.sleep(_POLL_SECONDS)
+            await look()
+
+    watching = asyncio.create_task(watch())
+    try:
+        await work(mesh)
+    finally:
+        watching.cancel()
+    await look()
+    if names := ", ".join(sorted(changed)):
+        raise RunError(f"{names} changed during the run, which may hold two versions' rewards. {START_AGAIN}")
 
 
 async def _collect(
@@ -164,7 +186,7 @@ async def _find_head(mesh: "Mesh") -> None:
             if time.monotonic() > deadline:
                 fix = 'Start one with ng_run, or pass "+config_paths=[...]" to have one started for this run.'
                 raise UsageError(f"no mesh is running at {mesh.head_url}. {fix}") from None
-        await asyncio.sleep(0.2)
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 async def _until_ready(mesh: "Mesh", plan: Plan) -> None:
@@ -179,7 +201,7 @@ async def _until_ready(mesh: "Mesh", plan: Plan) -> None:
         if not announced:
             announced = True
             logger.info("Waiting for %s", ", ".join(sorted(waiting)))
-        await asyncio.sleep(0.2)
+        await asyncio.sleep(_POLL_SECONDS)
         await mesh.refresh()
     # Under ng_serve, a server's own report says what it really runs.
     plan.servers = {key: mesh.book[key][0] for key in plan.servers}

@@ -104,6 +104,12 @@ class RunFiles:
         self._record = record
         write_json(self.run, record)
 
+    def mark_as_mixed(self, servers: str) -> None:
+        """No config continues the run after this, not even the one that began it."""
+        if self._record:
+            self._record["fingerprint"]["experiment"]["what changed during the run"] = servers
+            write_json(self.run, self._record)
+
     def add_rollout(self, record: Json) -> None:
         with _writing(self.rollouts):
             _append(self._fd, record)

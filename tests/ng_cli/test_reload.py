@@ -56,3 +56,23 @@ def test_a_collection_that_spans_a_reload_says_so(project):
     project.write("env.py", ENVIRONMENT.format(tool="first", reward=0))
     assert "env changed during the run" in collector.ends_with(1).stderr
     assert [record["reward"] for record in project.records()] == [0]
+
+
+def test_undoing_the_edit_does_not_hide_it(project):
+    def save(reward):
+        seen = running.stderr.count("Reloaded env")
+        project.write("env.py", ENVIRONMENT.format(tool="first", reward=reward))
+        wait_for(lambda: running.stderr.count("Reloaded env") > seen)
+
+    project.write("env.py", ENVIRONMENT.format(tool="first", reward=1))
+    config = mesh({"mock_model": {"delay": 0.05}}, {"mine": {"entrypoint": "env.py"}})
+    running = project.start_mesh(config, "+reload=true")
+    project.prompts(10_000)
+    collector = project.start_collector("+num_samples_in_parallel=1", via=running)
+    wait_for(project.lines_so_far)
+    save(reward=0)
+    wait_for(lambda: b'"reward":0' in (project.folder / "out.jsonl").read_bytes())
+    save(reward=1)
+    collector.process.terminate()
+    collector.ends_with(1)
+    assert 'what changed during the run was "env"' in project.start_collector(via=running).ends_with(2, 30).stderr
