@@ -22,6 +22,9 @@ from ng_core.errors import RunError, UsageError
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.2
 
+# When a file was saved, and its text. The same text saved again counts, because what it imports may have changed.
+Save = tuple[int, bytes]
+
 
 class ReloadedReplica(Replica):
     """Each version of its code is supervised afresh, so a reload is no crash."""
@@ -77,9 +80,9 @@ class ReloadingLauncher(Launcher):
             )
             for key, files in own.items()
         }
-        texts = {file: _read(file) for files in own.values() for file in files}
+        saves = {file: _read(file) for files in own.values() for file in files}
         await super().__aenter__()
-        self._tasks.append(asyncio.create_task(self._watch(texts)))
+        self._tasks.append(asyncio.create_task(self._watch(saves)))
         return self
 
     def _replica(self, instance: ServerInstance, start: Callable[[], Awaitable[Process]]) -> Replica:
@@ -89,16 +92,16 @@ class ReloadingLauncher(Launcher):
         self._saves.setdefault(instance.process_name, []).append(replica.saves)
         return replica
 
-    async def _watch(self, handled: dict[Path, bytes | None]) -> None:
+    async def _watch(self, handled: dict[Path, Save | None]) -> None:
         seen = dict(handled)
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             before, seen = seen, {file: _read(file) for file in seen}
             # An editor may remove the file first, or write it in parts.
-            for file, text in seen.items():
-                if text is not None and text == before[file] and text != handled[file]:
-                    handled[file] = text
-                    self._reload(file, text)
+            for file, save in seen.items():
+                if save and save == before[file] and save != handled[file]:
+                    handled[file] = save
+                    self._reload(file, save[1])
 
     def _reload(self, file: Path, text: bytes) -> None:
         keys = [key for key in self._saves if file in self._files.get(key, ())]
@@ -114,7 +117,7 @@ class ReloadingLauncher(Launcher):
         # Python takes its bytecode for current after an edit that keeps the size and the second.
         with contextlib.suppress(OSError):
             Path(cache_from_source(file)).unlink()
-        logger.info("%s has changed; reloading %s", file.name, ", ".join(keys))
+        logger.info("%s was saved; reloading %s", file.name, ", ".join(keys))
         for key in keys:
             for saves in self._saves[key]:
                 saves.put_nowait(fingerprints[key])
@@ -129,8 +132,8 @@ def _code_of(spec: ServerSpec) -> set[Path]:
     return {Path(main), *(Path(path) for path in named if path.endswith(".py"))}
 
 
-def _read(file: Path) -> bytes | None:
+def _read(file: Path) -> Save | None:
     try:
-        return file.read_bytes()
+        return file.stat().st_mtime_ns, file.read_bytes()
     except OSError:
         return None

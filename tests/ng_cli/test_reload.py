@@ -37,7 +37,10 @@ def test_saves_take_effect_and_mistakes_wait_for_the_next(project):
     assert "No module named 'no_such_module'" in running.stderr
     assert running.instance("env")["status"] == "restarting"
 
-    save(ENVIRONMENT.format(tool="other", reward=0), shows="Reloaded env")
+    importing = ENVIRONMENT.format(tool="other", reward="rules.REWARD") + "import rules"
+    save(importing, shows="env waits for the next save")
+    project.write("rules.py", "REWARD = 0")
+    save(importing, shows="Reloaded env")
     assert play() == (0, "other")
     assert "env.entrypoint (SHA-256) was" in project.collect(via=running, status=2).stderr
     assert [running.instance(key)["restarts"] for key in config] == [0, 0, 0]
