@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 async def export(source: Path, config: MeshConfig, terminal: Terminal) -> int:
     settings, options = config.settings, config.settings.export
     with SavedRollouts(source, settings) as saved:
-        target = (settings.output_jsonl_fpath or source.with_name(f"{source.stem}_{options.format}.jsonl")).expanduser()
+        target = settings.output_jsonl_fpath or source.with_name(f"{source.stem}_{options.format}.jsonl")
         if os.path.exists(target) and (target.samefile(source) or not target.is_file()):
             raise UsageError(f"{target} is the input, or no plain file; choose another +output_jsonl_fpath")
         if os.path.exists(target) and not settings.overwrite:

@@ -54,7 +54,6 @@ async def reverify(source: Path, config: MeshConfig, terminal: Terminal) -> int:
         earlier = EarlierRun(source, config.settings, stack)
         await earlier.index()
         target = typed.get("output_jsonl_fpath") or source.with_name(f"{source.stem}_reverified.jsonl")
-        target = target.expanduser()
         if set(map(os.path.realpath, earlier.files.paths)) & set(map(os.path.realpath, RunFiles(target).paths)):
             raise UsageError(f"the output would overwrite the run in {source}; choose another +output_jsonl_fpath")
         job = Job(partial(_plan, earlier, typed | {"output_jsonl_fpath": target}), partial(Reverification, earlier))

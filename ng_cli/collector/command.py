@@ -153,7 +153,7 @@ async def _collect(
 
 def _files_of(plan: Plan) -> RunFiles:
     settings = plan.settings
-    files = RunFiles((settings.output_jsonl_fpath or settings.output_dir / "rollouts.jsonl").expanduser())
+    files = RunFiles(settings.output_jsonl_fpath or settings.output_dir / "rollouts.jsonl")
     for path in files.paths:
         if os.path.exists(path) and os.path.exists(plan.source) and path.samefile(plan.source):
             raise UsageError(f"the output would overwrite the input, {path}; choose another +output_jsonl_fpath")

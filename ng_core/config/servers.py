@@ -1,5 +1,6 @@
 """Validate server blocks, one by one and then against each other."""
 
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -158,7 +159,7 @@ class ServerValidator:
     def _find_interpreter(self, spec: ServerSpec, python: str) -> str | None:
         # Not `find_path`, which would follow a virtual environment's symbolic link out of it.
         file = self.tree.origin_at(spec.path("python")).file
-        path = Path(python).expanduser()
+        path = os.path.expanduser(python)
         found = (file and shutil.which(file.parent / path)) or shutil.which(python) or shutil.which(path)
         if found:
             spec.found_paths["python",] = str(found)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, FiniteFloat, SecretStr
+from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, SecretStr
 
 from ng_core.config.schema import Count, Host, Port, Positive, Section, Url, Whole
 from ng_core.datasets.options import DatasetOptions
@@ -11,6 +11,18 @@ from ng_core.jsontext import MAX_BODY_BYTES, MAX_NESTING
 from ng_core.wire import ResponsesParams
 
 LOOPBACK = "127.0.0.1"
+
+
+def _expanded(path: Path) -> Path:
+    if "\0" in str(path):
+        raise ValueError("can't hold a NUL character")
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise ValueError("starts with ~ but with no user's home folder; write ~/ for your own") from None
+
+
+OutputPath = Annotated[Path, AfterValidator(_expanded)]
 
 
 class HeadSettings(Section):
@@ -66,7 +78,7 @@ class LaunchSettings(HeadAccess):
         description="Its .component_placement, .n_nodes, .n_gpus_per_node, .ray_address.",
     )
     default_host: Host = Field(default=LOOPBACK, description="Address that servers bind unless they set `host`.")
-    output_dir: Path = Field(default=Path("results"), description="Folder for logs, rollouts or a training run.")
+    output_dir: OutputPath = Field(default=Path("results"), description="Folder for logs, rollouts or a training run.")
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(lambda v: str(v).lower())] = (
         Field(default="info", description="debug, info, warning or error.")
     )
@@ -141,7 +153,7 @@ class CollectSettings(RunSettings):
     input_jsonl_fpath: str | None = Field(
         default=None, description="JSONL, JSON, CSV, Parquet or a Hugging Face name. Default: the agent's `datasets`."
     )
-    output_jsonl_fpath: Path | None = Field(default=None, description="Default: rollouts.jsonl in output_dir.")
+    output_jsonl_fpath: OutputPath | None = Field(default=None, description="Default: rollouts.jsonl in output_dir.")
     limit: Count | None = Field(default=None, description="Use only this many rows, counted before repeats.")
     num_repeats: Count | None = Field(default=None, description="Rollouts for each row. Default: 1.")
     max_cost: Positive | None = Field(

@@ -269,3 +269,9 @@ def test_the_ray_launcher_names_its_extra(project, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(UsageError, match=r"pip install 'rollmesh\[ray\]'"):
         launcher_for(load_config(["+launcher=ray"]))
+
+
+def test_logs_can_go_to_the_home_folder(project):
+    project.env["HOME"] = str(project.folder / "home")
+    project.start_mesh({"model": {"responses_api_models": {"mock_model": {}}}}, "+output_dir=~/runs")
+    assert (project.folder / "home/runs/logs").is_dir()
