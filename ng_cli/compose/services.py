@@ -9,7 +9,7 @@ from typing import Any
 from models_servers.tokens.engine_process import device_slices
 from ng_cli.compose.mounts import RESULTS, literal, outputs, user_mounts
 from ng_cli.compose.wiring import ENGINE_IMAGES, ENGINE_PORT, EVERYWHERE, Wiring, is_sandbox
-from ng_core.config.implementations import load_class
+from ng_core.config.implementations import extras_of, load_class
 from ng_core.config.layers import ENV_FILE
 from ng_core.config.load import MeshConfig
 from ng_core.config.overrides import Override
@@ -107,7 +107,7 @@ class Stack:
         return service
 
     def _build(self, spec: ServerSpec | None) -> Json:
-        extras = set(spec.valid.extras() if spec else ()) - {"sglang"}
+        extras = set(extras_of(spec.valid) if spec else ()) - {"sglang"}
         if spec and is_sandbox(spec):
             extras.add("docker")
         if spec and spec.kind == "trainer_server":

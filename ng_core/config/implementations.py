@@ -111,8 +111,13 @@ def instance_of(code: str, base: type[Base]) -> Base:
         raise UsageError(f"{name}() failed: {type(error).__name__}: {error}") from None
 
 
+def extras_of(config: ServerConfig) -> dict[str, str]:
+    """Any environment may have MCP servers, also one whose own `extras` knows nothing of them."""
+    return config.extras() | ({"mcp": "mcp"} if getattr(config, "mcp_servers", None) else {})
+
+
 def missing_extras(config: ServerConfig, name: str) -> list[str]:
-    needs = (config.extras() | ({"mcp": "mcp"} if getattr(config, "mcp_servers", None) else {})).items()
+    needs = extras_of(config).items()
     return [missing_extra(extra, name) for extra, modules in needs if not all(map(find_spec, modules.split()))]
 
 

@@ -184,3 +184,8 @@ ENGINE = {"model_name": "m", "launch": True}
 def test_refusals(project, compose, config, argument, message):
     assert message in compose(config, "+seed=12345", argument, status=2)
     assert not (project.folder / "compose.yaml").exists()
+
+
+def test_an_environment_with_mcp_servers_gets_that_extra(compose):
+    config = mesh(resources={"library_judge_math": {"mcp_servers": {"mine": {"command": "serve"}}}})
+    assert "EXTRAS=math,mcp" in compose(config)["services"]["env"]["build"]["args"]
