@@ -1,6 +1,16 @@
 import pytest
 
 
+def test_a_number_too_large_to_divide_is_the_models_mistake(project):
+    project.run("ng_init", "mine")
+    call = {"tool_calls": [{"name": "divide", "arguments": f'{{"a": {10**400}, "b": 1}}'}]}
+    model = {"responses_api_models": {"mock_model": {"replies": [call, "I give up."]}}}
+    project.write("mesh.yaml", {"config_paths": ["mine/config.yaml"], "policy_model": model})
+    project.prompts(1, answer=1)
+    project.collect()
+    project.assert_each_scored_once(1, reward=0)
+
+
 def test_nothing_is_overwritten(project):
     project.write("mine/tasks.jsonl", "my own")
     assert "there is already mine/tasks.jsonl" in project.run("ng_init", "mine", status=2).stderr
