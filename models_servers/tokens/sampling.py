@@ -58,7 +58,8 @@ async def sample(
                     found = [(text.find(stop, max(0, len(text) - len(new) - len(stop))), stop) for stop in job.stop]
                     if hits := [hit for hit in found if hit[0] >= 0]:
                         return Sample(tokens, text[: min(hits)[0]], cut=False, stop_string=min(hits)[1])
-            if show:
+            # A weight update can interrupt an engine before its first token, and no tokens are no sample.
+            if show and tokens:
                 await show(Sample(tokens, without_partial(text, job.stop), cut=True))
     if not tokens:
         raise MeshError("engine_error", "the engine gave no token", status=502, retryable=True)

@@ -1,13 +1,16 @@
 """Which kept completion a report means, and the prompt for a gap."""
 
+import asyncio
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from models_servers.tokens import infill
+from models_servers.tokens.engine import Token
 from models_servers.tokens.kept import KeptCompletions
 from models_servers.tokens.parameters import CompletionParameters
-from models_servers.tokens.sampling import Sample
+from models_servers.tokens.sampling import Sample, sample
 from ng_core.errors import MeshError
 from ng_core.feedback import CompletionName
 
@@ -53,6 +56,19 @@ def test_completions_go_when_they_are_too_many_or_too_old(monkeypatch):
     with pytest.raises(MeshError, match="'c' is unknown or has expired: only the last 2 are kept, for 60 s"):
         kept.find(CompletionName(id="c"))
     assert len(kept) == 0
+
+
+def test_a_stream_has_nothing_to_keep_before_its_first_token(tokenizer):
+    async def generate(job):
+        yield []
+        yield [Token(100, -1, 1)]
+
+    async def show(so_far):
+        shown.append(so_far.ids)
+
+    shown = []
+    asyncio.run(sample(SimpleNamespace(generate=generate), SimpleNamespace(stop=[]), tokenizer, frozenset(), show))
+    assert shown == [[100]]
 
 
 def test_the_users_code_is_not_read_as_a_template():
