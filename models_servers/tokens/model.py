@@ -273,7 +273,9 @@ class TokenModel(ModelServer):
         room = self._room(prompt, caller.trace)
         self._refuse_unknown_ids(prompt.ids[prompt.inherited :] or prompt.ids)
         keeps = self.config.keep_completions and not caller.trace
-        wants_ids = keeps or caller.trace or caller.wants_token_ids or self.config.return_token_id_information
+        # A report on a cut sample is refused, so an engine that has no log-probs for one may still serve it.
+        may_train = caller.trace or (keeps and params.top_p == 1 and params.top_k <= 0)
+        wants_ids = may_train or caller.wants_token_ids or self.config.return_token_id_information
         samples = self._kept.add(caller.response_id, prompt.ids, params).samples if keeps else {}
 
         async def draw(choice: int) -> Sample:

@@ -19,7 +19,10 @@ from ng_core.jsontext import Json
 from ng_core.server.base import Context
 from ng_core.wire import Body
 
-_NEED_A_TOKENIZER = ("revision", "max_new_tokens", "max_model_len", "tool_format", "weights_dir")
+_NEED_A_TOKENIZER = (
+    *("revision", "max_new_tokens", "max_model_len", "tool_format", "fim_template"),
+    *("keep_completions", "weights_dir"),
+)
 
 
 class VllmConfig(ServedConfig):

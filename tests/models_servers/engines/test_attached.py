@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 
+from models_servers.vllm_model.app import VllmConfig
 from tests.support.models import SMOL, Reference, engine_fields
 from tests.support.project import free_port, mesh, request, wait_for
 from tests.support.tracing import Traced, push
@@ -175,6 +176,24 @@ def test_an_engine_with_unknown_weights_is_repaired_or_refused_and_equal_replies
     traced.chat([*ASK, {"role": "assistant", "content": "Four"}, *ASK])
     assert [exchange.parent for exchange in traced.trace().exchanges] == [None, None, 0, None]
     assert engine.label == "default"
+
+
+def test_a_vllm_that_keeps_completions_serves_an_editor_that_sets_top_p(project, upstream):
+    # A log-prob of 0 for the only candidate shows that they are from after top_p.
+    scored = {"token_ids": [2], "logprobs": {"token_logprobs": [0]}, "finish_reason": "stop"}
+    upstream.behave = lambda seen: (200, {"data": [{"id": SMOL, "max_model_len": 256}], "choices": [scored]}, {})
+    fields = {"model_name": SMOL, "tokenizer": SMOL, "base_url": upstream.origin, "keep_completions": 1}
+    url = project.start_mesh(mesh({"vllm_model": fields})).url("model")
+    reply = request(f"{url}/v1/responses", {"input": "a", "top_p": 0.9})
+    assert reply.status == 200, reply.text
+    assert request(f"{url}/kept_completion", {"id": reply.json["id"]}).json["exchange"]["top_p"] == 0.9
+    assert "from before top_p" in request(f"{Traced(url).base}/completions", {"prompt": "a", "top_p": 0.9}).text
+
+
+@pytest.mark.parametrize("field", [{"keep_completions": 1}, {"fim_template": "{prefix}{suffix}"}])
+def test_a_plain_vllm_refuses_what_needs_tokens(field):
+    with pytest.raises(ValueError, match="needs `tokenizer`"):
+        VllmConfig(model_name="m", base_url="http://localhost:1", **field)
 
 
 @pytest.mark.engines
