@@ -20,6 +20,8 @@ async def train(run: Run) -> None:
         await run.wait_while_paused()
         started, run.phase = time.monotonic(), "sampling"
         batch = await run.pool.next_batch(steps_left=config.max_steps - run.step)
+        if config.feedback:  # Reports may take hours to come, and a pause in that time must hold the served weights.
+            await run.wait_while_paused()
         sampled = time.monotonic()
 
         samples = run.mini_batches([group.episodes for group in batch.groups.values()], run.estimate, config)

@@ -167,7 +167,11 @@ def test_every_kind_of_completion_and_report(project, infiller):
     }
     assert (user.status()["step"], user.status()["reports_waiting"]) == (0, 5)
 
+    request(f"{user.trainer}/pause", {})
     assert user.report(id=user.complete().id, accepted=False).status == 200
+    wait_for(lambda: user.status()["state"] == "paused")
+    assert (user.status()["step"], user.status()["reports_waiting"]) == (0, 6)
+    request(f"{user.trainer}/resume", {})
     [row] = wait_for(lambda: step_rows(project))
     assert (row["scored"], row["acceptance_rate"], row["logprob_abs_diff"] < 1e-4) == (6, 0.6, True)
     rows = trained_on(project)
