@@ -21,9 +21,8 @@ class Sampler(TakesWeights):
         self._expected["state"] = ("float32", (blueprint.spaces.state_size,))  # type: ignore[assignment]
 
     def act(self, arrays: Arrays, seed: int | None, greedy: bool) -> Arrays:
-        if self.lacks_weights:
-            message = f"the weights of version {self._version} are gone; push them again"
-            raise MeshError("weights_missing", message, status=503, retryable=True, retry_after=1)
+        if self.missing:
+            raise self.missing.with_traceback(None)
         count = next(iter(arrays["state"].shape), 0) if "state" in arrays else 0
         for name, (dtype, shape) in self._expected.items():
             if not count or name not in arrays or arrays[name].dtype != dtype or arrays[name].shape != (count, *shape):
@@ -41,12 +40,4 @@ class Sampler(TakesWeights):
 
     async def load(self, weights: Weights) -> None:
         self.actor.load(Path(weights.folder or ""))
-        self._version, self.lacks_weights = weights.version, False
-
-    async def restore(self, weights: Weights) -> None:
-        try:
-            weights.require_intact()
-        except MeshError:
-            self._version, self.lacks_weights = weights.version, True
-        else:
-            await self.load(weights)
+        self._version, self.missing = weights.version, None

@@ -1,5 +1,6 @@
 """What an engine is: token ids in; ids, log-probs and weight versions out."""
 
+import logging
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,8 @@ from ng_core.errors import MeshError, bad_request
 from ng_core.jsontext import Json
 from ng_core.rollout import Rollout
 
-NO_BROADCASTS = "only sglang_model takes weights by broadcast"
+logger = logging.getLogger(__name__)
+_NO_BROADCASTS = "only sglang_model takes weights by broadcast"
 
 
 class Token(NamedTuple):
@@ -72,27 +74,37 @@ class Weights:
     def require_intact(self) -> None:
         if self.folder is None or self.listing(Path(self.folder)) != self.files:
             place = self.folder or "the engine that they were broadcast to"
-            message = f"the weights of version {self.version} are no longer in {place}; push them again"
-            raise MeshError("weights_missing", message, status=503, retryable=True, retry_after=1)
+            raise weights_missing(f"the weights of version {self.version} are no longer in {place}; push them again")
+
+
+def weights_missing(message: str) -> MeshError:
+    return MeshError("weights_missing", message, status=503, retryable=True, retry_after=1)
 
 
 class TakesWeights(Protocol):
-    # Whether a request has been refused for want of the weights that were last pushed.
-    lacks_weights: bool = False
+    # Why the weights that were last pushed can't be sampled from, once that is known.
+    missing: MeshError | None = None
 
     async def load(self, weights: Weights) -> None:
         """Switch to checked weights without losing a request, or raise and keep the old ones."""
 
     async def restore(self, weights: Weights) -> None:
         """After a restart, sample from these weights or from none."""
+        try:
+            weights.require_intact()
+        except MeshError as error:
+            logger.warning("%s", error.message)
+            self.missing = error
+        else:
+            await self.load(weights)
 
     async def receivers(self) -> Json:
         """Who would join a broadcast: their `count`, one's `host` unless it is this one, and `takes_nccl`."""
-        raise bad_request(NO_BROADCASTS)
+        raise bad_request(_NO_BROADCASTS)
 
     async def receive(self, weights: Weights, broadcast: Broadcast) -> None:
         """As `load`, but if it breaks off, nothing is sampled until the old weights are back or new ones come."""
-        raise bad_request(NO_BROADCASTS)
+        raise bad_request(_NO_BROADCASTS)
 
     async def release(self) -> None:
         """If it can, free the devices' memory and hold all requests until the next weights come."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 from pydantic import BeforeValidator, Field, SecretStr, model_validator
 
 from models_servers.hosted import EndpointConfig, short_block_fallbacks
-from models_servers.tokens.engine import Engine, Job, Token, Weights
+from models_servers.tokens.engine import Engine, Job, Token, Weights, weights_missing
 from models_servers.tokens.engine_process import EngineProcess, device_slices
 from models_servers.tokens.model import TokenConfig, TokenModel
 from models_servers.upstream import Endpoint, Upstream, UpstreamError
@@ -192,7 +192,7 @@ class ServedEngine(Engine):
                 await self._awake.wait()
         except TimeoutError:
             message = f"{self.name} has released its memory to a trainer, and waits for the next weights"
-            raise MeshError("weights_missing", message, status=503, retryable=True, retry_after=1) from None
+            raise weights_missing(message) from None
 
     async def load(self, weights: Weights) -> None:
         await self._switch_all(weights, await self._answering(), self.reload)
@@ -224,7 +224,7 @@ class ServedEngine(Engine):
                 raise MeshError("bad_weights", message, status=502, retryable=again)
             for error in errors:
                 logger.warning("an engine missed version %d, and gets it when it is back: %s", weights.version, error)
-            self.weights, self.lacks_weights = weights, False
+            self.weights, self.missing = weights, None
             self._awake.set()
 
     async def _drain(self, endpoint: Endpoint) -> None:
@@ -265,8 +265,8 @@ class ServedEngine(Engine):
             logger.warning("%s does not have version %d; loading it", endpoint.url, self.weights.version)
             try:
                 self.weights.require_intact()
-            except MeshError:
-                self.lacks_weights = True
+            except MeshError as error:
+                self.missing = error
                 raise
             await self._switch(endpoint, self.weights, self.reload)
         elif label in (CHANGING, RELEASED):

@@ -65,7 +65,7 @@ class WeightStore:
 
     async def _report(self, call: Call) -> Json:
         version = self.current.version if self.current else 0
-        return {"version": version, "missing": self._engine.lacks_weights, **self._origin}
+        return {"version": version, "missing": bool(self._engine.missing), **self._origin}
 
     async def _receivers(self, call: Call) -> Json:
         return await self._engine.receivers()

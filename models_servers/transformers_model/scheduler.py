@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from models_servers.tokens.engine import Engine, Job, Token, Weights
+from models_servers.tokens.engine import Engine, Job, Token, Weights, weights_missing
 from models_servers.transformers_model.batch import fastest_batch
 from ng_core.errors import MeshError
 from ng_core.policies.language_model import Description
@@ -52,12 +52,11 @@ class Scheduler(Engine):
         self._waiting: deque[_Request] = deque()
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._version = 0
-        self._missing: MeshError | None = None
         threading.Thread(target=self._serve, name="scheduler", daemon=True).start()
 
     async def generate(self, job: Job) -> AsyncGenerator[list[Token], None]:
-        if self._missing:
-            raise self._missing.with_traceback(None)
+        if self.missing:
+            raise self.missing.with_traceback(None)
         loop, outbox = asyncio.get_running_loop(), asyncio.Queue[list[Token] | MeshError | None]()
         generator = random.Random(job.rollout_seed if job.seed is None else job.seed)
         request = _Request(job, lambda news: loop.call_soon_threadsafe(outbox.put_nowait, news), generator)
@@ -85,25 +84,16 @@ class Scheduler(Engine):
                 # No cache outlives its weights: what is running is read again, and goes on from where it was.
                 self.batch.clear()
             except Exception as error:
-                self._missing = MeshError("weights_missing", f"a weight update broke off: {error}", status=503)
-                switched.set_exception(MeshError("engine_error", self._missing.message))
+                self.missing = weights_missing(f"a weight update broke off: {error}")
+                switched.set_exception(MeshError("engine_error", self.missing.message))
                 raise
-            self._version, self._missing = weights.version, None
+            self._version, self.missing = weights.version, None
             self._waiting.extendleft(reversed(self.running))
             self.running = []
             switched.set_result(None)
 
         self._inbox.put(switch)
         await asyncio.wrap_future(switched)
-
-    async def restore(self, weights: Weights) -> None:
-        try:
-            weights.require_intact()
-        except MeshError as error:
-            logger.warning("%s", error.message)
-            self._missing = error
-        else:
-            await self.load(weights)
 
     def _serve(self) -> None:
         with torch.inference_mode():

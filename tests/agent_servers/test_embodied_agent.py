@@ -2,6 +2,9 @@
 
 import contextlib
 import json
+import os
+import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 
@@ -11,6 +14,7 @@ import pytest
 
 from ng_core.arrays import pack, unpack
 from ng_core.episode import Episode
+from ng_core.policies.actor import Actor, Blueprint
 from tests.support.project import gauge, request, wait_for
 from tests.support.robots import corridor
 
@@ -120,6 +124,24 @@ def test_a_server_that_stops_closes_its_environments(project):
         arrays_from(running.url("env"), "/reset", {"seed": 0, "num_envs": count}, {"x-rollout-id": "mine"})
     running.stop()
     assert (project.folder / "closed").read_text() == "xxx"
+
+
+@pytest.mark.robots
+def test_a_restarted_policy_without_its_weights_answers_503_until_it_has_them(project):
+    def push():
+        blueprint = Blueprint(**request(f"{url}/weights").json["blueprint"])
+        Actor(blueprint, "cpu", 0, None).save(project.folder / "new")
+        assert not request(f"{url}/weights", {"version": 1, "path": "new"}).json["missing"]
+
+    running = project.start_mesh(corridor(project))
+    url = running.url("model")
+    push()
+    shutil.rmtree(project.folder / "new")
+    os.kill(running.instance("model")["pid"], signal.SIGKILL)
+    wait_for(lambda: running.instance("model")["status"] != "ready")
+    assert request(f"{url}/act", pack({"state": numpy.ones((1, 1), "f")})).json["error"]["type"] == "weights_missing"
+    push()
+    assert run(running, "go").status == 200
 
 
 @pytest.mark.robots

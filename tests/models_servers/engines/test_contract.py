@@ -326,5 +326,7 @@ def test_a_restarted_server_without_its_weights_answers_503_until_it_has_them(ru
     wait_for(lambda: running.instance("model")["status"] != "ready")
     reply = request(f"{url}/v1/completions", {"prompt": "a", "max_tokens": 2}, timeout=600)
     assert (reply.status, reply.json["error"]["type"]) == (503, "weights_missing")
+    assert request(f"{url}/weights").json["missing"]
     push(url, new_weights(5), 5)
+    assert not request(f"{url}/weights").json["missing"]
     assert_serves(running, 5)
