@@ -15,7 +15,6 @@ from models_servers.tokens.engine import Broadcast, Job, Token, Weights
 from models_servers.tokens.served import CHANGING, RELEASED, Piece, ServedConfig, ServedEngine, ServedModel
 from models_servers.upstream import Endpoint, UpstreamError
 from ng_core.addresses import is_loopback
-from ng_core.config.settings import LOOPBACK
 from ng_core.errors import MeshError, bad_request
 from ng_core.jsontext import Json
 from ng_core.wire import Body
@@ -30,9 +29,8 @@ class SGLangConfig(ServedConfig):
     takes_broadcasts: ClassVar[bool] = True
 
     def extras(self) -> dict[str, str]:
-        return {"tokenizer": "transformers jinja2"} | (
-            {"sglang": "sglang"} if self.launch and not self.engine_python else {}
-        )
+        engine = {"sglang": "sglang"} if self.launch and not self.engine_python else {}
+        return {"tokenizer": "transformers jinja2"} | engine
 
 
 class _Finish(Body):
@@ -76,21 +74,10 @@ class SGLang(ServedEngine):
 
     @staticmethod
     def command(config: ServedConfig, port: int) -> tuple[list[str], dict[str, str]]:
-        where = [
-            "--model-path",
-            config.model_name,
-            "--host",
-            LOOPBACK,
-            "--port",
-            str(port),
-            "--log-level-http",
-            "warning",
-        ]
-        revision = ["--revision", config.revision] if config.revision else []
-        parallel = ["--tp-size", str(config.tp_size)] if config.tp_size > 1 else []
+        start = ["-m", "sglang.launch_server", "--model-path", config.model_name, "--log-level-http", "warning"]
         # Otherwise /health samples a token, also while the weights are being replaced or released.
         quiet = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
-        return ["-m", "sglang.launch_server", *where, *revision, *parallel, *config.engine_args], quiet
+        return [*start, *config.engine_flags(port, "--tp-size")], quiet
 
     async def sample(self, endpoint: Endpoint, job: Job) -> Piece:
         if job.seed is not None:
@@ -115,6 +102,16 @@ class SGLang(ServedEngine):
 
     async def abort_all(self, endpoint: Endpoint) -> None:
         await endpoint.call("abort_request", {"abort_all": True}, None)
+
+    async def flush_cache(self, endpoint: Endpoint) -> bool:
+        await self.abort_all(endpoint)
+        try:
+            await endpoint.call("flush_cache", {}, None)
+        except UpstreamError as error:
+            if error.status != 400:
+                raise
+            return False
+        return True
 
     async def reload(self, endpoint: Endpoint, weights: Weights) -> None:
         await self._reclaim_memory(endpoint)
@@ -184,27 +181,11 @@ class SGLang(ServedEngine):
     async def _setups(self) -> dict[Endpoint, Json]:
         return {endpoint: await endpoint.call("server_info", None, _Setup) for endpoint in await self._answering()}
 
-    async def _set_label(self, endpoint: Endpoint, label: str) -> None:
-        await endpoint.call("update_weight_version", {"new_version": label}, None)
-
     async def _reclaim_memory(self, endpoint: Endpoint) -> None:
         """It comes back empty. SGLang dies if it has released none, as after a restart, so its label says which."""
         if await self.label_of(endpoint) == RELEASED:
             await self._set_label(endpoint, CHANGING)
             await endpoint.call("resume_memory_occupation", {}, None)
-
-    async def _await_idle(self, endpoint: Endpoint) -> None:
-        """Requests whose callers have hung up may still run. It flushes its cache only once they have ended."""
-        for _ in range(600):
-            await self.abort_all(endpoint)
-            try:
-                await endpoint.call("flush_cache", {}, None)
-                return
-            except UpstreamError as error:
-                if error.status != 400:
-                    raise
-            await asyncio.sleep(0.1)
-        raise MeshError("engine_error", f"{endpoint.url} is too busy to empty its prefix cache", status=502)
 
 
 async def _require_listening(broadcast: Broadcast) -> None:

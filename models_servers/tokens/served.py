@@ -18,6 +18,7 @@ from models_servers.tokens.engine_process import EngineProcess, device_slices
 from models_servers.tokens.model import TokenConfig, TokenModel
 from models_servers.upstream import Endpoint, Upstream, UpstreamError
 from ng_core.config.schema import Count, Operational, Urls
+from ng_core.config.settings import LOOPBACK
 from ng_core.errors import MeshError, UsageError, did_you_mean
 from ng_core.jsontext import Json
 from ng_core.wire import Body
@@ -52,6 +53,12 @@ class ServedConfig(TokenConfig, EndpointConfig):
     @property
     def model_files(self) -> str:
         return self.tokenizer or self.model_name
+
+    def engine_flags(self, port: int, tp_flag: str) -> list[str]:
+        """For an engine that we launch. The user's come last, so that they win."""
+        revision = ["--revision", self.revision] if self.revision else []
+        parallel = [tp_flag, str(self.tp_size)] if self.tp_size > 1 else []
+        return ["--host", LOOPBACK, "--port", str(port), *revision, *parallel, *self.engine_args]
 
     @classmethod
     def fallbacks(cls, fields: Json, variables: Json) -> Json:
@@ -125,6 +132,10 @@ class ServedEngine(Engine):
         raise NotImplementedError
 
     async def abort_all(self, endpoint: Endpoint) -> None:
+        raise NotImplementedError
+
+    async def flush_cache(self, endpoint: Endpoint) -> bool:
+        """Empty the prefix cache. False if requests still use it."""
         raise NotImplementedError
 
     async def reload(self, endpoint: Endpoint, weights: Weights) -> None:
@@ -232,6 +243,18 @@ class ServedEngine(Engine):
         while self._busy[endpoint]:
             await self.abort_all(endpoint)
             await asyncio.sleep(0.05)
+
+    async def _await_idle(self, endpoint: Endpoint) -> None:
+        """Requests whose callers have hung up may still run. It flushes its cache only once they have ended."""
+        for _ in range(600):
+            if await self.flush_cache(endpoint):
+                return
+            await self.abort_all(endpoint)
+            await asyncio.sleep(0.1)
+        raise MeshError("engine_error", f"{endpoint.url} is too busy to empty its prefix cache", status=502)
+
+    async def _set_label(self, endpoint: Endpoint, label: str) -> None:
+        await endpoint.call("update_weight_version", {"new_version": label}, None)
 
     async def _switch(self, endpoint: Endpoint, weights: Weights, load: Loader) -> None:
         await self._drain(endpoint)

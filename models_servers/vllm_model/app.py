@@ -1,6 +1,5 @@
 """vLLM: through token ids where there is a tokenizer, else as a plain remote endpoint for evaluation."""
 
-import asyncio
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
@@ -13,8 +12,7 @@ from models_servers.tokens.served import CHANGING, Piece, ServedConfig, ServedEn
 from models_servers.upstream import Endpoint, Upstream
 from models_servers.usage import Prices
 from ng_core.config.schema import Operational
-from ng_core.config.settings import LOOPBACK
-from ng_core.errors import MeshError, bad_request
+from ng_core.errors import bad_request
 from ng_core.jsontext import Json
 from ng_core.server.base import Context
 from ng_core.wire import Body
@@ -75,23 +73,10 @@ class Vllm(ServedEngine):
 
     @staticmethod
     def command(config: ServedConfig, port: int) -> tuple[list[str], dict[str, str]]:
-        arguments = [
-            "serve",
-            config.model_name,
-            "--host",
-            LOOPBACK,
-            "--port",
-            str(port),
-            "--disable-uvicorn-access-log",
-        ]
-        arguments += [
-            "--logprobs-mode",
-            "processed_logprobs",
-            *(["--revision", config.revision] if config.revision else []),
-        ]
-        arguments += ["--tensor-parallel-size", str(config.tp_size)] if config.tp_size > 1 else []
+        start = ["-m", "vllm.entrypoints.cli.main", "serve", config.model_name, "--disable-uvicorn-access-log"]
+        flags = ["--logprobs-mode", "processed_logprobs", *config.engine_flags(port, "--tensor-parallel-size")]
         # Its routes for new weights exist only in this mode.
-        return ["-m", "vllm.entrypoints.cli.main", *arguments, *config.engine_args], {"VLLM_SERVER_DEV_MODE": "1"}
+        return [*start, *flags], {"VLLM_SERVER_DEV_MODE": "1"}
 
     async def sample(self, endpoint: Endpoint, job: Job) -> Piece:
         if job.needs_logprobs:
@@ -118,20 +103,16 @@ class Vllm(ServedEngine):
     async def abort_all(self, endpoint: Endpoint) -> None:
         await endpoint.call("abort_requests", {}, None)
 
+    async def flush_cache(self, endpoint: Endpoint) -> bool:
+        return bool((await endpoint.call("reset_prefix_cache", {}, Body)).get("success"))
+
     async def reload(self, endpoint: Endpoint, weights: Weights) -> None:
         # Until the last line it is unknown which weights the engine has, and it must not pass for having the old.
-        await endpoint.call("update_weight_version", {"new_version": CHANGING}, None)
-        await endpoint.call(
-            "collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": weights.folder}}, None
-        )
-        for _ in range(100):
-            if (await endpoint.call("reset_prefix_cache", {}, Body)).get("success"):
-                break
-            await self.abort_all(endpoint)
-            await asyncio.sleep(0.1)
-        else:
-            raise MeshError("engine_error", f"{endpoint.url} is too busy to empty its prefix cache", status=502)
-        await endpoint.call("update_weight_version", {"new_version": weights.label}, None)
+        await self._set_label(endpoint, CHANGING)
+        order = {"method": "reload_weights", "kwargs": {"weights_path": weights.folder}}
+        await endpoint.call("collective_rpc", order, None)
+        await self._await_idle(endpoint)
+        await self._set_label(endpoint, weights.label)
 
     async def _complete(self, endpoint: Endpoint, request: Json) -> Json:
         # The model's generation config must not bring in settings that the trace knows nothing of.
@@ -147,9 +128,8 @@ class Vllm(ServedEngine):
         if endpoint not in self._processes_logprobs:
             # With one candidate left, a processed log-prob is exactly 0.
             probe = {"prompt": [0], "max_tokens": 1, "temperature": 1, "top_k": 1, "logprobs": 0}
-            self._processes_logprobs[endpoint] = (await self._complete(endpoint, probe))["logprobs"][
-                "token_logprobs"
-            ] == [0]
+            choice = await self._complete(endpoint, probe)
+            self._processes_logprobs[endpoint] = choice["logprobs"]["token_logprobs"] == [0]
         if self._processes_logprobs[endpoint] and truncates:
             raise bad_request("vLLM can't give log-probs from before top_p or top_k; leave those off")
         if not self._processes_logprobs[endpoint] and scales:
