@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ng_core.config.implementations import load_function
+from ng_core.errors import UsageError
 from ng_core.jsontext import Json
 from trainer_server import losses
 from trainer_server.config import TrainerConfig
@@ -36,4 +37,18 @@ def loss_of(config: TrainerConfig) -> losses.Loss:
         return partial(losses.ppo, clip=clip)
     if config.loss == "decoupled_ppo":
         return partial(losses.decoupled_ppo, clip=clip, cap=config.importance_cap, drop=config.drop_above_cap)
-    return load_function(config.loss)
+    own, unit = load_function(config.loss), "transition" if config.embodied else "token"
+
+    def checked(logprobs: losses.Tensor, *others: losses.Tensor) -> losses.Tensor:
+        loss = own(logprobs, *others)
+        if getattr(loss, "shape", None) != logprobs.shape or not loss.requires_grad:
+            raise UsageError(f"loss: {config.loss} must return a loss for each {unit} that depends on its log-prob")
+        return loss
+
+    return checked
+
+
+def clipped(config: TrainerConfig, logprobs: losses.Tensor, start: losses.Tensor, sampler: losses.Tensor) -> Any:
+    """Which of the loss's ratios are outside its clip."""
+    ratio = (logprobs - (start if config.loss == "decoupled_ppo" else sampler)).exp()
+    return (ratio < 1 - config.clip_low) | (ratio > 1 + config.clip_high)

@@ -50,9 +50,8 @@ async def check(run: Run) -> None:
     for source in run.sources.values():
         batch.seen.append(outcome := await run.rollouts.of_task(source, source.task_of(0), 1, draw=0))
         if not outcome.episodes:
-            raise RunError(
-                f"sources.{source.name}: {outcome.errors[0] if outcome.errors else 'the prompt is too long'}"
-            )
+            reason = outcome.errors[0] if outcome.errors else "the prompt is too long"
+            raise RunError(f"sources.{source.name}: {reason}")
     sampled, sizes = time.monotonic(), [source.config.group_size for source in run.sources.values()]
     run.mini_batches([o.episodes * n for o, n in zip(batch.seen, sizes, strict=True)], run.estimate, run.config)
     async with run.changing():

@@ -1,14 +1,13 @@
 """Keeping the policy's model server on the trainer's weights."""
 
 import asyncio
-import itertools
 import logging
 import secrets
 import shutil
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from ng_core.errors import MeshError, UsageError
 from ng_core.jsontext import Json
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from ng_core.mesh import Mesh
 
 logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
 _WATCH_SECONDS = 2
 
 
@@ -41,12 +41,11 @@ class WeightSync:
     async def policy(self, replica: int = 0) -> Json:
         """Its `version`, and the `model_name` and `revision` that it started from."""
         try:
-            return await self._retrying(lambda: self._mesh.call_json(self._key, "/weights", replica=replica))  # type: ignore[return-value]
+            return await self._retrying(lambda: self._mesh.call_json(self._key, "/weights", replica=replica))
         except MeshError as error:
             if error.status == 404:
-                raise UsageError(
-                    f"'{self._key}' gives no token ids and takes no weights, so it can't be trained"
-                ) from None
+                message = f"'{self._key}' gives no token ids and takes no weights, so it can't be trained"
+                raise UsageError(message) from None
             raise
 
     async def publish(self, version: int, export: Callable[[Path], Awaitable[None]]) -> None:
@@ -100,11 +99,10 @@ class WeightSync:
                 logger.warning("%s", error)
 
     async def _push(self, folder: Path, version: int) -> None:
-        push = partial(push_weights, self._mesh, self._key, shared=self._method != "http")
+        as_files = partial(push_weights, self._mesh, self._key, shared=self._method != "http")
+        push = self._broadcaster.push if self._method == "broadcast" else as_files
         try:
-            await self._retrying(
-                partial(self._broadcaster.push if self._method == "broadcast" else push, folder, version)
-            )
+            await self._retrying(partial(push, folder, version))
             self._released = False
         except MeshError as error:
             if not (self._method == "auto" and error.type == "weights_not_found"):
@@ -113,13 +111,13 @@ class WeightSync:
             self._method = "http"
             await self._push(folder, version)
 
-    async def _retrying(self, call: Callable[[], Awaitable[object]]) -> object:
+    async def _retrying(self, call: Callable[[], Awaitable[Result]]) -> Result:
         """Each call can be repeated safely, so a model server that dies during one is waited for."""
-        for attempt in itertools.count(1):
+        for attempt in range(1, self._config.max_attempts):
             try:
                 return await call()
             except MeshError as error:
-                if not error.retryable or attempt == self._config.max_attempts:
+                if not error.retryable:
                     raise
             await asyncio.sleep(backoff(attempt))
-        raise AssertionError("unreachable")
+        return await call()

@@ -78,10 +78,8 @@ def check_finite(folder: Path) -> None:
         if entry["dtype"] in _EXPONENTS and (count := math.prod(entry["shape"])):
             dtype, exponent = _EXPONENTS[entry["dtype"]]
             bits: Any = numpy.memmap(path, dtype, "r", start + entry["data_offsets"][0], (count,))
-            if any(
-                ((bits[at : at + _SCAN_ELEMENTS] & exponent) == exponent).any()
-                for at in range(0, count, _SCAN_ELEMENTS)
-            ):
+            pieces = (bits[at : at + _SCAN_ELEMENTS] for at in range(0, count, _SCAN_ELEMENTS))
+            if any(((piece & exponent) == exponent).any() for piece in pieces):
                 raise ValueError(f"{name} in {folder} holds values that are not finite")
 
 

@@ -12,7 +12,7 @@ from ng_core.policies.actor import Actor, Blueprint
 from ng_core.policies.devices import choose_device
 from ng_core.policies.networks import Tensor
 from trainer_server.advantages import GAE
-from trainer_server.backend import loss_of
+from trainer_server.backend import clipped, loss_of
 from trainer_server.config import TrainerConfig
 from trainer_server.embodied.batching import MiniBatch
 from trainer_server.embodied.optimizer import FlatAdamW
@@ -64,10 +64,9 @@ class EmbodiedPolicy:
         means |= {"value_loss": (table["target"] - table["value"]).square()} if "target" in table else {}
         if done:
             losses, norms, logprobs, rows = zip(*done, strict=True)
-            anchor = (start if config.loss == "decoupled_ppo" else sampler)[numpy.concatenate(rows)]
-            ratio = (torch.cat(logprobs) - anchor).exp()
+            order = numpy.concatenate(rows)
             means |= {"loss": torch.tensor(losses), "grad_norm": torch.tensor(norms)}
-            means["clip_fraction"] = (ratio < 1 - config.clip_low) | (ratio > 1 + config.clip_high)
+            means["clip_fraction"] = clipped(config, torch.cat(logprobs), start[order], sampler[order])
         return row | {name: values.float().mean().item() for name, values in means.items()}
 
     def export(self, folder: Path) -> None:
@@ -85,8 +84,6 @@ class EmbodiedPolicy:
     def _loss_of(self, logprob: Tensor, entropy: Tensor, value: Tensor, *known: Tensor) -> Tensor:
         config, (start, sampler, advantage, target) = self._config, known
         losses = self._loss(logprob, start, sampler, advantage)
-        if getattr(losses, "shape", None) != logprob.shape or not losses.requires_grad:
-            raise UsageError(f"loss: {config.loss} must return a loss for each transition that depends on its log-prob")
         loss = (losses - config.entropy_coefficient * entropy if config.entropy_coefficient else losses).mean()
         if config.advantage == GAE:
             loss = loss.add(torch.nn.functional.mse_loss(value, target), alpha=self._options.value_coefficient)

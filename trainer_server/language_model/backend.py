@@ -11,7 +11,7 @@ from ng_core.jsontext import Json
 from ng_core.policies.devices import choose_device
 from ng_core.policies.language_model import describe, load_language_model
 from trainer_server import losses
-from trainer_server.backend import loss_of
+from trainer_server.backend import clipped, loss_of
 from trainer_server.batching import Sample
 from trainer_server.config import TrainerConfig
 from trainer_server.language_model import sharding
@@ -128,8 +128,6 @@ class LanguageModel:
             sampler = targets.sampler[tokens]
             start = logprobs.detach() if known_start is None else known_start[tokens]
             loss = self._loss(logprobs, start, sampler, targets.advantages[tokens])
-            if getattr(loss, "shape", None) != logprobs.shape or not loss.requires_grad:
-                raise UsageError(f"loss: {config.loss} must return a loss for each token that depends on its log-prob")
             if reference is not None:
                 divergence = losses.kl(logprobs, reference[tokens], config.kl_estimator)
                 loss = loss + config.kl_coefficient * divergence
@@ -137,8 +135,7 @@ class LanguageModel:
             weighted = ((loss - config.entropy_coefficient * entropy) * targets.weights[tokens]).sum()
             (weighted * sharding.count()).backward()  # FSDP2 takes the mean over ranks.
             total += weighted.item()
-            ratio = (logprobs.detach() - (start if config.loss == "decoupled_ppo" else sampler)).exp()
-            means.add("clip_fraction", (ratio < 1 - config.clip_low) | (ratio > 1 + config.clip_high))
+            means.add("clip_fraction", clipped(config, logprobs.detach(), start, sampler))
             means.add("entropy", entropy)
             if unchanged or known_start is not None:
                 means.add("logprob_abs_diff", (start - sampler).abs())
