@@ -1,6 +1,8 @@
-"""What every grader needs from a reply. The work is linear in the reply's length."""
+"""What every grader needs from a reply and its task. The work is linear in the reply's length."""
 
+import json
 import re
+from typing import Any
 
 from ng_core.errors import MeshError
 
@@ -25,6 +27,11 @@ def last_box(text: str) -> str | None:
         if not depth:
             return rest[: brace.start()].strip()
     return None
+
+
+def from_json_text(value: Any) -> Any:
+    """CSV files, and some datasets, hold a task's lists and mappings as text."""
+    return json.loads(value) if isinstance(value, str) else value
 
 
 def unreadable_gold(gold: str, why: str) -> MeshError:

@@ -12,7 +12,7 @@ from ng_core import Environment, EnvironmentConfig, ModelRef, Response
 from ng_core.config.schema import Count
 from ng_core.errors import MeshError
 from ng_core.jsontext import Json
-from ng_core.wire import ResponsesParams, text_of
+from ng_core.wire import ResponsesParams, as_items, text_of
 from resources_servers.answers import without_thinking
 
 _INSTRUCTIONS = (
@@ -81,9 +81,7 @@ async def judge(
 
 def prompt_text(params: Json) -> str:
     """What the policy was asked."""
-    items = params.get("input") or []
-    if isinstance(items, str):
-        items = [{"role": "user", "content": items}]
+    items = as_items(params.get("input") or [])
     turns = [("system", params.get("instructions")), *((item.get("role"), item.get("content")) for item in items)]
     return "\n\n".join(f"{role}: {text}" for role, content in turns if role and (text := text_of(content)))
 

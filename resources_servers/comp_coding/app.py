@@ -15,6 +15,7 @@ from pydantic import AliasChoices, AliasPath, BaseModel, BeforeValidator, Field,
 from ng_core import Environment, Response, Verdict
 from ng_core.config.schema import Count, Operational, Positive
 from ng_core.errors import MeshError
+from resources_servers.answers import from_json_text
 from resources_servers.comp_coding.matching import code_in, same_text, same_value
 from resources_servers.sandbox_client import Sandbox, SandboxedConfig, dev_node
 from resources_servers.sandbox_wire import BROKEN, Spec
@@ -33,10 +34,6 @@ class CodingConfig(SandboxedConfig):
     debug: Annotated[bool, Operational] = False
 
 
-def _decoded(value: Any) -> Any:
-    return json.loads(value) if isinstance(value, str) else value
-
-
 class UnitTests(BaseModel):
     inputs: list[Any] = Field(min_length=1)
     outputs: list[Any]
@@ -50,7 +47,7 @@ class UnitTests(BaseModel):
             self.inputs, self.outputs = ([_as_text(case) for case in cases] for cases in (self.inputs, self.outputs))
         elif all(isinstance(case, str) for case in self.inputs):  # JSON text, with an argument on each line.
             self.inputs = [[json.loads(line) for line in case.split("\n") if line.strip()] for case in self.inputs]
-            self.outputs = list(map(_decoded, self.outputs))
+            self.outputs = list(map(from_json_text, self.outputs))
         elif not all(isinstance(case, list) for case in self.inputs):
             raise ValueError("each input of a function must be a list of its arguments")
         return self
@@ -61,7 +58,7 @@ def _as_text(case: Any) -> str:
 
 
 class Task(BaseModel):
-    unit_tests: Annotated[UnitTests, BeforeValidator(_decoded)] = Field(
+    unit_tests: Annotated[UnitTests, BeforeValidator(from_json_text)] = Field(
         validation_alias=AliasChoices(AliasPath("verifier_metadata", "unit_tests"), "unit_tests")
     )
 

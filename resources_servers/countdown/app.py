@@ -1,24 +1,20 @@
 """Scores 1 for an expression that uses each given number once and equals the target, else 0."""
 
-import json
-from typing import Any
+from typing import Annotated
 
-from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, field_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, NonNegativeInt
 
 from ng_core import Environment, Response, Verdict
 from ng_core.wire import last_tagged_answer
-from resources_servers.answers import last_box, without_thinking
+from resources_servers.answers import from_json_text, last_box, without_thinking
 from resources_servers.countdown.arithmetic import MAX_EXPRESSION, evaluate
+
+Numbers = Annotated[list[NonNegativeInt], Field(min_length=1), BeforeValidator(from_json_text)]
 
 
 class Task(BaseModel):
-    numbers: list[NonNegativeInt] = Field(min_length=1, validation_alias=AliasChoices("numbers", "nums"))
+    numbers: Numbers = Field(validation_alias=AliasChoices("numbers", "nums"))
     target: int
-
-    @field_validator("numbers", mode="before")
-    @classmethod
-    def _from_a_csv_cell(cls, numbers: Any) -> Any:
-        return json.loads(numbers) if isinstance(numbers, str) else numbers
 
 
 def final_expression(reply: str) -> str | None:

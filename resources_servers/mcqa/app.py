@@ -1,25 +1,19 @@
 """Scores a multiple-choice answer 1 if it is the expected letter, else 0."""
 
-import json
-from typing import Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, field_validator
+from pydantic import BaseModel, BeforeValidator
 
 from ng_core import Environment, Response, Verdict
-from resources_servers.answers import unreadable_gold
+from resources_servers.answers import from_json_text, unreadable_gold
 from resources_servers.choices import chosen_letter
 
 
 class Task(BaseModel):
     # Parquet gives each option every letter, with null for all but its own.
-    options: list[dict[str, str | int | float | None]]
+    options: Annotated[list[dict[str, str | int | float | None]], BeforeValidator(from_json_text)]
     expected_answer: str
     grading_mode: Literal["strict_single_letter_boxed", "lenient_boxed", "lenient_answer_colon", "", None] = None
-
-    @field_validator("options", mode="before")
-    @classmethod
-    def _from_a_csv_cell(cls, options: Any) -> Any:
-        return json.loads(options) if isinstance(options, str) else options
 
 
 class Mcqa(Environment[Task]):

@@ -13,7 +13,7 @@ from ng_core import Environment, Response, ToolError, Verdict, tool
 from ng_core.config.schema import Count, Operational, Positive
 from ng_core.errors import MeshError
 from ng_core.jsontext import Json
-from ng_core.wire import text_of
+from ng_core.wire import as_items, text_of
 from resources_servers.sandbox_client import Sandbox, SandboxedConfig, dev_node
 from resources_servers.sandbox_wire import BROKEN, Outcome
 from resources_servers.terminal_bench.folders import read_task
@@ -163,7 +163,7 @@ class TerminalBench(Environment[Task]):
 
 
 def _trajectory(prompt: Any, response: Response) -> list[Json]:
-    said = [{"content": prompt}] if isinstance(prompt, str) else prompt or []
+    said = as_items(prompt or [])
     turns: list[Json] = [{"type": "user_input", "content": "\n\n".join(text_of(item.get("content")) for item in said)}]
     for item in response.output:
         if item.type == "function_call_output":
