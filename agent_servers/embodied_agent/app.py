@@ -75,11 +75,10 @@ class EmbodiedAgent(Server):
         if params.temperature not in (None, 0, 1):
             raise bad_request("temperature must be 1, to sample actions, or 0, to take the likeliest")
         instruction = "\n".join(text_of(item.get("content")) for item in as_items(params.input))
-        recording = Recording(
-            config.num_envs, instruction, config.rollout_steps if mode.episode else None, mode.episode
-        )
-        films = config.video_dir and not mode.episode
-        with Video(Path(config.video_dir or "") if films else None, config.video_fps) as video:
+        limit = config.rollout_steps if mode.episode else None
+        recording = Recording(config.num_envs, instruction, limit, for_training=mode.episode)
+        folder = Path(config.video_dir) if config.video_dir and not mode.episode else None
+        with Video(folder, config.video_fps) as video:
             try:
                 await self._play(task, rollout, recording, video)
             finally:
@@ -87,9 +86,9 @@ class EmbodiedAgent(Server):
                 self._closing.add(closing := asyncio.create_task(self._close(rollout)))
                 closing.add_done_callback(self._closing.discard)
         fields = recording.summary() | without_nulls({"video": video.path and str(video.path)})
-        return Result(fields | ({"episode": recording.episode().model_dump()} if mode.episode else {}), []).added_to(
-            row
-        )
+        if mode.episode:
+            fields["episode"] = recording.episode().model_dump()
+        return Result(fields, []).added_to(row)
 
     async def _play(self, task: Task, rollout: Rollout, recording: "Recording", video: "Video") -> None:
         policy, simulator = self.config.model_server.name, self.config.resources_server.name

@@ -27,11 +27,7 @@ def same_text(found: str, expected: str) -> bool:
     lines, wanted = ([line.split() for line in text.strip().split("\n")] for text in (found, expected))
     if list(map(len, lines)) != list(map(len, wanted)):
         return False
-    return all(
-        _same_word(*pair)
-        for pair_of_lines in zip(lines, wanted, strict=True)
-        for pair in zip(*pair_of_lines, strict=True)
-    )
+    return all(map(_same_word, found.split(), expected.split()))
 
 
 def same_value(found: str, expected: Any) -> bool:

@@ -89,10 +89,8 @@ class GymnasiumEnv(Server):
             while sum(self._taken.values()) + request.num_envs > limit:
                 self._freed.clear()
                 await self._freed.wait()
-            self._taken[key], vector = (
-                request.num_envs,
-                Vector(self._spaces, request.options, request.autoreset, request.video),
-            )
+            self._taken[key] = request.num_envs
+            vector = Vector(self._spaces, request.options, request.autoreset, request.video)
             with self._guarded(key, vector):
                 for index in range(request.num_envs):
                     vector.add(self._take(video=request.video and index == 0), request.seed + index)

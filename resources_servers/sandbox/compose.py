@@ -10,19 +10,8 @@ from resources_servers.sandbox.images import as_mapping, inside, invalid
 # What a single container can have without Compose.
 PLAIN_KEYS = {"image", "entrypoint", "command", "environment", "working_dir", "user", "hostname", "stdin_open"}
 # The sandbox server decides these, or they would clash between rollouts.
-_DROPPED = {
-    "build",
-    "container_name",
-    "ports",
-    "expose",
-    "platform",
-    "tty",
-    "restart",
-    "pull_policy",
-    "deploy",
-    "labels",
-}
-_DROPPED |= {"init", "logging", "cpus", "mem_limit", "memswap_limit", "pids_limit"}
+_DROPPED = {"build", "container_name", "ports", "expose", "platform", "tty", "restart", "pull_policy", "deploy"}
+_DROPPED |= {"labels", "init", "logging", "cpus", "mem_limit", "memswap_limit", "pids_limit"}
 _HARMLESS = PLAIN_KEYS | {"volumes", "networks", "depends_on", "healthcheck", "links", "tmpfs", "extra_hosts", "dns"}
 _HARMLESS |= {"shm_size", "cap_drop", "read_only", "stop_signal", "stop_grace_period", "env_file"}
 
@@ -45,11 +34,8 @@ def compose_file(
 ) -> Json:
     """`networks` maps the file's names to networks that exist, and `folder` is this sandbox's copy of the files."""
     for service in services.values() if not allow_privileged else ():
-        files = service.get("env_file", [])
-        for path in [
-            *filter(None, map(_host_path, service.get("volumes", ()))),
-            *([files] if isinstance(files, str) else files),
-        ]:
+        mounted, files = map(_host_path, service.get("volumes", ())), service.get("env_file", [])
+        for path in [*filter(None, mounted), *([files] if isinstance(files, str) else files)]:
             inside(folder, Path(path).expanduser())
     file = {
         "services": {name: service | {"labels": labels} for name, service in services.items()},

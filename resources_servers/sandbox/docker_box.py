@@ -133,9 +133,9 @@ class DockerBox:
             try:
                 self._api.put_archive(self._name, path, archive)
             except docker.errors.APIError as error:
-                raise (
-                    broken(f"can't write in {path}: {error.explanation}") if error.is_client_error() else error
-                ) from None
+                if error.is_client_error():
+                    raise broken(f"can't write in {path}: {error.explanation}") from None
+                raise
 
         await self._on_container(put)
 
@@ -198,13 +198,12 @@ class DockerBox:
             joined |= {_OPEN: None} if (spec.network if name == spec.main else spec.network_build) else {}
             own_name = self._given(name).get("container_name")
             alias = {"aliases": [own_name]} if own_name else {}
-            networks = (
-                {} if "network_mode" in service else {"networks": {key: alias | (joined[key] or {}) for key in joined}}
-            )
-            for key in networks.get("networks", ()):
-                await self._network(key)
             ours = {"container_name": self._name_of(name), "cpus": self._cpus, "logging": {"driver": "none"}}
-            services[name] = service | self._limits(name) | ours | networks
+            services[name] = service | self._limits(name) | ours
+            if "network_mode" not in service:
+                services[name]["networks"] = {key: alias | (joined[key] or {}) for key in joined}
+                for key in joined:
+                    await self._network(key)
         self._online = spec.network
         if self._context:
             await asyncio.to_thread(shutil.copytree, self._context, self._folder, symlinks=True)

@@ -85,14 +85,13 @@ async def failure_of(argv: list[str], timeout: float, text: str = "") -> str | N
             process.stdin.close()
             while chunk := await process.stdout.read(65536):
                 said = (said + chunk)[-1000:]
-            return (
-                f"{said.decode(errors='replace').strip()} (status {code})" if (code := await process.wait()) else None
-            )
+            ending = f"status {code}" if (code := await process.wait()) else None
     except TimeoutError:
-        return f"{said.decode(errors='replace').strip()} (not done after {timeout:g} s)"
+        ending = f"not done after {timeout:g} s"
     finally:
         with contextlib.suppress(ProcessLookupError):
             process.kill()
+    return ending and f"{said.decode(errors='replace').strip()} ({ending})"
 
 
 def inside(context: Path | None, path: Path | str) -> Path:
@@ -106,10 +105,8 @@ def invalid(message: str) -> MeshError:
 
 
 def docker_name(name: str) -> str:
-    return (
-        "__".join(filter(None, ("-".join(re.findall("[a-z0-9]+", part)) for part in name.lower()[:40].split("__"))))
-        or "sandbox"
-    )
+    parts = ("-".join(re.findall("[a-z0-9]+", part)) for part in name.lower()[:40].split("__"))
+    return "__".join(filter(None, parts)) or "sandbox"
 
 
 def as_mapping(given: Any) -> dict[str, str]:

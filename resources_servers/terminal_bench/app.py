@@ -113,17 +113,14 @@ class TerminalBench(Environment[Task]):
         spec = folder.spec.model_copy(update={"network": online, "network_build": config.network_build})
         sandbox = self.sandbox = Sandbox(self, config, self.shared)
         await sandbox.open(spec, folder.context)
-        workdir = (
-            await self._run("pwd" if folder.is_harbor else "mkdir -p /logs /agent-logs; pwd", 60)
-        ).output.splitlines()[-1]
+        where = await self._run("pwd" if folder.is_harbor else "mkdir -p /logs /agent-logs; pwd", 60)
         if folder.files:
-            await sandbox.upload(workdir, folder.files)
+            await sandbox.upload(where.output.splitlines()[-1], folder.files)
         if check := folder.healthcheck:
             pause = check.get("interval_sec", 5)
             for _ in range(check.get("retries", 3) + int(check.get("start_period_sec", 0) / pause)):
-                if (
-                    await sandbox.run(check["command"], shell="health", timeout=check.get("timeout_sec", 30))
-                ).exit_code == 0:
+                outcome = await sandbox.run(check["command"], shell="health", timeout=check.get("timeout_sec", 30))
+                if outcome.exit_code == 0:
                     return
                 await asyncio.sleep(pause)
             raise MeshError("sandbox_failed", f"{self.task.task_name} did not pass its healthcheck", retryable=True)
