@@ -20,6 +20,8 @@ async def train(run: Run) -> None:
         await run.wait_while_paused()
         started, run.phase = time.monotonic(), "sampling"
         batch = await run.pool.next_batch(steps_left=config.max_steps - run.step)
+        if config.feedback:  # Reports may take hours to come, and a pause in that time must hold the served weights.
+            await run.wait_while_paused()
         sampled = time.monotonic()
 
         samples = run.mini_batches([group.episodes for group in batch.groups.values()], run.estimate, config)
@@ -48,9 +50,8 @@ async def check(run: Run) -> None:
     for source in run.sources.values():
         batch.seen.append(outcome := await run.rollouts.of_task(source, source.task_of(0), 1, draw=0))
         if not outcome.episodes:
-            raise RunError(
-                f"sources.{source.name}: {outcome.errors[0] if outcome.errors else 'the prompt is too long'}"
-            )
+            reason = outcome.errors[0] if outcome.errors else "the prompt is too long"
+            raise RunError(f"sources.{source.name}: {reason}")
     sampled, sizes = time.monotonic(), [source.config.group_size for source in run.sources.values()]
     run.mini_batches([o.episodes * n for o, n in zip(batch.seen, sizes, strict=True)], run.estimate, run.config)
     async with run.changing():

@@ -13,7 +13,7 @@ from ng_core import Environment, Response, ToolError, Verdict, tool
 from ng_core.config.schema import Count, Operational, Positive
 from ng_core.errors import MeshError
 from ng_core.jsontext import Json
-from ng_core.wire import text_of
+from ng_core.wire import as_items, text_of
 from resources_servers.sandbox_client import Sandbox, SandboxedConfig, dev_node
 from resources_servers.sandbox_wire import BROKEN, Outcome
 from resources_servers.terminal_bench.folders import read_task
@@ -113,17 +113,14 @@ class TerminalBench(Environment[Task]):
         spec = folder.spec.model_copy(update={"network": online, "network_build": config.network_build})
         sandbox = self.sandbox = Sandbox(self, config, self.shared)
         await sandbox.open(spec, folder.context)
-        workdir = (
-            await self._run("pwd" if folder.is_harbor else "mkdir -p /logs /agent-logs; pwd", 60)
-        ).output.splitlines()[-1]
+        where = await self._run("pwd" if folder.is_harbor else "mkdir -p /logs /agent-logs; pwd", 60)
         if folder.files:
-            await sandbox.upload(workdir, folder.files)
+            await sandbox.upload(where.output.splitlines()[-1], folder.files)
         if check := folder.healthcheck:
             pause = check.get("interval_sec", 5)
             for _ in range(check.get("retries", 3) + int(check.get("start_period_sec", 0) / pause)):
-                if (
-                    await sandbox.run(check["command"], shell="health", timeout=check.get("timeout_sec", 30))
-                ).exit_code == 0:
+                outcome = await sandbox.run(check["command"], shell="health", timeout=check.get("timeout_sec", 30))
+                if outcome.exit_code == 0:
                     return
                 await asyncio.sleep(pause)
             raise MeshError("sandbox_failed", f"{self.task.task_name} did not pass its healthcheck", retryable=True)
@@ -163,7 +160,7 @@ class TerminalBench(Environment[Task]):
 
 
 def _trajectory(prompt: Any, response: Response) -> list[Json]:
-    said = [{"content": prompt}] if isinstance(prompt, str) else prompt or []
+    said = as_items(prompt or [])
     turns: list[Json] = [{"type": "user_input", "content": "\n\n".join(text_of(item.get("content")) for item in said)}]
     for item in response.output:
         if item.type == "function_call_output":
