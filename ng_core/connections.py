@@ -5,8 +5,10 @@ A rollout makes seven calls, and through aiohttp they cost as much CPU as all th
 
 import asyncio
 import errno
+import itertools
 import socket
 import time
+import zlib
 from collections import defaultdict, deque
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +45,8 @@ class Pool:
         # The longest idle first.
         self._idle: defaultdict[Address, deque[_Connection]] = defaultdict(deque)
         self._sweep: asyncio.TimerHandle | None = None
+        self._lookups: dict[Address, asyncio.Task[Any]] = {}
+        self._turns = itertools.count()
 
     async def exchange(self, address: Address, head: bytes, body: bytes, *, repeatable: bool) -> HttpReply:
         if connection := self._take(address):
@@ -87,13 +91,29 @@ class Pool:
         loop = asyncio.get_running_loop()
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
-                found: Any = await loop.getaddrinfo(*address, type=socket.SOCK_STREAM)
+                found = await self._look_up(address)
                 sock = await start_connection(found, happy_eyeballs_delay=0.25, socket_factory=probed_socket)
                 return (await loop.create_connection(lambda: _Connection(self._max_reply_bytes), sock=sock))[1]
         except (OSError, UnicodeError) as error:
             if getattr(error, "errno", None) == errno.EMFILE:
                 self.close_idle()
             raise not_sent(error) from None
+
+    async def _look_up(self, address: Address) -> Any:
+        """Connections take turns at a name's addresses. They share a lookup, because only a few can run at once."""
+
+        def forget(lookup: asyncio.Task[Any]) -> None:
+            del self._lookups[address]
+            if not lookup.cancelled():
+                lookup.exception()  # Or it would be logged, if every caller has left.
+
+        if address not in self._lookups:
+            loop = asyncio.get_running_loop()
+            self._lookups[address] = loop.create_task(loop.getaddrinfo(*address, type=socket.SOCK_STREAM))
+            self._lookups[address].add_done_callback(forget)
+        found = await asyncio.shield(self._lookups[address])
+        first = next(self._turns) % len(found)
+        return found[first:] + found[:first]
 
 
 class _Connection(asyncio.Protocol):
@@ -105,6 +125,10 @@ class _Connection(asyncio.Protocol):
     def __init__(self, max_reply_bytes: int) -> None:
         self._max_reply_bytes, self._loop = max_reply_bytes, asyncio.get_running_loop()
         self._parser = httptools.HttpResponseParser(self)
+        # What aiohttp forgives too. None of it moves the end of a reply.
+        self._parser.set_dangerous_leniencies(
+            lenient_headers=True, lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
+        )
         self._reply: asyncio.Future[HttpReply] | None = None
         self._received = 0
         self.on_message_begin()
@@ -125,10 +149,12 @@ class _Connection(asyncio.Protocol):
             self.transport.abort()
         elif self._received > self._max_reply_bytes + _HEADER_BYTES:
             self._end(too_long(self._max_reply_bytes))
+        elif not self._status and self._received - len(data) > _HEADER_BYTES:
+            self._end(NoReply(f"the reply's headers are over {_HEADER_BYTES} bytes"))
         else:
             try:
                 self._parser.feed_data(data)
-            except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            except (httptools.HttpParserError, httptools.HttpParserUpgrade):  # Any error in a callback too.
                 self._end(NoReply("the reply is not valid HTTP"))
                 self.transport.abort()
 
@@ -145,7 +171,8 @@ class _Connection(asyncio.Protocol):
         self._status, self._headers, self._chunks = 0, CIMultiDict[str](), list[bytes]()
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._headers.add(name.decode("latin-1"), value.decode(errors="replace"))
+        if not self._status:  # Otherwise it is a trailer.
+            self._headers.add(name.decode("latin-1"), value.decode(errors="replace"))
 
     def on_headers_complete(self) -> None:
         self._status = self._parser.get_status_code()
@@ -158,6 +185,8 @@ class _Connection(asyncio.Protocol):
             return
         body = b"".join(self._chunks)
         self._chunks.clear()
+        if "content-encoding" in self._headers:  # Some gateways compress unasked.
+            body = _decoded(body, self._headers["content-encoding"], self._max_reply_bytes)
         fits = len(body) <= self._max_reply_bytes
         self._end(HttpReply(self._status, self._headers, body) if fits else too_long(self._max_reply_bytes))
         # A server may refuse a request before it has read all of it.
@@ -172,6 +201,19 @@ class _Connection(asyncio.Protocol):
             reply.set_result(outcome)
         else:
             reply.set_exception(outcome)
+
+
+def _decoded(body: bytes, encoding: str, max_bytes: int) -> bytes:
+    """It stops one byte past `max_bytes`."""
+    if (encoding := encoding.strip().lower()) not in ("gzip", "deflate"):
+        return body
+    # Many servers leave out the zlib header that `deflate` should have.
+    bare = encoding == "deflate" and body[:1] and body[0] & 0xF != zlib.DEFLATED
+    decoder = zlib.decompressobj(-zlib.MAX_WBITS if bare else zlib.MAX_WBITS | 32)
+    plain = decoder.decompress(body, max_bytes + 1)
+    if body and len(plain) <= max_bytes and (decoder.unused_data or not decoder.eof):
+        raise zlib.error("not one whole stream")
+    return plain
 
 
 def too_long(max_reply_bytes: int) -> NoReply:

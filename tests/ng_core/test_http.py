@@ -1,5 +1,8 @@
 import asyncio
 import contextlib
+import gzip
+import socket
+import zlib
 
 import pytest
 
@@ -9,6 +12,10 @@ from tests.support.project import free_port
 LIMIT = 100_000
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhi"
 CLOSE, WAIT = object(), object()
+
+
+def encoded(encoding, body):
+    return b"HTTP/1.1 200 OK\r\nContent-Encoding: %s\r\nContent-Length: %d\r\n\r\n%s" % (encoding, len(body), body)
 
 
 class Scripted:
@@ -33,10 +40,10 @@ class Scripted:
                         await writer.drain()
         self.hung_up.set()
 
-    def run(self, work):
+    def run(self, work, limit=LIMIT):
         async def go():
             async with await asyncio.start_server(self.serve, "127.0.0.1") as server:
-                client = HttpClient(LIMIT)
+                client = HttpClient(limit)
                 try:
                     return await work(client, f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
                 finally:
@@ -60,6 +67,15 @@ both_ways = pytest.mark.parametrize("path", ["/plain", "/a b"])
         [b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\nh\r\n", b"1\r\ni\r\n0\r\n\r\n"],
         [b"HTTP/1.0 200 OK\r\n\r\nh", b"i", CLOSE],
         [b"HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n", OK],
+        [b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\nLink: </a>\r\n\r\n"],
+        [b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2  \r\nhi\r\n0\r\n\r\n"],
+        [b"HTTP/1.1 200 OK\nContent-Length: 2\n\nhi"],
+        [OK.replace(b"OK", b"OK\r\nOdd: \x01")],
+        [OK.replace(b"OK", b"OK\r\nUpgrade: h2c\r\nConnection: Upgrade, Keep-Alive")],
+        [encoded(b"gzip", gzip.compress(b"hi", mtime=0))],
+        [encoded(b"deflate", zlib.compress(b"hi"))],
+        [encoded(b"deflate", zlib.compress(b"hi", wbits=-15))],
+        [encoded(b"identity", b"hi")],
     ],
 )
 def test_every_framing_of_a_reply_is_read(reply, path):
@@ -76,12 +92,41 @@ def test_every_framing_of_a_reply_is_read(reply, path):
         ([b"\x00garbage\r\n\r\n"], "not valid HTTP|was lost"),
         ([b"HTTP/1.1 200 OK\r\nContent-Length: 100001\r\n\r\n", bytes(LIMIT + 1)], "max_body_bytes"),
         ([b"HTTP/1.1 200 OK\r\n\r\n", bytes(2 * LIMIT)], "max_body_bytes"),
-        ([b"HTTP/1.1 200 OK\r\nEndless: ", b"a" * 2 * LIMIT], "max_body_bytes|was lost"),
+        ([b"HTTP/1.1 200 OK\r\nEndless: ", b"a" * 2 * LIMIT], "max_body_bytes|headers are over|was lost"),
+        ([encoded(b"gzip", gzip.compress(bytes(100 * LIMIT), mtime=0))], "max_body_bytes"),
+        ([encoded(b"gzip", b"not gzip")], "not valid HTTP|was lost"),
     ],
 )
 def test_half_a_reply_is_no_reply(reply, cause, path):
     with pytest.raises(NoReply, match=cause):
         Scripted(reply, reply).get(path)
+
+
+def test_half_a_compressed_reply_is_no_reply():
+    with pytest.raises(NoReply):
+        Scripted([encoded(b"gzip", gzip.compress(b"hi")[:-9])]).get()
+
+
+def test_headers_have_a_limit_of_their_own():
+    server = Scripted([b"HTTP/1.1 200 OK\r\n", b"a:\r\n" * 250_000, CLOSE])
+    with pytest.raises(NoReply, match="headers are over"):
+        server.run(lambda client, url: client.send(f"{url}/", b"", {}), limit=2**26)
+
+
+@both_ways
+def test_connections_share_a_lookup_and_take_turns_at_its_addresses(path, monkeypatch):
+    servers, lookups = [Scripted(*[[OK]] * 8) for _ in range(2)], []
+
+    async def work(client, url):
+        async with await asyncio.start_server(servers[1].serve, "127.0.0.1") as other:
+            ports = int(url.rpartition(":")[2]), other.sockets[0].getsockname()[1]
+            found = [(socket.AF_INET, socket.SOCK_STREAM, 6, "", ("127.0.0.1", port)) for port in ports]
+            monkeypatch.setattr(socket, "getaddrinfo", lambda host, *_: lookups.append(host) or found)
+            await asyncio.gather(*(client.send(f"http://model.test{path}", b"", {}) for _ in range(8)))
+
+    servers[0].run(work)
+    assert lookups == ["model.test"]
+    assert [server.connections for server in servers] == [4, 4]
 
 
 @both_ways
