@@ -10,7 +10,7 @@ from ng_core.addresses import HEAD, Directory, ServerInstance
 from ng_core.errors import MeshError
 from ng_core.http import HttpClient, HttpReply, NoReply, NotSent, proxy_for
 from ng_core.jsontext import loads
-from ng_core.retry import backoff, parse_retry_after
+from ng_core.retry import Refusals, backoff, parse_retry_after
 from ng_core.rollout import Rollout
 
 _HEAD_SECONDS = 10
@@ -54,7 +54,7 @@ class Mesh:
         Only a request that was refused before it ran is sent again, and only if `wait`. With `outside`, the call goes
         to that URL, through any proxy and without a token, and `key` only names it in errors.
         """
-        refusals, first_refusal = 0, 0.0
+        refusals: Refusals | None = None
         while True:
             if outside:
                 instance = ServerInstance(process_name=key, server_type=_OUTSIDE, name=key, url=outside, external=True)
@@ -76,10 +76,10 @@ class Mesh:
                 refusal, patience = _error_of(reply, key), _OVERLOAD_PATIENCE
                 if reply.status not in (429, 503) or refusal.type == "http_error":
                     raise refusal
-            refusals, first_refusal = refusals + 1, first_refusal or time.monotonic()
-            if not wait or time.monotonic() - first_refusal > patience:
+            if not wait:
                 raise refusal
-            await asyncio.sleep(backoff(min(refusals, 6), refusal.retry_after, first=0.05))
+            refusals = refusals or Refusals()
+            await refusals.outwait(refusal, patience)
 
     async def call_json(self, key: str, path: str, body: bytes | None = None, **options: Any) -> dict[str, Any]:
         data = await self.call(key, path, body, **options)

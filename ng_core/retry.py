@@ -1,8 +1,11 @@
 """The one retry policy."""
 
+import asyncio
 import random
 import time
 from email.utils import parsedate_to_datetime
+
+from ng_core.errors import MeshError
 
 MAX_BACKOFF = 20.0
 MAX_RETRY_AFTER = 600.0
@@ -12,6 +15,20 @@ def backoff(failures: int, retry_after: float | None = None, first: float = 0.25
     """Seconds to wait after this many failures: doubling, jittered, and never less than the server asked for."""
     pause = min(first * 2.0 ** min(failures - 1, 30), MAX_BACKOFF) * random.uniform(0.5, 1)
     return pause + (retry_after or 0)
+
+
+class Refusals:
+    """Of one request that never ran. Sending it again costs time, not attempts."""
+
+    def __init__(self) -> None:
+        self._count, self._since = 0, time.monotonic()
+
+    async def outwait(self, refusal: MeshError, patience: float) -> None:
+        """Pause, or raise `refusal` once `patience` seconds have gone by in all."""
+        if time.monotonic() - self._since > patience:
+            raise refusal
+        self._count += 1
+        await asyncio.sleep(backoff(min(self._count, 6), refusal.retry_after, first=0.05))
 
 
 def parse_retry_after(header: str | None) -> float | None:

@@ -1,6 +1,5 @@
 """Hands each task to an agent that runs elsewhere, by rLLM's `POST /generate_episode`."""
 
-import asyncio
 import hashlib
 import itertools
 import time
@@ -15,7 +14,7 @@ from agent_servers.server import RunMode
 from ng_core.config.schema import Count, Operational, Urls
 from ng_core.errors import MeshError
 from ng_core.jsontext import Json, dumps, loads_within
-from ng_core.retry import backoff
+from ng_core.retry import Refusals
 from ng_core.server.base import Call, Context
 
 # How long an endpoint that failed is passed over, as long as another has not.
@@ -50,24 +49,22 @@ class RemoteAgent(DelegatingAgent):
     async def delegate(self, row: Json, policy: Policy, mode: RunMode) -> Any:
         task_id = hashlib.sha256(dumps(row)).hexdigest()[:16]
         body = {"task": row, "task_id": task_id, "rollout_idx": next(self._serial), "is_validation": not mode.episode}
-        deadline, count = time.monotonic() + self.context.directory.unreachable_timeout, len(self.config.endpoints)
         # Only a request that never ran goes on to the next endpoint. Trying a rollout again is the runner's job.
-        refusals = 0
+        refusals, tried = Refusals(), 0
         while True:
-            endpoint = self._next_endpoint()
+            endpoint, tried = self._next_endpoint(), tried + 1
             url = await policy.base_url(urlsplit(endpoint).hostname)
             try:
                 return await self._post(endpoint, policy, body | {"inference_api_url": url, "config": {}})
             except MeshError as error:
-                refusals += 1
                 its_own = error.server == _name_of(endpoint)
                 never_ran = (its_own and error.type == "unreachable") or error.type == "overloaded"
                 if never_ran or (its_own and error.retryable):
                     self._resting_until[endpoint] = time.monotonic() + _REST_SECONDS
-                if not never_ran or (refusals >= count and time.monotonic() > deadline):
+                if not never_ran:
                     raise
-            if refusals >= count:
-                await asyncio.sleep(backoff(min(refusals - count + 1, 6), first=0.05))
+                if tried >= len(self.config.endpoints):
+                    await refusals.outwait(error, self.mesh.unreachable_timeout)
 
     def _next_endpoint(self) -> str:
         now = time.monotonic()
