@@ -11,7 +11,7 @@ from agent_servers.resources import Resources
 from agent_servers.result import Part, Result
 from agent_servers.server import Agent, AgentConfig, RunMode
 from agent_servers.tool_loop import play
-from agent_servers.toolset import Toolset, open_toolset
+from agent_servers.toolset import ToolServers, Toolset
 from agent_servers.transcript import Transcript
 from ng_core.config.schema import Count, ResourcesRef
 from ng_core.errors import MeshError, bad_request
@@ -39,7 +39,7 @@ class ToolAgent(Agent):
     async def lifespan(self) -> AsyncIterator[None]:
         async with super().lifespan():
             further = [Resources(self.mesh, server.name, tools_only=True) for server in self.config.tool_servers]
-            self._servers = [self.resources, *further] if self.resources else further
+            self._servers = ToolServers([self.resources, *further] if self.resources else further)
             yield
 
     def routes(self) -> list[Route]:
@@ -52,7 +52,7 @@ class ToolAgent(Agent):
 
     async def roll_out(self, row: Json, rollout: Rollout, policy: Policy, mode: RunMode) -> Result:
         self.verifier()
-        with await open_toolset(self._servers, row, rollout) as tools:
+        with await self._servers.open(row, rollout) as tools:
             async with policy.traced():
                 transcript, played = await self._play(await self.request_for(row), tools, policy)
             fields = await tools.sessions[0].score(played, may_redo=not mode.episode)
@@ -62,7 +62,7 @@ class ToolAgent(Agent):
         row, rollout = {"responses_create_params": call.json()}, Rollout.of_request(call.headers)
         check(ResponsesRequest, row["responses_create_params"])
         policy = self.mesh_policy(rollout, RunMode())
-        with await open_toolset(self._servers, row, rollout) as tools:
+        with await self._servers.open(row, rollout) as tools:
             async with policy.traced():
                 transcript, _ = await self._play(await self.request_for(row), tools, policy)
         return transcript.response()

@@ -1,4 +1,4 @@
-"""One rollout's tools, from all of its agent's resources servers, and which server each call goes to."""
+"""An agent's tools, from all of its resources servers, and which server each call of a rollout goes to."""
 
 from typing import Self
 
@@ -9,14 +9,27 @@ from ng_core.rollout import Rollout
 from ng_core.wire import RESERVED_TOOL_NAMES
 
 
-class Toolset:
-    """Leaving it closes the sessions. The verifier's is the first."""
+class ToolServers:
+    """The verifier is the first."""
 
-    def __init__(self, sessions: list[Session]) -> None:
-        self.sessions = sessions
-        self._owners: dict[str, Session] = {}
+    def __init__(self, servers: list[Resources]) -> None:
+        self._servers = servers
+        self._owners: dict[str, int] | None = None
+
+    async def open(self, row: Json, rollout: Rollout) -> "Toolset":
+        sessions = [Session(server, await server.listing(), row, rollout) for server in self._servers]
+        if self._owners is None:
+            self._owners = _owners_among(sessions)
+        return Toolset(sessions, self._owners)
+
+
+class Toolset:
+    """One rollout's sessions. Leaving it closes them."""
+
+    def __init__(self, sessions: list[Session], owners: dict[str, int]) -> None:
+        self.sessions, self._owners = sessions, owners
         # It does not list its tools, so it is asked for those that no other has.
-        self._foreign = next((session for session in sessions if session.foreign), None)
+        self._foreign = next((index for index, session in enumerate(sessions) if session.foreign), None)
 
     def __enter__(self) -> Self:
         return self
@@ -30,22 +43,26 @@ class Toolset:
         own: list[Json] = params.get("tools") or []
         tools, declared = list(own), {tool["name"] for tool in own if tool["type"] == "function"}
         for session in self.sessions:
-            for tool in session.listing.tools:
-                if (other := self._owners.setdefault(tool["name"], session)) is not session:
-                    keys = f"'{other.resources.key}' and '{session.resources.key}'"
-                    raise MeshError("bad_config", f"{keys} both have a tool '{tool['name']}'", status=422)
-                if tool["name"] not in declared and (session.resources.tools_only or not own):
-                    tools.append(tool)
+            if session.resources.tools_only or not own:
+                tools += [tool for tool in session.listing.tools if tool["name"] not in declared]
             await session.begin()
         # Now, or only the rollouts in which the model calls it would fail.
-        if self.sessions and not self._foreign and (lacking := declared - RESERVED_TOOL_NAMES - self._owners.keys()):
+        lacking = declared.difference(self._owners, RESERVED_TOOL_NAMES)
+        if lacking and self.sessions and self._foreign is None:
             message = f"there is no tool '{min(lacking)}' as the row declares{did_you_mean(min(lacking), self._owners)}"
             raise MeshError("invalid_task", message, status=422, server=self.sessions[0].resources.key)
         return params | {"tools": tools} if tools else params
 
     async def call(self, name: str, arguments: Json) -> str:
-        return await (self._owners.get(name) or self._foreign or self.sessions[0]).call_tool(name, arguments)
+        return await self.sessions[self._owners.get(name, self._foreign or 0)].call_tool(name, arguments)
 
 
-async def open_toolset(servers: list[Resources], row: Json, rollout: Rollout) -> Toolset:
-    return Toolset([Session(server, await server.listing(), row, rollout) for server in servers])
+def _owners_among(sessions: list[Session]) -> dict[str, int]:
+    """The index of each tool's server."""
+    owners: dict[str, int] = {}
+    for index, session in enumerate(sessions):
+        for tool in session.listing.tools:
+            if (other := owners.setdefault(tool["name"], index)) != index:
+                keys = f"'{sessions[other].resources.key}' and '{session.resources.key}'"
+                raise MeshError("bad_config", f"{keys} both have a tool '{tool['name']}'", status=422)
+    return owners
