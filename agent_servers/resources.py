@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from ng_core.errors import MeshError
 from ng_core.jsontext import Json, dumps
 from ng_core.rollout import Rollout
-from ng_core.wire import ROLLOUT_SESSION, check_score
+from ng_core.wire import REQUEST_LEFT_OUT, ROLLOUT_SESSION, check_score
 
 if TYPE_CHECKING:
     from ng_core.mesh import Mesh
 
 
-@dataclass(frozen=True)
+@dataclass
 class Listing:
     """What `/tools` said. A server without that route is foreign, and has no lease."""
 
@@ -23,6 +23,10 @@ class Listing:
     stateless: bool = False
     lease: float | None = None
     reads_request: bool = True
+
+    def learn_from(self, error: MeshError) -> None:
+        """The server may have been started again with other code."""
+        self.reads_request |= error.type == "request_needed"
 
 
 class Resources:
@@ -107,9 +111,7 @@ class Session:
         """What the server needs of the row. An open session of ours has it already."""
         if self.opened and not self.foreign:
             return {}
-        if self.listing.reads_request or self.resources.tools_only:
-            return self.row
-        return {name: value for name, value in self.row.items() if name != "responses_create_params"}
+        return self.row if self.listing.reads_request or self.resources.tools_only else self.row | REQUEST_LEFT_OUT
 
     async def begin(self) -> None:
         if self.foreign:  # Only these need the hop: ours take the task with the first call.
@@ -129,6 +131,7 @@ class Session:
             # How a FastAPI server refuses bad arguments, which is the model's mistake.
             if self.foreign and error.status in (400, 422):
                 return dumps({"error": error.message}).decode()
+            self.listing.learn_from(error)
             raise
         finally:
             self.resources.live.add(self)
@@ -145,6 +148,7 @@ class Session:
             self.verified = True
             check_score(verdict, key, self.row if self.foreign else None)
         except MeshError as error:
+            self.listing.learn_from(error)
             alone = not self.foreign and (self.listing.stateless or not self.opened)
             error.partial = played | {"verify_only": may_redo and alone}
             raise

@@ -17,6 +17,8 @@ ROLLOUT_SEED = "x-rollout-seed"
 ROLLOUT_SESSION = "x-rollout-session"
 # With this, /run may leave out the row's request, which is most of a row and which the caller has.
 NO_ECHO = {"prefer": "return=minimal"}
+# Stands in a row for its request, where the resources server has said that its task can't read it.
+REQUEST_LEFT_OUT = {"responses_create_params": "left out"}
 
 # Routes of a resources server, ours or NeMo Gym's, that a model must never reach as a tool.
 RESERVED_TOOL_NAMES = frozenset(

@@ -19,7 +19,7 @@ from ng_core.errors import MeshError, UsageError, describe_invalid
 from ng_core.jsontext import Json
 from ng_core.rollout import Rollout
 from ng_core.server.base import Context
-from ng_core.wire import OUTPUT_FIELDS
+from ng_core.wire import OUTPUT_FIELDS, REQUEST_LEFT_OUT
 
 logger = logging.getLogger(__name__)
 _IMMUTABLE = (str, bytes, int, float, type(None), type, ModuleType)
@@ -56,6 +56,9 @@ class Sessions:
         self._closing: set[asyncio.Task[None]] = set()
 
     async def start(self, session_id: str, row: Json, *, tools_only: bool = False) -> Session:
+        if self.reads_request and REQUEST_LEFT_OUT.items() <= row.items():
+            message = "the task needs the row's request, which it did not when the agent asked for /tools"
+            raise MeshError("request_needed", message, status=410, retryable=True)
         try:
             task = self._task_type.model_validate(row) if self._task_type else SimpleNamespace(**row)
         except ValidationError as error:
@@ -189,15 +192,17 @@ def _task_type(environment: type) -> type[BaseModel] | None:
 
 def _may_read_request(task: type[BaseModel] | None) -> bool:
     """Whether a task could depend on the row's `responses_create_params`, which is most of a row."""
-    if (
-        task is None
-        or task.model_config.get("extra") not in (None, "ignore")
-        or task.model_config.get("alias_generator")
-    ):
+    # Until it is built, a field whose type is defined further down does not show its alias.
+    if task is None or task.model_rebuild(raise_errors=False) is False:
         return True
     hooks = task.__pydantic_decorators__
-    sees_the_row = hooks.model_validators or hooks.root_validators or task.__pydantic_custom_init__
-    named = any(
-        name in ("responses_create_params", "root") or f.validation_alias for name, f in task.model_fields.items()
+    own = {name for base in task.__mro__ if base not in BaseModel.__mro__ for name in vars(base)}
+    return bool(
+        task.model_config.get("extra") not in (None, "ignore")
+        or task.model_config.get("alias_generator")
+        or hooks.model_validators
+        or hooks.root_validators
+        or own & {"__init__", "model_validate", "__get_pydantic_core_schema__"}
+        or task.model_fields.keys() & {"responses_create_params", "root"}
+        or any(field.validation_alias for field in task.model_fields.values())
     )
-    return bool(sees_the_row or named)

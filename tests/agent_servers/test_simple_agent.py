@@ -1,6 +1,8 @@
 """The tool loop, and whose fault each outcome is."""
 
 import json
+import os
+import signal
 
 import pytest
 
@@ -170,28 +172,32 @@ def test_a_foreign_resources_server(project, upstream):
     assert {seen.headers["authorization"] for seen in upstream.seen} == {"Bearer its-own-token"}
 
 
+READER = """
+    from pydantic import BaseModel
+    from ng_core import Environment, tool
+
+    class Task(BaseModel):
+        responses_create_params: dict = {}
+
+    class Reader(Environment[Task]):
+        @tool
+        def look(self) -> str:
+            return "nothing"
+
+        def verify(self, response):
+            return "task 0" in str(self.task)
+"""
+
+
 @pytest.mark.parametrize("replies", [["Done."], [{"tool_calls": [{"name": "look"}]}, "Done."]], ids=["verify", "tool"])
-def test_a_task_that_reads_the_request_gets_it(project, replies):
-    project.write(
-        "env.py",
-        """
-        from pydantic import BaseModel
-        from ng_core import Environment, tool
-
-        class Task(BaseModel):
-            responses_create_params: dict = {}
-
-        class Reader(Environment[Task]):
-            @tool
-            def look(self) -> str:
-                return "nothing"
-
-            def verify(self, response):
-                return self.task.responses_create_params["input"][0]["content"] == "task 0"
-        """,
-    )
-    project.write("mesh.yaml", mesh({"mock_model": {"replies": replies}}, {"reader": {"entrypoint": "env.py"}}))
+def test_a_task_that_reads_the_request_gets_it_even_if_it_did_not_before_a_restart(project, replies):
+    project.write("env.py", READER.replace("responses_create_params", "other"))
+    running = project.start_mesh(mesh({"mock_model": {"replies": replies}}, {"reader": {"entrypoint": "env.py"}}))
+    assert request(f"{running.url('agent')}/run", {"responses_create_params": {"input": "task 0"}}).json["reward"] == 0
+    project.write("env.py", READER)
+    os.kill(running.instance("env")["pid"], signal.SIGKILL)
+    wait_for(lambda: (env := running.instance("env"))["restarts"] and env["status"] == "ready")
     project.prompts(1)
-    project.collect()
+    project.collect(via=running)
     project.assert_each_scored_once(1)
     assert project.records()[0]["responses_create_params"]["input"][0]["content"] == "task 0"

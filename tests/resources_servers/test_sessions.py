@@ -1,3 +1,5 @@
+from typing import Annotated
+
 import pytest
 from pydantic import AliasPath, BaseModel, Field, model_validator
 
@@ -27,7 +29,26 @@ class Inherited(Hooked):
     pass
 
 
-@pytest.mark.parametrize("task", [None, Open, Aliased, Hooked, Inherited])
+class Converted(Plain):
+    @classmethod
+    def model_validate(cls, row):
+        return cls(answer=row["responses_create_params"]["input"])
+
+
+class Constructed(Plain):
+    def __init__(self, **row):
+        super().__init__(answer=row["responses_create_params"]["input"])
+
+
+class Early(Plain):
+    request: "Annotated[Later | None, Field(alias='responses_create_params')]" = None
+
+
+class Later(BaseModel):
+    input: str
+
+
+@pytest.mark.parametrize("task", [None, Open, Aliased, Hooked, Inherited, Converted, Constructed, Early])
 def test_the_request_is_left_out_only_where_no_task_could_see_it(task):
     assert _may_read_request(task)
     assert not _may_read_request(Plain)
