@@ -35,6 +35,8 @@ class Sampler(TakesWeights):
         said = self.actor.act(observation, [instruction] * count, seed)
         reply = {name: tensor.cpu().numpy() for name, tensor in said.items()}
         if not numpy.isfinite(reply["logprob"].sum() + reply["value"].sum()):
+            if not numpy.isfinite(arrays["state"]).all():
+                raise bad_request("'state' holds numbers that are not finite")
             raise MeshError("policy_error", "the network gave numbers that are not finite")
         return reply | {"version": numpy.array([self._version])}
 

@@ -1,5 +1,6 @@
 """Valid bodies, and ways to spoil them. Input drawn from a schema alone seldom gets past the first check."""
 
+import json
 import os
 import random
 
@@ -34,6 +35,29 @@ def changed(value, odd=ODD):
         shorter = value.copy()
         del shorter[key]
         yield shorter
+
+
+def changed_arrays(arrays):
+    """Safetensors files in which one array has another type, shape or value, or is left out."""
+    import numpy
+    from safetensors.numpy import save
+
+    for name, array in arrays.items():
+        others = [array.astype(dtype) for dtype in ("bool", "int8", "uint64", "float16", "float64", "complex64")]
+        others += [array[:0], array[:, :0], array[0], array[None], array.sum(), array.repeat(2, 0), array.repeat(2, 1)]
+        others += [numpy.full(array.shape, value, "float32") for value in (-1, 3e38, numpy.inf, numpy.nan)]
+        yield from (save(arrays | {name: numpy.array(other)}) for other in others)
+        yield save({key: arrays[key] for key in arrays if key != name})
+
+
+def changed_headers(arrays):
+    """Safetensors files with one part of the header changed."""
+    from safetensors.numpy import save
+
+    file = save(arrays)
+    end = 8 + int.from_bytes(file[:8], "little")
+    for header in changed(json.loads(file[8:end]), [*ODD, "BF16", "F8_E4M3", "I32"]):
+        yield len(text := json.dumps(header).encode()).to_bytes(8, "little") + text + file[end:]
 
 
 def some(values):

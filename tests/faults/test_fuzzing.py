@@ -1,11 +1,17 @@
 """Requests that schemathesis draws from each server's own schema, valid and not: no 500, no traceback, no hang."""
 
+import json
+import signal
+
 import pytest
+import requests
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.faults.changes import EXAMPLES, ITEMS, MESSAGES, PARAMS, TOOL, changed, some
+from tests.faults.changes import EXAMPLES, ITEMS, MESSAGES, PARAMS, TOOL, changed, changed_arrays, changed_headers, some
 from tests.support.project import mesh, request, wait_for
+from tests.support.robots import corridor
+from tests.support.sandboxes import Opened, require, sandbox_block
 from tests.support.training import write_task
 
 pytestmark = pytest.mark.faults
@@ -40,8 +46,13 @@ REPLIES = {
 }
 
 
-def answers(url, operation, folder):
-    """Each request to one route, with its reply's status and text."""
+def post(url, body, headers):
+    """Either body may be binary."""
+    return requests.post(url, body if isinstance(body, bytes) else json.dumps(body), headers=headers, timeout=60)
+
+
+def answers(url, operation, folder, bodies, headers):
+    """Each request to one route, with its reply's status and text. `bodies` are sent after those that are drawn."""
     from schemathesis import GenerationMode
 
     modes, cases = list(GenerationMode) if operation.body else [GenerationMode.POSITIVE], []
@@ -53,28 +64,35 @@ def answers(url, operation, folder):
 
     draw()
     for case in cases:
-        # The one field that names a file. URLs lead nowhere, because this network has no route.
-        if isinstance(case.body, dict) and isinstance(case.body.get("path"), str):
-            case.body["path"] = f"{folder}/_{case.body['path'].replace('/', '_')}"
-        reply = case.call(base_url=url, timeout=60)
-        yield (case.path_parameters, case.body), reply.status_code, reply.text
-    for body in some(changed(VALID[operation.path])) if operation.path in VALID else ():
-        reply = request(url + operation.path, body)
-        yield body, reply.status, reply.text
+        # The fields that name a file. URLs lead nowhere, because this network has no route.
+        for name in ("path", "workdir"):
+            if isinstance(case.body, dict) and isinstance(case.body.get(name), str):
+                case.body[name] = f"{folder}/_{case.body[name].replace('/', '_')}"
+        reply = case.call(base_url=url, headers=headers, timeout=60)
+        yield (case.path_parameters, case.body), reply.status_code, reply.content.decode(errors="replace")
+    for body in bodies:
+        reply = post(url + operation.path, body, headers)
+        yield body, reply.status_code, reply.content.decode(errors="replace")
 
 
-def assert_unshaken(running, keys, folder):
+def spoilt(valid):
+    return {path: some(changed(body)) for path, body in valid.items()}
+
+
+def assert_unshaken(running, keys, folder, bodies=None, headers=None, excused=()):
+    """`bodies` are by path. `excused` are the types of error that have the status 500 by design."""
     import schemathesis
 
-    found = {}
+    found, bodies = {}, bodies or spoilt(VALID)
     for key in keys:
         url, statuses = running.head if key == "head" else running.url(key), set()
-        for operation in schemathesis.openapi.from_dict(request(f"{url}/openapi.json").json).get_all_operations():
-            for sent, status, text in answers(url, operation.ok(), folder):
+        for described in schemathesis.openapi.from_dict(request(f"{url}/openapi.json").json).get_all_operations():
+            operation = described.ok()
+            for sent, status, text in answers(url, operation, folder, bodies.get(operation.path, ()), headers):
                 statuses.add(status)
                 # A stream, or a server further down, reports its 500 in the body.
-                if status == 500 or '"internal_error"' in text:
-                    found.setdefault(f"{key} {operation.ok().label}: {text[-200:]}", ascii(sent))
+                if (status == 500 and not any(f'"{type}"' in text for type in excused)) or '"internal_error"' in text:
+                    found.setdefault(f"{key} {operation.label}: {text[-200:]}", ascii(sent))
         assert 200 in statuses, key
     assert not found, "\n".join(f"{what}\n    {sent}" for what, sent in found.items())
     assert "Traceback" not in running.output
@@ -93,6 +111,60 @@ def test_a_trainer_and_a_model_with_tokens(project, guesser):
     running = project.start_mesh(write_task(project, guesser, max_steps=10**6), "+unreachable_timeout=5")
     wait_for(lambda: request(f"{running.url('trainer')}/status").json["step"], 200)
     assert_unshaken(running, ["trainer", "model"], project.folder)
+
+
+def test_a_trainer_that_takes_feedback(project, guesser):
+    model = {"transformers_model": {"model_name": str(guesser), "max_new_tokens": 3, "keep_completions": 9}}
+    trainer = {"policy_trainer": {"model_server": "model", "feedback": {"reports_per_step": 2}}}
+    config = {"model": {"responses_api_models": model}, "trainer": {"trainer_server": trainer}, "output_dir": "run"}
+    running = project.start_mesh(config)
+    first, second = (request(f"{running.url('model')}/v1/completions", {"prompt": "say red"}).json for _ in range(2))
+    by_id = {"id": first["id"], "choice": 0, "accepted": True, "reward": 1}
+    by_text = {"prompt": "say red", "completion": second["choices"][0]["text"], "choice": 0, "reward": 0}
+    assert_unshaken(running, ["trainer"], project.folder, spoilt({"/feedback": by_id, "/api/training/submit": by_text}))
+    assert request(f"{running.url('trainer')}/feedback", by_id).json["status"] == "duplicate"
+
+
+def test_a_simulator_its_policy_and_its_agent(project):
+    import numpy
+
+    running, headers = project.start_mesh(corridor(project)), {"X-Rollout-Id": "fuzz"}
+    reset = {"num_envs": 1, "seed": 0, "options": {"a": 1}, "autoreset": True, "video": True}
+    action = {"action": numpy.ones((1, 1, 1), "int64")}
+    seen = {"state": numpy.ones((1, 1), "float32"), "image.eye": numpy.ones((1, 9, 12, 3), "uint8")}
+    seen["instruction"] = numpy.ones((1, 1), "uint8")
+
+    def each_after_a_reset(steps):
+        for step in steps:
+            assert post(f"{running.url('env')}/reset", reset, headers).ok
+            yield step
+
+    bodies = spoilt({"/reset": reset, "/run": {"responses_create_params": PARAMS, "seed": 1, "reset_options": {}}})
+    bodies["/step"] = each_after_a_reset([*changed_arrays(action), *some(changed_headers(action))])
+    bodies["/act"] = [*changed_arrays(seen), *some(changed_headers(seen))]
+    assert_unshaken(running, ["agent", "env", "model"], project.folder, bodies, headers)
+
+
+def test_a_sandbox_server(project):
+    """With this provider it never connects to Docker. Only the one command below runs: no drawn id is a sandbox's."""
+    require("bubblewrap")
+    running = project.start_mesh({"box": sandbox_block(provider="bubblewrap", max_containers=1000, lease=600)})
+    try:
+        box = {"id": Opened.create(running.url("box")).id}
+        valid = {
+            "/create": {"workdir": "/app", "environment": {"A": "b"}, "memory_mb": 64, "disk_mb": 1, "network": False},
+            "/exec": box | {"command": "echo a", "shell": "a", "user": "0", "timeout": 9, "max_output_bytes": 9},
+            "/end_shell": box | {"shell": "a", "keep_processes": False},
+            "/upload": box | {"path": "/app"},
+            "/download": box | {"path": "/app/a", "max_bytes": 9},
+            "/network": box | {"enabled": False},
+            "/renew": box,
+        }
+        assert_unshaken(running, ["box"], project.folder, spoilt(valid), excused=("no_sandbox", "sandbox_failed"))
+    finally:
+        # A server that is killed leaves its sandboxes' folders behind.
+        running.process.send_signal(signal.SIGINT)
+        running.process.wait(60)
 
 
 @pytest.mark.parametrize(("api", "route"), [("responses", "/v1/responses"), ("chat", "/v1/chat/completions")])
