@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ng_core.background import Background
 from ng_core.errors import MeshError
 from ng_core.jsontext import Json, dumps
 from ng_core.rollout import Rollout
@@ -36,7 +36,7 @@ class Resources:
         self._asking = asyncio.Lock()
         # The sessions that the server may hold.
         self.live: set[Session] = set()
-        self._background: set[asyncio.Task[None]] = set()
+        self._background = Background()
 
     async def listing(self) -> Listing:
         if self._listing is None:
@@ -54,7 +54,7 @@ class Resources:
             session.end()
 
     def close_later(self, rollout: Rollout) -> None:
-        self._in_background(self._tell("/close_session", {}, rollout))
+        self._background.start(self._tell("/close_session", {}, rollout))
 
     async def _ask(self) -> Listing:
         try:
@@ -65,7 +65,7 @@ class Resources:
             reply = {}
         if "session_lease" not in reply:
             return Listing([])
-        self._in_background(self._renew_forever(reply["session_lease"]))
+        self._background.start(self._renew_forever(reply["session_lease"]))
         return Listing(reply["tools"], reply["stateless"], reply["session_lease"], reply.get("reads_request", True))
 
     async def _renew_forever(self, lease: float) -> None:
@@ -77,17 +77,12 @@ class Resources:
                 replica = session.rollout.replica(len(self.mesh.book[self.key]))
                 by_replica.setdefault(replica, []).append(session.rollout)
             for rollouts in by_replica.values():
-                self._in_background(self._tell("/renew_sessions", {"ids": [r.id for r in rollouts]}, rollouts[0]))
+                self._background.start(self._tell("/renew_sessions", {"ids": [r.id for r in rollouts]}, rollouts[0]))
 
     async def _tell(self, path: str, body: Json, rollout: Rollout) -> None:
         """If this fails, the lease ends the session, or its next call reports that it is gone."""
         with contextlib.suppress(MeshError):
             await self.mesh.call(self.key, path, dumps(body), rollout=rollout, wait=False)
-
-    def _in_background(self, work: Coroutine[None, None, None]) -> None:
-        task = asyncio.create_task(work)
-        self._background.add(task)
-        task.add_done_callback(self._background.discard)
 
 
 @dataclass(eq=False)

@@ -16,6 +16,7 @@ from models_servers.traces import OpenTrace, Traces
 from models_servers.usage import Ledger, Prices
 from ng_core.apis import as_chat, as_responses, as_rllm
 from ng_core.apis.bodies import ChatMessage, new_id
+from ng_core.background import alongside
 from ng_core.config.schema import Operational, Positive, ServerConfig
 from ng_core.episode import Limits, Trace
 from ng_core.errors import MeshError, bad_request
@@ -95,11 +96,8 @@ class ModelServer(Server):
                 await asyncio.sleep(self.traces.lease / 4)
                 self.traces.expire()
 
-        expiry = asyncio.create_task(expire_forever())
-        try:
+        with alongside(expire_forever()):
             yield
-        finally:
-            expiry.cancel()
 
     def routes(self) -> list[Route]:
         return [

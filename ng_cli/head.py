@@ -13,6 +13,7 @@ from urllib.parse import urlencode, urlsplit
 from ng_cli.console import label
 from ng_cli.viewer.pages import page_routes, static_template
 from ng_core.addresses import ServerInstance, http_url, is_loopback, with_host
+from ng_core.background import alongside
 from ng_core.config.dump import to_yaml
 from ng_core.config.paths import PACKAGE_ROOT
 from ng_core.config.schema import ServerConfig
@@ -49,12 +50,10 @@ class Head(Server):
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         external = [instance for instance in self._instances.values() if instance.external]
-        probes = [asyncio.create_task(_probe_forever(self._mesh, instance)) for instance in external]
         try:
-            yield
+            with alongside(*(_probe_forever(self._mesh, instance) for instance in external)):
+                yield
         finally:
-            for probe in probes:
-                probe.cancel()
             if "_mesh" in vars(self):
                 await self._mesh.aclose()
 

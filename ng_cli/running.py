@@ -26,6 +26,7 @@ from ng_core.addresses import (
     token_file,
     with_host,
 )
+from ng_core.background import alongside
 from ng_core.config.load import MeshConfig
 from ng_core.config.settings import Settings
 from ng_core.errors import MeshError, RunError, UsageError, did_you_mean
@@ -78,8 +79,7 @@ async def serve(config: MeshConfig, terminal: Terminal) -> int:
     if is_trainer := config.servers[key].kind == "trainer_server":
         await _until_all_answer(launcher, key, settings.startup_timeout)
     async with launcher, contextlib.aclosing(client_of_head(settings)) as mesh:
-        reporting = asyncio.create_task(_report_forever(mesh, launcher.own))
-        try:
+        with alongside(_report_forever(mesh, launcher.own)):
             if is_trainer:
                 status = await follow(config, key, launcher, terminal)
                 conclude(status, config, key, terminal)
@@ -89,8 +89,6 @@ async def serve(config: MeshConfig, terminal: Terminal) -> int:
             terminal.servers(launcher.own)
             terminal.say("Ready. Stop with Ctrl-C.")
             await launcher.during(asyncio.Event().wait())
-        finally:
-            reporting.cancel()
     return 0
 
 

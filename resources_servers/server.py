@@ -4,7 +4,6 @@ Our agents send `X-Rollout-Session`, and the task along with their first call. A
 session first and is known by its cookie or its `X-Rollout-Id`.
 """
 
-import asyncio
 import re
 import secrets
 import time
@@ -16,6 +15,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
+from ng_core.background import alongside
 from ng_core.environment import Environment, EnvironmentConfig, ToolError, Verdict
 from ng_core.errors import MeshError, UsageError, describe_invalid, did_you_mean
 from ng_core.jsontext import Json, dumps
@@ -53,11 +53,10 @@ class EnvironmentServer(Server):
     async def lifespan(self) -> AsyncIterator[None]:
         async with self.environment.lifespan(self.config) as self.sessions.shared, AsyncExitStack() as stack:
             await self._add_further_tools(stack)
-            expiry = asyncio.create_task(self.sessions.expire_forever())
             try:
-                yield
+                with alongside(self.sessions.expire_forever()):
+                    yield
             finally:
-                expiry.cancel()
                 await self.sessions.close_all()
 
     def routes(self) -> list[Route]:

@@ -14,6 +14,7 @@ from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
+from ng_core.background import Background
 from ng_core.environment import Environment, EnvironmentConfig, ToolError
 from ng_core.errors import MeshError, UsageError, describe_invalid
 from ng_core.jsontext import Json
@@ -53,7 +54,7 @@ class Sessions:
         self._state = _initial_state(environment)
         self.shared: Any = None
         self.open: dict[str, Session] = {}
-        self._closing: set[asyncio.Task[None]] = set()
+        self._closing = Background()
 
     async def start(self, session_id: str, row: Json, *, tools_only: bool = False) -> Session:
         if self.reads_request and REQUEST_LEFT_OUT.items() <= row.items():
@@ -107,9 +108,7 @@ class Sessions:
     async def close(self, session_id: str) -> None:
         session = self.open.pop(session_id, None)
         if session and (self._type.close is not Environment.close or session.environment._connections):
-            closing = asyncio.create_task(self._release(session))
-            self._closing.add(closing)
-            closing.add_done_callback(self._closing.discard)
+            closing = self._closing.start(self._release(session))
             if not session.fault:  # After a fault it may have to wait, and the error should not.
                 await asyncio.shield(closing)
         elif session and session.thread:
@@ -117,7 +116,7 @@ class Sessions:
 
     async def close_all(self) -> None:
         await asyncio.gather(*map(self.close, list(self.open)))
-        await asyncio.gather(*self._closing)
+        await asyncio.gather(*self._closing.tasks)
         if self._mesh.cache_info().currsize:
             await self._mesh().aclose()
 

@@ -10,6 +10,7 @@ from urllib.parse import urlencode
 
 from pydantic import ValidationError
 
+from ng_core.background import together
 from ng_core.episode import Episode
 from ng_core.errors import MeshError, RunError, UsageError, describe_invalid
 from ng_core.jsontext import Json
@@ -67,12 +68,7 @@ class Rollouts:
                 results[index] = (scored | agent | place, episode)
 
         results: dict[int, tuple[Json, Episode | None]] = {}
-        tasks = [asyncio.create_task(one(index)) for index in range(count)]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for running in tasks:
-                running.cancel()
+        await together(map(one, range(count)))
         for _, (scored, episode) in sorted(results.items()):
             outcome.rows.append(scored)
             outcome.episodes += [episode] if episode else []

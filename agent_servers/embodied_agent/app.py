@@ -1,6 +1,5 @@
 """Drives a policy through a simulator: two calls for each step of a whole vector of environments."""
 
-import asyncio
 import contextlib
 import random
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -12,6 +11,7 @@ from pydantic import Field
 from agent_servers.result import Result
 from agent_servers.server import RunMode
 from ng_core.arrays import BINARY, Arrays, observation_in, pack, unpack
+from ng_core.background import Background
 from ng_core.config.schema import Count, ModelRef, OpaqueConfig, Operational, ResourcesRef, ServerConfig
 from ng_core.config.tree import KeyPath
 from ng_core.errors import MeshError, bad_request
@@ -57,7 +57,7 @@ class EmbodiedAgent(Server):
 
     @contextlib.asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        self._closing: set[asyncio.Task[None]] = set()
+        self._closing = Background()
         async with contextlib.aclosing(self.context.connect()) as self._mesh:
             yield
 
@@ -83,8 +83,7 @@ class EmbodiedAgent(Server):
                 await self._play(task, rollout, recording, video)
             finally:
                 # Nobody waits for this: a server that is down must not hold up the error.
-                self._closing.add(closing := asyncio.create_task(self._close(rollout)))
-                closing.add_done_callback(self._closing.discard)
+                self._closing.start(self._close(rollout))
         fields = recording.summary() | without_nulls({"video": video.path and str(video.path)})
         if mode.episode:
             fields["episode"] = recording.episode().model_dump()

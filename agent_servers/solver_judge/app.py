@@ -1,6 +1,5 @@
 """Several solvers answer at once. The same model then picks one of their answers, and earns that answer's reward."""
 
-import asyncio
 from typing import ClassVar
 
 from pydantic import Field
@@ -11,6 +10,7 @@ from agent_servers.server import RunMode
 from agent_servers.tool_agent import ToolAgent, ToolAgentConfig
 from agent_servers.tool_loop import play
 from agent_servers.transcript import Transcript
+from ng_core.background import together
 from ng_core.config.schema import Count, ResourcesRef
 from ng_core.errors import MeshError
 from ng_core.jsontext import Json
@@ -60,15 +60,11 @@ class SolverJudge(ToolAgent):
     async def _solve(self, row: Json, rollout: Rollout, policy: Policy, mode: RunMode) -> list[Result]:
         # Each has an id of its own, and so its own sessions.
         own = [Rollout(f"{rollout.id}.{number}", rollout.seed) for number in range(self.config.num_solvers)]
-        solvers = [asyncio.create_task(ToolAgent.roll_out(self, row, each, policy, mode)) for each in own]
         try:
-            return await asyncio.gather(*solvers)
+            return await together(ToolAgent.roll_out(self, row, each, policy, mode) for each in own)
         except MeshError as error:
             error.partial.pop("verify_only", None)
             raise
-        finally:
-            for solver in solvers:
-                solver.cancel()
 
     def _judge_request(self, params: Json, solvers: list[Result]) -> Json:
         answers = "\n".join(f"{number}. {_answer(solver.fields)}" for number, solver in enumerate(solvers, 1))

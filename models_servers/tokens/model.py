@@ -25,6 +25,7 @@ from models_servers.tokens.weight_store import WeightStore
 from models_servers.traces import OpenTrace
 from models_servers.usage import Prices
 from ng_core.apis.bodies import TOKEN_FIELDS, chat_choice, completion, refusing_malformed
+from ng_core.background import together
 from ng_core.config.schema import Count, Operational, Positive, Whole
 from ng_core.episode import Exchange
 from ng_core.errors import MeshError, bad_request
@@ -301,15 +302,11 @@ class TokenModel(ModelServer):
             samples[choice] = await sample(self.engine, job, tokenizer, end_tokens, shown if job.streamed else None)
             return samples[choice]
 
-        draws = [asyncio.ensure_future(draw(choice)) for choice in range(params.n)]
         try:
-            return await asyncio.gather(*draws)
+            return await together(map(draw, range(params.n)))
         except Exception:
             samples.clear()  # A user who rejects a reply that broke off is not judging the model.
             raise
-        finally:
-            for task in draws:
-                task.cancel()
 
     def _next_draw(self, caller: Caller) -> int:
         """Each call of a rollout must draw other numbers, or two solvers with one prompt would always agree."""

@@ -19,6 +19,7 @@ from ng_cli.launcher.local import launcher_for
 from ng_cli.running import client_of_head
 from ng_cli.tuning import raise_open_file_limit, tune_gc
 from ng_core.addresses import RAY_DETECTION_SECONDS, ServerInstance
+from ng_core.background import alongside
 from ng_core.config.load import MeshConfig
 from ng_core.config.settings import Settings
 from ng_core.config.tree import Origin
@@ -97,11 +98,8 @@ async def _on_one_version(mesh: "Mesh", plan: Plan, files: RunFiles, work: Work,
             await asyncio.sleep(_POLL_SECONDS)
             await look()
 
-    watching = asyncio.create_task(watch())
-    try:
+    with alongside(watch()):
         await work(mesh)
-    finally:
-        watching.cancel()
     await look()
     if names := ", ".join(sorted(changed)):
         raise RunError(f"{names} changed during the run, which may hold two versions' rewards. {START_AGAIN}")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import BaseModel, Field
 
 from ng_core.arrays import Spaces, pack, unpack
+from ng_core.background import alongside
 from ng_core.config.schema import Count
 from ng_core.errors import MeshError, UsageError, bad_request
 from ng_core.jsontext import Json
@@ -53,11 +54,10 @@ class GymnasiumEnv(Server):
             self._spaces = self._idle[0].describe()
         except Exception as error:
             raise UsageError(f"can't make {self.config.env_id}: {type(error).__name__}: {error}") from None
-        expiring = asyncio.create_task(self._expire_forever())
         try:
-            yield
+            with alongside(self._expire_forever()):
+                yield
         finally:
-            expiring.cancel()
             for key in list(self._open):
                 self._release(key)
             for simulator in self._idle:

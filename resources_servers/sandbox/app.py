@@ -8,11 +8,12 @@ import logging
 import secrets
 import tarfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from ng_core.background import Background
 from ng_core.errors import MeshError, bad_request
 from ng_core.jsontext import Json
 from ng_core.server.base import Call, Route, Server
@@ -58,7 +59,7 @@ class SandboxServer(Server):
         self._providers = Providers(self.config, self.context.state_dir)
         self._slots, self._running, self._queued = asyncio.Semaphore(self.config.max_containers), 0, 0
         self._leases: dict[str, Lease] = {}
-        self._background: set[asyncio.Task[None]] = set()
+        self._background = Background()
         await self._providers.find()
         try:
             yield
@@ -108,7 +109,7 @@ class SandboxServer(Server):
             starting.add_done_callback(lambda _: self._remove(lease, starting.exception()))
             raise
         lease.renewed, self._leases[id] = time.monotonic(), lease
-        self._in_background(self._watch(id, lease))
+        self._background.start(self._watch(id, lease))
         return {"id": id, "lease": self.config.lease}
 
     async def _use(self, body: type[Handle], work: Callable[[Lease, Any, Call], Awaitable[Any]], call: Call) -> Any:
@@ -166,13 +167,8 @@ class SandboxServer(Server):
 
         if lease.removal is None:
             lease.fault = reason if isinstance(reason, MeshError) else None
-            lease.removal = self._in_background(remove())
+            lease.removal = self._background.start(remove())
         return lease.removal
-
-    def _in_background(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        self._background.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._background.discard)
-        return task
 
 
 async def _execute(lease: Lease, order: Command, call: Call) -> Json:
