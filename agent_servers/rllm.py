@@ -63,11 +63,8 @@ class RllmEpisode(Body):
     def unscored_limit(self) -> str | None:
         """The limit that ended it before it had rewards."""
         scored = self.trajectories and all(trajectory.final_reward is not None for trajectory in self.trajectories)
-        return (
-            None
-            if scored or self.termination_reason == "env_done"
-            else _TERMINATIONS.get(self.termination_reason or "")
-        )
+        ended = scored or self.termination_reason == "env_done"
+        return None if ended else _TERMINATIONS.get(self.termination_reason or "")
 
     @property
     def failure(self) -> str | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from ng_core.episode import Exchange, Limits, lineage
-from ng_core.errors import MeshError
+from ng_core.errors import MeshError, state_lost
 from ng_core.jsontext import Json
 from ng_core.rollout import Rollout
 
@@ -71,7 +71,7 @@ class Traces:
         """An open trace, with its lease renewed."""
         if (trace := self.open.get(rollout_id)) is None:
             message = "this rollout's trace is not open: it was closed, its lease ran out or the server restarted"
-            raise MeshError("state_lost", message, status=410, retryable=True)
+            raise state_lost(message)
         trace.last_used = time.monotonic()
         return trace
 

@@ -7,7 +7,6 @@ nothing tells the old verifier's fields from the task's own.
 import asyncio
 import contextlib
 import dataclasses
-import fcntl
 import hashlib
 import heapq
 import logging
@@ -31,6 +30,7 @@ from ng_core.datasets.options import DatasetOptions
 from ng_core.datasets.reader import Row
 from ng_core.errors import MeshError, UsageError
 from ng_core.jsontext import Json
+from ng_core.locks import try_lock
 from ng_core.routing import MULTI_TASK_AGENT
 from ng_core.scrubbing import Scrubber
 from ng_core.wire import ErrorReply, Response, without_nulls
@@ -70,11 +70,8 @@ class EarlierRun:
     def __init__(self, source: Path, settings: Settings, stack: contextlib.ExitStack) -> None:
         self._scored = stack.enter_context(SavedRollouts(source, settings))
         self.files = RunFiles(source)
-        try:
-            fcntl.flock(self._scored.file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            if isinstance(error, BlockingIOError):
-                raise UsageError(f"a collector is still writing {source}") from None
+        if not try_lock(self._scored.file.fileno(), shared=True):
+            raise UsageError(f"a collector is still writing {source}")
         try:
             if record := self.files.saved_record():
                 self.made, self.settings = record.fingerprint, _settings_in(record)

@@ -57,6 +57,11 @@ def bad_request(message: str) -> MeshError:
     return MeshError("invalid_request", message, status=400)
 
 
+def state_lost(message: str) -> MeshError:
+    """What a server held for a rollout is gone, so the rollout must start over."""
+    return MeshError("state_lost", message, status=410, retryable=True)
+
+
 def nearest(name: str, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
     return next(iter(difflib.get_close_matches(name[:200], list(valid), n=1, cutoff=cutoff)), None)
 
@@ -76,7 +81,8 @@ def dotted(path: Sequence[str | int]) -> str:
 def describe_invalid(error: ValidationError) -> str:
     """One line for a validation error. It leaves out the values, which may be huge or secret."""
     problems = error.errors(include_url=False, include_input=False)[:5]
-    return "; ".join(f"{dotted(p['loc'])}: {p['msg']}" if p["loc"] else p["msg"] for p in problems)
+    text = "; ".join(f"{dotted(p['loc'])}: {p['msg']}" if p["loc"] else p["msg"] for p in problems)
+    return text.replace("Value error, ", "")
 
 
 def missing_extra(extra: str, needed_by: str) -> str:

@@ -42,7 +42,7 @@ def check(model: type[Model], body: Any) -> Model:
     try:
         return model.model_validate(body)
     except ValidationError as error:
-        raise bad_request(describe_invalid(error).replace("Value error, ", "")) from None
+        raise bad_request(describe_invalid(error)) from None
 
 
 def check_score(result: Json, server: str, foreign_row: Json | None = None) -> None:

@@ -86,10 +86,6 @@ def broken(message: str) -> MeshError:
     return MeshError(BROKEN, message, status=409)
 
 
-def lost(message: str) -> MeshError:
-    return MeshError("state_lost", message, status=410, retryable=True)
-
-
 def archive(files: Mapping[str, bytes | Path]) -> bytes:
     """A path may be a folder. Links stay links."""
 

@@ -17,7 +17,7 @@ from pydantic_core import to_jsonable_python
 
 from ng_core.background import alongside
 from ng_core.environment import Environment, EnvironmentConfig, ToolError, Verdict
-from ng_core.errors import MeshError, UsageError, describe_invalid, did_you_mean
+from ng_core.errors import MeshError, UsageError, describe_invalid, did_you_mean, state_lost
 from ng_core.jsontext import Json, dumps
 from ng_core.server.base import Call, Context, Route, Server
 from ng_core.wire import OUTPUT_FIELDS, ROLLOUT_ID, ROLLOUT_SESSION, Body, Response, VerifyRequest, check
@@ -112,7 +112,7 @@ class EnvironmentServer(Server):
         response = check(VerifyRequest, row).response
         ours = ROLLOUT_SESSION in call.headers
         if not (session or ours or self.environment.stateless) and self._used_tools(response):
-            raise _state_lost("the response has tool calls, but the request names no open session")
+            raise state_lost("the response has tool calls, but the request names no open session")
         try:
             task = {name: value for name, value in row.items() if name != "response"}
             session = session or await self.sessions.start(session_id, task)
@@ -156,7 +156,7 @@ class EnvironmentServer(Server):
             call.reply_headers.append((b"set-cookie", f"{self._cookie_name}={session_id}; Path=/; HttpOnly".encode()))
         session = self.sessions.open.get(session_id)
         if session is None and not fresh and (cookie or state == "open"):
-            raise _state_lost("this rollout's session is gone: the server restarted, or its lease ran out")
+            raise state_lost("this rollout's session is gone: the server restarted, or its lease ran out")
         return session_id, session
 
     def _session_cookie(self, call: Call) -> str | None:
@@ -165,10 +165,6 @@ class EnvironmentServer(Server):
 
     def _used_tools(self, response: Response) -> bool:
         return any(item.name in self.tools for item in response.tool_calls)
-
-
-def _state_lost(message: str) -> MeshError:
-    return MeshError("state_lost", message, status=410, retryable=True)
 
 
 def _tool_result(result: Any) -> str | bytes:

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from ng_core.background import Background
 from ng_core.environment import Environment, EnvironmentConfig, ToolError
-from ng_core.errors import MeshError, UsageError, describe_invalid
+from ng_core.errors import MeshError, UsageError, describe_invalid, state_lost
 from ng_core.jsontext import Json
 from ng_core.rollout import Rollout
 from ng_core.server.base import Context
@@ -88,7 +88,7 @@ class Sessions:
             async with asyncio.timeout(self._config.timeout) as deadline:
                 return finish(await session.invoke(call))
         except asyncio.CancelledError:
-            session.fault = MeshError("state_lost", f"{method} was interrupted", status=410, retryable=True)
+            session.fault = state_lost(f"{method} was interrupted")
             raise
         except (Exception, SystemExit) as error:
             if isinstance(error, ToolError) and method not in ("__init__", "setup", "verify"):

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import shutil
 from collections.abc import Callable, Iterable
@@ -11,6 +10,7 @@ from pathlib import Path
 from ng_core.config.fingerprint import changes
 from ng_core.errors import UsageError
 from ng_core.jsontext import Json, dumps, loads
+from ng_core.locks import try_lock
 
 FORMAT_VERSION = 1
 _STATE = "trainer_state.json"
@@ -31,12 +31,8 @@ class RunFolder:
             self._lock = os.open(path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
             raise UsageError(f"can't write in {path}: {error.strerror}") from None
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"another trainer is writing in {path}") from None
-        except OSError:
-            pass  # Some network file systems have no locks.
+        if not try_lock(self._lock):
+            raise UsageError(f"another trainer is writing in {path}")
 
     def checkpoints(self) -> list[Path]:
         """Oldest first. One gets its name only when it is whole."""

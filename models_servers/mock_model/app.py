@@ -10,7 +10,7 @@ from models_servers.usage import Prices
 from ng_core.apis.bodies import chat_choice, completion
 from ng_core.config.schema import Operational, Section
 from ng_core.errors import MeshError
-from ng_core.jsontext import Json, dumps
+from ng_core.jsontext import Json, as_text
 from ng_core.wire import Body, check, text_of
 
 
@@ -68,7 +68,7 @@ class MockModel(ModelServer):
             raise MeshError(reply.error, f"scripted error: {reply.error}", status=400)
 
         text = texts[-1] if reply.echo and texts else reply.text
-        calls = [(call.name, _as_text(call.arguments)) for call in reply.tool_calls]
+        calls = [(call.name, as_text(call.arguments)) for call in reply.tool_calls]
         # A word counts as a token.
         words, limit = text.split(), request.get("max_completion_tokens") or request.get("max_tokens")
         if cut := isinstance(limit, int) and len(words) > limit:
@@ -77,7 +77,3 @@ class MockModel(ModelServer):
         choices = [chat_choice(index, text, calls, cut) for index in range(check(Choices, request).n)]
         written = len(choices) * (len(words) + len(calls))
         return completion(caller.response_id, self.config.model_name, choices, read, written)
-
-
-def _as_text(arguments: Json | str) -> str:
-    return arguments if isinstance(arguments, str) else dumps(arguments).decode()

@@ -1,7 +1,6 @@
 """The four files of a run. A kill at any moment leaves them in a state that the next run can continue."""
 
 import contextlib
-import fcntl
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +10,7 @@ from typing import Self
 from ng_cli.collector.plan import FORMAT_VERSION, RunRecord
 from ng_core.errors import RunError, UsageError
 from ng_core.jsontext import Json, dumps, loads
+from ng_core.locks import try_lock
 
 Index = tuple[int, int]
 START_AGAIN = "Pass +overwrite=true to discard it and start again, or choose another +output_jsonl_fpath."
@@ -44,13 +44,9 @@ class RunFiles:
             self._fd = os.open(self.rollouts, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         except OSError as error:
             raise UsageError(f"can't write {self.rollouts}: {error.strerror}") from None
-        try:
-            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not try_lock(self._fd):
             os.close(self._fd)
-            raise UsageError(f"another collector is writing {self.rollouts}") from None
-        except OSError:
-            pass  # Some network file systems have no locks.
+            raise UsageError(f"another collector is writing {self.rollouts}")
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -63,18 +63,16 @@ class Run:
             if file.error:
                 problems.append(f"can't read {file.path}: {file.error}")
             if bad := file.bad_lines:
-                named = ", ".join(map(str, bad[:_LINES_NAMED])) + (
-                    f", ... ({len(bad)} in all)" * (len(bad) > _LINES_NAMED)
-                )
+                more = f", ... ({len(bad)} in all)" if len(bad) > _LINES_NAMED else ""
+                named = ", ".join(map(str, bad[:_LINES_NAMED])) + more
                 why = f"not a JSON object in UTF-8, or over {self._max_row_bytes} bytes"
                 problems.append(f"{file.path}: left out line{'s' * (len(bad) > 1)} {named}: {why}")
+        share = sum(file.offset for file in files) / (sum(file.size for file in files) or 1)
         return {
             "path": str(self.path),
             "training": self.training,
             "version": self.version,
-            "read": 1
-            if self.caught_up
-            else min(0.99, sum(f.offset for f in files) / (sum(f.size for f in files) or 1)),
+            "read": 1 if self.caught_up else min(0.99, share),
             "unfinished_line": any(file.unfinished for file in files),
             "problems": problems,
             "metrics": {} if self.training else parse(_bytes(self._metrics)) or {},

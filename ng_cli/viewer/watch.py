@@ -95,9 +95,8 @@ def _server(replicas: list[ServerInstance], samples: list[Sample]) -> Json:
         own = [(when, readings[label(replica)]) for when, readings in samples if label(replica) in readings]
         now, cpu = samples[-1][1].get(label(replica), {}), ("cpu_seconds_total", "")
         # Counters start again with a restarted process.
-        own = own[
-            max((n for n in range(1, len(own)) if own[n][1].get(cpu, 0) < own[n - 1][1].get(cpu, 0)), default=0) :
-        ]
+        restarts = (n for n in range(1, len(own)) if own[n][1].get(cpu, 0) < own[n - 1][1].get(cpu, 0))
+        own = own[max(restarts, default=0) :]
         (began, first), (ended, last) = (own[0], own[-1]) if own else ((0, {}), (0, {}))
         rate = {
             key: max(0, value - first.get(key, 0)) / (ended - began) for key, value in last.items() if ended > began

@@ -4,7 +4,7 @@ from typing import Any
 
 from ng_core.apis.bodies import SHARED, TOKEN_FIELDS, refusing_malformed, unsupported
 from ng_core.jsontext import Json
-from ng_core.wire import text_of
+from ng_core.wire import as_items, text_of
 
 _API = "Chat Completions"
 _LOGPROBS = "message.output_text.logprobs"
@@ -81,9 +81,8 @@ def _nested(flat: Json, kind: str) -> Json:
 
 def _messages(params: Json) -> list[Json]:
     messages: list[Json] = [{"role": "system", "content": params["instructions"]}] if params.get("instructions") else []
-    items = params["input"]
     reasoning: Json = {}
-    for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
+    for item in as_items(params["input"]):
         kind = item.get("type") or "message"
         if kind == "reasoning":
             text = text_of(item.get("content")) or text_of(item.get("summary"))

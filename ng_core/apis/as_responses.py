@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from ng_core.apis.bodies import SHARED, TOKEN_FIELDS, new_id, refusing_malformed, unsupported
-from ng_core.jsontext import Json, dumps
+from ng_core.jsontext import Json, as_text
 from ng_core.wire import text_of
 
 _API = "the Responses API"
@@ -93,7 +93,7 @@ def _call(call: Json) -> Json:
         "call_id": call.get("id") or new_id("call"),
         "name": call["function"]["name"],
         # Some servers send an object where the API has a string.
-        "arguments": arguments if isinstance(arguments, str) else dumps(arguments).decode(),
+        "arguments": as_text(arguments),
     }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ng_core.errors import did_you_mean
-from ng_core.jsontext import Json, dumps
+from ng_core.jsontext import Json, as_text
 
 _BRACES = re.compile(
     # A LaTeX command's arguments are never filled in, or \boxed{answer} would give the answer away.
@@ -59,7 +59,7 @@ class Columns:
                 raise ValueError(f"prompt_template needs '{name}', which is null")
             if isinstance(value, list) and any(isinstance(item, dict) and "role" in item for item in value):
                 raise ValueError(f"prompt_template needs text, but '{name}' is a list of messages")
-            filled.append(value if isinstance(value, str) else dumps(value).decode())
+            filled.append(as_text(value))
             return match["script"] + filled[-1]
 
         prompt = _BRACES.sub(replace, template)

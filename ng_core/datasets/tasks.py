@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from ng_core.datasets.columns import Columns, MissingColumn
 from ng_core.datasets.options import DatasetOptions
 from ng_core.errors import describe_invalid, did_you_mean
-from ng_core.jsontext import Json, dumps, loads_within
+from ng_core.jsontext import Json, as_text, loads_within
 from ng_core.wire import OUTPUT_FIELDS, ResponsesRequest, keep_aside, text_of, without_nulls
 
 PARAMS = "responses_create_params"
@@ -74,7 +74,7 @@ def _checked(params: Json, origin: str) -> Json:
     try:
         ResponsesRequest.model_validate(params)
     except ValidationError as error:
-        raise ValueError(f"{origin}: {describe_invalid(error).replace('Value error, ', '')}") from None
+        raise ValueError(f"{origin}: {describe_invalid(error)}") from None
     return params
 
 
@@ -151,7 +151,7 @@ def _items(name: str, messages: list[Json]) -> list[Json]:
 def _as_text(value: Any) -> str:
     if isinstance(value, list) and value and all(isinstance(part, dict) and "text" in part for part in value):
         return text_of(value)
-    return value if isinstance(value, str) else dumps(value).decode()
+    return as_text(value)
 
 
 def _part(part: Any, role: str) -> Any:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from ng_core.arrays import Spaces, pack, unpack
 from ng_core.background import alongside
 from ng_core.config.schema import Count
-from ng_core.errors import MeshError, UsageError, bad_request
+from ng_core.errors import MeshError, UsageError, bad_request, state_lost
 from ng_core.jsontext import Json
 from ng_core.server.base import Call, Route, Server
 from ng_core.wire import ROLLOUT_ID, check
@@ -101,7 +101,7 @@ class GymnasiumEnv(Server):
     async def _step(self, call: Call) -> memoryview:
         if (vector := self._open.get(key := _session_of(call))) is None:
             message = "this rollout's environments are gone: the server has restarted, or session_lease ran out"
-            raise MeshError("state_lost", message, status=410, retryable=True)
+            raise state_lost(message)
         vector.check(actions := unpack(call.body).get("action"))
         with self._guarded(key, vector):
             return memoryview(pack(vector.step(actions)))

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from ng_core.background import Background
-from ng_core.errors import MeshError, bad_request
+from ng_core.errors import MeshError, bad_request, state_lost
 from ng_core.jsontext import Json
 from ng_core.server.base import Call, Route, Server
 from ng_core.wire import check
@@ -32,7 +32,6 @@ from resources_servers.sandbox_wire import (
     Place,
     Spec,
     broken,
-    lost,
 )
 
 logger = logging.getLogger(__name__)
@@ -138,7 +137,7 @@ class SandboxServer(Server):
 
     def _lease(self, id: str) -> Lease:
         if id not in self._leases:
-            raise lost("the sandbox is gone: it was closed, its lease ran out or the server restarted")
+            raise state_lost("the sandbox is gone: it was closed, its lease ran out or the server restarted")
         return self._leases[id]
 
     async def _watch(self, id: str, lease: Lease) -> None:
@@ -152,7 +151,7 @@ class SandboxServer(Server):
 
     async def _end(self, id: str) -> None:
         if lease := self._leases.pop(id, None):
-            await asyncio.shield(self._remove(lease, lost("the sandbox was closed")))
+            await asyncio.shield(self._remove(lease, state_lost("the sandbox was closed")))
 
     def _remove(self, lease: Lease, reason: BaseException | None) -> asyncio.Task[None]:
         async def remove() -> None:

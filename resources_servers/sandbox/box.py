@@ -30,7 +30,7 @@ class Box(Protocol):
         """For a limit that the kernel does not keep. It is asked every second."""
 
     async def require_present(self) -> None:
-        """Raise `lost` if something outside has ended the sandbox."""
+        """Raise `state_lost` if something outside has ended the sandbox."""
 
     async def remove(self) -> None:
         """Also after a start that failed."""

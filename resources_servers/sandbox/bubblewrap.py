@@ -10,10 +10,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from ng_core.errors import MeshError
+from ng_core.errors import MeshError, state_lost
 from resources_servers.sandbox.box import Pipes
 from resources_servers.sandbox.shell import PATIENCE
-from resources_servers.sandbox_wire import Spec, broken, lost
+from resources_servers.sandbox_wire import Spec, broken
 
 _FROM_THE_HOST = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
 _NOBODY, _PIPES, _MB = 65534, "/run/pipes", 2**20
@@ -118,7 +118,7 @@ class BubblewrapBox:
         assert self._process
         if (status := self._process.poll()) is not None:
             # Only bubblewrap itself is out of the reach of what runs inside.
-            raise lost("the sandbox was killed") if status < 0 else broken("the sandbox has ended")
+            raise state_lost("the sandbox was killed") if status < 0 else broken("the sandbox has ended")
 
     async def remove(self) -> None:
         if process := self._process:

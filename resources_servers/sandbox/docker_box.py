@@ -19,14 +19,14 @@ from typing import Any
 
 import docker
 
-from ng_core.errors import MeshError
+from ng_core.errors import MeshError, state_lost
 from ng_core.jsontext import Json, dumps
 from resources_servers.sandbox import leftovers
 from resources_servers.sandbox.box import Pipes
 from resources_servers.sandbox.compose import PLAIN_KEYS, cleaned, compose_file, memory_of
 from resources_servers.sandbox.config import SandboxConfig
 from resources_servers.sandbox.images import Images, docker_name, failure_of, invalid
-from resources_servers.sandbox_wire import Spec, broken, lost
+from resources_servers.sandbox_wire import Spec, broken
 
 # The image's own command runs beside a first process that ignores signals, so the container stays up.
 _STAY_UP = ["bash", "-c", '"$@" & trap "" INT TERM HUP QUIT; while read -r _; do :; done', "sandbox"]
@@ -177,7 +177,7 @@ class DockerBox:
         try:
             state = (await self._call(self._api.inspect_container, self._name))["State"]
         except MeshError as error:
-            raise lost(f"the sandbox is gone. {error.message}") from None
+            raise state_lost(f"the sandbox is gone. {error.message}") from None
         if not state["Running"]:
             await asyncio.sleep(1)  # For the news of a kill.
         self._require_not_killed()
@@ -251,7 +251,7 @@ class DockerBox:
 
     def _require_not_killed(self) -> None:
         if self.killed:
-            raise lost("a container of the sandbox was stopped from outside")
+            raise state_lost("a container of the sandbox was stopped from outside")
 
     def _given(self, service: str) -> Json:
         return self._spec.compose["services"][service] if self._spec.compose else {}
