@@ -21,11 +21,11 @@ class Refusals:
     """Of one request that never ran. Sending it again costs time, not attempts."""
 
     def __init__(self) -> None:
-        self._count, self._since = 0, time.monotonic()
+        self._count, self._since = 0, dict[str, float]()
 
     async def outwait(self, refusal: MeshError, patience: float) -> None:
-        """Pause, or raise `refusal` once `patience` seconds have gone by in all."""
-        if time.monotonic() - self._since > patience:
+        """Pause, or raise `refusal` once `patience` seconds have gone by since the first of its type."""
+        if time.monotonic() - self._since.setdefault(refusal.type, time.monotonic()) > patience:
             raise refusal
         self._count += 1
         await asyncio.sleep(backoff(min(self._count, 6), refusal.retry_after, first=0.05))
