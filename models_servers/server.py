@@ -118,7 +118,7 @@ class ModelServer(Server):
             return f"/rollouts/{{id}}~{{signature}}{match[3]}", {"id": match[1], "signature": match[2]}
         return "/rollouts/{id}", {"id": match[1]}
 
-    def turned_away(self, call: Call, error: MeshError) -> None:
+    def unanswered(self, call: Call, error: MeshError) -> None:
         if trace := self._trace_of(call):
             trace.last_error = error.to_json() | {"server": self.context.key}
 

@@ -6,6 +6,7 @@ third of a server's start.
 """
 
 import asyncio
+import contextlib
 import logging
 import math
 import resource
@@ -38,7 +39,7 @@ class ServerApp:
         self.server, self.token = server, token
         self.metrics = Metrics()
         # The request in progress on each connection, so that a caller who hangs up cancels it.
-        self.work: dict[Any, asyncio.Task[Any]] = {}
+        self.work: dict[Any, tuple[asyncio.Task[Any], Call]] = {}
         self._log = ThrottledLog(logger)
         self._slots = asyncio.Semaphore(server.config.max_concurrent) if server.config.max_concurrent else None
         self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -59,7 +60,7 @@ class ServerApp:
         route, status = None if "{" in path else self._table.get((method, template or path)), 200
         # Never the path itself, which may hold a signature.
         name = route.path if route else "other"
-        self.work[client] = asyncio.current_task()  # type: ignore[assignment]
+        self.work[client] = asyncio.current_task(), call  # type: ignore[assignment]
         try:
             check_caller(headers, self.token, needs_token=not (name == "/health" or (route and route.signed)))
             if route is None:
@@ -88,9 +89,15 @@ class ServerApp:
         await send({"type": "http.response.body", "body": body})
         self.metrics.record(name, status, time.perf_counter() - started)
 
-    def hang_up(self, client: Any) -> None:
-        if task := self.work.pop(client, None):
-            task.cancel()
+    def hang_up(self, client: Any, *, broken: bool) -> None:
+        if client not in self.work:
+            return
+        task, call = self.work.pop(client)
+        task.cancel()
+        # A caller that leaves closes its connection. It resets it only if part of a reply is unread.
+        if broken and not call.streaming:
+            with contextlib.suppress(MeshError):
+                self.server.unanswered(call, MeshError("connection_lost", "a call's connection broke", retryable=True))
 
     async def _read_body(self, headers: dict[str, str], receive: Receive) -> bytes:
         limit = self.server.context.max_body_bytes
@@ -130,7 +137,7 @@ class ServerApp:
 
     def _overloaded(self, call: Call, reason: str) -> MeshError:
         error = MeshError("overloaded", reason, status=429, retryable=True, retry_after=1)
-        self.server.turned_away(call, error)
+        self.server.unanswered(call, error)
         return error
 
     def _encode_error(self, cause: Exception, call: Call, path: str) -> tuple[int, bytes, bytes]:

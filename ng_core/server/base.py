@@ -121,8 +121,8 @@ class Server(Implementation):
         """Further values for `/metrics`."""
         return {}
 
-    def turned_away(self, call: Call, error: MeshError) -> None:
-        """Learn of a call that did not get into the queue."""
+    def unanswered(self, call: Call, error: MeshError) -> None:
+        """Learn of a call that did not get into the queue, or whose connection broke."""
 
     def unknown_route(self, method: str, path: str) -> MeshError:
         return MeshError("not_found", f"there is no route {method} {path}; see /docs", status=404)

@@ -62,7 +62,7 @@ async def listening(server: Server, sock: socket.socket, token: str | None) -> A
         def connection_lost(self, exc: Exception | None) -> None:
             """ASGI would need a second task for each request to notice that its caller has gone."""
             super().connection_lost(exc)
-            app.hang_up(self.client)
+            app.hang_up(self.client, broken=exc is not None)
 
         # The parser would gather a URL or headers of any size, before any token is checked.
         gathered = 0
@@ -90,6 +90,6 @@ async def listening(server: Server, sock: socket.socket, token: str | None) -> A
         yield
     finally:
         web.should_exit = web.force_exit = True
-        for task in app.work.values():
+        for task, _ in app.work.values():
             task.cancel()
         await asyncio.wait([serving], timeout=1)

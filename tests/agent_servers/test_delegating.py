@@ -1,6 +1,7 @@
 """Others' code as an agent: a function, and a server that speaks rLLM's protocol."""
 
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -123,6 +124,43 @@ def test_what_is_no_reward(running, code, kind, said):
     assert "~" not in reply["error"]["message"].replace("~***", "")
     assert "~" not in running.output.replace("~***", "")
     wait_for(lambda: gauge(running.url("model"), "traces_open") == 0)
+
+
+LEAVER = """
+    import http.client, os, socket, struct, time, urllib.parse
+
+    def solve(task, base_url):
+        url = urllib.parse.urlsplit(base_url)
+        line = http.client.HTTPConnection(url.netloc)
+        line.request("POST", f"{url.path}/responses", '{"input": "first"}')
+        line.getresponse().read()
+        line.request("POST", f"{url.path}/responses", '{"input": "slow"}')
+        while not os.path.exists("asked"):
+            time.sleep(0.02)
+        line.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", task["reset"], 0))
+        line.close()
+        return 0.5
+"""
+
+
+@pytest.mark.parametrize(("reset", "outcome"), [(True, "connection_lost"), (False, 0.5)])
+def test_a_call_that_is_reset_is_no_reward_but_one_that_is_given_up_may_be(project, upstream, reset, outcome):
+    done = threading.Event()
+
+    def hold_the_slow_one(seen):
+        if seen.body["input"] == "slow":
+            project.write("asked", "")
+            done.wait(60)
+
+    upstream.behave = hold_the_slow_one
+    project.write("mine.py", LEAVER)
+    config = {
+        "model": {"responses_api_models": upstream.model()},
+        "mine": agent("python_agent", function="mine.py:solve"),
+    }
+    reply = run(project.start_mesh(config), "mine", reset=reset)
+    done.set()
+    assert (reply["error"]["type"] if "error" in reply else reply["reward"]) == outcome
 
 
 def test_a_function_that_blocks_holds_up_no_other_rollout(running, module_project):
