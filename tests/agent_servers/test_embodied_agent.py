@@ -122,7 +122,8 @@ def test_a_server_that_stops_closes_its_environments(project):
     running = project.start_mesh({"env": corridor(project)["env"]})
     for count in (3, 1):
         arrays_from(running.url("env"), "/reset", {"seed": 0, "num_envs": count}, {"x-rollout-id": "mine"})
-    running.stop()
+    running.process.terminate()
+    running.ends_with(0)
     assert (project.folder / "closed").read_text() == "xxx"
 
 

@@ -120,7 +120,7 @@ def test_a_damaged_run_file_is_named(project):
 def test_a_deleted_run_stays_given_up_when_the_next_one_is_refused(project):
     shutil.copytree(SAMPLE, project.folder, dirs_exist_ok=True)
     (project.folder / "out.jsonl").unlink()
-    assert "max_cost needs the prices" in project.collect("+max_cost=1", status=2).stderr
+    assert "max_cost needs the prices" in project.collect("+max_cost=1", "+model.prices=null", status=2).stderr
     project.write("reward.txt", "1")
     project.collect("+agent.max_steps=3")
     project.assert_each_scored_once(3)

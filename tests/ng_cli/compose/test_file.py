@@ -131,7 +131,8 @@ def test_gpus_and_an_engine_service(compose):
     assert with_gpus("+compose.gpus=false", "+judge.device=cuda:1") == ["judge"]
     services = compose(config)["services"]
     command = " ".join(services["model_engine_0"]["entrypoint"])
-    assert command.startswith("python3 -m sglang.launch_server --model-path Qwen/Qwen3-4B --host 0.0.0.0 --port 30000")
+    assert command.startswith("python3 -m sglang.launch_server --model-path Qwen/Qwen3-4B ")
+    assert " --host 0.0.0.0 --port 30000 " in command
     assert command.endswith("--log-level $$x")
     assert "A=1" in services["model_engine_0"]["environment"]
     model = config_inside(services["model"]).servers["model"].valid
