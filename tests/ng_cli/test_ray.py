@@ -72,7 +72,9 @@ def test_a_trainers_ranks_span_both_nodes(cluster, project, guesser):
     write_task(project, guesser, groups_per_step=2)
     project.write("env.py", HELD)
     placement = "+cluster={n_nodes:2,n_gpus_per_node:0,component_placement:{actor:all,rollout:1}}"
-    training = project.start("ng_train", "+config_paths=[mesh.yaml]", placement, "+max_steps=2")
+    training = project.start(
+        "ng_train", "+config_paths=[mesh.yaml]", placement, "+max_steps=2", "+env.entrypoint=env.py"
+    )
     ranks = "trainer_server.language_model.rank"
     wait_for(lambda: "The trainer is at" in training.stdout or training.process.poll() is not None, 240)
     assert all(machine.processes(ranks) for machine in cluster), training.output

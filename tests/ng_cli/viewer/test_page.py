@@ -198,7 +198,7 @@ def test_a_training_run(project, page):
     reward.locator(".point").first.click(force=True)
     expect(column(page, 1)).to_have_text(["step 1 · 21 #0"])
     page.locator(".opens").click()
-    page.get_by_role("link", name="Tokens", exact=True).last.click()
+    page.locator("#panel").get_by_role("link", name="Tokens", exact=True).click()
     expect(page.locator(".tokens .loss")).to_have_text(["blue", "<end>"])
     expect(page.locator(".tokens")).to_have_text("user say blue <end> assistant blue <end>")
     assert "log-prob -1.46" in page.locator(".tokens .loss").first.get_attribute("title")
