@@ -14,7 +14,7 @@ import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from benchmarks.processes import cpu_seconds, started
+from benchmarks.processes import cpu_seconds, log_of, started
 from benchmarks.products import CACHE, OUR_BIN, Product
 
 SB3_VERSION = "2.9.2"
@@ -63,13 +63,14 @@ def measure(name: str, command: list[str], shape: Shape, imports: str = "") -> f
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     marks: list[tuple[float, float]] = []
-    with started(Product(name, OUR_BIN, folder, {"PYTHONPATH": imports}), command, folder / "log") as process:
+    product = Product(name, OUR_BIN, folder, {"PYTHONPATH": imports})
+    with started(product, command) as process:
         for count in (1, shape.updates):
             while len(rows := updates_in(folder / "metrics.jsonl")) < count:
                 if process.poll():
-                    sys.exit(f"A run failed; see {folder / 'log'}")
+                    sys.exit(f"A run failed; see {log_of(product, command)}")
                 time.sleep(0.02)
-            marks.append((time.perf_counter(), cpu_seconds(set())))
+            marks.append((time.perf_counter(), cpu_seconds()))
         process.wait()
     seconds, cpu = (last - first for first, last in zip(*marks, strict=True))
     steps = sum(row["environment_steps"] for row in rows[1:])
