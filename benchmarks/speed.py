@@ -2,8 +2,10 @@
 
 import time
 from argparse import Namespace
+from dataclasses import replace
 from statistics import median
 
+from rich.console import Console
 from rich.table import Table
 
 from benchmarks.figures import Figure, table
@@ -11,14 +13,19 @@ from benchmarks.processes import descendants, pss_bytes, timed
 from benchmarks.products import PEER, ROLLMESH, Product, peer_workers
 from benchmarks.workload import MESH, Collection, mesh, upstream
 
-STARTS, DUMPS, SETTLE_SECONDS, LONG_PROMPT_BYTES = 3, 5, 5, 30_000
+ROUNDS, DUMPS, SETTLE_SECONDS, LONG_PROMPT_BYTES = 3, 3, 5, 30_000
 
 
 def headline(args: Namespace) -> Table:
-    ours, theirs = _measure(ROLLMESH, args), None if args.no_peer else _measure(PEER, args)
+    """The products take turns, because a machine's speed drifts over the minutes that the peer needs."""
+    products = [ROLLMESH] if args.no_peer else [ROLLMESH, PEER]
+    rounds = [[_measure(product, args) for product in products] for _ in range(ROUNDS)]
+    for number, figures in enumerate(rounds, 1):
+        Console().print(table(f"Round {number}", "", *figures))
+    medians = [_medians(own) for own in zip(*rounds, strict=True)]
     title = f"{args.rollouts:,} short and {args.long_rollouts:,} long rollouts, {args.parallel} at once"
-    caption = f"Rate over the whole command; CPU and memory of all processes; medians of {STARTS} starts, {DUMPS} dumps"
-    return table(title, caption, ours, theirs)
+    caption = f"Medians of {ROUNDS} rounds. Rate over the whole command; CPU and memory of all processes"
+    return table(title, caption, *medians)
 
 
 def workers(args: Namespace) -> Table:
@@ -36,14 +43,9 @@ def workers(args: Namespace) -> Table:
 
 
 def _measure(product: Product, args: Namespace) -> list[Figure]:
-    starts = []
     with upstream():
         mock = descendants()
-        for _ in range(STARTS - 1):
-            with mesh(product) as seconds:
-                starts.append(seconds)
-        with mesh(product) as seconds:
-            starts.append(seconds)
+        with mesh(product) as start:
             time.sleep(SETTLE_SECONDS)
             idle = pss_bytes(mock)
             short = _rates("", Collection(product, args.rollouts, args.parallel))
@@ -52,10 +54,14 @@ def _measure(product: Product, args: Namespace) -> list[Figure]:
     return [
         *short,
         *long,
-        Figure("Warm start to ready (s)", median(starts), 2),
+        Figure("Warm start to ready (s)", start, 2),
         Figure("ng_dump_config (s)", median(dumps), 2),
         Figure("Idle memory, PSS (MB)", idle / 1e6, 0),
     ]
+
+
+def _medians(rounds: tuple[list[Figure], ...]) -> list[Figure]:
+    return [replace(same[0], value=median(figure.value for figure in same)) for same in zip(*rounds, strict=True)]
 
 
 def _rates(suffix: str, collection: Collection) -> list[Figure]:
