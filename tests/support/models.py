@@ -39,9 +39,12 @@ def train_tiny_model(folder):
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": WINDOW}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **heads, tie_word_embeddings=True))
     template = ChatTemplate(tokenizer, frozenset({tokenizer.eos_token_id}), {}, None)
-    described = [{"function": TOOLS[0]["function"] | {"description": "Get the weather in a city.", "strict": True}}]
+    tool = TOOLS[0]["function"] | {"description": "Get the weather in a city.", "strict": True}
+    # The keys that the tests send, and the agents SDK through each API. On any other prompt, rounding decides.
+    forms = ("name parameters", "name description parameters strict", "name parameters strict description")
     samples = []
-    for tools in (TOOLS, described):
+    for form in forms:
+        tools = [{"function": {key: tool[key] for key in form.split()}}]
         ids, targets = template.encode(template.render([{"role": "user", "content": QUESTION}], tools)), []
         for turn, city in zip(turn_ids(tokenizer), ("Oslo", "Lima", ""), strict=True):
             targets += range(len(ids), len(ids) + len(turn))
@@ -50,7 +53,7 @@ def train_tiny_model(folder):
         samples.append((torch.tensor(ids), torch.tensor(targets)))
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     for step in range(120):
-        ids, targets = samples[step % 2]
+        ids, targets = samples[step % len(samples)]
         logits = model(input_ids=ids[None], logits_to_keep=targets - 1).logits[0]
         torch.nn.functional.cross_entropy(logits, ids[targets]).backward()
         optimizer.step()
