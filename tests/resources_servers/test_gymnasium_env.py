@@ -1,5 +1,7 @@
 """Gymnasium's spaces as flat arrays, and the real simulators."""
 
+import contextlib
+
 import numpy
 import pytest
 
@@ -8,6 +10,13 @@ from resources_servers.gymnasium_env.simulator import Simulator
 from tests.support.robots import corridor
 
 REACH = {"env_id": "Meta-World/MT1", "env_kwargs": {"env_name": "reach-v3", "width": 48, "height": 48}}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def triton_before_osmesa():
+    """Each brings its own LLVM. In the other order, the next test here that builds a torch model crashes."""
+    with contextlib.suppress(ImportError):
+        import triton  # noqa: F401
 
 
 def make(**fields):
