@@ -81,6 +81,7 @@ def test_a_model_that_can_not_be_loaded(project):
     assert "error: model: can't load './empty'" in project.collect(status=2).stderr
 
 
+@pytest.mark.engines
 def test_openai_model_against_transformers_serve(project):
     def listening():
         assert server.process.poll() is None, server.output

@@ -51,7 +51,7 @@ def train_tiny_model(folder):
             result = f"<tool_response>cold in {city}</tool_response>"
             ids += turn + template.encode(f"\n<|im_start|>user\n{result}<|im_end|>\n<|im_start|>assistant\n")
         samples.append((torch.tensor(ids), torch.tensor(targets)))
-    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3, fused=True)
     for step in range(120):
         ids, targets = samples[step % len(samples)]
         logits = model(input_ids=ids[None], logits_to_keep=targets - 1).logits[0]

@@ -14,6 +14,7 @@ from tests.support.project import free_port, mesh, request, wait_for
 from tests.support.tracing import Traced, push
 from tests.support.upstream import HANG_UP, Upstream, error
 
+pytestmark = pytest.mark.engines
 ASK = [{"role": "user", "content": "Name three fruits."}]
 
 
