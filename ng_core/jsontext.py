@@ -57,9 +57,11 @@ def check_nesting(value: Any, max_nesting: int) -> None:
 
 def dumps(value: Any) -> bytes:
     try:
-        return orjson.dumps(value)
+        data = orjson.dumps(value)
     except TypeError:
         return json.dumps(value, separators=(",", ":")).encode()
+    # orjson's result keeps a buffer of eight times its longest string. A copy lets the next call use that again.
+    return data if len(data) < 4096 else bytes(memoryview(data))
 
 
 def as_text(value: Any) -> str:
