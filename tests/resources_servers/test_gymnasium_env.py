@@ -14,7 +14,7 @@ REACH = {"env_id": "Meta-World/MT1", "env_kwargs": {"env_name": "reach-v3", "wid
 
 @pytest.fixture(scope="module", autouse=True)
 def triton_before_osmesa():
-    """Each brings its own LLVM. In the other order, the next test here that builds a torch model crashes."""
+    """Each brings its own LLVM. In the other order, a later test that builds a torch model crashes."""
     with contextlib.suppress(ImportError):
         import triton  # noqa: F401
 
