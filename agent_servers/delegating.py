@@ -9,13 +9,13 @@ from agent_servers.result import Part, Result
 from agent_servers.rllm import RllmEpisode, read_episode
 from agent_servers.server import Agent, AgentConfig, RunMode
 from agent_servers.transcript import Transcript
-from ng_core.apis import as_responses
 from ng_core.config.schema import Operational, Positive
-from ng_core.episode import Trace
-from ng_core.errors import MeshError, describe_invalid
 from ng_core.jsontext import Json
-from ng_core.rollout import Rollout
-from ng_core.wire import OUTPUT_FIELDS, Body, Response
+from ng_core.protocol.apis import as_responses
+from ng_core.protocol.episode import Trace
+from ng_core.protocol.errors import MeshError, describe_invalid
+from ng_core.protocol.rollout import Rollout
+from ng_core.protocol.wire import OUTPUT_FIELDS, Body, Response
 
 _OVERFLOW = "context_length_exceeded"
 # How code that has raised an exception shows, here or on the far side.

@@ -7,16 +7,16 @@ from collections.abc import AsyncIterator, Awaitable
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from ng_core.addresses import is_loopback, route_to, with_host
-from ng_core.apis import as_rllm
-from ng_core.episode import Limits, Trace
-from ng_core.errors import MeshError
+from ng_core.client.addresses import is_loopback, route_to, with_host
 from ng_core.jsontext import Json, dumps
-from ng_core.rollout import Rollout
-from ng_core.wire import ROLLOUT_SESSION
+from ng_core.protocol.apis import as_rllm
+from ng_core.protocol.episode import Limits, Trace
+from ng_core.protocol.errors import MeshError
+from ng_core.protocol.rollout import Rollout
+from ng_core.protocol.wire import ROLLOUT_SESSION
 
 if TYPE_CHECKING:
-    from ng_core.mesh import Mesh
+    from ng_core.client.mesh import Mesh
 
 
 class Policy:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ng_core.background import Background
-from ng_core.errors import MeshError
 from ng_core.jsontext import Json, dumps
-from ng_core.rollout import Rollout
-from ng_core.wire import REQUEST_LEFT_OUT, ROLLOUT_SESSION, check_score
+from ng_core.protocol.errors import MeshError
+from ng_core.protocol.rollout import Rollout
+from ng_core.protocol.wire import REQUEST_LEFT_OUT, ROLLOUT_SESSION, check_score
 
 if TYPE_CHECKING:
-    from ng_core.mesh import Mesh
+    from ng_core.client.mesh import Mesh
 
 
 @dataclass

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from ng_core.episode import Episode, Trace, Trajectory, claim
-from ng_core.errors import MeshError, describe_invalid
 from ng_core.jsontext import Json
-from ng_core.wire import keep_aside
+from ng_core.protocol.episode import Episode, Trace, Trajectory, claim
+from ng_core.protocol.errors import MeshError, describe_invalid
+from ng_core.protocol.wire import keep_aside
 
 REWARD_FIELDS = ("reward", "turn_rewards", "turn_discount")
 

@@ -13,12 +13,12 @@ from agent_servers.rllm import EpisodeReply, EpisodeRequest, write_episode
 from ng_core.config.schema import ModelRef, ResourcesRef, ServerConfig
 from ng_core.datasets.options import DatasetOptions
 from ng_core.datasets.tasks import normalise
-from ng_core.episode import Limits
-from ng_core.errors import bad_request
 from ng_core.jsontext import Json
-from ng_core.rollout import Rollout
+from ng_core.protocol.episode import Limits
+from ng_core.protocol.errors import bad_request
+from ng_core.protocol.rollout import Rollout
+from ng_core.protocol.wire import NO_ECHO, OUTPUT_FIELDS, RunRequest, VerifyRequest, check, keep_aside
 from ng_core.server.base import Call, Route, Server
-from ng_core.wire import NO_ECHO, OUTPUT_FIELDS, RunRequest, VerifyRequest, check, keep_aside
 
 
 class AgentConfig(ServerConfig):

@@ -14,11 +14,11 @@ from agent_servers.tool_loop import play
 from agent_servers.toolset import ToolServers, Toolset
 from agent_servers.transcript import Transcript
 from ng_core.config.schema import Count, ResourcesRef
-from ng_core.errors import MeshError, bad_request
 from ng_core.jsontext import Json
-from ng_core.rollout import Rollout
+from ng_core.protocol.errors import MeshError, bad_request
+from ng_core.protocol.rollout import Rollout
+from ng_core.protocol.wire import Response, ResponsesRequest, check, without_nulls
 from ng_core.server.base import Call, Route
-from ng_core.wire import Response, ResponsesRequest, check, without_nulls
 
 
 class ToolAgentConfig(AgentConfig):

@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable
 
 from agent_servers.policy import Policy
 from agent_servers.transcript import Transcript
-from ng_core.errors import MeshError
 from ng_core.jsontext import Json, dumps, loads_within
-from ng_core.wire import RESERVED_TOOL_NAMES
+from ng_core.protocol.errors import MeshError
+from ng_core.protocol.wire import RESERVED_TOOL_NAMES
 
 CallTool = Callable[[str, Json], Awaitable[str]]
 

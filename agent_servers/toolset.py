@@ -3,10 +3,10 @@
 from typing import Self
 
 from agent_servers.resources import Resources, Session
-from ng_core.errors import MeshError, did_you_mean
 from ng_core.jsontext import Json
-from ng_core.rollout import Rollout
-from ng_core.wire import RESERVED_TOOL_NAMES
+from ng_core.protocol.errors import MeshError, did_you_mean
+from ng_core.protocol.rollout import Rollout
+from ng_core.protocol.wire import RESERVED_TOOL_NAMES
 
 
 class ToolServers:

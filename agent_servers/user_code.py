@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from agent_servers.policy import Policy
-from ng_core.errors import MeshError
+from ng_core.protocol.errors import MeshError
 
 
 async def call_user(function: Callable[..., Any], *arguments: Any, timeout: float, policy: Policy | None = None) -> Any:

@@ -20,7 +20,7 @@ import aiohttp
 import torch
 import transformers
 
-from ng_core.policies.language_model import load_language_model
+from ng_core.modeling.language_model import load_language_model
 
 SAMPLES = 8
 PROMPTS = [

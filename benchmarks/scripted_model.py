@@ -8,7 +8,7 @@ from models_servers.tokens.engine import Engine, Job, Token, Weights
 from models_servers.tokens.model import TokenModel
 
 if TYPE_CHECKING:
-    from ng_core.policies.language_model import Description
+    from ng_core.modeling.language_model import Description
 
 TURN = (
     "The last report may be out of date by now, and the weather in the north changes quickly at this time of year. "

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, StrictFloat, model_validator
 
 from ng_core.jsontext import Json
-from ng_core.wire import Body, OutputItem
+from ng_core.protocol.wire import Body, OutputItem
 
 
 class _Usage(Body):

@@ -14,16 +14,16 @@ from pydantic import BaseModel, Field
 from models_servers.streams import ChatStream, CompletionStream, ResponsesStream, Stream
 from models_servers.traces import OpenTrace, Traces
 from models_servers.usage import Ledger, Prices
-from ng_core.apis import as_chat, as_responses, as_rllm
-from ng_core.apis.bodies import ChatMessage, new_id
 from ng_core.background import alongside
 from ng_core.config.schema import Operational, Positive, ServerConfig
-from ng_core.episode import Limits, Trace
-from ng_core.errors import MeshError, bad_request
 from ng_core.jsontext import Json
-from ng_core.rollout import Rollout
+from ng_core.protocol.apis import as_chat, as_responses, as_rllm
+from ng_core.protocol.apis.bodies import ChatMessage, new_id
+from ng_core.protocol.episode import Limits, Trace
+from ng_core.protocol.errors import MeshError, bad_request
+from ng_core.protocol.rollout import Rollout
+from ng_core.protocol.wire import ROLLOUT_SEED, ROLLOUT_SESSION, Body, ResponsesRequest, check, without_nulls
 from ng_core.server.base import Call, Context, Route, Server
-from ng_core.wire import ROLLOUT_SEED, ROLLOUT_SESSION, Body, ResponsesRequest, check, without_nulls
 
 _ROLLOUT_PATH = re.compile(r"/rollouts/([\w.-]{1,128})(?:~(\w+)(/v1/[\w/]+))?", re.ASCII)
 

@@ -5,11 +5,11 @@ import time
 from collections import Counter
 from typing import Literal
 
-from ng_core.apis.as_responses import with_required_fields
-from ng_core.apis.bodies import new_id
 from ng_core.jsontext import Json, dumps
+from ng_core.protocol.apis.as_responses import with_required_fields
+from ng_core.protocol.apis.bodies import new_id
+from ng_core.protocol.wire import text_of
 from ng_core.server.base import Call
-from ng_core.wire import text_of
 
 Part = Literal["reasoning", "text"]
 

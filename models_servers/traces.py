@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from ng_core.episode import Exchange, Limits, lineage
-from ng_core.errors import MeshError, state_lost
 from ng_core.jsontext import Json
-from ng_core.rollout import Rollout
+from ng_core.protocol.episode import Exchange, Limits, lineage
+from ng_core.protocol.errors import MeshError, state_lost
+from ng_core.protocol.rollout import Rollout
 
 
 @dataclass

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from models_servers.usage import Ledger
-from ng_core.errors import MeshError, describe_invalid
+from ng_core.client.retry import backoff, parse_retry_after
 from ng_core.jsontext import Json, dumps, loads_within
 from ng_core.logs import ThrottledLog
-from ng_core.retry import backoff, parse_retry_after
-from ng_core.rollout import Rollout
+from ng_core.protocol.errors import MeshError, describe_invalid
+from ng_core.protocol.rollout import Rollout
 from ng_core.server.base import Context
 
 if TYPE_CHECKING:
-    from ng_core.http import HttpClient, HttpReply
+    from ng_core.client.http import HttpClient, HttpReply
 
 Result = TypeVar("Result")
 _AVOID_SECONDS = 10
@@ -49,7 +49,7 @@ class Upstream:
         ledger: Ledger,
         context: Context,
     ) -> None:
-        from ng_core.http import HttpClient  # Not at the top: validating a config imports this module.
+        from ng_core.client.http import HttpClient  # Not at the top: validating a config imports this module.
 
         self._http = HttpClient(context.max_body_bytes)
         self.endpoints = [Endpoint(url, self._http, headers, timeout, context) for url in urls]
@@ -96,7 +96,7 @@ class Upstream:
 
 class Endpoint:
     def __init__(self, url: str, http: "HttpClient", headers: dict[str, str], timeout: float, context: Context) -> None:
-        from ng_core.http import proxy_for
+        from ng_core.client.http import proxy_for
 
         self.url, self._http, self._proxy = url, http, proxy_for(url)
         self._headers = {"Content-Type": "application/json", **headers}

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from ng_core.config.schema import Section
 from ng_core.jsontext import Json
-from ng_core.usage import Usage
+from ng_core.protocol.usage import Usage
 
 _RUNS_KEPT = 1024
 Price = Annotated[float, Field(ge=0, allow_inf_nan=False)]

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from ng_core.config import settings
 from ng_core.config.load import MeshConfig, load_config
 from ng_core.datasets.options import DatasetOptions
-from ng_core.errors import MeshError, RunError, UsageError
+from ng_core.protocol.errors import MeshError, RunError, UsageError
 from ng_core.scrubbing import printable
 
 if TYPE_CHECKING:

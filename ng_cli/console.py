@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ng_core.addresses import ServerInstance
+from ng_core.client.addresses import ServerInstance
 from ng_core.scrubbing import Scrubber, printable
 
 _KEY_COLOURS = ("cyan", "magenta", "blue", "green", "bright_cyan", "bright_magenta")

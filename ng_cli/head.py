@@ -12,19 +12,19 @@ from urllib.parse import urlencode, urlsplit
 
 from ng_cli.console import label
 from ng_cli.viewer.pages import page_routes, static_template
-from ng_core.addresses import ServerInstance, http_url, is_loopback, with_host
 from ng_core.background import alongside
+from ng_core.client.addresses import ServerInstance, http_url, is_loopback, with_host
 from ng_core.config.dump import to_yaml
 from ng_core.config.paths import PACKAGE_ROOT
 from ng_core.config.schema import ServerConfig
-from ng_core.errors import MeshError, bad_request
 from ng_core.jsontext import Json, dumps
+from ng_core.protocol.errors import MeshError, bad_request
+from ng_core.protocol.wire import Body, check
 from ng_core.server.base import Call, Context, Route, Server
-from ng_core.wire import Body, check
 
 if TYPE_CHECKING:
     from ng_cli.viewer.watch import Watch
-    from ng_core.mesh import Mesh
+    from ng_core.client.mesh import Mesh
 
 REPORT_SECONDS = 0.5
 _MISSED_AFTER_SECONDS = 5

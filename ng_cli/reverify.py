@@ -23,20 +23,20 @@ from ng_cli.collector.files import Index, RunFiles, index_of
 from ng_cli.collector.plan import Plan, RunRecord, make_plan
 from ng_cli.console import Terminal
 from ng_cli.saved_rollouts import SavedRollouts
-from ng_core.addresses import ServerInstance, reached_from
+from ng_core.client.addresses import ServerInstance, reached_from
 from ng_core.config.load import MeshConfig
 from ng_core.config.settings import Settings
 from ng_core.datasets.options import DatasetOptions
 from ng_core.datasets.reader import Row
-from ng_core.errors import MeshError, UsageError
 from ng_core.jsontext import Json
 from ng_core.locks import try_lock
+from ng_core.protocol.errors import MeshError, UsageError
+from ng_core.protocol.wire import ErrorReply, Response, without_nulls
 from ng_core.routing import MULTI_TASK_AGENT
 from ng_core.scrubbing import Scrubber
-from ng_core.wire import ErrorReply, Response, without_nulls
 
 if TYPE_CHECKING:
-    from ng_core.mesh import Mesh
+    from ng_core.client.mesh import Mesh
 
 logger = logging.getLogger(__name__)
 _CHANGES_SHOWN = 10

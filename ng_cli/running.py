@@ -15,7 +15,8 @@ from ng_cli.launcher.layout import bind, head_is_exposed, instances_of
 from ng_cli.launcher.local import Launcher, launcher_for
 from ng_cli.launcher.reloading import ReloadingLauncher
 from ng_cli.training import conclude, follow
-from ng_core.addresses import (
+from ng_core.background import alongside
+from ng_core.client.addresses import (
     HEAD,
     ServerInstance,
     directory,
@@ -26,15 +27,14 @@ from ng_core.addresses import (
     token_file,
     with_host,
 )
-from ng_core.background import alongside
 from ng_core.config.load import MeshConfig
 from ng_core.config.settings import Settings
-from ng_core.errors import MeshError, RunError, UsageError, did_you_mean
 from ng_core.jsontext import dumps
+from ng_core.protocol.errors import MeshError, RunError, UsageError, did_you_mean
 from ng_core.server.base import Context
 
 if TYPE_CHECKING:
-    from ng_core.mesh import Mesh
+    from ng_core.client.mesh import Mesh
 
 logger = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ async def status(config: MeshConfig, terminal: Terminal) -> int:
 
 
 def client_of_head(settings: Settings) -> "Mesh":
-    from ng_core.mesh import Mesh
+    from ng_core.client.mesh import Mesh
 
     return Mesh(directory(settings, head_url=head_url(settings), token=mesh_token(settings)))
 
@@ -139,7 +139,7 @@ async def _head(
 
 async def _until_all_answer(launcher: Launcher, key: str, patience: float) -> None:
     """A trainer calls others as soon as it starts, and they may be started after it."""
-    from ng_core.mesh import Mesh
+    from ng_core.client.mesh import Mesh
 
     deadline = time.monotonic() + patience
     async with contextlib.aclosing(Mesh(launcher.directory(key))) as mesh:

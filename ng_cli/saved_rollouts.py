@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Self
 
 from ng_core.config.settings import Settings
-from ng_core.errors import MeshError, UsageError
 from ng_core.jsontext import Json, loads_within
-from ng_core.wire import ErrorReply, RunRequest, VerifyRequest, check, check_score
+from ng_core.protocol.errors import MeshError, UsageError
+from ng_core.protocol.wire import ErrorReply, RunRequest, VerifyRequest, check, check_score
 
 logger = logging.getLogger(__name__)
 

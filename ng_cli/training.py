@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 from ng_cli.console import Terminal
 from ng_cli.launcher.layout import instances_of
 from ng_cli.launcher.local import Launcher, launcher_for
-from ng_core.addresses import reached_from
+from ng_core.client.addresses import reached_from
 from ng_core.config.dump import to_yaml
 from ng_core.config.load import MeshConfig
-from ng_core.errors import MeshError, RunError, UsageError
 from ng_core.jsontext import Json
+from ng_core.protocol.errors import MeshError, RunError, UsageError
 
 if TYPE_CHECKING:
-    from ng_core.mesh import Mesh
+    from ng_core.client.mesh import Mesh
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25
@@ -54,7 +54,7 @@ async def train(config: MeshConfig, terminal: Terminal) -> int:
 
 async def follow(config: MeshConfig, key: str, launcher: Launcher, terminal: Terminal) -> Json:
     """Show a trainer's run until it ends, and return its last status. Cancelling this saves the run first."""
-    from ng_core.mesh import Mesh
+    from ng_core.client.mesh import Mesh
 
     trainer = config.servers[key].valid
     folder = getattr(trainer, "folder", config.settings.output_dir)

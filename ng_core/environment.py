@@ -17,13 +17,13 @@ from ng_core.config.schema import (
     ServerConfig,
     Url,
 )
-from ng_core.errors import MeshError
 from ng_core.jsontext import Json, dumps
-from ng_core.rollout import Rollout
-from ng_core.wire import Response
+from ng_core.protocol.errors import MeshError
+from ng_core.protocol.rollout import Rollout
+from ng_core.protocol.wire import Response
 
 if TYPE_CHECKING:
-    from ng_core.mesh import Mesh
+    from ng_core.client.mesh import Mesh
 
 TaskT = TypeVar("TaskT", bound=BaseModel)
 Method = TypeVar("Method", bound=Callable[..., Any])

@@ -4,10 +4,10 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
-from ng_core.addresses import ServerInstance
+from ng_core.client.addresses import ServerInstance
 from ng_core.datasets.columns import Columns
-from ng_core.errors import MeshError, did_you_mean
 from ng_core.jsontext import Json, loads_within
+from ng_core.protocol.errors import MeshError, did_you_mean
 
 # The implementation that routes. To the collector it also means "by row", where no server has this key.
 MULTI_TASK_AGENT = "multi_task_agent"

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from ng_core.errors import MeshError
+from ng_core.protocol.errors import MeshError
 
 _BRACE = re.compile(r"[{}]")
 _MAX_BOX = 2000

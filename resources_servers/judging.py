@@ -10,9 +10,9 @@ from pydantic import Field, field_validator
 
 from ng_core import Environment, EnvironmentConfig, ModelRef, Response
 from ng_core.config.schema import Count
-from ng_core.errors import MeshError
 from ng_core.jsontext import Json
-from ng_core.wire import ResponsesParams, as_items, text_of
+from ng_core.protocol.errors import MeshError
+from ng_core.protocol.wire import ResponsesParams, as_items, text_of
 from resources_servers.answers import without_thinking
 
 _INSTRUCTIONS = (

@@ -12,16 +12,16 @@ from urllib.parse import urlencode
 
 from pydantic import SecretStr, model_validator
 
-from ng_core.addresses import Directory, ServerInstance
+from ng_core.client.addresses import Directory, ServerInstance
 from ng_core.config.schema import Operational, Positive, ResourcesRef, Url
 from ng_core.environment import Environment, EnvironmentConfig
-from ng_core.errors import MeshError
 from ng_core.jsontext import MAX_BODY_BYTES, Json, dumps
-from ng_core.rollout import Rollout
+from ng_core.protocol.errors import MeshError
+from ng_core.protocol.rollout import Rollout
 from resources_servers.sandbox_wire import Outcome, Spec, archive
 
 if TYPE_CHECKING:
-    from ng_core.mesh import Mesh
+    from ng_core.client.mesh import Mesh
 
 _DEV_NODE = "dev_node"
 
@@ -55,7 +55,7 @@ async def dev_node(config: SandboxedConfig) -> AsyncIterator["Mesh | None"]:
     if config.sandbox_server:
         yield None
         return
-    from ng_core.mesh import Mesh
+    from ng_core.client.mesh import Mesh
 
     node = ServerInstance(process_name=_DEV_NODE, server_type="", name="", url=config.dev_node_url, external=True)
     tokens = {_DEV_NODE: config.dev_node_token.get_secret_value()} if config.dev_node_token else {}

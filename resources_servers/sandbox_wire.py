@@ -10,8 +10,8 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field
 
 from ng_core.config.schema import Count, Positive
-from ng_core.errors import MeshError
 from ng_core.jsontext import Json
+from ng_core.protocol.errors import MeshError
 
 # The error type for a sandbox that what ran in it has made unusable. Only the caller knows whose code that was.
 BROKEN = "sandbox_broken"

@@ -17,10 +17,10 @@ from pydantic_core import to_jsonable_python
 
 from ng_core.background import alongside
 from ng_core.environment import Environment, EnvironmentConfig, ToolError, Verdict
-from ng_core.errors import MeshError, UsageError, describe_invalid, did_you_mean, state_lost
 from ng_core.jsontext import Json, dumps
+from ng_core.protocol.errors import MeshError, UsageError, describe_invalid, did_you_mean, state_lost
+from ng_core.protocol.wire import OUTPUT_FIELDS, ROLLOUT_ID, ROLLOUT_SESSION, Body, Response, VerifyRequest, check
 from ng_core.server.base import Call, Context, Route, Server
-from ng_core.wire import OUTPUT_FIELDS, ROLLOUT_ID, ROLLOUT_SESSION, Body, Response, VerifyRequest, check
 from resources_servers.sessions import Session, Sessions
 from resources_servers.tools import SchemaTool, Tool, Toolbox, tools_of
 

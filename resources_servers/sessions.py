@@ -16,11 +16,11 @@ from pydantic import BaseModel, ValidationError
 
 from ng_core.background import Background
 from ng_core.environment import Environment, EnvironmentConfig, ToolError
-from ng_core.errors import MeshError, UsageError, describe_invalid, state_lost
 from ng_core.jsontext import Json
-from ng_core.rollout import Rollout
+from ng_core.protocol.errors import MeshError, UsageError, describe_invalid, state_lost
+from ng_core.protocol.rollout import Rollout
+from ng_core.protocol.wire import OUTPUT_FIELDS, REQUEST_LEFT_OUT
 from ng_core.server.base import Context
-from ng_core.wire import OUTPUT_FIELDS, REQUEST_LEFT_OUT
 
 logger = logging.getLogger(__name__)
 _IMMUTABLE = (str, bytes, int, float, type(None), type, ModuleType)

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ng_core.config.implementations import load_function
-from ng_core.errors import UsageError
 from ng_core.jsontext import Json
+from ng_core.protocol.errors import UsageError
 from trainer_server import losses
 from trainer_server.config import TrainerConfig
 

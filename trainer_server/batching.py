@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from ng_core.episode import Episode, Trajectory, Transitions
-from ng_core.errors import UsageError
+from ng_core.protocol.episode import Episode, Trajectory, Transitions
+from ng_core.protocol.errors import UsageError
 from trainer_server.advantages import NEED_A_GROUP, Estimator, Table, discounted
 from trainer_server.config import TrainerConfig
 from trainer_server.conflicts import untrainable

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from ng_core.addresses import route_to
+from ng_core.client.addresses import route_to
 from ng_core.config.settings import LOOPBACK
-from ng_core.errors import MeshError
 from ng_core.jsontext import dumps
-from ng_core.policies.weights import check_finite, tensors_in
+from ng_core.modeling.weights import check_finite, tensors_in
+from ng_core.protocol.errors import MeshError
 
 if TYPE_CHECKING:
-    from ng_core.mesh import Mesh
+    from ng_core.client.mesh import Mesh
 
 _SENDER = (sys.executable, "-P", "-m", "trainer_server.broadcast_sender")
 # The members of an NCCL group must agree on these.

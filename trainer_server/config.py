@@ -21,8 +21,8 @@ from ng_core.config.settings import TrainSettings
 from ng_core.config.tree import KeyPath
 from ng_core.datasets.options import DatasetOptions
 from ng_core.jsontext import Json
+from ng_core.protocol.wire import ResponsesParams
 from ng_core.routing import playing_agents
-from ng_core.wire import ResponsesParams
 from trainer_server.advantages import ESTIMATORS, GAE
 
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from pydantic import Field, model_validator
 
-from ng_core.episode import Episode, Trace, Trajectory, claim
-from ng_core.errors import MeshError, UsageError
-from ng_core.feedback import CompletionName, KeptCompletion
 from ng_core.jsontext import Json, dumps
+from ng_core.protocol.episode import Episode, Trace, Trajectory, claim
+from ng_core.protocol.errors import MeshError, UsageError
+from ng_core.protocol.feedback import CompletionName, KeptCompletion
 from trainer_server.config import TrainerConfig
 from trainer_server.conflicts import untrainable
 from trainer_server.pool import Batch
@@ -21,7 +21,7 @@ from trainer_server.sources import Draw
 from trainer_server.weight_sync import WeightSync
 
 if TYPE_CHECKING:
-    from ng_core.mesh import Mesh
+    from ng_core.client.mesh import Mesh
 
 Result = TypeVar("Result")
 _SOURCE = "feedback"

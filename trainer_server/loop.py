@@ -3,8 +3,8 @@
 import asyncio
 import time
 
-from ng_core.errors import RunError
 from ng_core.jsontext import Json
+from ng_core.protocol.errors import RunError
 from trainer_server import metrics
 from trainer_server.pool import Batch, stop_if_failing
 from trainer_server.run import Run

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from statistics import fmean
 
 from ng_core.jsontext import Json
-from ng_core.wire import metrics_in
+from ng_core.protocol.wire import metrics_in
 from trainer_server.batching import versions_in
 from trainer_server.config import TrainerConfig
 from trainer_server.pool import Batch

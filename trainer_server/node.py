@@ -6,10 +6,10 @@ import contextlib
 import sys
 from urllib.parse import urlsplit
 
-from ng_core.addresses import ServerInstance, directory, mesh_token
+from ng_core.client.addresses import ServerInstance, directory, mesh_token
+from ng_core.client.mesh import Mesh
 from ng_core.config.settings import LaunchSettings
-from ng_core.errors import MeshError, UsageError
-from ng_core.mesh import Mesh
+from ng_core.protocol.errors import MeshError, UsageError
 from trainer_server.ranks import Invitation, torchrun
 
 

@@ -4,8 +4,8 @@ import asyncio
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from ng_core.errors import MeshError, RunError, UsageError
 from ng_core.jsontext import Json
+from ng_core.protocol.errors import MeshError, RunError, UsageError
 from trainer_server.batching import all_equal
 from trainer_server.config import TrainerConfig
 from trainer_server.rollouts import Outcome, Rollouts

@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import Any
 
 from ng_core.config.settings import LOOPBACK
-from ng_core.errors import RunError, UsageError
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.lifeline import kill_group, kill_on_close
+from ng_core.protocol.errors import RunError, UsageError
 from trainer_server.batching import Sample
 from trainer_server.config import TrainerConfig
 

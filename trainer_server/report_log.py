@@ -3,8 +3,8 @@
 import sqlite3
 from pathlib import Path
 
-from ng_core.errors import UsageError
 from ng_core.jsontext import Json, dumps, loads
+from ng_core.protocol.errors import UsageError
 
 FORMAT_VERSION = 1
 _TABLE = """CREATE TABLE IF NOT EXISTS reports (

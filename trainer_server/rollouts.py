@@ -11,12 +11,12 @@ from urllib.parse import urlencode
 from pydantic import ValidationError
 
 from ng_core.background import together
-from ng_core.episode import Episode
-from ng_core.errors import MeshError, RunError, UsageError, describe_invalid
+from ng_core.client.runner import FATAL_ERRORS, Runner
 from ng_core.jsontext import Json
 from ng_core.logs import ThrottledLog
-from ng_core.runner import FATAL_ERRORS, Runner
-from ng_core.wire import without_nulls
+from ng_core.protocol.episode import Episode
+from ng_core.protocol.errors import MeshError, RunError, UsageError, describe_invalid
+from ng_core.protocol.wire import without_nulls
 from trainer_server.batching import sampling_problem, versions_in
 from trainer_server.config import TrainerConfig
 from trainer_server.sources import Source

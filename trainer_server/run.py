@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ng_core.addresses import reached_from
+from ng_core.client.addresses import reached_from
+from ng_core.client.runner import Runner
 from ng_core.config.implementations import load_function
 from ng_core.config.tree import map_leaves
-from ng_core.episode import Episode
-from ng_core.errors import MeshError, RunError, UsageError
 from ng_core.jsontext import Json, dumps, loads
-from ng_core.runner import Runner
+from ng_core.protocol.episode import Episode
+from ng_core.protocol.errors import MeshError, RunError, UsageError
 from ng_core.server.base import Context
 from trainer_server import batching
 from trainer_server.advantages import ESTIMATORS, GAE, Estimator
@@ -33,7 +33,7 @@ from trainer_server.trackers import Trackers
 from trainer_server.weight_sync import WeightSync
 
 if TYPE_CHECKING:
-    from ng_core.mesh import Mesh
+    from ng_core.client.mesh import Mesh
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")

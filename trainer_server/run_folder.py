@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ng_core.config.fingerprint import changes
-from ng_core.errors import UsageError
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.locks import try_lock
+from ng_core.protocol.errors import UsageError
 
 FORMAT_VERSION = 1
 _STATE = "trainer_state.json"

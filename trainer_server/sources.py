@@ -13,8 +13,8 @@ from pathlib import Path
 
 from ng_core.datasets.reader import read_rows
 from ng_core.datasets.tasks import PARAMS
-from ng_core.errors import MeshError, UsageError
 from ng_core.jsontext import Json, dumps, loads
+from ng_core.protocol.errors import MeshError, UsageError
 from ng_core.routing import router_of
 from ng_core.server.base import Context
 from trainer_server.config import SourceConfig, TrainerConfig

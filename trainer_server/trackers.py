@@ -5,8 +5,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from ng_core.errors import UsageError
 from ng_core.jsontext import Json
+from ng_core.protocol.errors import UsageError
 from trainer_server.config import TrainerConfig
 
 logger = logging.getLogger(__name__)

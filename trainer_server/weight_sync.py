@@ -9,15 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from ng_core.errors import MeshError, UsageError
+from ng_core.client.retry import backoff
 from ng_core.jsontext import Json
-from ng_core.policies.weights import push_weights
-from ng_core.retry import backoff
+from ng_core.modeling.weights import push_weights
+from ng_core.protocol.errors import MeshError, UsageError
 from trainer_server.broadcast import Broadcaster
 from trainer_server.config import TrainerConfig
 
 if TYPE_CHECKING:
-    from ng_core.mesh import Mesh
+    from ng_core.client.mesh import Mesh
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")

@@ -10,15 +10,15 @@ from pydantic import Field
 
 from agent_servers.result import Result
 from agent_servers.server import RunMode
-from ng_core.arrays import BINARY, Arrays, observation_in, pack, unpack
 from ng_core.background import Background
 from ng_core.config.schema import Count, ModelRef, OpaqueConfig, Operational, ResourcesRef, ServerConfig
 from ng_core.config.tree import KeyPath
-from ng_core.errors import MeshError, bad_request
 from ng_core.jsontext import Json, dumps
-from ng_core.rollout import Rollout
+from ng_core.protocol.arrays import BINARY, Arrays, observation_in, pack, unpack
+from ng_core.protocol.errors import MeshError, bad_request
+from ng_core.protocol.rollout import Rollout
+from ng_core.protocol.wire import RunRequest, as_items, check, text_of, without_nulls
 from ng_core.server.base import Call, Route, Server
-from ng_core.wire import RunRequest, as_items, check, text_of, without_nulls
 
 if TYPE_CHECKING:
     from agent_servers.embodied_agent.recording import Recording, Video

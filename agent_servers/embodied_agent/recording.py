@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy
 
-from ng_core.arrays import Array, Arrays
-from ng_core.episode import Episode, Trajectory, Transitions
-from ng_core.errors import MeshError
 from ng_core.jsontext import Json
+from ng_core.protocol.arrays import Array, Arrays
+from ng_core.protocol.episode import Episode, Trajectory, Transitions
+from ng_core.protocol.errors import MeshError
 
 _OUTCOME = ("reward", "steps", "terminated", "truncated", "success")
 

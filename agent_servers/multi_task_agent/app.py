@@ -10,10 +10,10 @@ from agent_servers.rllm import EpisodeReply, EpisodeRequest
 from ng_core.config.schema import AgentRef, ServerConfig
 from ng_core.config.tree import KeyPath
 from ng_core.jsontext import Json
-from ng_core.rollout import Rollout
+from ng_core.protocol.rollout import Rollout
+from ng_core.protocol.wire import RunRequest, VerifyRequest, check
 from ng_core.routing import Router, playing_agents
 from ng_core.server.base import Call, Route, Server
-from ng_core.wire import RunRequest, VerifyRequest, check
 
 
 class MultiTaskConfig(ServerConfig):

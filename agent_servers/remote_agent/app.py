@@ -11,10 +11,10 @@ from pydantic import Field, SecretStr
 from agent_servers.delegating import DelegatingAgent, DelegatingConfig
 from agent_servers.policy import Policy
 from agent_servers.server import RunMode
+from ng_core.client.retry import Refusals
 from ng_core.config.schema import Count, Operational, Urls
-from ng_core.errors import MeshError
 from ng_core.jsontext import Json, dumps, loads_within
-from ng_core.retry import Refusals
+from ng_core.protocol.errors import MeshError
 from ng_core.server.base import Call, Context
 
 # How long an endpoint that failed is passed over, as long as another has not.

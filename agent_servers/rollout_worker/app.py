@@ -12,13 +12,13 @@ from agent_servers.server import RunMode
 from agent_servers.tool_agent import ToolAgent
 from agent_servers.user_code import call_user
 from ng_core.config.implementations import instance_of
-from ng_core.episode import Limits
-from ng_core.errors import MeshError, UsageError
+from ng_core.interop.nexrl import BaseNexAURolloutWorker, enter_workspace
 from ng_core.jsontext import Json
-from ng_core.nexrl import BaseNexAURolloutWorker, enter_workspace
-from ng_core.rollout import Rollout
+from ng_core.protocol.episode import Limits
+from ng_core.protocol.errors import MeshError, UsageError
+from ng_core.protocol.rollout import Rollout
+from ng_core.protocol.wire import without_nulls
 from ng_core.server.base import Context
-from ng_core.wire import without_nulls
 
 # NexRL's workers may replace these, which are the tool loop here.
 _NOT_CALLED = ("rollout", "run_agent", "load_agent_from_config", "get_reward")
@@ -31,7 +31,7 @@ class RolloutWorker(ToolAgent):
         self._defaults: Json = {}
         update: Json = {"max_concurrent": config.num_workers or config.max_concurrent}
         if config.type == "nexau":
-            from ng_core.nexau import read_agent
+            from ng_core.interop.nexau import read_agent
 
             agent = read_agent(Path(config.nexau_agent_config_path or ""))
             self._defaults = agent.llm_config.sampling() | {"instructions": agent.system_prompt or None}

@@ -12,10 +12,10 @@ from agent_servers.tool_loop import play
 from agent_servers.transcript import Transcript
 from ng_core.background import together
 from ng_core.config.schema import Count, ResourcesRef
-from ng_core.errors import MeshError
 from ng_core.jsontext import Json
-from ng_core.rollout import Rollout
-from ng_core.wire import Response, as_items, last_tagged_answer
+from ng_core.protocol.errors import MeshError
+from ng_core.protocol.rollout import Rollout
+from ng_core.protocol.wire import Response, as_items, last_tagged_answer
 
 _MAX_ANSWER_CHARS = 1000
 _JUDGE_PROMPT = (

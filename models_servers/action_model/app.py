@@ -8,12 +8,12 @@ from typing import Annotated, ClassVar
 from pydantic import BaseModel, Field
 
 from models_servers.tokens.weight_store import WeightStore
-from ng_core.arrays import Spaces, pack, unpack
 from ng_core.config.schema import Count, Operational, ResourcesRef, ServerConfig, name_or_code
-from ng_core.errors import MeshError, UsageError
 from ng_core.jsontext import Json
+from ng_core.protocol.arrays import Spaces, pack, unpack
+from ng_core.protocol.errors import MeshError, UsageError
+from ng_core.protocol.wire import check
 from ng_core.server.base import Call, Route, Server
-from ng_core.wire import check
 
 
 class ActionModelConfig(ServerConfig):
@@ -50,7 +50,7 @@ class ActionModel(Server):
     @contextlib.asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         from models_servers.action_model.sampler import Sampler
-        from ng_core.policies.actor import Blueprint
+        from ng_core.modeling.actor import Blueprint
 
         config = self.config
         shape = config.model_dump(include={"network", "network_kwargs", "chunk_size"})

@@ -7,10 +7,10 @@ import numpy
 import torch
 
 from models_servers.tokens.engine import TakesWeights, Weights
-from ng_core.arrays import IMAGE, Arrays
-from ng_core.errors import MeshError, bad_request
-from ng_core.policies.actor import Actor, Blueprint
-from ng_core.policies.devices import choose_device
+from ng_core.modeling.actor import Actor, Blueprint
+from ng_core.modeling.devices import choose_device
+from ng_core.protocol.arrays import IMAGE, Arrays
+from ng_core.protocol.errors import MeshError, bad_request
 
 
 class Sampler(TakesWeights):

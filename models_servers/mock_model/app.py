@@ -7,11 +7,11 @@ from pydantic import Field, model_validator
 
 from models_servers.server import Caller, ModelConfig, ModelServer
 from models_servers.usage import Prices
-from ng_core.apis.bodies import chat_choice, completion
 from ng_core.config.schema import Operational, Section
-from ng_core.errors import MeshError
 from ng_core.jsontext import Json, as_text
-from ng_core.wire import Body, check, text_of
+from ng_core.protocol.apis.bodies import chat_choice, completion
+from ng_core.protocol.errors import MeshError
+from ng_core.protocol.wire import Body, check, text_of
 
 
 class ScriptedCall(Section):

@@ -14,10 +14,10 @@ from pydantic import FiniteFloat, model_validator
 from models_servers.tokens.engine import Broadcast, Job, Token, Weights
 from models_servers.tokens.served import CHANGING, RELEASED, Piece, ServedConfig, ServedEngine, ServedModel
 from models_servers.upstream import Endpoint, UpstreamError
-from ng_core.addresses import is_loopback
-from ng_core.errors import MeshError, bad_request
+from ng_core.client.addresses import is_loopback
 from ng_core.jsontext import Json
-from ng_core.wire import Body
+from ng_core.protocol.errors import MeshError, bad_request
+from ng_core.protocol.wire import Body
 
 logger = logging.getLogger(__name__)
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}

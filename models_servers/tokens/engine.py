@@ -9,9 +9,9 @@ from typing import Annotated, Literal, NamedTuple, Protocol
 from pydantic import BaseModel, Field
 
 from ng_core.config.schema import Count, Host, Port
-from ng_core.errors import MeshError, bad_request
 from ng_core.jsontext import Json
-from ng_core.rollout import Rollout
+from ng_core.protocol.errors import MeshError, bad_request
+from ng_core.protocol.rollout import Rollout
 
 logger = logging.getLogger(__name__)
 _NO_BROADCASTS = "only sglang_model takes weights by broadcast"

@@ -11,8 +11,8 @@ from contextlib import asynccontextmanager
 
 from models_servers.upstream import Endpoint, UpstreamError
 from ng_core.config.settings import LOOPBACK
-from ng_core.errors import UsageError
 from ng_core.lifeline import kill_group, kill_on_close
+from ng_core.protocol.errors import UsageError
 
 logger = logging.getLogger(__name__)
 # After this many deaths in a row, each within the time below of being ready, the model server itself gives up.

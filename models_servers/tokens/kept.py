@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from models_servers.tokens.parameters import Parameters
 from models_servers.tokens.sampling import Sample
-from ng_core.errors import MeshError, bad_request
-from ng_core.feedback import CompletionName
+from ng_core.protocol.errors import MeshError, bad_request
+from ng_core.protocol.feedback import CompletionName
 
 
 @dataclass

@@ -24,18 +24,18 @@ from models_servers.tokens.template import ChatTemplate, digests
 from models_servers.tokens.weight_store import WeightStore
 from models_servers.traces import OpenTrace
 from models_servers.usage import Prices
-from ng_core.apis.bodies import TOKEN_FIELDS, chat_choice, completion, refusing_malformed
 from ng_core.background import together
 from ng_core.config.schema import Count, Operational, Positive, Whole
-from ng_core.episode import Exchange
-from ng_core.errors import MeshError, bad_request
-from ng_core.feedback import CompletionName, KeptCompletion
 from ng_core.jsontext import Json, dumps
+from ng_core.protocol.apis.bodies import TOKEN_FIELDS, chat_choice, completion, refusing_malformed
+from ng_core.protocol.episode import Exchange
+from ng_core.protocol.errors import MeshError, bad_request
+from ng_core.protocol.feedback import CompletionName, KeptCompletion
+from ng_core.protocol.wire import check
 from ng_core.server.base import Call, Context, Route
-from ng_core.wire import check
 
 if TYPE_CHECKING:
-    from ng_core.policies.language_model import Description
+    from ng_core.modeling.language_model import Description
 
 logger = logging.getLogger(__name__)
 # Longer than any token, so a text can be refused by its length before it is tokenized.
@@ -106,7 +106,7 @@ class TokenModel(ModelServer):
     async def lifespan(self) -> AsyncIterator[None]:
         config = self.config
         logger.info("loading %s; a first run downloads it", config.model_files)
-        from ng_core.policies.language_model import describe, weight_shapes
+        from ng_core.modeling.language_model import describe, weight_shapes
 
         model = self.model = describe(config.model_files, config.revision)
         self.template = ChatTemplate(model.tokenizer, model.end_tokens, config.chat_template_kwargs, config.tool_format)

@@ -9,8 +9,8 @@ from typing import Any
 
 from models_servers.tokens.engine import Engine, Job, Token
 from models_servers.tokens.parsing import without_partial
-from ng_core.errors import MeshError
 from ng_core.jsontext import Json
+from ng_core.protocol.errors import MeshError
 
 # A byte-level vocabulary writes a printable byte as itself, and the others as the characters from 256 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]

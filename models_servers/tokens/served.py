@@ -19,12 +19,12 @@ from models_servers.tokens.model import TokenConfig, TokenModel
 from models_servers.upstream import Endpoint, Upstream, UpstreamError
 from ng_core.config.schema import Count, Operational, Urls
 from ng_core.config.settings import LOOPBACK
-from ng_core.errors import MeshError, UsageError, did_you_mean
 from ng_core.jsontext import Json
-from ng_core.wire import Body
+from ng_core.protocol.errors import MeshError, UsageError, did_you_mean
+from ng_core.protocol.wire import Body
 
 if TYPE_CHECKING:
-    from ng_core.policies.language_model import Description
+    from ng_core.modeling.language_model import Description
 
 logger = logging.getLogger(__name__)
 # A streamed reply is asked for in pieces that grow, each extending the last, which the engine has in its cache.

@@ -9,9 +9,9 @@ import secrets
 from typing import Any
 
 from models_servers.tokens.parsing import Parser, ToolFormat, Turn, as_call
-from ng_core.errors import bad_request
 from ng_core.jsontext import Json, loads
-from ng_core.wire import text_of
+from ng_core.protocol.errors import bad_request
+from ng_core.protocol.wire import text_of
 
 logger = logging.getLogger(__name__)
 _PROBE_TOOL = {

@@ -12,11 +12,11 @@ from typing import Annotated
 from pydantic import BaseModel, Field, TypeAdapter
 
 from models_servers.tokens.engine import Broadcast, TakesWeights, Weights
-from ng_core.errors import MeshError, bad_request
 from ng_core.jsontext import Json, dumps
-from ng_core.policies.weights import Shapes, check_shapes, check_weights
+from ng_core.modeling.weights import Shapes, check_shapes, check_weights
+from ng_core.protocol.errors import MeshError, bad_request
+from ng_core.protocol.wire import check
 from ng_core.server.base import Call, Route
-from ng_core.wire import check
 
 UploadId = Annotated[str, Field(pattern=r"^[a-zA-Z0-9]{1,64}$")]
 

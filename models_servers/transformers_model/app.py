@@ -11,7 +11,7 @@ from models_servers.tokens.model import TokenConfig, TokenModel
 from ng_core.config.schema import Count, Operational, Positive
 
 if TYPE_CHECKING:
-    from ng_core.policies.language_model import Description
+    from ng_core.modeling.language_model import Description
 
 
 class TransformersConfig(TokenConfig):
@@ -35,7 +35,7 @@ class TransformersModel(TokenModel):
     @asynccontextmanager
     async def start_engine(self, model: "Description") -> AsyncIterator[Engine]:
         from models_servers.transformers_model.scheduler import Scheduler
-        from ng_core.policies.language_model import load_language_model
+        from ng_core.modeling.language_model import load_language_model
 
         config = self.config
         network = load_language_model(config.model_name, config.device, config.dtype, config.revision)

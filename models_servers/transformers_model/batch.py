@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch.nn.functional import scaled_dot_product_attention
 
-from ng_core.policies.language_model import require_plain_attention, require_plain_options, require_same_logits
+from ng_core.modeling.language_model import require_plain_attention, require_plain_options, require_same_logits
 
 logger = logging.getLogger(__name__)
 _ATTENTION = "rollmesh"

@@ -17,8 +17,8 @@ import torch
 
 from models_servers.tokens.engine import Engine, Job, Token, Weights, weights_missing
 from models_servers.transformers_model.batch import fastest_batch
-from ng_core.errors import MeshError
-from ng_core.policies.language_model import Description
+from ng_core.modeling.language_model import Description
+from ng_core.protocol.errors import MeshError
 
 logger = logging.getLogger(__name__)
 

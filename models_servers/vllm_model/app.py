@@ -12,10 +12,10 @@ from models_servers.tokens.served import CHANGING, Piece, ServedConfig, ServedEn
 from models_servers.upstream import Endpoint, Upstream
 from models_servers.usage import Prices
 from ng_core.config.schema import Operational
-from ng_core.errors import bad_request
 from ng_core.jsontext import Json
+from ng_core.protocol.errors import bad_request
+from ng_core.protocol.wire import Body
 from ng_core.server.base import Context
-from ng_core.wire import Body
 
 _NEED_A_TOKENIZER = (
     *("revision", "max_new_tokens", "max_model_len", "tool_format", "fim_template"),

@@ -14,16 +14,16 @@ from ng_cli.collector.spending import Spending, can_afford
 from ng_cli.collector.tally import Tally
 from ng_cli.console import Terminal
 from ng_cli.tuning import within_open_file_limit
+from ng_core.client.runner import FATAL_ERRORS, Runner, kept_episode
 from ng_core.datasets.reader import Row
-from ng_core.errors import MeshError, RunError, UsageError
 from ng_core.jsontext import Json
 from ng_core.logs import ThrottledLog
-from ng_core.runner import FATAL_ERRORS, Runner, kept_episode
-from ng_core.usage import Usage
-from ng_core.wire import keep_aside
+from ng_core.protocol.errors import MeshError, RunError, UsageError
+from ng_core.protocol.usage import Usage
+from ng_core.protocol.wire import keep_aside
 
 if TYPE_CHECKING:
-    from ng_core.mesh import Mesh
+    from ng_core.client.mesh import Mesh
 
 _TICK_SECONDS = 0.5
 _NO_TIME = {"seconds": 0.0, "rollout_seconds": 0.0, "rollouts_timed": 0}

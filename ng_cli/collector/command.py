@@ -18,17 +18,17 @@ from ng_cli.launcher.layout import instances_of
 from ng_cli.launcher.local import launcher_for
 from ng_cli.running import client_of_head
 from ng_cli.tuning import raise_open_file_limit, tune_gc
-from ng_core.addresses import RAY_DETECTION_SECONDS, ServerInstance
 from ng_core.background import alongside
+from ng_core.client.addresses import RAY_DETECTION_SECONDS, ServerInstance
 from ng_core.config.load import MeshConfig
 from ng_core.config.settings import Settings
 from ng_core.config.tree import Origin
 from ng_core.config.yaml_reader import read_yaml
-from ng_core.errors import MeshError, RunError, UsageError
 from ng_core.jsontext import Json
+from ng_core.protocol.errors import MeshError, RunError, UsageError
 
 if TYPE_CHECKING:
-    from ng_core.mesh import Mesh
+    from ng_core.client.mesh import Mesh
 
 logger = logging.getLogger(__name__)
 # Covers `ng_run ... &` just before.
@@ -58,7 +58,7 @@ async def _with_own_mesh(config: MeshConfig, terminal: Terminal, job: Job) -> in
         launcher = launcher_for(config)(config, instances, plan.servers, terminal, files.logs, free_ports=True)
         async with launcher:
             logger.info("Starting %s", ", ".join(plan.servers))
-            from ng_core.mesh import Mesh  # While the servers do their own imports.
+            from ng_core.client.mesh import Mesh  # While the servers do their own imports.
 
             async with contextlib.aclosing(Mesh(launcher.directory(*plan.called))) as mesh:
                 await launcher.until_ready()

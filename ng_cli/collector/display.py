@@ -10,7 +10,7 @@ from ng_cli.collector.files import RunFiles
 from ng_cli.collector.tally import Tally
 from ng_cli.console import Terminal
 from ng_core.jsontext import Json
-from ng_core.usage import Usage
+from ng_core.protocol.usage import Usage
 
 _PLAIN_LINE_SECONDS = 10
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Self
 
 from ng_cli.collector.plan import FORMAT_VERSION, RunRecord
-from ng_core.errors import RunError, UsageError
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.locks import try_lock
+from ng_core.protocol.errors import RunError, UsageError
 
 Index = tuple[int, int]
 START_AGAIN = "Pass +overwrite=true to discard it and start again, or choose another +output_jsonl_fpath."

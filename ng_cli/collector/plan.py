@@ -12,18 +12,18 @@ from itertools import islice
 
 from pydantic import Base64Bytes, PositiveInt
 
-from ng_core.addresses import ServerInstance, reached_from
+from ng_core.client.addresses import ServerInstance, reached_from
 from ng_core.config.fingerprint import changes
 from ng_core.config.load import MeshConfig
 from ng_core.config.paths import find_path
 from ng_core.config.settings import Settings
 from ng_core.config.tree import Origin, map_leaves
 from ng_core.datasets.reader import Row, read_rows
-from ng_core.errors import MeshError, RunError, UsageError, did_you_mean
 from ng_core.jsontext import Json, dumps, loads
+from ng_core.protocol.errors import MeshError, RunError, UsageError, did_you_mean
+from ng_core.protocol.wire import Body
 from ng_core.routing import MULTI_TASK_AGENT, Router, router_of
 from ng_core.scrubbing import Scrubber
-from ng_core.wire import Body
 
 FORMAT_VERSION = 1
 _DIGEST_BYTES = 6

@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 from typing import TYPE_CHECKING
 
-from ng_core.errors import MeshError
 from ng_core.jsontext import Json
-from ng_core.usage import Usage
+from ng_core.protocol.errors import MeshError
+from ng_core.protocol.usage import Usage
 
 if TYPE_CHECKING:
-    from ng_core.mesh import Mesh
+    from ng_core.client.mesh import Mesh
 
 _POLL_DEADLINE = 2
 

@@ -5,7 +5,7 @@ from array import array
 from collections import Counter
 
 from ng_core.jsontext import Json
-from ng_core.wire import metrics_in
+from ng_core.protocol.wire import metrics_in
 
 # A rollout passes with at least this reward.
 PASS = 1.0

@@ -20,7 +20,7 @@ from ng_core.config.overrides import parse_override
 from ng_core.config.paths import PACKAGE_ROOT
 from ng_core.config.secrets import is_secret_name
 from ng_core.config.tree import leaves
-from ng_core.errors import UsageError
+from ng_core.protocol.errors import UsageError
 
 logger = logging.getLogger(__name__)
 _HEADER = "# Written by ng_compose, which replaces this file. Put changes of your own in an override file.\n"

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from ng_core.addresses import HEAD, http_url
+from ng_core.client.addresses import HEAD, http_url
 from ng_core.config.load import MeshConfig
 from ng_core.config.servers import ServerSpec
 from ng_core.config.settings import HeadSettings
-from ng_core.errors import UsageError
+from ng_core.protocol.errors import UsageError
 
 EVERYWHERE, ENGINE_PORT = "0.0.0.0", 30000
 ENGINE_IMAGES = {"sglang_model": "lmsysorg/sglang:v0.5.23", "vllm_model": "vllm/vllm-openai:v0.35.0"}

@@ -7,7 +7,7 @@ import os
 from collections.abc import AsyncIterator
 
 from ng_core.config.schema import ServerConfig
-from ng_core.errors import MeshError
+from ng_core.protocol.errors import MeshError
 from ng_core.server.base import Context, Route, Server
 from trainer_server import node
 

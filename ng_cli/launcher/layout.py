@@ -4,12 +4,12 @@ import errno
 import socket
 from urllib.parse import urlsplit
 
-from ng_core.addresses import BACKLOG, ServerInstance, http_url, is_loopback
+from ng_core.client.addresses import BACKLOG, ServerInstance, http_url, is_loopback
 from ng_core.config.fingerprint import server_fingerprint
 from ng_core.config.load import MeshConfig
 from ng_core.config.schema import OpaqueConfig, ServerConfig
 from ng_core.config.settings import Settings
-from ng_core.errors import UsageError
+from ng_core.protocol.errors import UsageError
 
 
 def instances_of(config: MeshConfig) -> list[ServerInstance]:

@@ -17,10 +17,10 @@ from ng_cli.launcher.orders import Orders
 from ng_cli.launcher.process import LocalProcess, Process
 from ng_cli.launcher.replica import Replica
 from ng_cli.tuning import raise_open_file_limit
-from ng_core.addresses import Directory, ServerInstance, directory, http_url, mesh_token, reached_from, with_host
+from ng_core.client.addresses import Directory, ServerInstance, directory, http_url, mesh_token, reached_from, with_host
 from ng_core.config.load import MeshConfig
-from ng_core.errors import UsageError, missing_extra
 from ng_core.jsontext import Json
+from ng_core.protocol.errors import UsageError, missing_extra
 from ng_core.scrubbing import Scrubber
 
 if TYPE_CHECKING:

@@ -18,8 +18,8 @@ from ng_cli.launcher.local import Launcher
 from ng_cli.launcher.process import Process
 from ng_cli.launcher.ray_cluster import Host, RayProcess, answer, connection, live_nodes
 from ng_cli.launcher.replica import Replica
-from ng_core.addresses import HEAD, RAY_DETECTION_SECONDS, Directory, ServerInstance, http_url, is_loopback
-from ng_core.errors import UsageError
+from ng_core.client.addresses import HEAD, RAY_DETECTION_SECONDS, Directory, ServerInstance, http_url, is_loopback
+from ng_core.protocol.errors import UsageError
 from ng_core.server.base import Context
 from ng_core.server.listen import listening
 

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, ConfigDict
 
-from ng_core.addresses import Directory
+from ng_core.client.addresses import Directory
 from ng_core.config.implementations import Source
 from ng_core.jsontext import Json
 

@@ -7,7 +7,7 @@ import socket
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from ng_core.errors import UsageError
+from ng_core.protocol.errors import UsageError
 
 logger = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ from ng_cli.console import label
 from ng_cli.launcher.local import Launcher
 from ng_cli.launcher.process import Process
 from ng_cli.launcher.replica import Replica
-from ng_core.addresses import ServerInstance
+from ng_core.client.addresses import ServerInstance
 from ng_core.config.fingerprint import server_fingerprint
 from ng_core.config.kinds import FOLDERS
 from ng_core.config.paths import PACKAGE_ROOT
 from ng_core.config.servers import ServerSpec
-from ng_core.errors import RunError, UsageError
+from ng_core.protocol.errors import RunError, UsageError
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.2

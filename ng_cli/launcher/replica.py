@@ -12,10 +12,10 @@ from pathlib import Path
 from ng_cli.console import Terminal, label
 from ng_cli.launcher.orders import BAD_CONFIG, HEARTBEAT
 from ng_cli.launcher.process import Process
-from ng_core.addresses import ServerInstance
+from ng_core.client.addresses import ServerInstance
+from ng_core.client.retry import backoff
 from ng_core.config.settings import LaunchSettings
-from ng_core.errors import RunError, UsageError
-from ng_core.retry import backoff
+from ng_core.protocol.errors import RunError, UsageError
 
 logger = logging.getLogger(__name__)
 # A process that served this long was not dying in a loop.

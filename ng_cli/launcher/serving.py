@@ -17,8 +17,8 @@ from ng_cli.tuning import tune_gc
 from ng_core.config.implementations import USER_PACKAGE, load_class
 from ng_core.config.kinds import FOLDERS
 from ng_core.environment import Environment
-from ng_core.errors import UsageError, describe_invalid
 from ng_core.jsontext import Json
+from ng_core.protocol.errors import UsageError, describe_invalid
 from ng_core.scrubbing import Scrubber
 from ng_core.server.base import Context, Server
 from ng_core.server.listen import listening

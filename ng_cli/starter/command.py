@@ -10,7 +10,7 @@ from ng_cli.console import Terminal
 from ng_core.config.kinds import KIND_NAMES
 from ng_core.config.secrets import is_secret_name
 from ng_core.config.settings import NOT_BUILT, POLICY_VARIABLES, Settings
-from ng_core.errors import UsageError
+from ng_core.protocol.errors import UsageError
 
 _TAKEN = {"policy_model", "judge_model", "trainer", "configs", "results"}
 _NEXT = """\

@@ -18,10 +18,10 @@ from ng_cli.viewer.rows import preview
 from ng_cli.viewer.run import Run
 from ng_cli.viewer.server import MeshRelay, Viewer
 from ng_cli.viewer.tokens import tokenizer_file
-from ng_core.addresses import directory, http_url
+from ng_core.client.addresses import directory, http_url
 from ng_core.config.load import MeshConfig
 from ng_core.config.settings import LOOPBACK, ViewerOptions
-from ng_core.errors import MeshError, UsageError, missing_extra
+from ng_core.protocol.errors import MeshError, UsageError, missing_extra
 from ng_core.server.base import Context, Server
 from ng_core.server.listen import listening
 

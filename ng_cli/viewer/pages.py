@@ -4,7 +4,7 @@ import importlib.util
 import re
 from pathlib import Path
 
-from ng_core.errors import MeshError
+from ng_core.protocol.errors import MeshError
 from ng_core.server.base import Call, Route
 
 _FOLDER = Path(__file__).with_name("static")

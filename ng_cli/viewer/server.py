@@ -14,13 +14,13 @@ from ng_cli.viewer.rows import preview
 from ng_cli.viewer.run import Run
 from ng_cli.viewer.tokens import add_texts
 from ng_core.config.schema import ServerConfig
-from ng_core.errors import MeshError
 from ng_core.jsontext import Json, check_nesting
+from ng_core.protocol.errors import MeshError
+from ng_core.protocol.wire import check
 from ng_core.server.base import Call, Context, Route, Server
-from ng_core.wire import check
 
 if TYPE_CHECKING:
-    from ng_core.mesh import Mesh
+    from ng_core.client.mesh import Mesh
 
 _SAMPLES_SHOWN = 64
 

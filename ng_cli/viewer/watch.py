@@ -8,12 +8,12 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from ng_cli.console import label
-from ng_core.addresses import ServerInstance
-from ng_core.errors import MeshError
+from ng_core.client.addresses import ServerInstance
 from ng_core.jsontext import Json
+from ng_core.protocol.errors import MeshError
 
 if TYPE_CHECKING:
-    from ng_core.mesh import Mesh
+    from ng_core.client.mesh import Mesh
 
 _WINDOW_SECONDS = 10
 _PATIENCE_SECONDS = 2

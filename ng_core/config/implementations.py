@@ -17,8 +17,8 @@ from ng_core.config.kinds import FOLDERS, KIND_NAMES, RENAMED
 from ng_core.config.paths import PACKAGE_ROOT, find_path, not_found
 from ng_core.config.schema import Implementation, ServerConfig
 from ng_core.config.tree import Origin, display
-from ng_core.errors import UsageError, did_you_mean, missing_extra
-from ng_core.wire import Kind
+from ng_core.protocol.errors import UsageError, did_you_mean, missing_extra
+from ng_core.protocol.wire import Kind
 
 USER_PACKAGE = "ng_entrypoints"
 Base = TypeVar("Base")

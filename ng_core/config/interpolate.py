@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from ng_core.config.tree import KeyPath, leaves, map_leaves
-from ng_core.errors import nearest
 from ng_core.jsontext import Json
+from ng_core.protocol.errors import nearest
 
 _VARIABLE = re.compile(r"\$\{\s*(?:oc\.[a-z.]+:\s*|\.+)?([\w-]+)")
 _NAME, _SPECIAL = re.compile(r"[a-z_]\w*", re.ASCII), re.compile(r"\$\{|\?\?\?")

@@ -1,6 +1,6 @@
 """The kinds of server, their folders, and other spellings that users' files contain."""
 
-from ng_core.wire import Kind
+from ng_core.protocol.wire import Kind
 
 FOLDERS: dict[Kind, str] = {
     "responses_api_models": "models_servers",

@@ -18,8 +18,8 @@ from ng_core.config.secrets import hide_secrets, is_secret_name
 from ng_core.config.servers import ServerSpec, ServerValidator, is_server_block
 from ng_core.config.settings import POLICY_VARIABLES, LoadSettings, Settings
 from ng_core.config.tree import KeyPath, Node, Problem, Unreadable, leaves, map_leaves, server_of
-from ng_core.errors import nearest
 from ng_core.jsontext import Json
+from ng_core.protocol.errors import nearest
 from ng_core.scrubbing import MASK, Scrubber
 
 if TYPE_CHECKING:

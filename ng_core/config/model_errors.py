@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 
 from ng_core.config.settings import NOT_BUILT
 from ng_core.config.tree import KeyPath, leaves
-from ng_core.errors import did_you_mean
+from ng_core.protocol.errors import did_you_mean
 
 
 def explain(error: ValidationError, model: type[BaseModel]) -> Iterator[tuple[KeyPath, str]]:

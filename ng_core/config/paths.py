@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ng_core.config.kinds import FOLDERS, KIND_NAMES, RENAMED
 from ng_core.config.tree import Origin
-from ng_core.errors import nearest
+from ng_core.protocol.errors import nearest
 
 PACKAGE_ROOT = Path(__file__).resolve().parents[2]
 _IN_WHEEL = PACKAGE_ROOT / "ng_core" / "shipped_configs"

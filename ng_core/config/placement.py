@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from ng_core.errors import did_you_mean
 from ng_core.jsontext import Json
+from ng_core.protocol.errors import did_you_mean
 
 AUTO = "auto"
 _RANGE = re.compile(r"\s*([0-9]{1,5})\s*(?:-\s*([0-9]{1,5})\s*)?")

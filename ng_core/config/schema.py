@@ -11,9 +11,9 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from ng_core.config.kinds import KIND_NAMES
 from ng_core.config.tree import KeyPath
-from ng_core.errors import UsageError, did_you_mean
 from ng_core.jsontext import Json
-from ng_core.wire import Kind
+from ng_core.protocol.errors import UsageError, did_you_mean
+from ng_core.protocol.wire import Kind
 
 _LAUNCH_FIELDS = {"host", "port", "public_url", "replicas", "max_concurrent", "max_queued", "entrypoint", "python"}
 _LAUNCH_FIELDS |= {"url", "token", "datasets"}

@@ -11,8 +11,8 @@ from ng_core.config.interpolate import resolve, variables_used
 from ng_core.config.model_errors import nested_model
 from ng_core.config.servers import ServerSpec
 from ng_core.config.tree import KeyPath, leaves, map_leaves
-from ng_core.errors import nearest
 from ng_core.jsontext import Json
+from ng_core.protocol.errors import nearest
 from ng_core.scrubbing import MASK
 
 _SECRET_FIELD = re.compile(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ng_core.config.kinds import KIND_NAMES
-from ng_core.errors import dotted, nearest
+from ng_core.protocol.errors import dotted, nearest
 
 KeyPath = tuple[str | int, ...]
 

@@ -11,8 +11,8 @@ from uuid import UUID
 
 from ng_core.datasets.options import DatasetOptions
 from ng_core.datasets.records import Record, too_long
-from ng_core.errors import UsageError, missing_extra
 from ng_core.jsontext import check_nesting, dumps
+from ng_core.protocol.errors import UsageError, missing_extra
 
 
 def read_parquet(file: BinaryIO, max_bytes: int, max_nesting: int) -> Iterator[Record]:

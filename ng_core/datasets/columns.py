@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from ng_core.errors import did_you_mean
 from ng_core.jsontext import Json, as_text
+from ng_core.protocol.errors import did_you_mean
 
 _BRACES = re.compile(
     # A LaTeX command's arguments are never filled in, or \boxed{answer} would give the answer away.

@@ -19,8 +19,8 @@ from ng_core.datasets.options import DatasetOptions
 from ng_core.datasets.records import Record
 from ng_core.datasets.task_folders import read_task_folders
 from ng_core.datasets.tasks import normalise
-from ng_core.errors import UsageError
 from ng_core.jsontext import MAX_BODY_BYTES, MAX_NESTING, Json
+from ng_core.protocol.errors import UsageError
 
 # A column that none of the first rows has is a mistake in the settings, not in each row.
 _ROWS_AHEAD = 100

@@ -7,9 +7,9 @@ from pydantic import ValidationError
 
 from ng_core.datasets.columns import Columns, MissingColumn
 from ng_core.datasets.options import DatasetOptions
-from ng_core.errors import describe_invalid, did_you_mean
 from ng_core.jsontext import Json, as_text, loads_within
-from ng_core.wire import OUTPUT_FIELDS, ResponsesRequest, keep_aside, text_of, without_nulls
+from ng_core.protocol.errors import describe_invalid, did_you_mean
+from ng_core.protocol.wire import OUTPUT_FIELDS, ResponsesRequest, keep_aside, text_of, without_nulls
 
 PARAMS = "responses_create_params"
 PROMPT_COLUMNS = ("prompt", "question", "problem", "query", "messages")

@@ -17,9 +17,9 @@ from urllib.parse import parse_qsl
 
 from starlette.types import Receive, Scope, Send
 
-from ng_core.errors import MeshError
 from ng_core.jsontext import dumps
 from ng_core.logs import ThrottledLog
+from ng_core.protocol.errors import MeshError
 from ng_core.server.base import Call, Route, Server
 from ng_core.server.guard import check_caller
 from ng_core.server.metrics import Metrics

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
-from ng_core.addresses import Directory
+from ng_core.client.addresses import Directory
 from ng_core.config.schema import Implementation, ServerConfig
-from ng_core.errors import MeshError, bad_request
 from ng_core.jsontext import Json, loads_within
+from ng_core.protocol.errors import MeshError, bad_request
 from ng_core.scrubbing import Scrubber
 
 if TYPE_CHECKING:
-    from ng_core.mesh import Mesh
+    from ng_core.client.mesh import Mesh
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Context:
 
     def connect(self) -> "Mesh":
         """A client for calls to other servers. A server that makes none never loads the HTTP library."""
-        from ng_core.mesh import Mesh
+        from ng_core.client.mesh import Mesh
 
         return Mesh(self.directory)
 

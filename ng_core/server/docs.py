@@ -8,8 +8,8 @@ from typing import Any
 
 from fastapi import FastAPI
 
+from ng_core.protocol.wire import ErrorReply
 from ng_core.server.base import Route
-from ng_core.wire import ErrorReply
 
 
 def docs_app(title: str, routes: Iterable[Route]) -> FastAPI:

@@ -4,8 +4,8 @@ import hmac
 from functools import lru_cache
 from urllib.parse import urlsplit
 
-from ng_core.addresses import is_loopback
-from ng_core.errors import MeshError
+from ng_core.client.addresses import is_loopback
+from ng_core.protocol.errors import MeshError
 
 
 def check_caller(headers: dict[str, str], token: str | None, *, needs_token: bool) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from ng_core.addresses import BACKLOG
+from ng_core.client.addresses import BACKLOG
 from ng_core.server.app import ServerApp
 from ng_core.server.base import Server
 

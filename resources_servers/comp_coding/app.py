@@ -14,7 +14,7 @@ from pydantic import AliasChoices, AliasPath, BaseModel, BeforeValidator, Field,
 
 from ng_core import Environment, Response, Verdict
 from ng_core.config.schema import Count, Operational, Positive
-from ng_core.errors import MeshError
+from ng_core.protocol.errors import MeshError
 from resources_servers.answers import from_json_text
 from resources_servers.comp_coding.matching import code_in, same_text, same_value
 from resources_servers.sandbox_client import Sandbox, SandboxedConfig, dev_node

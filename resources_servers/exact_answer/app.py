@@ -3,7 +3,7 @@
 from pydantic import BaseModel, ConfigDict
 
 from ng_core import Environment, EnvironmentConfig, Response, Verdict
-from ng_core.wire import last_tagged_answer
+from ng_core.protocol.wire import last_tagged_answer
 from resources_servers.answers import unreadable_gold, without_thinking
 
 

@@ -9,7 +9,7 @@ from asyncio.subprocess import PIPE, Process
 from contextlib import suppress
 
 from ng_core import ToolError
-from ng_core.errors import MeshError
+from ng_core.protocol.errors import MeshError
 from resources_servers.google_search.config import SearchConfig
 
 _COMMAND = (sys.executable, "-P", "-m", "resources_servers.google_search.extraction")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ng_core.errors import UsageError
+from ng_core.protocol.errors import UsageError
 from resources_servers.google_search.extraction import decode, from_html
 
 logger = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""Fetches a URL that a model chose. `ng_core.http` can't be told which address to connect to."""
+"""Fetches a URL that a model chose. `ng_core.client.http` can't be told which address to connect to."""
 
 import asyncio
 import re
@@ -9,8 +9,8 @@ import aiohttp
 from yarl import URL
 
 from ng_core import ToolError
-from ng_core.errors import MeshError
-from ng_core.http import proxy_for
+from ng_core.client.http import proxy_for
+from ng_core.protocol.errors import MeshError
 from resources_servers.google_search.config import SearchConfig
 from resources_servers.google_search.guard import may_connect
 

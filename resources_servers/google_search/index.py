@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
-from ng_core.errors import UsageError
+from ng_core.protocol.errors import UsageError
 from resources_servers.google_search.documents import Document
 
 _CREATE = "CREATE VIRTUAL TABLE pages USING fts5(url UNINDEXED, title, text, tokenize='porter unicode61')"

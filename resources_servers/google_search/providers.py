@@ -7,9 +7,9 @@ from urllib.parse import urlencode
 from pydantic import BaseModel
 
 from ng_core import ToolError
-from ng_core.errors import MeshError
+from ng_core.client.retry import parse_retry_after
 from ng_core.jsontext import MAX_BODY_BYTES, dumps, loads
-from ng_core.retry import parse_retry_after
+from ng_core.protocol.errors import MeshError
 from ng_core.scrubbing import Scrubber
 from resources_servers.google_search.config import SearchConfig
 from resources_servers.google_search.documents import Document
@@ -38,7 +38,7 @@ class _Service:
     if_refused: ClassVar[str]
 
     def __init__(self, config: SearchConfig) -> None:
-        from ng_core.http import HttpClient  # Not at the top: validating a config imports this module.
+        from ng_core.client.http import HttpClient  # Not at the top: validating a config imports this module.
 
         self._config, self._http = config, HttpClient(MAX_BODY_BYTES)
         self._key = config.tavily_api_key.get_secret_value().strip() if config.tavily_api_key else ""
@@ -47,7 +47,7 @@ class _Service:
         await self._http.close()
 
     async def _post(self, url: str, body: bytes, headers: dict[str, str]) -> _Reply:
-        from ng_core.http import proxy_for
+        from ng_core.client.http import proxy_for
 
         try:
             reply = await self._http.send(url, body, headers, timeout=self._config.search_timeout, proxy=proxy_for(url))

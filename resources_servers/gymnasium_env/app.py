@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import BaseModel, Field
 
-from ng_core.arrays import Spaces, pack, unpack
 from ng_core.background import alongside
 from ng_core.config.schema import Count
-from ng_core.errors import MeshError, UsageError, bad_request, state_lost
 from ng_core.jsontext import Json
+from ng_core.protocol.arrays import Spaces, pack, unpack
+from ng_core.protocol.errors import MeshError, UsageError, bad_request, state_lost
+from ng_core.protocol.wire import ROLLOUT_ID, check
 from ng_core.server.base import Call, Route, Server
-from ng_core.wire import ROLLOUT_ID, check
 from resources_servers.gymnasium_env.config import GymnasiumConfig
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ import numpy
 from gymnasium import spaces
 from PIL import Image
 
-from ng_core.arrays import IMAGE, Array, Arrays, Spaces
 from ng_core.config.implementations import load_function
 from ng_core.jsontext import Json
+from ng_core.protocol.arrays import IMAGE, Array, Arrays, Spaces
 from resources_servers.gymnasium_env.config import GymnasiumConfig
 
 # For an environment without a limit of its own, so that every episode ends.

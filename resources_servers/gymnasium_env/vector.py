@@ -4,9 +4,9 @@ import time
 
 import numpy
 
-from ng_core.arrays import Array, Arrays, Spaces
-from ng_core.errors import bad_request
 from ng_core.jsontext import Json
+from ng_core.protocol.arrays import Array, Arrays, Spaces
+from ng_core.protocol.errors import bad_request
 from resources_servers.gymnasium_env.simulator import Simulator, Stepped
 
 

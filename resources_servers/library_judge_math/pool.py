@@ -8,7 +8,7 @@ import sys
 from asyncio.subprocess import PIPE, Process
 from contextlib import suppress
 
-from ng_core.errors import MeshError
+from ng_core.protocol.errors import MeshError
 from resources_servers.answers import unreadable_gold
 
 _COMMAND = (sys.executable, "-P", "-m", "resources_servers.library_judge_math.worker")

@@ -3,8 +3,8 @@
 from typing import Any
 
 from ng_core.datasets.columns import Columns
-from ng_core.errors import MeshError
 from ng_core.jsontext import Json
+from ng_core.protocol.errors import MeshError
 
 
 class _RubricColumns(Columns):

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 from ng_core import Environment, EnvironmentConfig, EvaluationRunResult, EvaluationTarget, Evaluator, Response, Verdict
 from ng_core.config.implementations import instance_of
 from ng_core.config.schema import CodeName, FileName, Operational
-from ng_core.errors import UsageError
+from ng_core.interop.nexrl import enter_workspace
 from ng_core.jsontext import Json
-from ng_core.nexrl import enter_workspace
-from ng_core.wire import as_items
+from ng_core.protocol.errors import UsageError
+from ng_core.protocol.wire import as_items
 from resources_servers.tools import SchemaTool, Toolbox
 
 if TYPE_CHECKING:
-    from ng_core.nexau import ToolEntry
+    from ng_core.interop.nexau import ToolEntry
 
 
 class WorkspaceConfig(EnvironmentConfig):
@@ -43,7 +43,7 @@ class NexauWorkspace(Environment[Any]):
     @classmethod
     @asynccontextmanager
     async def lifespan(cls, config: WorkspaceConfig) -> AsyncIterator[Workspace]:
-        from ng_core.nexau import read_agent
+        from ng_core.interop.nexau import read_agent
 
         file = Path(config.nexau_agent_config_path)
         enter_workspace(workspace := config.nexau_agent_workspace or str(file.parent))
@@ -64,7 +64,7 @@ class NexauWorkspace(Environment[Any]):
 
 
 def _tool(entry: "ToolEntry", folder: Path, workspace: Path) -> SchemaTool:
-    from ng_core.nexau import ToolFile, read_file
+    from ng_core.interop.nexau import ToolFile, read_file
 
     described = read_file(file := folder / entry.yaml_path, ToolFile)
     if not (binding := entry.binding or described.binding):

@@ -14,10 +14,10 @@ from functools import partial
 from typing import Any
 
 from ng_core.background import Background
-from ng_core.errors import MeshError, bad_request, state_lost
 from ng_core.jsontext import Json
+from ng_core.protocol.errors import MeshError, bad_request, state_lost
+from ng_core.protocol.wire import check
 from ng_core.server.base import Call, Route, Server
-from ng_core.wire import check
 from resources_servers.sandbox.box import Box
 from resources_servers.sandbox.config import SandboxConfig
 from resources_servers.sandbox.providers import Providers

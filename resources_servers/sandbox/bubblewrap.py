@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from ng_core.errors import MeshError, state_lost
+from ng_core.protocol.errors import MeshError, state_lost
 from resources_servers.sandbox.box import Pipes
 from resources_servers.sandbox.shell import PATIENCE
 from resources_servers.sandbox_wire import Spec, broken

@@ -19,8 +19,8 @@ from typing import Any
 
 import docker
 
-from ng_core.errors import MeshError, state_lost
 from ng_core.jsontext import Json, dumps
+from ng_core.protocol.errors import MeshError, state_lost
 from resources_servers.sandbox import leftovers
 from resources_servers.sandbox.box import Pipes
 from resources_servers.sandbox.compose import PLAIN_KEYS, cleaned, compose_file, memory_of

@@ -9,8 +9,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from ng_core.errors import MeshError
 from ng_core.jsontext import Json, dumps
+from ng_core.protocol.errors import MeshError
 from resources_servers.sandbox.config import SandboxConfig
 from resources_servers.sandbox_wire import Spec
 

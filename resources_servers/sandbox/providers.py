@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ng_core.errors import MeshError, bad_request, missing_extra
+from ng_core.protocol.errors import MeshError, bad_request, missing_extra
 from resources_servers.sandbox.box import Box
 from resources_servers.sandbox.bubblewrap import BubblewrapBox
 from resources_servers.sandbox.config import SandboxConfig

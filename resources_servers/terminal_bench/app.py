@@ -11,9 +11,9 @@ from pydantic import BaseModel, Field
 
 from ng_core import Environment, Response, ToolError, Verdict, tool
 from ng_core.config.schema import Count, Operational, Positive
-from ng_core.errors import MeshError
 from ng_core.jsontext import Json
-from ng_core.wire import as_items, text_of
+from ng_core.protocol.errors import MeshError
+from ng_core.protocol.wire import as_items, text_of
 from resources_servers.sandbox_client import Sandbox, SandboxedConfig, dev_node
 from resources_servers.sandbox_wire import BROKEN, Outcome
 from resources_servers.terminal_bench.folders import read_task

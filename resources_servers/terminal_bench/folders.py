@@ -11,8 +11,8 @@ import yaml
 from pydantic import ValidationError
 
 from ng_core.config.tree import map_leaves
-from ng_core.errors import MeshError, describe_invalid
 from ng_core.jsontext import Json
+from ng_core.protocol.errors import MeshError, describe_invalid
 from resources_servers.sandbox_wire import Spec, archive, entries_of
 
 Files = dict[str, bytes | Path]

@@ -12,9 +12,9 @@ import imageio_ffmpeg
 import numpy
 import pytest
 
-from ng_core.arrays import pack, unpack
-from ng_core.episode import Episode
-from ng_core.policies.actor import Actor, Blueprint
+from ng_core.modeling.actor import Actor, Blueprint
+from ng_core.protocol.arrays import pack, unpack
+from ng_core.protocol.episode import Episode
 from tests.support.project import gauge, request, wait_for
 from tests.support.robots import corridor
 

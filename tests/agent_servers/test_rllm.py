@@ -3,8 +3,8 @@
 import pytest
 
 from agent_servers.rllm import RllmEpisode, read_episode
-from ng_core.episode import Exchange, Trace
-from ng_core.errors import MeshError
+from ng_core.protocol.episode import Exchange, Trace
+from ng_core.protocol.errors import MeshError
 
 
 def exchange(number, prompt, sampled):

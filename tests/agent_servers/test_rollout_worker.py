@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from ng_core.config.load import load_config
-from ng_core.errors import UsageError
+from ng_core.protocol.errors import UsageError
 from resources_servers.nexau_workspace.app import NexauWorkspace, WorkspaceConfig
 from tests.support.project import REPOSITORY, request
 from tests.support.upstream import Upstream, responses_reply

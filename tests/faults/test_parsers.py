@@ -14,9 +14,9 @@ from ng_core.config.load import load_config
 from ng_core.config.settings import Settings
 from ng_core.datasets.options import DatasetOptions
 from ng_core.datasets.reader import read_rows
-from ng_core.errors import UsageError
 from ng_core.jsontext import dumps, loads
-from ng_core.wire import RunRequest
+from ng_core.protocol.errors import UsageError
+from ng_core.protocol.wire import RunRequest
 from tests.faults.changes import EXAMPLES, MESSAGES, ODD, PARAMS, TOOL, changed, some
 from tests.support.project import mesh
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from ng_core.retry import parse_retry_after
+from ng_core.client.retry import parse_retry_after
 from tests.support.project import gauge, mesh, request, wait_for
 from tests.support.upstream import HANG_UP, error
 

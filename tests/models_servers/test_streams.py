@@ -11,8 +11,8 @@ from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from models_servers.streams import ResponsesStream
-from ng_core.apis import as_responses
-from ng_core.apis.bodies import chat_choice, completion
+from ng_core.protocol.apis import as_responses
+from ng_core.protocol.apis.bodies import chat_choice, completion
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,10 @@ import secrets
 
 import openai
 
-from ng_core.addresses import Directory, ServerInstance
-from ng_core.episode import Trace, claim
-from ng_core.mesh import Mesh
-from ng_core.policies.weights import push_weights
+from ng_core.client.addresses import Directory, ServerInstance
+from ng_core.client.mesh import Mesh
+from ng_core.modeling.weights import push_weights
+from ng_core.protocol.episode import Trace, claim
 from tests.support.project import request
 from trainer_server.broadcast import Broadcaster
 

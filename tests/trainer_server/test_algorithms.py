@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ng_core.episode import Episode, Sequence, Tokens, Trajectory, Turn
-from ng_core.errors import UsageError
+from ng_core.protocol.episode import Episode, Sequence, Tokens, Trajectory, Turn
+from ng_core.protocol.errors import UsageError
 from trainer_server import losses
 from trainer_server.advantages import ESTIMATORS, NEED_A_GROUP, discounted
 from trainer_server.batching import mini_batches

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ng_core.errors import UsageError
+from ng_core.protocol.errors import UsageError
 from tests.support.backends import random_samples, save_random_model
 from trainer_server.batching import Sample
 from trainer_server.config import TrainerConfig
@@ -116,7 +116,7 @@ def test_activation_checkpointing_brings_no_dropout(backend_of):
 
 
 def test_lora_on_experts_and_its_mistakes(backend_of, tmp_path):
-    from ng_core.policies.weights import check_weights, shapes_in
+    from ng_core.modeling.weights import check_weights, shapes_in
 
     backend = backend_of("qwen3_moe", {"num_experts": 2, "num_experts_per_tok": 1}, lora=True)
     backend.export(tmp_path / "export")
@@ -164,7 +164,7 @@ def test_a_non_finite_loss_never_reaches_the_weights(backend_of, poison):
 def test_an_export_is_the_trained_model_and_a_checkpoint_goes_on_exactly(backend_of, tmp_path, lora, dtype):
     import transformers
 
-    from ng_core.policies.weights import check_weights, shapes_in
+    from ng_core.modeling.weights import check_weights, shapes_in
 
     backend, samples = backend_of(lora=lora, dtype=dtype), random_samples()[:3]
     assert backend.forward.takes_trees

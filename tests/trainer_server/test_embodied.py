@@ -6,11 +6,11 @@ import numpy
 import pytest
 import torch
 
-from ng_core.arrays import Spaces
 from ng_core.config.load import load_config
-from ng_core.episode import Episode, Trajectory, Transitions
-from ng_core.errors import UsageError
-from ng_core.policies.actor import Actor, Blueprint
+from ng_core.modeling.actor import Actor, Blueprint
+from ng_core.protocol.arrays import Spaces
+from ng_core.protocol.episode import Episode, Trajectory, Transitions
+from ng_core.protocol.errors import UsageError
 from tests.support.project import REPOSITORY, wait_for
 from tests.support.robots import corridor
 from tests.support.training import held_out, lines, start_training, step_rows

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from ng_core.episode import Episode, Trajectory
-from ng_core.errors import MeshError, RunError, UsageError
+from ng_core.protocol.episode import Episode, Trajectory
+from ng_core.protocol.errors import MeshError, RunError, UsageError
 from trainer_server.config import TrainerConfig
 from trainer_server.pool import Pool
 from trainer_server.rollouts import Outcome

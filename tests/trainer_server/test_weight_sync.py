@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import shutil
 
-from ng_core.addresses import Directory
-from ng_core.mesh import Mesh
+from ng_core.client.addresses import Directory
+from ng_core.client.mesh import Mesh
 from tests.support.project import mesh, request
 from trainer_server.config import TrainerConfig
 from trainer_server.weight_sync import WeightSync

@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy
 import torch
 
-from ng_core.arrays import Array, observation_in
-from ng_core.errors import UsageError
 from ng_core.jsontext import Json
-from ng_core.policies.actor import Actor, Blueprint
-from ng_core.policies.devices import choose_device
-from ng_core.policies.networks import Tensor
+from ng_core.modeling.actor import Actor, Blueprint
+from ng_core.modeling.devices import choose_device
+from ng_core.modeling.networks import Tensor
+from ng_core.protocol.arrays import Array, observation_in
+from ng_core.protocol.errors import UsageError
 from trainer_server.advantages import GAE
 from trainer_server.backend import clipped, loss_of
 from trainer_server.config import TrainerConfig

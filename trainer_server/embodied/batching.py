@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy
 
-from ng_core.arrays import Array, Arrays
-from ng_core.episode import Episode, Transitions
+from ng_core.protocol.arrays import Array, Arrays
+from ng_core.protocol.episode import Episode, Transitions
 from trainer_server.advantages import GAE, Estimator
 from trainer_server.batching import checked, groups_in
 from trainer_server.config import TrainerConfig

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.optim.adamw import adamw
 
-from ng_core.errors import UsageError
-from ng_core.policies.networks import Tensor
+from ng_core.modeling.networks import Tensor
+from ng_core.protocol.errors import UsageError
 from trainer_server.config import TrainerConfig
 
 _FILE = "optimizer.pt"

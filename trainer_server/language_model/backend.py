@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from ng_core.errors import UsageError
 from ng_core.jsontext import Json
-from ng_core.policies.devices import choose_device
-from ng_core.policies.language_model import describe, load_language_model
+from ng_core.modeling.devices import choose_device
+from ng_core.modeling.language_model import describe, load_language_model
+from ng_core.protocol.errors import UsageError
 from trainer_server import losses
 from trainer_server.backend import clipped, loss_of
 from trainer_server.batching import Sample

@@ -9,7 +9,7 @@ import transformers
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from ng_core.policies.language_model import require_plain_attention, require_plain_options, require_same_logits
+from ng_core.modeling.language_model import require_plain_attention, require_plain_options, require_same_logits
 from trainer_server.batching import Sample
 from trainer_server.language_model.packing import Branch, Pack, packs
 

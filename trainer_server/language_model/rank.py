@@ -4,9 +4,9 @@ import contextlib
 import logging
 import os
 
-from ng_core.errors import UsageError
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.lifeline import kill_on_close
+from ng_core.protocol.errors import UsageError
 from trainer_server.ranks import INVITATION_VARIABLE, LIFELINE, ORDERS, Invitation
 
 

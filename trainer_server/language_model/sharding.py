@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ng_core.errors import UsageError
-from ng_core.policies.devices import choose_device
+from ng_core.modeling.devices import choose_device
+from ng_core.protocol.errors import UsageError
 from trainer_server.ranks import LAG_SECONDS
 
 Item = TypeVar("Item")

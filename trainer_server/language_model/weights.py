@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint as checkpoint_activations
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from ng_core.errors import UsageError, did_you_mean
-from ng_core.policies.language_model import load_language_model
+from ng_core.modeling.language_model import load_language_model
+from ng_core.protocol.errors import UsageError, did_you_mean
 from trainer_server.config import Lora
 from trainer_server.language_model import sharding
 

@@ -6,10 +6,10 @@ import logging
 from collections.abc import AsyncIterator
 from dataclasses import asdict
 
-from ng_core.errors import MeshError, RunError, UsageError
 from ng_core.jsontext import Json
+from ng_core.protocol.errors import MeshError, RunError, UsageError
+from ng_core.protocol.wire import check
 from ng_core.server.base import Call, Route, Server
-from ng_core.wire import check
 from trainer_server import loop
 from trainer_server.config import TrainerConfig
 from trainer_server.feedback import FeedbackPool, Report

@@ -12,8 +12,8 @@ from functools import partial
 import psutil
 import pytest
 
-from ng_core.errors import MeshError
-from ng_core.policies.weights import tensors_in
+from ng_core.modeling.weights import tensors_in
+from ng_core.protocol.errors import MeshError
 from tests.support.models import QUESTION, TOOLS, WINDOW, Reference, engine_fields, turn_ids
 from tests.support.project import Project, alive, free_port, mesh, request, wait_for
 from tests.support.tracing import Traced, broadcast, push, sampled, with_mesh

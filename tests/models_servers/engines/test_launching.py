@@ -5,7 +5,7 @@ import pytest
 from models_servers.sglang_model.app import SGLang, SGLangConfig
 from models_servers.tokens.engine_process import device_slices
 from models_servers.vllm_model.app import Vllm, VllmConfig
-from ng_core.errors import UsageError
+from ng_core.protocol.errors import UsageError
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from models_servers.tokens.engine import Token
 from models_servers.tokens.kept import KeptCompletions
 from models_servers.tokens.parameters import CompletionParameters
 from models_servers.tokens.sampling import Sample, sample
-from ng_core.errors import MeshError
-from ng_core.feedback import CompletionName
+from ng_core.protocol.errors import MeshError
+from ng_core.protocol.feedback import CompletionName
 
 
 def keep(kept, id, prompt, *texts):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from models_servers.tokens.parsing import Parser, Turn
 from models_servers.tokens.template import ChatTemplate, digests
-from ng_core.errors import MeshError
+from ng_core.protocol.errors import MeshError
 
 
 def chatml(call, thinking=""):

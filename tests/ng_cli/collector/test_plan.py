@@ -5,7 +5,7 @@ import pytest
 from ng_cli.collector.plan import make_plan
 from ng_cli.launcher.layout import instances_of
 from ng_core.config.load import load_config
-from ng_core.errors import RunError
+from ng_core.protocol.errors import RunError
 from tests.support.project import mesh
 
 

@@ -13,7 +13,7 @@ from ng_cli.viewer.index import Index
 from ng_cli.viewer.queries import Query
 from ng_cli.viewer.rows import matcher, preview
 from ng_cli.viewer.run import Run
-from ng_core.errors import UsageError
+from ng_core.protocol.errors import UsageError
 from tests.support.browser import failed, scored
 from tests.support.project import REPOSITORY
 

@@ -10,7 +10,7 @@ import pytest
 
 from ng_core.datasets.options import DatasetOptions
 from ng_core.datasets.reader import read_rows
-from ng_core.errors import UsageError
+from ng_core.protocol.errors import UsageError
 
 
 def parquet(**columns):

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from ng_core.datasets import json_rows
 from ng_core.datasets.options import DatasetOptions
 from ng_core.datasets.reader import read_rows
-from ng_core.errors import UsageError
+from ng_core.protocol.errors import UsageError
 
 ROWS = [{"question": "Café, 2+2?", "answer": "4"}, {"question": 'Say "0"\nnow', "answer": "0"}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

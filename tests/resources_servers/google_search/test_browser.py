@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from ng_core import ToolError
-from ng_core.errors import MeshError
+from ng_core.protocol.errors import MeshError
 from resources_servers.google_search.browser import Browser
 from resources_servers.google_search.config import SearchConfig
 from tests.support.project import REPOSITORY

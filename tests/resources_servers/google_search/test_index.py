@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from ng_core.errors import UsageError
+from ng_core.protocol.errors import UsageError
 from resources_servers.google_search.documents import Document, read_documents
 from resources_servers.google_search.index import Index
 

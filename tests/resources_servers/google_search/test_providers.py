@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from ng_core import ToolError
-from ng_core.errors import MeshError
+from ng_core.protocol.errors import MeshError
 from resources_servers.google_search.config import SearchConfig
 from resources_servers.google_search.providers import Searxng, Tavily
 from tests.support.upstream import HANG_UP

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ng_core import Response
-from ng_core.errors import MeshError
+from ng_core.protocol.errors import MeshError
 from resources_servers.library_judge_math.app import LibraryJudgeMath, MathConfig, Task
 from resources_servers.library_judge_math.extraction import final_answer, gold_answer
 from resources_servers.library_judge_math.notation import plain_number, read

@@ -10,7 +10,7 @@ import pytest
 import uvloop
 
 from ng_core import Response
-from ng_core.errors import MeshError
+from ng_core.protocol.errors import MeshError
 from resources_servers.library_judge_math import pool
 from resources_servers.library_judge_math.app import LibraryJudgeMath, MathConfig, Task
 

@@ -1,0 +1,1 @@
+"""Calling servers: their addresses, the HTTP client, retries, and the rollout runner."""

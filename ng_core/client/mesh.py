@@ -1,0 +1,183 @@
+"""Call a server by its key."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ng_core.client.addresses import HEAD, Directory, ServerInstance
+from ng_core.client.http import HttpClient, HttpReply, NoReply, NotSent, proxy_for
+from ng_core.client.retry import Refusals, backoff, parse_retry_after
+from ng_core.jsontext import loads
+from ng_core.protocol.errors import MeshError
+from ng_core.protocol.rollout import Rollout
+
+_HEAD_SECONDS = 10
+_OVERLOAD_PATIENCE = 3600
+_OUTSIDE = "outside"
+
+
+class Mesh:
+    """An address book and the rules for calls between servers."""
+
+    def __init__(self, directory: Directory) -> None:
+        self._directory, self.head_url, self.max_body_bytes = directory, directory.head_url, directory.max_body_bytes
+        # A reply holds a row and a response, each of which may be as large as the limit.
+        self._http = HttpClient(2 * directory.max_body_bytes)
+        self.unreachable_timeout, self._next_refresh = directory.unreachable_timeout, 0.0
+        self.book: dict[str, list[ServerInstance]] = {}
+        self._learn(directory.instances)
+
+    @property
+    def instances(self) -> list[ServerInstance]:
+        return [instance for replicas in self.book.values() for instance in replicas]
+
+    async def aclose(self) -> None:
+        await self._http.close()
+
+    async def call(
+        self,
+        key: str,
+        path: str,
+        body: bytes | None = None,
+        *,
+        method: str | None = None,
+        rollout: Rollout | None = None,
+        headers: Mapping[str, str] | None = None,
+        replica: int = 0,
+        wait: bool = True,
+        outside: str | None = None,
+    ) -> bytes:
+        """POST `body`, or GET without one, and return the reply or raise MeshError.
+
+        Only a request that was refused before it ran is sent again, and only if `wait`. With `outside`, the call goes
+        to that URL, through any proxy and without a token, and `key` only names it in errors.
+        """
+        refusals: Refusals | None = None
+        while True:
+            if outside:
+                instance = ServerInstance(process_name=key, server_type=_OUTSIDE, name=key, url=outside, external=True)
+            else:
+                replicas = self.book[key]
+                instance = replicas[rollout.replica(len(replicas)) if rollout else replica]
+            try:
+                reply = await self._send(instance, path, body, rollout, headers, method)
+            except NoReply as error:
+                raise MeshError("connection_lost", str(error), status=502, retryable=True, server=key) from None
+            except NotSent as error:
+                message = f"can't be reached at {instance.url or 'any known address'}: {error}"
+                refusal = MeshError("unreachable", message, status=502, server=key)
+                patience = self.unreachable_timeout
+                await self._refresh_if_due()
+            else:
+                if reply.status < 300:
+                    return reply.body
+                refusal, patience = _error_of(reply, key), _OVERLOAD_PATIENCE
+                if reply.status not in (429, 503) or refusal.type == "http_error":
+                    raise refusal
+            if not wait:
+                raise refusal
+            refusals = refusals or Refusals()
+            await refusals.outwait(refusal, patience)
+
+    async def call_json(self, key: str, path: str, body: bytes | None = None, **options: Any) -> dict[str, Any]:
+        data = await self.call(key, path, body, **options)
+        with contextlib.suppress(ValueError):
+            if isinstance(reply := loads(data), dict):
+                return reply
+        raise MeshError("bad_reply", f"{path} did not answer with a JSON object", status=502, server=key)
+
+    async def outwait_proxy(self, key: str) -> None:
+        """While a server restarts, a proxy before it, such as Docker's, takes connections only to drop them."""
+        with contextlib.suppress(TimeoutError, NotSent):
+            async with asyncio.timeout(self.unreachable_timeout):
+                while True:
+                    with contextlib.suppress(NoReply):
+                        await self._send(self.book[key][0], "/health", None)
+                        return
+                    await asyncio.sleep(backoff(2))
+
+    async def call_head(self, path: str, body: bytes | None = None) -> Any:
+        head = ServerInstance(process_name=HEAD, server_type=HEAD, name=HEAD, url=self.head_url, timeout=_HEAD_SECONDS)
+        try:
+            reply = await self._send(head, path, body)
+            if reply.status >= 300:
+                raise _error_of(reply, HEAD)
+            return loads(reply.body)
+        except (NotSent, NoReply, ValueError) as error:
+            raise MeshError("unreachable", f"no head server answers at {self.head_url}: {error}", server=HEAD) from None
+
+    async def refresh(self) -> None:
+        listed = await self.call_head("/server_instances")
+        try:
+            self._learn([ServerInstance.model_validate(instance) for instance in listed])
+        except (ValueError, TypeError):
+            raise MeshError("bad_reply", f"{self.head_url} is not a Rollmesh head server", server=HEAD) from None
+
+    async def _refresh_if_due(self) -> None:
+        if self.head_url and time.monotonic() >= self._next_refresh:
+            self._next_refresh = time.monotonic() + 0.5
+            with contextlib.suppress(MeshError):
+                await self.refresh()
+
+    def _learn(self, instances: Iterable[ServerInstance]) -> None:
+        book: dict[str, list[ServerInstance]] = {}
+        for instance in instances:
+            book.setdefault(instance.process_name, []).append(instance)
+        self.book |= book
+
+    async def _send(
+        self,
+        instance: ServerInstance,
+        path: str,
+        body: bytes | None,
+        rollout: Rollout | None = None,
+        extra: Mapping[str, str] | None = None,
+        method: str | None = None,
+    ) -> HttpReply:
+        if instance.url is None:
+            raise NotSent("it has not reported to the head server")
+        key = instance.process_name
+        headers = {"content-type": "application/json", **(rollout.headers() if rollout else {}), **(extra or {})}
+        if token := self._directory.external_tokens.get(key) if instance.external else self._directory.token:
+            headers["authorization"] = f"Bearer {token}"
+        if rollout and (jar := rollout.cookies.get(key)):
+            headers["cookie"] = "; ".join(jar.values())
+        url, proxy = instance.url + path, proxy_for(instance.url) if instance.server_type == _OUTSIDE else None
+        started = time.monotonic()
+        reply = await self._http.send(url, body, headers, method=method, timeout=instance.timeout, proxy=proxy)
+        if rollout:
+            name = key + path if path == "/verify" else key
+            rollout.waited[name] = rollout.waited.get(name, 0) + time.monotonic() - started
+        if rollout and instance.external:
+            for cookie in reply.headers.getall("set-cookie", ()):
+                rollout.cookies.setdefault(key, {})[cookie.partition("=")[0]] = cookie.partition(";")[0]
+        return reply
+
+
+def _error_of(reply: HttpReply, key: str) -> MeshError:
+    retry_after = parse_retry_after(reply.headers.get("retry-after"))
+    try:
+        body = loads(reply.body)
+        detail = body.pop("error")
+        error = MeshError(
+            str(detail["type"]),
+            str(detail["message"]),
+            status=reply.status,
+            retryable=detail["retryable"] is True,
+            server=detail["server"] or key,
+            retry_after=retry_after,
+        )
+        error.partial = body
+    except (ValueError, TypeError, LookupError, AttributeError):
+        # Not our format: a foreign server or a proxy answered.
+        error = MeshError(
+            "unauthorized" if reply.status == 401 else "http_error",
+            f"answered {reply.status}: {reply.body[:8192].decode(errors='replace')}",
+            status=reply.status,
+            retryable=reply.status >= 500 or reply.status in (408, 410, 429),
+            server=key,
+            retry_after=retry_after,
+        )
+    return error

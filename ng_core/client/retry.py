@@ -1,0 +1,45 @@
+"""The one retry policy."""
+
+import asyncio
+import random
+import time
+from email.utils import parsedate_to_datetime
+
+from ng_core.protocol.errors import MeshError
+
+MAX_BACKOFF = 20.0
+MAX_RETRY_AFTER = 600.0
+
+
+def backoff(failures: int, retry_after: float | None = None, first: float = 0.25) -> float:
+    """Seconds to wait after this many failures: doubling, jittered, and never less than the server asked for."""
+    pause = min(first * 2.0 ** min(failures - 1, 30), MAX_BACKOFF) * random.uniform(0.5, 1)
+    return pause + (retry_after or 0)
+
+
+class Refusals:
+    """Of one request that never ran. Sending it again costs time, not attempts."""
+
+    def __init__(self) -> None:
+        self._count, self._since = 0, dict[str, float]()
+
+    async def outwait(self, refusal: MeshError, patience: float) -> None:
+        """Pause, or raise `refusal` once `patience` seconds have gone by since the first of its type."""
+        if time.monotonic() - self._since.setdefault(refusal.type, time.monotonic()) > patience:
+            raise refusal
+        self._count += 1
+        await asyncio.sleep(backoff(min(self._count, 6), refusal.retry_after, first=0.05))
+
+
+def parse_retry_after(header: str | None) -> float | None:
+    """`Retry-After` is a number of seconds or an HTTP date."""
+    if not header:
+        return None
+    try:
+        seconds = float(header)
+    except ValueError:
+        try:
+            seconds = parsedate_to_datetime(header).timestamp() - time.time()
+        except ValueError:
+            return None
+    return min(seconds, MAX_RETRY_AFTER) if seconds > 0 else None

@@ -1,0 +1,74 @@
+"""The one rollout runner: take a row to a score, or to a failure with its first cause."""
+
+import asyncio
+import itertools
+import logging
+import secrets
+from typing import TYPE_CHECKING
+
+from ng_core.client.retry import backoff
+from ng_core.jsontext import Json, dumps
+from ng_core.logs import ThrottledLog
+from ng_core.protocol.errors import MeshError
+from ng_core.protocol.rollout import Rollout
+from ng_core.protocol.wire import NO_ECHO, check_score
+
+if TYPE_CHECKING:
+    from ng_core.client.mesh import Mesh
+
+# Every further rollout would meet these too.
+FATAL_ERRORS = frozenset(
+    {"unauthorized", "unreachable", "upstream_unauthorized", "upstream_out_of_quota", "upstream_not_found"}
+    | {"no_sandbox", "bad_config"}
+)
+
+
+class Runner:
+    def __init__(self, mesh: "Mesh", max_attempts: int) -> None:
+        self.mesh, self.max_attempts = mesh, max_attempts
+        self.run_id = secrets.token_hex(8)
+        self._serial = itertools.count()
+        self._log = ThrottledLog(logging.getLogger(__name__))
+
+    async def run(
+        self, agent: str, row: Json, *, seed: int | None = None, kept: Json | None = None, query: str = ""
+    ) -> Json:
+        """The scored row, or a MeshError. `kept` is a finished episode that only needs verifying."""
+        first_error: MeshError | None = None
+        for attempt in itertools.count(1):
+            rollout = Rollout(f"{self.run_id}.{next(self._serial)}", None if seed is None else str(seed))
+            path, body = ("/run?verify_only=true", row | kept) if kept else (f"/run?{query}" if query else "/run", row)
+            try:
+                result = await self.mesh.call_json(agent, path, dumps(body), rollout=rollout, headers=NO_ECHO)
+                return _scored(result, agent, row)
+            except MeshError as error:
+                kept = kept_episode(error.partial) or kept
+                first_error = first_error or error
+                # An agent may set the budget for the errors that it reports.
+                budget = error.partial.pop("max_attempts", None)
+                if not error.retryable or attempt >= (budget if isinstance(budget, int) else self.max_attempts):
+                    # An error that no retry can mend is the reason, whatever came before it.
+                    cause = first_error if error.retryable else error
+                    cause.partial = kept | {"verify_only": True} if kept else error.partial or cause.partial
+                    raise cause from None
+                self._log.warning(f"{error.server} {error.type}", f"{error}; trying the rollout again")
+                await asyncio.sleep(backoff(attempt, error.retry_after))
+                if (error.type, error.server) == ("connection_lost", agent):
+                    await self.mesh.outwait_proxy(agent)
+        raise AssertionError("unreachable")
+
+
+def kept_episode(partial: Json) -> Json | None:
+    """What `/run?verify_only=true` needs, if the agent said that this is enough."""
+    if partial.get("verify_only") and "response" in partial:
+        return {"response": partial["response"], "termination": partial.get("termination")}
+    return None
+
+
+def _scored(result: Json, agent: str, row: Json) -> Json:
+    check_score(result, agent, None if "termination" in result else row)
+    if not isinstance(result.get("response"), dict):
+        raise MeshError("bad_reply", "/run answered without a response", status=502, server=agent)
+    if "responses_create_params" in row:
+        result.setdefault("responses_create_params", row["responses_create_params"])
+    return result

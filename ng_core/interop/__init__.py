@@ -1,0 +1,1 @@
+"""The classes and files of other frameworks that users bring: NexRL and NexAU."""

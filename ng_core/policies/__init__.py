@@ -1,1 +1,0 @@
-"""Loading models. Only a process that runs one imports these modules."""

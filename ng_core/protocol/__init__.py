@@ -1,0 +1,1 @@
+"""What servers say to each other: wire types, episodes, errors, and translation between APIs."""

@@ -1,0 +1,182 @@
+"""What a trainer learns from: a model server's trace, and the episode that is made of it. No I/O."""
+
+import base64
+from collections.abc import Collection
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, model_validator
+
+from ng_core.jsontext import Json
+from ng_core.protocol.arrays import Arrays, pack, unpack
+from ng_core.protocol.errors import MeshError
+from ng_core.protocol.wire import ErrorDetail
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class Limits(Record):
+    """One rollout's own limits, in tokens: on its first prompt, and on any prompt together with its reply."""
+
+    max_prompt_tokens: PositiveInt | None = None
+    max_sequence_tokens: PositiveInt | None = None
+
+
+class Draw(Record):
+    """How one reply was sampled. Log-probs are after temperature (raw at 0) and before top-p and top-k."""
+
+    response_id: str
+    temperature: float
+    top_p: float
+    top_k: int | None
+
+
+class Exchange(Draw):
+    """One reply. Its prompt is all of its parent's ids, then `added_ids`, so a trace grows linearly."""
+
+    choice: int
+    parent: int | None
+    added_ids: list[int]
+    sampled_ids: list[int]
+    logprobs: list[float]
+    versions: list[int]
+
+
+class Trace(Record):
+    """A rollout's exchanges, each after its parent. Only a model that works on token ids records any."""
+
+    has_tokens: bool
+    exchanges: list[Exchange]
+    # The first call that failed through no fault of the caller's.
+    fault: ErrorDetail | None = None
+    # Why the latest call got no reply, if it got none.
+    last_error: ErrorDetail | None = None
+    # Whether any prompt was too long.
+    overflowed: bool = False
+    # Only on request: each reply, as a response.
+    replies: list[Json] = Field(default_factory=list)
+
+
+class Turn(Draw):
+    """A span of a sequence that carries loss."""
+
+    start: int
+    end: int
+
+
+class Sequence(Record):
+    """Four lists of one length. Where the mask is 0, the log-prob is 0 and the version -1."""
+
+    ids: list[int]
+    loss_mask: list[int]
+    logprobs: list[float]
+    versions: list[int]
+    turns: list[Turn]
+
+
+class Tokens(Record):
+    type: Literal["tokens"] = "tokens"
+    sequences: list[Sequence]
+
+
+class Transitions(Record):
+    """One environment's steps in a simulator. Its arrays have a row for each chunk of actions."""
+
+    type: Literal["transitions"]
+    format_version: Literal[1] = 1
+    instruction: str
+    # Of the weights that acted.
+    versions: list[int]
+    # A safetensors file in Base64.
+    arrays: str
+
+    @classmethod
+    def of(cls, arrays: Arrays, instruction: str, versions: list[int]) -> "Transitions":
+        text = base64.b64encode(pack(arrays)).decode()
+        return cls(type="transitions", instruction=instruction, versions=versions, arrays=text)
+
+    def read(self) -> Arrays:
+        return unpack(base64.b64decode(self.arrays))
+
+
+class Trajectory(Record):
+    role: str
+    reward: FiniteFloat
+    # What is learnt from in place of `reward`, which then is only reported.
+    turn_rewards: list[FiniteFloat] | None = None
+    # The environment's choice, for a trainer that makes none.
+    turn_discount: Annotated[float, Field(ge=0, le=1)] = 1
+    # None for a model that gives no token ids.
+    payload: Tokens | Transitions | None
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return self.payload.sequences if isinstance(self.payload, Tokens) else []
+
+    @property
+    def turns(self) -> list[Turn]:
+        return [turn for sequence in self.sequences for turn in sequence.turns]
+
+    @model_validator(mode="after")
+    def _a_reward_for_each_turn(self) -> "Trajectory":
+        if self.payload and self.turn_rewards is not None and len(self.turn_rewards) != len(self.turns):
+            raise ValueError(f"turn_rewards has {len(self.turn_rewards)} values for {len(self.turns)} model turns")
+        return self
+
+
+class Episode(Record):
+    trajectories: list[Trajectory]
+
+
+def claim(trace: Trace, claims: list[Collection[str | int] | None]) -> list[Tokens | None]:
+    """Each trajectory's tokens, given the response ids or exchange indexes that it claims, or None for all.
+
+    A sampled token carries loss once, for its first claimant. Anywhere else it is only context.
+    """
+    if fault := trace.fault:
+        raise fault.as_error()
+    if not trace.has_tokens:
+        return [None for _ in claims]
+    unclaimed = dict(enumerate(trace.exchanges))
+    known = {exchange.response_id for exchange in trace.exchanges} | unclaimed.keys()
+    payloads: list[Tokens | None] = []
+    for claimed in claims:
+        if unknown := set(claimed or ()) - known:
+            raise MeshError("bad_claim", f"the response '{unknown.pop()}' is not in this rollout's trace", status=502)
+        mine = {at for at, one in unclaimed.items() if claimed is None or at in claimed or one.response_id in claimed}
+        for index in mine:
+            del unclaimed[index]
+        sequences = []
+        while mine:
+            # Children follow their parents, so the last one is the end of a branch.
+            path = lineage(trace.exchanges, max(mine))
+            sequences.append(_sequence([(trace.exchanges[index], index in mine) for index in path]))
+            mine.difference_update(path)
+        payloads.append(Tokens(sequences=sequences[::-1]))
+    return payloads
+
+
+def lineage(exchanges: list[Exchange], last: int) -> list[int]:
+    """The indexes from the root down to `last`."""
+    path = [last]
+    while (parent := exchanges[path[-1]].parent) is not None:
+        path.append(parent)
+    return path[::-1]
+
+
+def _sequence(path: list[tuple[Exchange, bool]]) -> Sequence:
+    sequence = Sequence(ids=[], loss_mask=[], logprobs=[], versions=[], turns=[])
+    for exchange, has_loss in path:
+        sequence.ids += exchange.added_ids + exchange.sampled_ids
+        context = len(exchange.added_ids) + (0 if has_loss else len(exchange.sampled_ids))
+        sequence.loss_mask += [0] * context
+        sequence.logprobs += [0.0] * context
+        sequence.versions += [-1] * context
+        if has_loss:
+            draw = {name: getattr(exchange, name) for name in Draw.model_fields}
+            sequence.turns.append(Turn(**draw, start=len(sequence.loss_mask), end=len(sequence.ids)))
+            sequence.loss_mask += [1] * len(exchange.sampled_ids)
+            sequence.logprobs += exchange.logprobs
+            sequence.versions += exchange.versions
+    return sequence
