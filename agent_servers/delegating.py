@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, FiniteFloat, ValidationError
 
-from agent_servers.policy import Policy
+from agent_servers.clients.model import Policy
 from agent_servers.result import Part, Result
 from agent_servers.rllm import RllmEpisode, read_episode
 from agent_servers.server import Agent, AgentConfig, RunMode

@@ -6,8 +6,8 @@ from contextlib import aclosing, asynccontextmanager
 
 from pydantic import model_validator
 
-from agent_servers.policy import CallersPolicy, MeshPolicy, Policy
-from agent_servers.resources import Resources
+from agent_servers.clients.model import CallersPolicy, MeshPolicy, Policy
+from agent_servers.clients.resources import Resources
 from agent_servers.result import Result
 from agent_servers.rllm import EpisodeReply, EpisodeRequest, write_episode
 from ng_core.config.schema import ModelRef, ResourcesRef, ServerConfig

@@ -6,12 +6,12 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from agent_servers.policy import Policy
-from agent_servers.resources import Resources
+from agent_servers.clients.model import Policy
+from agent_servers.clients.resources import Resources
+from agent_servers.clients.toolset import ToolServers, Toolset
 from agent_servers.result import Part, Result
 from agent_servers.server import Agent, AgentConfig, RunMode
 from agent_servers.tool_loop import play
-from agent_servers.toolset import ToolServers, Toolset
 from agent_servers.transcript import Transcript
 from ng_core.config.schema import Count, ResourcesRef
 from ng_core.jsontext import Json

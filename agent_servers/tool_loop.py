@@ -3,7 +3,7 @@
 import re
 from collections.abc import Awaitable, Callable
 
-from agent_servers.policy import Policy
+from agent_servers.clients.model import Policy
 from agent_servers.transcript import Transcript
 from ng_core.jsontext import Json, dumps, loads_within
 from ng_core.protocol.errors import MeshError

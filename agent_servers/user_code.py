@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from agent_servers.policy import Policy
+from agent_servers.clients.model import Policy
 from ng_core.protocol.errors import MeshError
 
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field
 
 from models_servers.streams import ChatStream, CompletionStream, ResponsesStream, Stream
-from models_servers.traces import OpenTrace, Traces
+from models_servers.tokens.traces import OpenTrace, Traces
 from models_servers.usage import Ledger, Prices
 from ng_core.background import alongside
 from ng_core.config.schema import Operational, Positive, ServerConfig

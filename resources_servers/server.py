@@ -21,8 +21,8 @@ from ng_core.jsontext import Json, dumps
 from ng_core.protocol.errors import MeshError, UsageError, describe_invalid, did_you_mean, state_lost
 from ng_core.protocol.wire import OUTPUT_FIELDS, ROLLOUT_ID, ROLLOUT_SESSION, Body, Response, VerifyRequest, check
 from ng_core.server.base import Call, Context, Route, Server
-from resources_servers.sessions import Session, Sessions
-from resources_servers.tools import SchemaTool, Tool, Toolbox, tools_of
+from resources_servers.hosting.sessions import Session, Sessions
+from resources_servers.hosting.tools import SchemaTool, Tool, Toolbox, tools_of
 
 _NOT_FOR_VERDICTS = OUTPUT_FIELDS - {"reward"} | {"responses_create_params", "agent_ref"}
 
@@ -137,7 +137,7 @@ class EnvironmentServer(Server):
     async def _add_further_tools(self, stack: AsyncExitStack) -> None:
         further = list(self.sessions.shared.tools) if isinstance(self.sessions.shared, Toolbox) else []
         for name, server in self.config.mcp_servers.items():
-            from resources_servers.mcp_tools import tools_from
+            from resources_servers.hosting.mcp_tools import tools_from
 
             further += await stack.enter_async_context(tools_from(name, server, self.config.timeout))
         for tool in further:

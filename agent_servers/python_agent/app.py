@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
+from agent_servers.clients.model import Policy
 from agent_servers.delegating import DelegatingAgent, DelegatingConfig
-from agent_servers.policy import Policy
 from agent_servers.server import RunMode
 from agent_servers.user_code import call_user
 from ng_core.config.implementations import load_function

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, SecretStr
 
+from agent_servers.clients.model import Policy
 from agent_servers.delegating import DelegatingAgent, DelegatingConfig
-from agent_servers.policy import Policy
 from agent_servers.server import RunMode
 from ng_core.client.retry import Refusals
 from ng_core.config.schema import Count, Operational, Urls

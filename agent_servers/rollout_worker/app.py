@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from agent_servers.policy import Policy
+from agent_servers.clients.model import Policy
 from agent_servers.result import Result
 from agent_servers.rollout_worker.config import WorkerConfig
 from agent_servers.server import RunMode

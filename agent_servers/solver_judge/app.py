@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from agent_servers.policy import Policy
+from agent_servers.clients.model import Policy
 from agent_servers.result import Part, Result
 from agent_servers.server import RunMode
 from agent_servers.tool_agent import ToolAgent, ToolAgentConfig

@@ -4,9 +4,9 @@ from typing import ClassVar, Literal
 
 from pydantic import Field, SecretStr
 
-from models_servers.hosted import OPENAI, EndpointConfig, HostedModel, short_block_fallbacks
+from models_servers.hosted.model import OPENAI, EndpointConfig, HostedModel, short_block_fallbacks
+from models_servers.hosted.upstream import Upstream
 from models_servers.server import Caller
-from models_servers.upstream import Upstream
 from ng_core.config.schema import Url
 from ng_core.jsontext import Json
 

@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 
 from pydantic import FiniteFloat, model_validator
 
+from models_servers.hosted.upstream import Endpoint, UpstreamError
 from models_servers.tokens.engine import Broadcast, Job, Token, Weights
 from models_servers.tokens.served import CHANGING, RELEASED, Piece, ServedConfig, ServedEngine, ServedModel
-from models_servers.upstream import Endpoint, UpstreamError
 from ng_core.client.addresses import is_loopback
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, bad_request

@@ -9,7 +9,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from models_servers.upstream import Endpoint, UpstreamError
+from models_servers.hosted.upstream import Endpoint, UpstreamError
 from ng_core.config.settings import LOOPBACK
 from ng_core.lifeline import kill_group, kill_on_close
 from ng_core.protocol.errors import UsageError

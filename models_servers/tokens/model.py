@@ -21,8 +21,8 @@ from models_servers.tokens.parameters import ChatParameters, CompletionParameter
 from models_servers.tokens.parsing import ToolFormat
 from models_servers.tokens.sampling import Sample, chat_logprobs, completion_logprobs, sample
 from models_servers.tokens.template import ChatTemplate, digests
+from models_servers.tokens.traces import OpenTrace
 from models_servers.tokens.weight_store import WeightStore
-from models_servers.traces import OpenTrace
 from models_servers.usage import Prices
 from ng_core.background import together
 from ng_core.config.schema import Count, Operational, Positive, Whole

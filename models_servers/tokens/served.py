@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import BeforeValidator, Field, SecretStr, model_validator
 
-from models_servers.hosted import EndpointConfig, short_block_fallbacks
+from models_servers.hosted.model import EndpointConfig, short_block_fallbacks
+from models_servers.hosted.upstream import Endpoint, Upstream, UpstreamError
 from models_servers.tokens.engine import Engine, Job, Token, Weights, weights_missing
 from models_servers.tokens.engine_process import EngineProcess, device_slices
 from models_servers.tokens.model import TokenConfig, TokenModel
-from models_servers.upstream import Endpoint, Upstream, UpstreamError
 from ng_core.config.schema import Count, Operational, Urls
 from ng_core.config.settings import LOOPBACK
 from ng_core.jsontext import Json

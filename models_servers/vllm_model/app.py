@@ -5,11 +5,11 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, FiniteFloat, model_validator
 
-from models_servers.hosted import HostedModel
+from models_servers.hosted.model import HostedModel
+from models_servers.hosted.upstream import Endpoint, Upstream
 from models_servers.server import ModelServer
 from models_servers.tokens.engine import Job, Token, Weights
 from models_servers.tokens.served import CHANGING, Piece, ServedConfig, ServedEngine, ServedModel
-from models_servers.upstream import Endpoint, Upstream
 from models_servers.usage import Prices
 from ng_core.config.schema import Operational
 from ng_core.jsontext import Json

@@ -15,10 +15,10 @@ from pydantic import AliasChoices, AliasPath, BaseModel, BeforeValidator, Field,
 from ng_core import Environment, Response, Verdict
 from ng_core.config.schema import Count, Operational, Positive
 from ng_core.protocol.errors import MeshError
-from resources_servers.answers import from_json_text
 from resources_servers.comp_coding.matching import code_in, same_text, same_value
-from resources_servers.sandbox_client import Sandbox, SandboxedConfig, dev_node
-from resources_servers.sandbox_wire import BROKEN, Spec
+from resources_servers.grading.answers import from_json_text
+from resources_servers.hosting.sandbox_client import Sandbox, SandboxedConfig, dev_node
+from resources_servers.hosting.sandbox_wire import BROKEN, Spec
 
 # The limit is on CPU time, which a busy machine does not use up. The clock only stops a program that sleeps.
 _CLOCK_FACTOR, _CLOCK_SLACK = 5, 5

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from ng_core.jsontext import loads
-from resources_servers.answers import without_thinking
+from resources_servers.grading.answers import without_thinking
 
 _DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _TOLERANCE = {"rel_tol": 1e-6, "abs_tol": 1e-6}

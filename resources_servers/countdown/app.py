@@ -6,8 +6,8 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, NonNegativ
 
 from ng_core import Environment, Response, Verdict
 from ng_core.protocol.wire import last_tagged_answer
-from resources_servers.answers import from_json_text, last_box, without_thinking
 from resources_servers.countdown.arithmetic import MAX_EXPRESSION, evaluate
+from resources_servers.grading.answers import from_json_text, last_box, without_thinking
 
 Numbers = Annotated[list[NonNegativeInt], Field(min_length=1), BeforeValidator(from_json_text)]
 

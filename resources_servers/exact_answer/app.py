@@ -4,7 +4,7 @@ from pydantic import BaseModel, ConfigDict
 
 from ng_core import Environment, EnvironmentConfig, Response, Verdict
 from ng_core.protocol.wire import last_tagged_answer
-from resources_servers.answers import unreadable_gold, without_thinking
+from resources_servers.grading.answers import unreadable_gold, without_thinking
 
 
 class ExactAnswerConfig(EnvironmentConfig):

@@ -9,12 +9,12 @@ from typing import Annotated, NamedTuple
 from pydantic import BaseModel, StringConstraints
 
 from ng_core import Environment, Response, ToolError, Verdict, tool
-from resources_servers.choices import chosen_letter
 from resources_servers.google_search.browser import Browser
 from resources_servers.google_search.config import SearchConfig
 from resources_servers.google_search.documents import read_documents
 from resources_servers.google_search.index import Index
 from resources_servers.google_search.providers import Searxng, Tavily
+from resources_servers.grading.choices import chosen_letter
 
 # Tavily's limit, kept for every provider so that a policy carries over from one to another.
 _MAX_QUERY_CHARS = 400

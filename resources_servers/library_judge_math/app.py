@@ -11,8 +11,8 @@ from pydantic import AliasChoices, BaseModel, Field, ValidationInfo, field_valid
 from ng_core import Environment, Response, Verdict
 from ng_core.config.schema import Count, ModelRef, Operational, Positive
 from ng_core.jsontext import Json
-from resources_servers.answers import unreadable_gold, without_thinking
-from resources_servers.judging import JudgeConfig, Labels, judge, prompt_text
+from resources_servers.grading.answers import unreadable_gold, without_thinking
+from resources_servers.grading.judging import JudgeConfig, Labels, judge, prompt_text
 from resources_servers.library_judge_math.comparison import is_correct
 from resources_servers.library_judge_math.extraction import final_answer, gold_answer
 from resources_servers.library_judge_math.pool import WorkerPool

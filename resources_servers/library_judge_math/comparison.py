@@ -3,7 +3,7 @@
 import re
 from fractions import Fraction
 
-from resources_servers.answers import unreadable_gold
+from resources_servers.grading.answers import unreadable_gold
 from resources_servers.library_judge_math.notation import plain_number, read
 from resources_servers.library_judge_math.pool import WorkerPool
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from resources_servers.answers import without_thinking
+from resources_servers.grading.answers import without_thinking
 from resources_servers.library_judge_math.notation import FUNCTIONS, MODIFIER, UNIT, plain_number, read, without_markup
 
 # Together these bound the time that a text of any size holds the event loop.

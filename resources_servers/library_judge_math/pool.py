@@ -9,7 +9,7 @@ from asyncio.subprocess import PIPE, Process
 from contextlib import suppress
 
 from ng_core.protocol.errors import MeshError
-from resources_servers.answers import unreadable_gold
+from resources_servers.grading.answers import unreadable_gold
 
 _COMMAND = (sys.executable, "-P", "-m", "resources_servers.library_judge_math.worker")
 # Out of CPU time, stack or memory. Any other death comes from outside.

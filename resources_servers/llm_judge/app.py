@@ -8,8 +8,8 @@ from ng_core import Environment, ModelRef, Response, Verdict
 from ng_core.config.schema import Whole
 from ng_core.jsontext import Json
 from ng_core.protocol.wire import Body
-from resources_servers.answers import without_thinking
-from resources_servers.judging import JudgeConfig, Labels, judge, prompt_text
+from resources_servers.grading.answers import without_thinking
+from resources_servers.grading.judging import JudgeConfig, Labels, judge, prompt_text
 from resources_servers.llm_judge.rubric import fill_rubric
 
 _AGREES = (

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, BeforeValidator
 
 from ng_core import Environment, Response, Verdict
-from resources_servers.answers import from_json_text, unreadable_gold
-from resources_servers.choices import chosen_letter
+from resources_servers.grading.answers import from_json_text, unreadable_gold
+from resources_servers.grading.choices import chosen_letter
 
 
 class Task(BaseModel):

@@ -16,7 +16,7 @@ from ng_core.interop.nexrl import enter_workspace
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import UsageError
 from ng_core.protocol.wire import as_items
-from resources_servers.tools import SchemaTool, Toolbox
+from resources_servers.hosting.tools import SchemaTool, Toolbox
 
 if TYPE_CHECKING:
     from ng_core.interop.nexau import ToolEntry

@@ -18,11 +18,7 @@ from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, bad_request, state_lost
 from ng_core.protocol.wire import check
 from ng_core.server.base import Call, Route, Server
-from resources_servers.sandbox.box import Box
-from resources_servers.sandbox.config import SandboxConfig
-from resources_servers.sandbox.providers import Providers
-from resources_servers.sandbox.shells import Shells
-from resources_servers.sandbox_wire import (
+from resources_servers.hosting.sandbox_wire import (
     BROKEN,
     Command,
     EndShell,
@@ -33,6 +29,10 @@ from resources_servers.sandbox_wire import (
     Spec,
     broken,
 )
+from resources_servers.sandbox.box import Box
+from resources_servers.sandbox.config import SandboxConfig
+from resources_servers.sandbox.providers import Providers
+from resources_servers.sandbox.shells import Shells
 
 logger = logging.getLogger(__name__)
 _TAR_OVERHEAD = 20480

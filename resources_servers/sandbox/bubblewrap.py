@@ -11,9 +11,9 @@ import tempfile
 from pathlib import Path
 
 from ng_core.protocol.errors import MeshError, state_lost
+from resources_servers.hosting.sandbox_wire import Spec, broken
 from resources_servers.sandbox.box import Pipes
 from resources_servers.sandbox.shell import PATIENCE
-from resources_servers.sandbox_wire import Spec, broken
 
 _FROM_THE_HOST = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
 _NOBODY, _PIPES, _MB = 65534, "/run/pipes", 2**20

@@ -21,12 +21,12 @@ import docker
 
 from ng_core.jsontext import Json, dumps
 from ng_core.protocol.errors import MeshError, state_lost
+from resources_servers.hosting.sandbox_wire import Spec, broken
 from resources_servers.sandbox import leftovers
 from resources_servers.sandbox.box import Pipes
 from resources_servers.sandbox.compose import PLAIN_KEYS, cleaned, compose_file, memory_of
 from resources_servers.sandbox.config import SandboxConfig
 from resources_servers.sandbox.images import Images, docker_name, failure_of, invalid
-from resources_servers.sandbox_wire import Spec, broken
 
 # The image's own command runs beside a first process that ignores signals, so the container stays up.
 _STAY_UP = ["bash", "-c", '"$@" & trap "" INT TERM HUP QUIT; while read -r _; do :; done', "sandbox"]

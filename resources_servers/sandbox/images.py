@@ -11,8 +11,8 @@ from typing import Any
 
 from ng_core.jsontext import Json, dumps
 from ng_core.protocol.errors import MeshError
+from resources_servers.hosting.sandbox_wire import Spec
 from resources_servers.sandbox.config import SandboxConfig
-from resources_servers.sandbox_wire import Spec
 
 logger = logging.getLogger(__name__)
 _FROM, _COPY = r"FROM +(?:--\S+ +)*(?=\S+(?: +AS +\S+)? *$)", r"COPY +(?:--\S+ +)*?--from="

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ng_core.protocol.errors import MeshError, bad_request, missing_extra
+from resources_servers.hosting.sandbox_wire import Spec
 from resources_servers.sandbox.box import Box
 from resources_servers.sandbox.bubblewrap import BubblewrapBox
 from resources_servers.sandbox.config import SandboxConfig
 from resources_servers.sandbox.images import inside
-from resources_servers.sandbox_wire import Spec
 
 if TYPE_CHECKING:
     from resources_servers.sandbox.docker_box import Docker

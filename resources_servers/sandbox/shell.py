@@ -5,8 +5,8 @@ import re
 import secrets
 from collections import defaultdict
 
+from resources_servers.hosting.sandbox_wire import Outcome, broken
 from resources_servers.sandbox.box import Box, Pipes
-from resources_servers.sandbox_wire import Outcome, broken
 
 # Long, because a slow answer is blamed on what runs in the sandbox.
 PATIENCE = 60

@@ -3,9 +3,9 @@
 import asyncio
 import re
 
+from resources_servers.hosting.sandbox_wire import Command, Outcome, broken
 from resources_servers.sandbox.box import Box
 from resources_servers.sandbox.shell import PATIENCE, Shell
-from resources_servers.sandbox_wire import Command, Outcome, broken
 
 _LIST = "for p in /proc/[0-9]*; do read -r -d '' s <$p/stat; echo \"${s//$'\\n'}\"; s=; done 2>/dev/null"
 _PROCESS = re.compile(r"^(\d+) \(.*\) ([^Z]) (\d+) ", re.MULTILINE)

@@ -14,8 +14,8 @@ from ng_core.config.schema import Count, Operational, Positive
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError
 from ng_core.protocol.wire import as_items, text_of
-from resources_servers.sandbox_client import Sandbox, SandboxedConfig, dev_node
-from resources_servers.sandbox_wire import BROKEN, Outcome
+from resources_servers.hosting.sandbox_client import Sandbox, SandboxedConfig, dev_node
+from resources_servers.hosting.sandbox_wire import BROKEN, Outcome
 from resources_servers.terminal_bench.folders import read_task
 from resources_servers.terminal_bench.results import Results
 from resources_servers.terminal_bench.testing import make_folders, run_tests

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from ng_core.config.tree import map_leaves
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, describe_invalid
-from resources_servers.sandbox_wire import Spec, archive, entries_of
+from resources_servers.hosting.sandbox_wire import Spec, archive, entries_of
 
 Files = dict[str, bytes | Path]
 _VARIABLE = re.compile(r"\$(?:(\$)|(\w+)|\{(\w+)(?::?-([^}]*))?\})")

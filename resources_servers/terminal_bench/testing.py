@@ -4,8 +4,8 @@ import re
 import secrets
 from pathlib import Path
 
-from resources_servers.sandbox_client import Sandbox
-from resources_servers.sandbox_wire import broken
+from resources_servers.hosting.sandbox_client import Sandbox
+from resources_servers.hosting.sandbox_wire import broken
 from resources_servers.terminal_bench.folders import Files, TaskFolder
 from resources_servers.terminal_bench.results import Results, results_of
 

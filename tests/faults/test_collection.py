@@ -17,8 +17,8 @@ CODE = """
     import asyncio, json, os, urllib.error, urllib.request
     from pydantic import BaseModel
     from ng_core import Environment, tool
-    from resources_servers.sandbox_client import Sandbox, SandboxedConfig
-    from resources_servers.sandbox_wire import Spec
+    from resources_servers.hosting.sandbox_client import Sandbox, SandboxedConfig
+    from resources_servers.hosting.sandbox_wire import Spec
 
     class Task(BaseModel):
         n: int

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from resources_servers.hosting.sandbox_wire import archive
 from resources_servers.sandbox.shell import Output
-from resources_servers.sandbox_wire import archive
 from tests.support.project import Project, request, wait_for
 from tests.support.sandboxes import Opened, require, sandbox_block
 

@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from agent_servers.resources import Resources, Session
+from agent_servers.clients.resources import Resources, Session
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, did_you_mean
 from ng_core.protocol.rollout import Rollout

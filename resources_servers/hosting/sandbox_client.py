@@ -18,7 +18,7 @@ from ng_core.environment import Environment, EnvironmentConfig
 from ng_core.jsontext import MAX_BODY_BYTES, Json, dumps
 from ng_core.protocol.errors import MeshError
 from ng_core.protocol.rollout import Rollout
-from resources_servers.sandbox_wire import Outcome, Spec, archive
+from resources_servers.hosting.sandbox_wire import Outcome, Spec, archive
 
 if TYPE_CHECKING:
     from ng_core.client.mesh import Mesh

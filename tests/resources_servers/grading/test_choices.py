@@ -1,6 +1,6 @@
 import pytest
 
-from resources_servers.choices import chosen_letter
+from resources_servers.grading.choices import chosen_letter
 
 MODES = ("strict_single_letter_boxed", "lenient_boxed", "lenient_answer_colon")
 OPTIONS = {"A": "York", "B": "New York", "C": "-1", "D": "1"}

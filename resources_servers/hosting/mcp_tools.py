@@ -15,7 +15,7 @@ from mcp.types import CONNECTION_CLOSED, INVALID_PARAMS, INVALID_REQUEST
 from ng_core.environment import Environment, McpServer, ToolError
 from ng_core.jsontext import Json, dumps
 from ng_core.protocol.errors import MeshError, UsageError, did_you_mean
-from resources_servers.tools import SchemaTool
+from resources_servers.hosting.tools import SchemaTool
 
 Result = TypeVar("Result")
 

@@ -3,7 +3,7 @@ from typing import Annotated
 import pytest
 from pydantic import AliasPath, BaseModel, Field, model_validator
 
-from resources_servers.sessions import _may_read_request
+from resources_servers.hosting.sessions import _may_read_request
 
 
 class Plain(BaseModel):

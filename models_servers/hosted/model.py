@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, SecretStr
 
-from models_servers.hosted_replies import ChatReply, CompletionReply, ResponsesReply
+from models_servers.hosted.replies import ChatReply, CompletionReply, ResponsesReply
+from models_servers.hosted.upstream import Endpoint, Upstream
 from models_servers.server import Caller, ModelConfig, ModelServer
-from models_servers.upstream import Endpoint, Upstream
 from ng_core.config.schema import Operational, Positive
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.protocol.apis import as_chat, as_responses

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 
-from resources_servers.answers import last_box, without_thinking
+from resources_servers.grading.answers import last_box, without_thinking
 
 _STYLE = re.compile(r"\\(?:text|textbf|mathrm|mathbf|boxed)(?![a-z])|[{}*$]")
 _LETTER = re.compile(r"[\W_]*([A-Za-z])[\W_]*")

@@ -1,0 +1,1 @@
+"""An agent's side of the model server and of its resources servers."""
