@@ -23,7 +23,7 @@ from ng_core.datasets.options import DatasetOptions
 from ng_core.jsontext import Json
 from ng_core.protocol.wire import ResponsesParams
 from ng_core.routing import playing_agents
-from trainer_server.advantages import ESTIMATORS, GAE
+from trainer_server.objectives.advantages import ESTIMATORS, GAE
 
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Beta = Annotated[float, Field(ge=0, lt=1)]

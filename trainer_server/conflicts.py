@@ -5,8 +5,8 @@ from typing import Any
 
 from ng_core.config.schema import ModelRef, OpaqueConfig, ServerConfig
 from ng_core.config.tree import KeyPath
-from trainer_server.advantages import GAE, NEED_A_GROUP
 from trainer_server.config import SourceConfig, SourceOptions, TrainerConfig
+from trainer_server.objectives.advantages import GAE, NEED_A_GROUP
 
 _LANGUAGE_FIELDS = (
     *("turn_discount", "kl_coefficient", "kl_estimator", "average", "mini_batches", "lora", "dtype"),

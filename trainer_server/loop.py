@@ -6,7 +6,7 @@ import time
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import RunError
 from trainer_server import metrics
-from trainer_server.pool import Batch, stop_if_failing
+from trainer_server.data.pool import Batch, stop_if_failing
 from trainer_server.run import Run
 
 _MAX_NON_FINITE_STEPS = 3

@@ -5,10 +5,10 @@ from statistics import fmean
 
 from ng_core.jsontext import Json
 from ng_core.protocol.wire import metrics_in
-from trainer_server.batching import versions_in
 from trainer_server.config import TrainerConfig
-from trainer_server.pool import Batch
-from trainer_server.rollouts import Outcome
+from trainer_server.data.batching import versions_in
+from trainer_server.data.pool import Batch
+from trainer_server.data.rollouts import Outcome
 
 
 def of_outcomes(outcomes: list[Outcome], prefix: str = "") -> Json:

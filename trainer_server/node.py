@@ -10,7 +10,7 @@ from ng_core.client.addresses import ServerInstance, directory, mesh_token
 from ng_core.client.mesh import Mesh
 from ng_core.config.settings import LaunchSettings
 from ng_core.protocol.errors import MeshError, UsageError
-from trainer_server.ranks import Invitation, torchrun
+from trainer_server.distributed.ranks import Invitation, torchrun
 
 
 async def serve(url: str, number: int) -> None:

@@ -18,19 +18,19 @@ from ng_core.jsontext import Json, dumps, loads
 from ng_core.protocol.episode import Episode
 from ng_core.protocol.errors import MeshError, RunError, UsageError
 from ng_core.server.base import Context
-from trainer_server import batching
-from trainer_server.advantages import ESTIMATORS, GAE, Estimator
-from trainer_server.backend import Backend
+from trainer_server.backends.base import Backend
 from trainer_server.config import TrainerConfig
 from trainer_server.conflicts import policy_problem
-from trainer_server.feedback import FeedbackPool
-from trainer_server.pool import Pool
-from trainer_server.ranks import Ranks
-from trainer_server.rollouts import Outcome, Rollouts
+from trainer_server.data import batching
+from trainer_server.data.feedback import FeedbackPool
+from trainer_server.data.pool import Pool
+from trainer_server.data.rollouts import Outcome, Rollouts
+from trainer_server.data.sources import Order, Source
+from trainer_server.distributed.ranks import Ranks
+from trainer_server.objectives.advantages import ESTIMATORS, GAE, Estimator
 from trainer_server.run_folder import RunFolder
-from trainer_server.sources import Order, Source
 from trainer_server.trackers import Trackers
-from trainer_server.weight_sync import WeightSync
+from trainer_server.weight_sync.sync import WeightSync
 
 if TYPE_CHECKING:
     from ng_core.client.mesh import Mesh
@@ -159,8 +159,8 @@ class Run:
     def _prepare_backend(self) -> Callable[[TrainerConfig, Json, Path | None], Backend]:
         """Choose the batcher, and what makes the back end from the model server's report and a checkpoint."""
         if self.config.embodied:
-            from trainer_server.embodied.backend import EmbodiedPolicy
-            from trainer_server.embodied.batching import mini_batches
+            from trainer_server.backends.torch.embodied.backend import EmbodiedPolicy
+            from trainer_server.data.transitions import mini_batches
 
             self.mini_batches = mini_batches
             return EmbodiedPolicy
@@ -173,7 +173,7 @@ class Run:
         if self.config.is_sharded:
             self.ranks.gather()
             return self.ranks.load
-        from trainer_server.language_model.backend import LanguageModel
+        from trainer_server.backends.torch.language_model.backend import LanguageModel
 
         return LanguageModel
 

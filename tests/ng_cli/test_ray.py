@@ -75,7 +75,7 @@ def test_a_trainers_ranks_span_both_nodes(cluster, project, guesser):
     training = project.start(
         "ng_train", "+config_paths=[mesh.yaml]", placement, "+max_steps=2", "+env.entrypoint=env.py"
     )
-    ranks = "trainer_server.language_model.rank"
+    ranks = "trainer_server.distributed.rank"
     wait_for(lambda: "The trainer is at" in training.stdout or training.process.poll() is not None, 240)
     assert all(machine.processes(ranks) for machine in cluster), training.output
     project.write("go", "")

@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import replace
 
-from trainer_server.batching import Sample
+from trainer_server.data.batching import Sample
 
 VOCABULARY = 50
 

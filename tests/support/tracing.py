@@ -11,7 +11,7 @@ from ng_core.client.mesh import Mesh
 from ng_core.modeling.weights import push_weights
 from ng_core.protocol.episode import Trace, claim
 from tests.support.project import request
-from trainer_server.broadcast import Broadcaster
+from trainer_server.weight_sync.broadcast import Broadcaster
 
 
 class Traced:

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from ng_core.protocol.episode import Episode, Sequence, Tokens, Trajectory, Turn
 from ng_core.protocol.errors import UsageError
-from trainer_server import losses
-from trainer_server.advantages import ESTIMATORS, NEED_A_GROUP, discounted
-from trainer_server.batching import mini_batches
 from trainer_server.config import TrainerConfig
+from trainer_server.data.batching import mini_batches
+from trainer_server.objectives import losses
+from trainer_server.objectives.advantages import ESTIMATORS, NEED_A_GROUP, discounted
 
 
 def estimate(name, *groups, tokens=None):

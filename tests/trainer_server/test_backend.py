@@ -10,15 +10,15 @@ from hypothesis import strategies as st
 
 from ng_core.protocol.errors import UsageError
 from tests.support.backends import random_samples, save_random_model
-from trainer_server.batching import Sample
+from trainer_server.backends.torch.language_model.packing import packs
 from trainer_server.config import TrainerConfig
-from trainer_server.language_model.packing import packs
+from trainer_server.data.batching import Sample
 
 
 @pytest.fixture
 def backend_of(guesser, tmp_path):
     def make(family="llama", settings=None, checkpoint=None, **fields):
-        from trainer_server.language_model.backend import LanguageModel
+        from trainer_server.backends.torch.language_model.backend import LanguageModel
 
         if not (folder := tmp_path / "model").exists():
             save_random_model(folder, guesser, family, settings)

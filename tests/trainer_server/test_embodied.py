@@ -14,10 +14,10 @@ from ng_core.protocol.errors import UsageError
 from tests.support.project import REPOSITORY, wait_for
 from tests.support.robots import corridor
 from tests.support.training import held_out, lines, start_training, step_rows
-from trainer_server.advantages import grpo
+from trainer_server.backends.torch.embodied.backend import EmbodiedPolicy
 from trainer_server.config import TrainerConfig
-from trainer_server.embodied.backend import EmbodiedPolicy
-from trainer_server.embodied.batching import gae, mini_batches
+from trainer_server.data.transitions import gae, mini_batches
+from trainer_server.objectives.advantages import grpo
 
 STORED = REPOSITORY / "tests/trainer_server/format_1/embodied"
 FAST = {"advantage": "gae", "group_size": 1, "learning_rate": 3e-3, "save_episodes": 1}

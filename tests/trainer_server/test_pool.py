@@ -9,9 +9,9 @@ import pytest
 from ng_core.protocol.episode import Episode, Trajectory
 from ng_core.protocol.errors import MeshError, RunError, UsageError
 from trainer_server.config import TrainerConfig
-from trainer_server.pool import Pool
-from trainer_server.rollouts import Outcome
-from trainer_server.sources import Order
+from trainer_server.data.pool import Pool
+from trainer_server.data.rollouts import Outcome
+from trainer_server.data.sources import Order
 
 
 class Scene:

@@ -11,7 +11,7 @@ from tests.support.backends import random_samples, save_random_model
 from tests.support.project import alive, wait_for
 from tests.support.training import start_training, step_rows, write_task
 from trainer_server.config import TrainerConfig
-from trainer_server.ranks import Ranks
+from trainer_server.distributed.ranks import Ranks
 
 pytestmark = pytest.mark.training
 SAMPLES = random_samples()
@@ -53,7 +53,7 @@ def assert_ranks_match_one_process(ranks, guesser, folder, fields, tolerance):
     """One process takes a step. Two ranks resume that and take the next, and one process resumes them in turn."""
     from safetensors.torch import load_file
 
-    from trainer_server.language_model.backend import LanguageModel
+    from trainer_server.backends.torch.language_model.backend import LanguageModel
 
     fields = {"device": "cpu", "max_grad_norm": None} | fields
     batches, family, settings = fields.pop("mini", [SAMPLES]), fields.pop("family", "llama"), fields.pop("settings", {})
@@ -110,7 +110,7 @@ def ranks_under(*commands):
     found = []
     for process in (process for command in commands for process in command.descendants()):
         with contextlib.suppress(psutil.Error):
-            found += [process] if "trainer_server.language_model.rank" in process.cmdline() else []
+            found += [process] if "trainer_server.distributed.rank" in process.cmdline() else []
     return found
 
 

@@ -8,7 +8,7 @@ from ng_core.client.addresses import Directory
 from ng_core.client.mesh import Mesh
 from tests.support.project import mesh, request
 from trainer_server.config import TrainerConfig
-from trainer_server.weight_sync import WeightSync
+from trainer_server.weight_sync.sync import WeightSync
 
 
 def test_weights_go_over_http_where_no_disk_is_shared_and_again_if_they_are_lost(project, guesser):

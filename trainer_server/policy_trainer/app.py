@@ -12,7 +12,7 @@ from ng_core.protocol.wire import check
 from ng_core.server.base import Call, Route, Server
 from trainer_server import loop
 from trainer_server.config import TrainerConfig
-from trainer_server.feedback import FeedbackPool, Report
+from trainer_server.data.feedback import FeedbackPool, Report
 from trainer_server.run import Run
 
 logger = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from tests.support.models import QUESTION, TOOLS, WINDOW, Reference, engine_fiel
 from tests.support.project import Project, alive, free_port, mesh, request, wait_for
 from tests.support.tracing import Traced, broadcast, push, sampled, with_mesh
 from trainer_server.config import TrainerConfig
-from trainer_server.weight_sync import WeightSync
+from trainer_server.weight_sync.sync import WeightSync
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
 ENGINES = [
@@ -256,7 +256,7 @@ def test_a_broadcast_is_served_or_refused_and_one_that_breaks_off_is_never_serve
         """The sender finds no last tensor, and dies after it has sent the others."""
         kept = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
         save_file({name: kept[name] for name, _, _ in tensors[:-1]}, folder / "model.safetensors")
-        monkeypatch.setattr("trainer_server.broadcast.tensors_in", lambda _: tensors)
+        monkeypatch.setattr("trainer_server.weight_sync.broadcast.tensors_in", lambda _: tensors)
         with pytest.raises(MeshError, match="did not load the weights"):
             broadcast(url, folder, 9)
         reply = request(f"{url}/v1/completions", {"prompt": "a", "max_tokens": 2})

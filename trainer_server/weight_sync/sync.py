@@ -13,8 +13,8 @@ from ng_core.client.retry import backoff
 from ng_core.jsontext import Json
 from ng_core.modeling.weights import push_weights
 from ng_core.protocol.errors import MeshError, UsageError
-from trainer_server.broadcast import Broadcaster
 from trainer_server.config import TrainerConfig
+from trainer_server.weight_sync.broadcast import Broadcaster
 
 if TYPE_CHECKING:
     from ng_core.client.mesh import Mesh

@@ -14,11 +14,11 @@ from ng_core.protocol.errors import MeshError, UsageError
 from ng_core.protocol.feedback import CompletionName, KeptCompletion
 from trainer_server.config import TrainerConfig
 from trainer_server.conflicts import untrainable
-from trainer_server.pool import Batch
-from trainer_server.report_log import ReportLog
-from trainer_server.rollouts import Outcome
-from trainer_server.sources import Draw
-from trainer_server.weight_sync import WeightSync
+from trainer_server.data.pool import Batch
+from trainer_server.data.report_log import ReportLog
+from trainer_server.data.rollouts import Outcome
+from trainer_server.data.sources import Draw
+from trainer_server.weight_sync.sync import WeightSync
 
 if TYPE_CHECKING:
     from ng_core.client.mesh import Mesh

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trainer_server.language_model import sharding
+from trainer_server.distributed import sharding
 
 
 class Offloaded:

@@ -17,10 +17,10 @@ from ng_core.logs import ThrottledLog
 from ng_core.protocol.episode import Episode
 from ng_core.protocol.errors import MeshError, RunError, UsageError, describe_invalid
 from ng_core.protocol.wire import without_nulls
-from trainer_server.batching import sampling_problem, versions_in
 from trainer_server.config import TrainerConfig
-from trainer_server.sources import Source
-from trainer_server.weight_sync import WeightSync
+from trainer_server.data.batching import sampling_problem, versions_in
+from trainer_server.data.sources import Source
+from trainer_server.weight_sync.sync import WeightSync
 
 
 @dataclass

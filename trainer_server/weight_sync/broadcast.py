@@ -19,7 +19,7 @@ from ng_core.protocol.errors import MeshError
 if TYPE_CHECKING:
     from ng_core.client.mesh import Mesh
 
-_SENDER = (sys.executable, "-P", "-m", "trainer_server.broadcast_sender")
+_SENDER = (sys.executable, "-P", "-m", "trainer_server.weight_sync.broadcast_sender")
 # The members of an NCCL group must agree on these.
 _AS_IN_SGLANG = {"NCCL_CUMEM_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
 

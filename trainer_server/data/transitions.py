@@ -7,9 +7,9 @@ import numpy
 
 from ng_core.protocol.arrays import Array, Arrays
 from ng_core.protocol.episode import Episode, Transitions
-from trainer_server.advantages import GAE, Estimator
-from trainer_server.batching import checked, groups_in
 from trainer_server.config import TrainerConfig
+from trainer_server.data.batching import checked, groups_in
+from trainer_server.objectives.advantages import GAE, Estimator
 
 
 @dataclass(frozen=True)

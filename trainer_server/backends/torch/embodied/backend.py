@@ -11,11 +11,11 @@ from ng_core.modeling.devices import choose_device
 from ng_core.modeling.networks import Tensor
 from ng_core.protocol.arrays import Array, observation_in
 from ng_core.protocol.errors import UsageError
-from trainer_server.advantages import GAE
-from trainer_server.backend import clipped, loss_of
+from trainer_server.backends.base import clipped, loss_of
+from trainer_server.backends.torch.embodied.optimizer import FlatAdamW
 from trainer_server.config import TrainerConfig
-from trainer_server.embodied.batching import MiniBatch
-from trainer_server.embodied.optimizer import FlatAdamW
+from trainer_server.data.transitions import MiniBatch
+from trainer_server.objectives.advantages import GAE
 
 
 class EmbodiedPolicy:

@@ -7,7 +7,7 @@ import os
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.lifeline import kill_on_close
 from ng_core.protocol.errors import UsageError
-from trainer_server.ranks import INVITATION_VARIABLE, LIFELINE, ORDERS, Invitation
+from trainer_server.distributed.ranks import INVITATION_VARIABLE, LIFELINE, ORDERS, Invitation
 
 
 def main() -> None:
@@ -17,8 +17,8 @@ def main() -> None:
     # torchrun gives each rank a process group of its own.
     kill_on_close(lifeline.fileno(), os.getpgid(0))
 
-    from trainer_server.language_model import sharding
-    from trainer_server.language_model.backend import LanguageModel
+    from trainer_server.backends.torch.language_model.backend import LanguageModel
+    from trainer_server.distributed import sharding
 
     with contextlib.suppress(EOFError, ConnectionError):
         while True:

@@ -10,16 +10,16 @@ from ng_core.jsontext import Json
 from ng_core.modeling.devices import choose_device
 from ng_core.modeling.language_model import describe, load_language_model
 from ng_core.protocol.errors import UsageError
-from trainer_server import losses
-from trainer_server.backend import clipped, loss_of
-from trainer_server.batching import Sample
+from trainer_server.backends.base import clipped, loss_of
+from trainer_server.backends.torch.language_model.forward import Forward, Targets, Tensor
+from trainer_server.backends.torch.language_model.offloading import Offloaded
+from trainer_server.backends.torch.language_model.optimizer import adamw, read_state, restore, save_state
+from trainer_server.backends.torch.language_model.packing import packs
+from trainer_server.backends.torch.language_model.weights import Trainable, digest_of
 from trainer_server.config import TrainerConfig
-from trainer_server.language_model import sharding
-from trainer_server.language_model.forward import Forward, Targets, Tensor
-from trainer_server.language_model.offloading import Offloaded
-from trainer_server.language_model.optimizer import adamw, read_state, restore, save_state
-from trainer_server.language_model.packing import packs
-from trainer_server.language_model.weights import Trainable, digest_of
+from trainer_server.data.batching import Sample
+from trainer_server.distributed import sharding
+from trainer_server.objectives import losses
 
 
 class LanguageModel:

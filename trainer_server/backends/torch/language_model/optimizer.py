@@ -8,7 +8,7 @@ import torch
 
 from ng_core.jsontext import Json
 from trainer_server.config import TrainerConfig
-from trainer_server.language_model import sharding
+from trainer_server.distributed import sharding
 
 _FILE, _SHARDS = "optimizer.pt", "optimizer"
 

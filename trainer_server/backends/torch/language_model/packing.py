@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from trainer_server.batching import Sample
+from trainer_server.data.batching import Sample
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,8 @@ from ng_core.config.settings import LOOPBACK
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.lifeline import kill_group, kill_on_close
 from ng_core.protocol.errors import RunError, UsageError
-from trainer_server.batching import Sample
 from trainer_server.config import TrainerConfig
+from trainer_server.data.batching import Sample
 
 logger = logging.getLogger(__name__)
 INVITATION_VARIABLE = "NG_RANKS"
@@ -59,7 +59,7 @@ def torchrun(invitation: Invitation, node: int) -> Iterator["subprocess.Popen[by
     """One node's ranks."""
     shape = [f"--nnodes={invitation.nodes}", f"--node-rank={node}", f"--nproc-per-node={invitation.ranks}"]
     store = [f"--master-addr={invitation.host}", f"--master-port={invitation.store_port}"]
-    rank = ["--no-python", sys.executable, "-P", "-m", "trainer_server.language_model.rank"]
+    rank = ["--no-python", sys.executable, "-P", "-m", "trainer_server.distributed.rank"]
     defaults = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // invitation.ranks))}
     defaults |= {"GLOO_SOCKET_IFNAME": "lo"} if invitation.nodes == 1 else {}
     env = defaults | dict(os.environ) | {INVITATION_VARIABLE: dumps(asdict(invitation)).decode()}

@@ -10,7 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ng_core.modeling.devices import choose_device
 from ng_core.protocol.errors import UsageError
-from trainer_server.ranks import LAG_SECONDS
+from trainer_server.distributed.ranks import LAG_SECONDS
 
 Item = TypeVar("Item")
 

@@ -9,9 +9,9 @@ from itertools import islice
 
 from ng_core.protocol.episode import Episode, Trajectory, Transitions
 from ng_core.protocol.errors import UsageError
-from trainer_server.advantages import NEED_A_GROUP, Estimator, Table, discounted
 from trainer_server.config import TrainerConfig
 from trainer_server.conflicts import untrainable
+from trainer_server.objectives.advantages import NEED_A_GROUP, Estimator, Table, discounted
 
 
 @dataclass(frozen=True)

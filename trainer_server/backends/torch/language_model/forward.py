@@ -10,8 +10,8 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from ng_core.modeling.language_model import require_plain_attention, require_plain_options, require_same_logits
-from trainer_server.batching import Sample
-from trainer_server.language_model.packing import Branch, Pack, packs
+from trainer_server.backends.torch.language_model.packing import Branch, Pack, packs
+from trainer_server.data.batching import Sample
 
 logger = logging.getLogger(__name__)
 Tensor = Any

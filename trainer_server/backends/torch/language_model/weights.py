@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from ng_core.modeling.language_model import load_language_model
 from ng_core.protocol.errors import UsageError, did_you_mean
 from trainer_server.config import Lora
-from trainer_server.language_model import sharding
+from trainer_server.distributed import sharding
 
 
 class Trainable:

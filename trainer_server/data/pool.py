@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, RunError, UsageError
-from trainer_server.batching import all_equal
 from trainer_server.config import TrainerConfig
-from trainer_server.rollouts import Outcome, Rollouts
-from trainer_server.sources import Draw, Order, Source
+from trainer_server.data.batching import all_equal
+from trainer_server.data.rollouts import Outcome, Rollouts
+from trainer_server.data.sources import Draw, Order, Source
 
 # The failure rate is taken over this many steps' worth of rollouts, so that one bad task does not stop a run.
 _WINDOW_STEPS = 4

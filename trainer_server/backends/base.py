@@ -7,8 +7,8 @@ from typing import Any, Protocol
 from ng_core.config.implementations import load_function
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import UsageError
-from trainer_server import losses
 from trainer_server.config import TrainerConfig
+from trainer_server.objectives import losses
 
 
 class Backend(Protocol):

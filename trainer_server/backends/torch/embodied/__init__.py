@@ -1,0 +1,1 @@
+"""The back end that trains a policy for a simulator."""

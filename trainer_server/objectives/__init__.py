@@ -1,0 +1,1 @@
+"""What is optimised: advantages, and the losses that turn log-probs into a number."""
