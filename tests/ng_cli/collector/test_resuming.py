@@ -11,8 +11,40 @@ from tests.support.project import alive, mesh, wait_for
 from tests.support.upstream import error
 
 ADD = {"tool_calls": [{"name": "increment_counter", "arguments": {"count": 2}}]}
+# Once 40 are scored, one rollout stops halfway in the server that the file `hold_at` names. Only a new try can end it.
+HOLDING = """
+    import asyncio
+    from pathlib import Path
+
+    from models_servers.mock_model.app import MockModel
+    from ng_core import tool
+    from resources_servers.example_counter.app import Counter
+
+    async def hold_once(server):
+        if Path("hold_at").read_text() != server or Path("held").exists():
+            return
+        if Path("out.jsonl").read_bytes().count(b"\\n") >= 40:
+            Path("held").touch()
+            await asyncio.Event().wait()
+
+    class HoldingModel(MockModel):
+        async def chat(self, request, caller):
+            if request["messages"][-1]["role"] == "tool":
+                await hold_once("model")
+            return await super().chat(request, caller)
+
+    class HoldingCounter(Counter):
+        @tool
+        async def increment_counter(self, count: int):
+            if self.count > self.task.initial_count:
+                await hold_once("env")
+            return super().increment_counter(count)
+"""
 # Right only if both calls and the verification meet the same session.
-COUNTING = mesh({"mock_model": {"replies": [ADD, ADD, "Done."], "delay": 0.05}}, {"example_counter": {}})
+COUNTING = mesh(
+    {"holding_model": {"entrypoint": "holding.py", "replies": [ADD, ADD, "Done."], "delay": 0.05}},
+    {"holding_counter": {"entrypoint": "holding.py"}},
+)
 COUNT = {"initial_count": 1, "expected_count": 5}
 SAMPLE = Path(__file__).parent / "format_1"
 
@@ -21,12 +53,19 @@ def snapshot(project):
     return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in project.folder.glob("out*.json*")}
 
 
-@pytest.mark.parametrize("victim", ["model", "env", "agent"])
-def test_kill_9_on_a_server(project, victim):
+def hold_a_rollout(project, server):
+    project.write("holding.py", HOLDING)
+    project.write("hold_at", server)
+
+
+# A rollout that waits for a tool is open at the agent too.
+@pytest.mark.parametrize(("victim", "hold_at"), [("model", "model"), ("env", "env"), ("agent", "env")])
+def test_kill_9_on_a_server(project, victim, hold_at):
+    hold_a_rollout(project, hold_at)
     running = project.start_mesh(COUNTING)
     project.prompts(300, **COUNT)
     collector = project.start_collector("+num_samples_in_parallel=16", via=running)
-    wait_for(lambda: project.lines_so_far() >= 40)
+    wait_for((project.folder / "held").exists)
     os.kill(running.instance(victim)["pid"], signal.SIGKILL)
     collector.ends_with(0)
     project.assert_each_scored_once(300)
@@ -36,10 +75,11 @@ def test_kill_9_on_a_server(project, victim):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_stopping_the_collector_and_running_it_again(project, number):
+    hold_a_rollout(project, "model")
     project.write("mesh.yaml", COUNTING)
     project.prompts(200, **COUNT)
     collector = project.start_collector("+num_samples_in_parallel=16")
-    wait_for(lambda: project.lines_so_far() >= 40)
+    wait_for((project.folder / "held").exists)
     servers = collector.descendants()
     collector.process.send_signal(number)
     collector.ends_with(-9 if number == signal.SIGKILL else 1)

@@ -189,8 +189,11 @@ def test_an_extractor_killed_from_outside_is_a_failure(upstream):
         async with aclosing(Browser(SearchConfig(allowed_networks=["127.0.0.1"]))) as browser:
             reading = asyncio.create_task(browser.read(url))
             while not (started := set(psutil.Process().children()) - earlier):
-                await asyncio.sleep(0.01)
-            started.pop().kill()
+                await asyncio.sleep(0)
+            # It is stopped before it has the page, so it can't have answered when it is killed.
+            (extractor := started.pop()).suspend()
+            await asyncio.wait([reading], timeout=0.1)
+            extractor.kill()
             await reading
 
     with pytest.raises(MeshError) as failure:
