@@ -51,7 +51,7 @@ class Terminal(logging.Handler):
         return printable(self.scrub(text))
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING or record.name.startswith("ng_"):
+        if record.levelno >= logging.WARNING or record.name.startswith(("ng_", "rollmesh.")):
             self.note(self.format(record), "yellow" if record.levelno >= logging.WARNING else "")
 
     def note(self, text: str, style: str = "") -> None:

@@ -1,0 +1,1 @@
+"""Running things: launchers and the head server, collections, and saved runs."""

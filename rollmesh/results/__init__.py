@@ -1,0 +1,1 @@
+"""Saved runs, as export, re-scoring and the viewer read them."""
