@@ -126,7 +126,7 @@ def ng_status(arguments: list[str]) -> int:
     settings.LaunchSettings,
 )
 def ng_collect_rollouts(arguments: list[str]) -> int:
-    from ng_cli.collector.command import collect
+    from rollmesh.collect.collector import collect
 
     return _execute(collect, load_config(arguments, may_attach=True), when_stopped=1)
 
@@ -219,7 +219,7 @@ def ng_init(name: str, arguments: list[str]) -> int:
     first="X.jsonl",
 )
 def ng_reverify(path: str, arguments: list[str]) -> int:
-    from ng_cli.reverify import reverify
+    from rollmesh.collect.reverify import reverify
 
     return _execute(partial(reverify, Path(path)), load_config(arguments, may_attach=True), when_stopped=1)
 
@@ -233,7 +233,7 @@ def ng_reverify(path: str, arguments: list[str]) -> int:
     first="X.jsonl",
 )
 def ng_export(path: str, arguments: list[str]) -> int:
-    from ng_cli.export import export
+    from rollmesh.collect.export import export
 
     return _execute(partial(export, Path(path)), load_config(arguments, may_attach=True), when_stopped=1)
 

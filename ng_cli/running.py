@@ -10,10 +10,6 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
 from ng_cli.console import Terminal, label
-from ng_cli.head import REPORT_SECONDS, Head
-from ng_cli.launcher.layout import bind, head_is_exposed, instances_of
-from ng_cli.launcher.local import Launcher, launcher_for
-from ng_cli.launcher.reloading import ReloadingLauncher
 from ng_cli.training import conclude, follow
 from ng_core.background import alongside
 from ng_core.client.addresses import (
@@ -32,6 +28,10 @@ from ng_core.config.settings import Settings
 from ng_core.jsontext import dumps
 from ng_core.protocol.errors import MeshError, RunError, UsageError, did_you_mean
 from ng_core.server.base import Context
+from rollmesh.launch.head import REPORT_SECONDS, Head
+from rollmesh.launch.layout import bind, head_is_exposed, instances_of
+from rollmesh.launch.local import Launcher, launcher_for
+from rollmesh.launch.reloading import ReloadingLauncher
 
 if TYPE_CHECKING:
     from ng_core.client.mesh import Mesh

@@ -6,13 +6,13 @@ import logging
 from typing import TYPE_CHECKING
 
 from ng_cli.console import Terminal
-from ng_cli.launcher.layout import instances_of
-from ng_cli.launcher.local import Launcher, launcher_for
 from ng_core.client.addresses import reached_from
 from ng_core.config.dump import to_yaml
 from ng_core.config.load import MeshConfig
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, RunError, UsageError
+from rollmesh.launch.layout import instances_of
+from rollmesh.launch.local import Launcher, launcher_for
 
 if TYPE_CHECKING:
     from ng_core.client.mesh import Mesh

@@ -11,10 +11,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from ng_cli.console import Terminal
-from ng_cli.launcher.layout import bind
-from ng_cli.tuning import tune_gc
 from ng_cli.viewer import queries
-from ng_cli.viewer.rows import preview
 from ng_cli.viewer.run import Run
 from ng_cli.viewer.server import MeshRelay, Viewer
 from ng_cli.viewer.tokens import tokenizer_file
@@ -24,6 +21,9 @@ from ng_core.config.settings import LOOPBACK, ViewerOptions
 from ng_core.protocol.errors import MeshError, UsageError, missing_extra
 from ng_core.server.base import Context, Server
 from ng_core.server.listen import listening
+from rollmesh.launch.layout import bind
+from rollmesh.results.rows import preview
+from rollmesh.tuning import tune_gc
 
 _USUAL_PORT = 11100
 _REFRESH_SECONDS = 0.5

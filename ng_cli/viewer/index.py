@@ -12,8 +12,8 @@ from typing import BinaryIO, NamedTuple
 
 import orjson
 
-from ng_cli.viewer.rows import BOM, at, failure_of, matcher, number, output_of, parse, prompt_of
 from ng_core.jsontext import Json
+from rollmesh.results.rows import BOM, at, failure_of, matcher, number, output_of, parse, prompt_of
 
 # Requests are answered between slices of work.
 _SLICE_BYTES = 1 << 19

@@ -9,9 +9,9 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field, FiniteFloat
 
-from ng_cli.collector.tally import PASS
 from ng_cli.viewer.index import Entry
 from ng_core.jsontext import Json
+from rollmesh.collect.tally import PASS
 
 PAGE_ROWS = 50
 FACETS = ("outcome", "agent", "termination", "failure", "part")

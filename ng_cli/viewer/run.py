@@ -7,10 +7,10 @@ import time
 from pathlib import Path
 
 from ng_cli.viewer.index import Entry, Index
-from ng_cli.viewer.rows import BOM, number, parse
 from ng_core.config.dump import to_yaml
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import UsageError, did_you_mean
+from rollmesh.results.rows import BOM, number, parse
 
 _EPISODES = re.compile(r"(step|validation)_(\d+)")
 _LINES_NAMED = 5

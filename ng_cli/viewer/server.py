@@ -10,7 +10,6 @@ from ng_cli.viewer import queries
 from ng_cli.viewer.index import Entry
 from ng_cli.viewer.pages import MEDIA_TYPES, page_routes, send_file, static_template
 from ng_cli.viewer.queries import Group, Query
-from ng_cli.viewer.rows import preview
 from ng_cli.viewer.run import Run
 from ng_cli.viewer.tokens import add_texts
 from ng_core.config.schema import ServerConfig
@@ -18,6 +17,7 @@ from ng_core.jsontext import Json, check_nesting
 from ng_core.protocol.errors import MeshError
 from ng_core.protocol.wire import check
 from ng_core.server.base import Call, Context, Route, Server
+from rollmesh.results.rows import preview
 
 if TYPE_CHECKING:
     from ng_core.client.mesh import Mesh

@@ -5,8 +5,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from ng_cli.viewer.rows import at
 from ng_core.jsontext import Json
+from rollmesh.results.rows import at
 
 
 def add_texts(row: Json, folder: Path, named: str | None) -> None:

@@ -90,7 +90,7 @@ class Machine:
         return {line.split()[3].rpartition(":")[0] for line in table.splitlines()}
 
     def servers(self):
-        return {name: process for process, name in self.processes("ng_cli.launcher.child").items()}
+        return {name: process for process, name in self.processes("rollmesh.launch.child").items()}
 
     def start_ray(self, address, gpus, *options):
         argv = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats", *options]

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from ng_cli.viewer import queries
 from ng_cli.viewer.index import Index
 from ng_cli.viewer.queries import Query
-from ng_cli.viewer.rows import matcher, preview
 from ng_cli.viewer.run import Run
 from ng_core.protocol.errors import UsageError
+from rollmesh.results.rows import matcher, preview
 from tests.support.browser import failed, scored
 from tests.support.project import REPOSITORY
 

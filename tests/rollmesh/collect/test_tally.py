@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ng_cli.collector.tally import Tally
+from rollmesh.collect.tally import Tally
 
 
 def statistics_of(groups):

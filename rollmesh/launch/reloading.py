@@ -9,15 +9,15 @@ from importlib.util import cache_from_source
 from pathlib import Path
 
 from ng_cli.console import label
-from ng_cli.launcher.local import Launcher
-from ng_cli.launcher.process import Process
-from ng_cli.launcher.replica import Replica
 from ng_core.client.addresses import ServerInstance
 from ng_core.config.fingerprint import server_fingerprint
 from ng_core.config.kinds import FOLDERS
 from ng_core.config.paths import PACKAGE_ROOT
 from ng_core.config.servers import ServerSpec
 from ng_core.protocol.errors import RunError, UsageError
+from rollmesh.launch.local import Launcher
+from rollmesh.launch.process import Process
+from rollmesh.launch.replica import Replica
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.2

@@ -12,16 +12,16 @@ from typing import Any
 from ray.exceptions import RayActorError
 
 from ng_cli.console import label
-from ng_cli.head import Head
-from ng_cli.launcher.layout import bind
-from ng_cli.launcher.local import Launcher
-from ng_cli.launcher.process import Process
-from ng_cli.launcher.ray_cluster import Host, RayProcess, answer, connection, live_nodes
-from ng_cli.launcher.replica import Replica
 from ng_core.client.addresses import HEAD, RAY_DETECTION_SECONDS, Directory, ServerInstance, http_url, is_loopback
 from ng_core.protocol.errors import UsageError
 from ng_core.server.base import Context
 from ng_core.server.listen import listening
+from rollmesh.launch.head import Head
+from rollmesh.launch.layout import bind
+from rollmesh.launch.local import Launcher
+from rollmesh.launch.process import Process
+from rollmesh.launch.ray_cluster import Host, RayProcess, answer, connection, live_nodes
+from rollmesh.launch.replica import Replica
 
 logger = logging.getLogger(__name__)
 # Variables of the launcher that a server gets, unless its node sets them.

@@ -12,10 +12,10 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ng_cli.launcher.process import MAX_LINE, ending
-from ng_cli.launcher.ray_actor import ServerHost
 from ng_core.config.placement import Cluster
 from ng_core.protocol.errors import RunError, UsageError
+from rollmesh.launch.process import MAX_LINE, ending
+from rollmesh.launch.ray_actor import ServerHost
 
 logger = logging.getLogger(__name__)
 # Not 0, so that a node that offers no CPUs, as a cluster's head often does, gets no server.

@@ -10,12 +10,12 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from ng_cli.console import Terminal, label
-from ng_cli.launcher.orders import BAD_CONFIG, HEARTBEAT
-from ng_cli.launcher.process import Process
 from ng_core.client.addresses import ServerInstance
 from ng_core.client.retry import backoff
 from ng_core.config.settings import LaunchSettings
 from ng_core.protocol.errors import RunError, UsageError
+from rollmesh.launch.orders import BAD_CONFIG, HEARTBEAT
+from rollmesh.launch.process import Process
 
 logger = logging.getLogger(__name__)
 # A process that served this long was not dying in a loop.
@@ -48,7 +48,7 @@ class Replica:
             ending = await self._run_once()
             stable = self._ready_at is not None and time.monotonic() - self._ready_at > _STABLE_SECONDS
             quick_deaths = 1 if stable else quick_deaths + 1
-            if any("No module named 'ng_cli'" in line for line in self._last_lines):
+            if any("No module named 'rollmesh'" in line for line in self._last_lines):
                 raise UsageError(f"{self.name}: Rollmesh is not installed for its python, {self._python}")
             if not self.was_ready.is_set():
                 raise (UsageError if self._bad_config else RunError)(self._obituary(f"did not start: it {ending}"))

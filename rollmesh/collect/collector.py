@@ -9,15 +9,9 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from ng_cli.collector.collection import Collection
-from ng_cli.collector.display import summary
-from ng_cli.collector.files import START_AGAIN, RunFiles, write_json
-from ng_cli.collector.plan import Fingerprint, Plan, differences, make_plan
+from ng_cli.collecting import summary
 from ng_cli.console import Terminal
-from ng_cli.launcher.layout import instances_of
-from ng_cli.launcher.local import launcher_for
 from ng_cli.running import client_of_head
-from ng_cli.tuning import raise_open_file_limit, tune_gc
 from ng_core.background import alongside
 from ng_core.client.addresses import RAY_DETECTION_SECONDS, ServerInstance
 from ng_core.config.load import MeshConfig
@@ -26,6 +20,12 @@ from ng_core.config.tree import Origin
 from ng_core.config.yaml_reader import read_yaml
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, RunError, UsageError
+from rollmesh.collect.collection import Collection
+from rollmesh.collect.files import START_AGAIN, RunFiles, write_json
+from rollmesh.collect.plan import Fingerprint, Plan, differences, make_plan
+from rollmesh.launch.layout import instances_of
+from rollmesh.launch.local import launcher_for
+from rollmesh.tuning import raise_open_file_limit, tune_gc
 
 if TYPE_CHECKING:
     from ng_core.client.mesh import Mesh

@@ -33,7 +33,7 @@ def main() -> None:
     os.dup2(2, 1)
     die_with_launcher(lifeline)
 
-    from ng_cli.launcher.serving import serve
+    from rollmesh.launch.serving import serve
 
     # Not sys.exit, which would wait for the thread of a tool that is still running.
     os._exit(serve(orders, reports))

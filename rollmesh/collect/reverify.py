@@ -17,12 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ng_cli.collector.collection import Collection
-from ng_cli.collector.command import Job, collect
-from ng_cli.collector.files import Index, RunFiles, index_of
-from ng_cli.collector.plan import Plan, RunRecord, make_plan
 from ng_cli.console import Terminal
-from ng_cli.saved_rollouts import SavedRollouts
 from ng_core.client.addresses import ServerInstance, reached_from
 from ng_core.config.load import MeshConfig
 from ng_core.config.settings import Settings
@@ -34,6 +29,11 @@ from ng_core.protocol.errors import MeshError, UsageError
 from ng_core.protocol.wire import ErrorReply, Response, without_nulls
 from ng_core.routing import MULTI_TASK_AGENT
 from ng_core.scrubbing import Scrubber
+from rollmesh.collect.collection import Collection
+from rollmesh.collect.collector import Job, collect
+from rollmesh.collect.files import Index, RunFiles, index_of
+from rollmesh.collect.plan import Plan, RunRecord, make_plan
+from rollmesh.results.saved_rollouts import SavedRollouts
 
 if TYPE_CHECKING:
     from ng_core.client.mesh import Mesh

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from ng_cli.collector.files import RunFiles
-from ng_cli.collector.tally import Tally
 from ng_cli.console import Terminal
 from ng_core.jsontext import Json
 from ng_core.protocol.usage import Usage
+from rollmesh.collect.files import RunFiles
+from rollmesh.collect.tally import Tally
 
 _PLAIN_LINE_SECONDS = 10
 

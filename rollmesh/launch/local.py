@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from ng_cli.console import Terminal, label
-from ng_cli.launcher.layout import bind, host_of, is_exposed, needs_token
-from ng_cli.launcher.orders import Orders
-from ng_cli.launcher.process import LocalProcess, Process
-from ng_cli.launcher.replica import Replica
-from ng_cli.tuning import raise_open_file_limit
 from ng_core.client.addresses import Directory, ServerInstance, directory, http_url, mesh_token, reached_from, with_host
 from ng_core.config.load import MeshConfig
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import UsageError, missing_extra
 from ng_core.scrubbing import Scrubber
+from rollmesh.launch.layout import bind, host_of, is_exposed, needs_token
+from rollmesh.launch.orders import Orders
+from rollmesh.launch.process import LocalProcess, Process
+from rollmesh.launch.replica import Replica
+from rollmesh.tuning import raise_open_file_limit
 
 if TYPE_CHECKING:
     from ng_core.config.placement import Slot
@@ -193,9 +193,9 @@ def launcher_for(config: MeshConfig) -> type[Launcher]:
         return Launcher
     if not find_spec("ray"):
         raise UsageError(missing_extra("ray", "+launcher=ray"))
-    from ng_cli.launcher.ray_address import choose_cluster
+    from rollmesh.launch.ray_address import choose_cluster
 
     choose_cluster(config.settings.cluster.ray_address)
-    from ng_cli.launcher.on_ray import RayLauncher
+    from rollmesh.launch.on_ray import RayLauncher
 
     return RayLauncher

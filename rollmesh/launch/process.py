@@ -8,8 +8,8 @@ import signal
 import sys
 from typing import Protocol, Self
 
-from ng_cli.launcher.orders import Orders
 from ng_core.lifeline import kill_group
+from rollmesh.launch.orders import Orders
 
 MAX_LINE = 1024 * 1024
 
@@ -33,7 +33,7 @@ class Process(Protocol):
 
 def command(python: str | None, name: str) -> list[str]:
     # -P keeps the working folder off the import path. The last argument is only for `ps`.
-    return [python or sys.executable, "-P", "-u", "-m", "ng_cli.launcher.child", name]
+    return [python or sys.executable, "-P", "-u", "-m", "rollmesh.launch.child", name]
 
 
 def ending(code: int) -> str:

@@ -12,8 +12,6 @@ from pathlib import Path
 import uvloop
 from pydantic import ValidationError
 
-from ng_cli.launcher.orders import BAD_CONFIG, HEARTBEAT, HEARTBEAT_SECONDS, Orders
-from ng_cli.tuning import tune_gc
 from ng_core.config.implementations import USER_PACKAGE, load_class
 from ng_core.config.kinds import FOLDERS
 from ng_core.environment import Environment
@@ -22,6 +20,8 @@ from ng_core.protocol.errors import UsageError, describe_invalid
 from ng_core.scrubbing import Scrubber
 from ng_core.server.base import Context, Server
 from ng_core.server.listen import listening
+from rollmesh.launch.orders import BAD_CONFIG, HEARTBEAT, HEARTBEAT_SECONDS, Orders
+from rollmesh.tuning import tune_gc
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def _build(orders: Orders) -> Server:
         orders.key, Scrubber(orders.secrets), orders.directory, orders.max_nesting, Path(orders.state_dir)
     )
     if orders.source.kind == "trainer_server" and orders.replica and orders.fields.get("nodes", 1) > 1:
-        from ng_cli.launcher.further_node import FurtherNode
+        from rollmesh.launch.further_node import FurtherNode
 
         return FurtherNode(context, orders.replica)
     implementation = load_class(orders.source)

@@ -14,12 +14,12 @@ import threading
 import time
 from typing import IO, NamedTuple
 
-from ng_cli.launcher.layout import bind
-from ng_cli.launcher.process import command
-from ng_cli.tuning import raise_open_file_limit
 from ng_core.jsontext import Json
 from ng_core.lifeline import kill_group
 from ng_core.protocol.errors import UsageError
+from rollmesh.launch.layout import bind
+from rollmesh.launch.process import command
+from rollmesh.tuning import raise_open_file_limit
 
 _READ_SECONDS = 0.5
 _LEASE_SECONDS = 60

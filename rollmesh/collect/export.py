@@ -11,16 +11,16 @@ from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 
-from ng_cli.collector.tally import PASS
 from ng_cli.console import Terminal
-from ng_cli.saved_rollouts import SavedRollouts
-from ng_cli.viewer.rows import failure_of
 from ng_core.config.load import MeshConfig
 from ng_core.config.settings import ExportOptions
 from ng_core.jsontext import MAX_NESTING, Json, dumps, loads_within
 from ng_core.protocol.apis import as_chat
 from ng_core.protocol.apis.bodies import TOKEN_FIELDS
 from ng_core.protocol.errors import MeshError, RunError, UsageError
+from rollmesh.collect.tally import PASS
+from rollmesh.results.rows import failure_of
+from rollmesh.results.saved_rollouts import SavedRollouts
 
 logger = logging.getLogger(__name__)
 

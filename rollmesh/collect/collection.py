@@ -7,13 +7,8 @@ import zlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ng_cli.collector.display import progress
-from ng_cli.collector.files import Index, RunFiles, write_json
-from ng_cli.collector.plan import FORMAT_VERSION, Plan
-from ng_cli.collector.spending import Spending, can_afford
-from ng_cli.collector.tally import Tally
+from ng_cli.collecting import progress
 from ng_cli.console import Terminal
-from ng_cli.tuning import within_open_file_limit
 from ng_core.client.runner import FATAL_ERRORS, Runner, kept_episode
 from ng_core.datasets.reader import Row
 from ng_core.jsontext import Json
@@ -21,6 +16,11 @@ from ng_core.logs import ThrottledLog
 from ng_core.protocol.errors import MeshError, RunError, UsageError
 from ng_core.protocol.usage import Usage
 from ng_core.protocol.wire import keep_aside
+from rollmesh.collect.files import Index, RunFiles, write_json
+from rollmesh.collect.plan import FORMAT_VERSION, Plan
+from rollmesh.collect.spending import Spending, can_afford
+from rollmesh.collect.tally import Tally
+from rollmesh.tuning import within_open_file_limit
 
 if TYPE_CHECKING:
     from ng_core.client.mesh import Mesh

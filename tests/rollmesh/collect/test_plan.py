@@ -2,10 +2,10 @@ import asyncio
 
 import pytest
 
-from ng_cli.collector.plan import make_plan
-from ng_cli.launcher.layout import instances_of
 from ng_core.config.load import load_config
 from ng_core.protocol.errors import RunError
+from rollmesh.collect.plan import make_plan
+from rollmesh.launch.layout import instances_of
 from tests.support.project import mesh
 
 

@@ -3,11 +3,10 @@
 import os
 import shutil
 import signal
-from pathlib import Path
 
 import pytest
 
-from tests.support.project import alive, mesh, wait_for
+from tests.support.project import REPOSITORY, alive, mesh, wait_for
 from tests.support.upstream import error
 
 ADD = {"tool_calls": [{"name": "increment_counter", "arguments": {"count": 2}}]}
@@ -46,7 +45,7 @@ COUNTING = mesh(
     {"holding_counter": {"entrypoint": "holding.py"}},
 )
 COUNT = {"initial_count": 1, "expected_count": 5}
-SAMPLE = Path(__file__).parent / "format_1"
+SAMPLE = REPOSITORY / "tests/ng_cli/collector/format_1"
 
 
 def snapshot(project):

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
-from ng_cli.collector.plan import FORMAT_VERSION, RunRecord
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.locks import try_lock
 from ng_core.protocol.errors import RunError, UsageError
+from rollmesh.collect.plan import FORMAT_VERSION, RunRecord
 
 Index = tuple[int, int]
 START_AGAIN = "Pass +overwrite=true to discard it and start again, or choose another +output_jsonl_fpath."
