@@ -1,9 +1,6 @@
-"""The ng_* commands: launcher, head server and collector."""
+"""The ng_* commands, the terminal and the viewer."""
 
-import atexit
-import gc
+from rollmesh.tuning import relax_gc
 
-# Imports and parsed JSON make few cycles, yet at the default threshold the garbage collector keeps scanning them, and
-# it scans everything again at exit. This comes before any other import, in commands and in servers alike.
-gc.set_threshold(20_000, 10, 10)
-atexit.register(gc.freeze)
+# This comes before any other import of a command.
+relax_gc()

@@ -1,4 +1,4 @@
-"""The progress bar and the closing summary."""
+"""`ng_collect_rollouts`: the collector with a progress bar and a closing summary."""
 
 import contextlib
 import time
@@ -7,66 +7,86 @@ from collections.abc import Callable, Iterator
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from ng_cli.console import Terminal
+from ng_core.config.load import MeshConfig
 from ng_core.jsontext import Json
 from ng_core.protocol.usage import Usage
+from rollmesh.collect import collector
 from rollmesh.collect.files import RunFiles
 from rollmesh.collect.tally import Tally
 
 _PLAIN_LINE_SECONDS = 10
 
 
-@contextlib.contextmanager
-def progress(terminal: Terminal, tally: Tally) -> Iterator[Callable[[Usage], None]]:
-    """Yields a function that redraws. Where stderr is no terminal, it prints a line now and then."""
-    started, scored_before = time.monotonic(), tally.scored
-    next_line = started + _PLAIN_LINE_SECONDS
-    columns = (BarColumn(bar_width=None), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn())
-    live = terminal.err.is_terminal
-    with Progress(*columns, console=terminal.err, auto_refresh=False, transient=True, disable=not live) as bar:
-        task = bar.add_task("", total=tally.expected, completed=tally.scored)
-
-        def redraw(usage: Usage) -> None:
-            nonlocal next_line
-            now, done = time.monotonic(), tally.scored + len(tally.failures)
-            rate = (tally.scored - scored_before) / max(now - started, 1e-3)
-            state = (
-                f"{rate:.1f}/s reward {_number(tally.mean_reward)} failed {len(tally.failures)} "
-                f"tokens {usage.tokens:,} cost {_cost(usage.cost)}"
-            )
-            bar.update(task, completed=done, description=state, refresh=True)
-            if not live and now >= next_line:
-                next_line = now + _PLAIN_LINE_SECONDS
-                terminal.note(f"{done}/{tally.expected} {state}")
-
-        yield redraw
+async def collect(config: MeshConfig, terminal: Terminal) -> int:
+    return await collector.collect(config, TerminalDisplay(terminal))
 
 
-def summary(terminal: Terminal, metrics: Json, files: RunFiles) -> None:
-    error = metrics["mean_reward_stderr"]
-    rows: list[tuple[str, object]] = [
-        ("Agent", ", ".join(metrics["agents"])),
-        *((name.capitalize(), metrics[name]) for name in ("expected", "scored", "failed")),
-        *([("Not run", metrics["missing"])] if metrics["missing"] else []),
-        ("Mean reward", _number(metrics["mean_reward"]) + ("" if error is None else f" +/- {error:.3f}")),
-        *((f"pass@{k}", _number(value)) for k, value in metrics["pass_at_k"].items()),
-        *((name, _number(value)) for name, value in metrics["metrics"].items()),
-        ("Endings", ", ".join(f"{count} {name}" for name, count in metrics["terminations"].items()) or "-"),
-        ("Time", f"{metrics['times']['seconds']:.1f} s"),
-    ]
-    for key, usage in metrics["models"].items():
-        tokens = f"{usage['input_tokens']:,} tokens in, {usage['output_tokens']:,} out"
-        failed = f", {usage['failed_calls']:,} of {usage['calls']:,} calls failed" if usage["failed_calls"] else ""
-        rows.append((key, f"{tokens}, cost {_cost(usage['cost'])}{failed}"))
-    rows += [("Rollouts", files.rollouts), *([("Failures", files.failures)] if metrics["failed"] else [])]
-    terminal.table(("", ""), rows, header=False)
-    if len(agents := metrics["agents"]) > 1:
-        terminal.say("")
-        each = [(key, own["scored"], own["failed"], _number(own["mean_reward"])) for key, own in agents.items()]
-        terminal.table(("Agent", "Scored", "Failed", "Mean reward"), each)
-    if causes := metrics["failure_causes"]:
-        terminal.say("")
-        rows_of_causes = [(c["count"], c["server"] or "input", c["type"], c["message"]) for c in causes]
-        terminal.table(("Failed", "Where", "Cause", "First message"), rows_of_causes)
+class TerminalDisplay:
+    def __init__(self, terminal: Terminal) -> None:
+        self._terminal = terminal
+
+    @property
+    def log_sink(self) -> Terminal:
+        return self._terminal
+
+    @contextlib.contextmanager
+    def progress(self, tally: Tally) -> Iterator[Callable[[Usage], None]]:
+        """Yields a function that redraws. Where stderr is no terminal, it prints a line now and then."""
+        started, scored_before = time.monotonic(), tally.scored
+        next_line = started + _PLAIN_LINE_SECONDS
+        columns = (
+            BarColumn(bar_width=None),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}"),
+            TimeRemainingColumn(),
+        )
+        live = self._terminal.err.is_terminal
+        with Progress(
+            *columns, console=self._terminal.err, auto_refresh=False, transient=True, disable=not live
+        ) as bar:
+            task = bar.add_task("", total=tally.expected, completed=tally.scored)
+
+            def redraw(usage: Usage) -> None:
+                nonlocal next_line
+                now, done = time.monotonic(), tally.scored + len(tally.failures)
+                rate = (tally.scored - scored_before) / max(now - started, 1e-3)
+                state = (
+                    f"{rate:.1f}/s reward {_number(tally.mean_reward)} failed {len(tally.failures)} "
+                    f"tokens {usage.tokens:,} cost {_cost(usage.cost)}"
+                )
+                bar.update(task, completed=done, description=state, refresh=True)
+                if not live and now >= next_line:
+                    next_line = now + _PLAIN_LINE_SECONDS
+                    self._terminal.note(f"{done}/{tally.expected} {state}")
+
+            yield redraw
+
+    def summary(self, metrics: Json, files: RunFiles) -> None:
+        error = metrics["mean_reward_stderr"]
+        rows: list[tuple[str, object]] = [
+            ("Agent", ", ".join(metrics["agents"])),
+            *((name.capitalize(), metrics[name]) for name in ("expected", "scored", "failed")),
+            *([("Not run", metrics["missing"])] if metrics["missing"] else []),
+            ("Mean reward", _number(metrics["mean_reward"]) + ("" if error is None else f" +/- {error:.3f}")),
+            *((f"pass@{k}", _number(value)) for k, value in metrics["pass_at_k"].items()),
+            *((name, _number(value)) for name, value in metrics["metrics"].items()),
+            ("Endings", ", ".join(f"{count} {name}" for name, count in metrics["terminations"].items()) or "-"),
+            ("Time", f"{metrics['times']['seconds']:.1f} s"),
+        ]
+        for key, usage in metrics["models"].items():
+            tokens = f"{usage['input_tokens']:,} tokens in, {usage['output_tokens']:,} out"
+            failed = f", {usage['failed_calls']:,} of {usage['calls']:,} calls failed" if usage["failed_calls"] else ""
+            rows.append((key, f"{tokens}, cost {_cost(usage['cost'])}{failed}"))
+        rows += [("Rollouts", files.rollouts), *([("Failures", files.failures)] if metrics["failed"] else [])]
+        self._terminal.table(("", ""), rows, header=False)
+        if len(agents := metrics["agents"]) > 1:
+            self._terminal.say("")
+            each = [(key, own["scored"], own["failed"], _number(own["mean_reward"])) for key, own in agents.items()]
+            self._terminal.table(("Agent", "Scored", "Failed", "Mean reward"), each)
+        if causes := metrics["failure_causes"]:
+            self._terminal.say("")
+            rows_of_causes = [(c["count"], c["server"] or "input", c["type"], c["message"]) for c in causes]
+            self._terminal.table(("Failed", "Where", "Cause", "First message"), rows_of_causes)
 
 
 def _number(value: float | None) -> str:

@@ -126,7 +126,7 @@ def ng_status(arguments: list[str]) -> int:
     settings.LaunchSettings,
 )
 def ng_collect_rollouts(arguments: list[str]) -> int:
-    from rollmesh.collect.collector import collect
+    from ng_cli.collecting import collect
 
     return _execute(collect, load_config(arguments, may_attach=True), when_stopped=1)
 
@@ -219,9 +219,9 @@ def ng_init(name: str, arguments: list[str]) -> int:
     first="X.jsonl",
 )
 def ng_reverify(path: str, arguments: list[str]) -> int:
-    from rollmesh.collect.reverify import reverify
+    from ng_cli.reverifying import reverify_and_compare
 
-    return _execute(partial(reverify, Path(path)), load_config(arguments, may_attach=True), when_stopped=1)
+    return _execute(partial(reverify_and_compare, Path(path)), load_config(arguments, may_attach=True), when_stopped=1)
 
 
 @_command(
@@ -233,9 +233,9 @@ def ng_reverify(path: str, arguments: list[str]) -> int:
     first="X.jsonl",
 )
 def ng_export(path: str, arguments: list[str]) -> int:
-    from rollmesh.collect.export import export
+    from ng_cli.exporting import export_and_report
 
-    return _execute(partial(export, Path(path)), load_config(arguments, may_attach=True), when_stopped=1)
+    return _execute(partial(export_and_report, Path(path)), load_config(arguments, may_attach=True), when_stopped=1)
 
 
 def _report_problems(config: MeshConfig) -> int:

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from ng_core.client.addresses import ServerInstance
 from ng_core.scrubbing import Scrubber, printable
+from rollmesh.launch.layout import label
 
 _KEY_COLOURS = ("cyan", "magenta", "blue", "green", "bright_cyan", "bright_magenta")
 _STATUS_COLOURS = {"ready": "green", "unreachable": "red"}
@@ -85,7 +86,3 @@ class Terminal(logging.Handler):
             for instance in instances
         ]
         self.table(("Server", "Implementation", "URL", "PID", "Status", "Restarts"), rows)
-
-
-def label(instance: ServerInstance) -> str:
-    return f"{instance.process_name}.{instance.replica}" if instance.replica else instance.process_name

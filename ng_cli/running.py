@@ -9,16 +9,15 @@ import time
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
-from ng_cli.console import Terminal, label
+from ng_cli.console import Terminal
 from ng_cli.training import conclude, follow
+from ng_cli.viewer.head import HeadWithViewer
 from ng_core.background import alongside
 from ng_core.client.addresses import (
     HEAD,
     ServerInstance,
-    directory,
     head_url,
     http_url,
-    mesh_token,
     reached_from,
     token_file,
     with_host,
@@ -28,9 +27,10 @@ from ng_core.config.settings import Settings
 from ng_core.jsontext import dumps
 from ng_core.protocol.errors import MeshError, RunError, UsageError, did_you_mean
 from ng_core.server.base import Context
-from rollmesh.launch.head import REPORT_SECONDS, Head
-from rollmesh.launch.layout import bind, head_is_exposed, instances_of
-from rollmesh.launch.local import Launcher, launcher_for
+from rollmesh.launch.choice import launcher_for
+from rollmesh.launch.head import REPORT_SECONDS, client_of_head
+from rollmesh.launch.layout import bind, head_is_exposed, instances_of, label
+from rollmesh.launch.local import Launcher
 from rollmesh.launch.reloading import ReloadingLauncher
 
 if TYPE_CHECKING:
@@ -111,12 +111,6 @@ async def status(config: MeshConfig, terminal: Terminal) -> int:
     return 0 if all(instance.status == "ready" for instance in mesh.instances) else 1
 
 
-def client_of_head(settings: Settings) -> "Mesh":
-    from ng_core.client.mesh import Mesh
-
-    return Mesh(directory(settings, head_url=head_url(settings), token=mesh_token(settings)))
-
-
 def _bind_head(settings: Settings) -> socket.socket:
     return bind(settings.head_server.host or settings.default_host, settings.head_server.port, HEAD)
 
@@ -129,7 +123,7 @@ async def _head(
 
     settings = config.settings
     context = Context(HEAD, terminal.scrub, launcher.directory(), settings.max_nesting, launcher.state_dir)
-    head = Head(context, launcher.instances, config.public, alone=alone, gateway=settings.head_server.gateway)
+    head = HeadWithViewer(context, launcher.instances, config.public, alone=alone, gateway=settings.head_server.gateway)
     token = launcher.token if head_is_exposed(settings) else None
     if token and not settings.mesh_token and not os.environ.get("NG_MESH_TOKEN"):
         logger.info("Other machines need the mesh token, which is in %s", token_file())

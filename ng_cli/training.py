@@ -11,8 +11,9 @@ from ng_core.config.dump import to_yaml
 from ng_core.config.load import MeshConfig
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, RunError, UsageError
+from rollmesh.launch.choice import launcher_for
 from rollmesh.launch.layout import instances_of
-from rollmesh.launch.local import Launcher, launcher_for
+from rollmesh.launch.local import Launcher
 
 if TYPE_CHECKING:
     from ng_core.client.mesh import Mesh

@@ -1,5 +1,6 @@
 """Process settings that thousands of rollouts at once need."""
 
+import atexit
 import contextlib
 import gc
 import logging
@@ -23,6 +24,16 @@ def within_open_file_limit(at_once: int) -> int:
         fix = f"for {at_once}, raise `ulimit -Hn` to {2 * at_once + _SPARE_FILES}"
         logging.getLogger(__name__).warning(f"The limit of {limit} open files allows {most} rollouts at once; {fix}.")
     return min(at_once, most)
+
+
+def relax_gc() -> None:
+    """A process of our own calls this before its heavy imports. Importing `rollmesh` leaves a user's process alone.
+
+    Imports and parsed JSON make few cycles, yet at the default threshold the garbage collector keeps scanning them,
+    and it scans everything again at exit.
+    """
+    gc.set_threshold(20_000, 10, 10)
+    atexit.register(gc.freeze)
 
 
 def tune_gc() -> None:

@@ -50,7 +50,7 @@ def test_every_shipped_environment_is_in_the_table():
 
 
 def test_troubleshooting_quotes_real_messages():
-    files = [file for folder in ("ng_*", "*_server*") for file in REPOSITORY.glob(f"{folder}/**/*.py")]
+    files = [file for folder in ("ng_*", "rollmesh", "*_server*") for file in REPOSITORY.glob(f"{folder}/**/*.py")]
     nodes = (node for file in files for node in ast.walk(ast.parse(file.read_bytes())))
     texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
     quotes = re.findall(r"^\| `([^`]+)` \|", (REPOSITORY / "docs/troubleshooting.md").read_text(), re.MULTILINE)

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, FiniteFloat
 
 from ng_cli.viewer.index import Entry
 from ng_core.jsontext import Json
-from rollmesh.collect.tally import PASS
+from rollmesh.results.rows import PASS
 
 PAGE_ROWS = 50
 FACETS = ("outcome", "agent", "termination", "failure", "part")

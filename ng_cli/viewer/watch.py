@@ -7,10 +7,10 @@ from collections import Counter, defaultdict, deque
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from ng_cli.console import label
 from ng_core.client.addresses import ServerInstance
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError
+from rollmesh.launch.layout import label
 
 if TYPE_CHECKING:
     from ng_core.client.mesh import Mesh

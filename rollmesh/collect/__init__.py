@@ -1,1 +1,1 @@
-"""`ng_collect_rollouts`: a dataset in, scored rollouts out."""
+"""A dataset in, scored rollouts out; and scoring them again, or exporting them."""

@@ -7,8 +7,6 @@ import zlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ng_cli.collecting import progress
-from ng_cli.console import Terminal
 from ng_core.client.runner import FATAL_ERRORS, Runner, kept_episode
 from ng_core.datasets.reader import Row
 from ng_core.jsontext import Json
@@ -16,6 +14,7 @@ from ng_core.logs import ThrottledLog
 from ng_core.protocol.errors import MeshError, RunError, UsageError
 from ng_core.protocol.usage import Usage
 from ng_core.protocol.wire import keep_aside
+from rollmesh.collect.display import Display
 from rollmesh.collect.files import Index, RunFiles, write_json
 from rollmesh.collect.plan import FORMAT_VERSION, Plan
 from rollmesh.collect.spending import Spending, can_afford
@@ -32,8 +31,8 @@ _NO_TIME = {"seconds": 0.0, "rollout_seconds": 0.0, "rollouts_timed": 0}
 class Collection:
     only_verifies = False
 
-    def __init__(self, plan: Plan, files: RunFiles, terminal: Terminal, *, resuming: bool) -> None:
-        self.plan, self.files, self.terminal, self.settings = plan, files, terminal, plan.settings
+    def __init__(self, plan: Plan, files: RunFiles, display: Display, *, resuming: bool) -> None:
+        self.plan, self.files, self.display, self.settings = plan, files, display, plan.settings
         self.tally = Tally(plan.tasks, plan.repeats)
         # With one agent there is nothing to keep apart.
         self._by_agent = {
@@ -72,7 +71,7 @@ class Collection:
             self.times["seconds"] = seconds_before + time.monotonic() - started
 
         try:
-            with progress(self.terminal, self.tally) as redraw:
+            with self.display.progress(self.tally) as redraw:
                 async with asyncio.TaskGroup() as rollouts:
                     ticker = rollouts.create_task(self._tick_forever(redraw, update_time))
                     stop = await self._start_all(rollouts)
@@ -166,7 +165,7 @@ class Collection:
         self._count_score(index, record)
 
     def _failed(self, index: Index, row: Row, error: MeshError) -> None:
-        error.message = self.terminal.scrub(error.message)
+        error.message = self.display.log_sink.scrub(error.message)
         episode = {name: value for name, value in error.partial.items() if value}
         record = self._identity(index, row) | {"line": row.line, "error": error.to_json()} | episode
         self.files.add_failure(record)

@@ -1,4 +1,4 @@
-"""`ng_collect_rollouts`: find or start the mesh, resume or begin the run, and report on it."""
+"""The collector: find or start the mesh, resume or begin the run, and report on it."""
 
 import asyncio
 import contextlib
@@ -9,9 +9,6 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from ng_cli.collecting import summary
-from ng_cli.console import Terminal
-from ng_cli.running import client_of_head
 from ng_core.background import alongside
 from ng_core.client.addresses import RAY_DETECTION_SECONDS, ServerInstance
 from ng_core.config.load import MeshConfig
@@ -21,10 +18,12 @@ from ng_core.config.yaml_reader import read_yaml
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, RunError, UsageError
 from rollmesh.collect.collection import Collection
+from rollmesh.collect.display import Display
 from rollmesh.collect.files import START_AGAIN, RunFiles, write_json
 from rollmesh.collect.plan import Fingerprint, Plan, differences, make_plan
+from rollmesh.launch.choice import launcher_for
+from rollmesh.launch.head import client_of_head
 from rollmesh.launch.layout import instances_of
-from rollmesh.launch.local import launcher_for
 from rollmesh.tuning import raise_open_file_limit, tune_gc
 
 if TYPE_CHECKING:
@@ -39,23 +38,24 @@ Work = Callable[["Mesh"], Coroutine[None, None, None]]
 
 
 class Job(NamedTuple):
-    """The two parts that `ng_reverify` replaces."""
+    """The two parts that re-scoring replaces."""
 
     plan: Callable[[MeshConfig, list[ServerInstance]], Awaitable[Plan]] = make_plan
     collection: Callable[..., Collection] = Collection
 
 
-async def collect(config: MeshConfig, terminal: Terminal, job: Job | None = None) -> int:
-    return await (_with_own_mesh if config.servers else _with_running_mesh)(config, terminal, job or Job())
+async def collect(config: MeshConfig, display: Display, job: Job | None = None) -> int:
+    return await (_with_own_mesh if config.servers else _with_running_mesh)(config, display, job or Job())
 
 
-async def _with_own_mesh(config: MeshConfig, terminal: Terminal, job: Job) -> int:
+async def _with_own_mesh(config: MeshConfig, display: Display, job: Job) -> int:
     instances = instances_of(config)
     plan = await job.plan(config, instances)
     files = _files_of(plan)
 
     async def start_mesh_for(work: Work) -> None:
-        launcher = launcher_for(config)(config, instances, plan.servers, terminal, files.logs, free_ports=True)
+        kind = launcher_for(config)
+        launcher = kind(config, instances, plan.servers, display.log_sink, files.logs, free_ports=True)
         async with launcher:
             logger.info("Starting %s", ", ".join(plan.servers))
             from ng_core.client.mesh import Mesh  # While the servers do their own imports.
@@ -64,10 +64,10 @@ async def _with_own_mesh(config: MeshConfig, terminal: Terminal, job: Job) -> in
                 await launcher.until_ready()
                 await launcher.during(work(mesh))
 
-    return await _collect(plan, files, config.public, terminal, start_mesh_for, job)
+    return await _collect(plan, files, config.public, display, start_mesh_for, job)
 
 
-async def _with_running_mesh(config: MeshConfig, terminal: Terminal, job: Job) -> int:
+async def _with_running_mesh(config: MeshConfig, display: Display, job: Job) -> int:
     settings = config.settings
     async with contextlib.aclosing(client_of_head(settings)) as mesh:
         await _find_head(mesh)
@@ -78,7 +78,7 @@ async def _with_running_mesh(config: MeshConfig, terminal: Terminal, job: Job) -
         mesh.unreachable_timeout += RAY_DETECTION_SECONDS * (public.get("launcher") == "ray")
         files = _files_of(plan)
         with_mesh = partial(_on_one_version, mesh, plan, files, reloads=bool(public.get("reload")))
-        return await _collect(plan, files, public | config.public, terminal, with_mesh, job)
+        return await _collect(plan, files, public | config.public, display, with_mesh, job)
 
 
 async def _on_one_version(mesh: "Mesh", plan: Plan, files: RunFiles, work: Work, *, reloads: bool) -> None:
@@ -109,19 +109,19 @@ async def _collect(
     plan: Plan,
     files: RunFiles,
     public: Json,
-    terminal: Terminal,
+    display: Display,
     with_mesh: Callable[[Work], Awaitable[None]],
     job: Job,
 ) -> int:
-    record = plan.record(public, terminal.scrub)
+    record = plan.record(public, display.log_sink.scrub)
     with files:
         resuming = _continues(files, record, plan.settings)
-        collection = job.collection(plan, files, terminal, resuming=resuming)
+        collection = job.collection(plan, files, display, resuming=resuming)
         tally = collection.tally
 
         def report() -> None:
             metrics = collection.metrics()
-            summary(terminal, metrics, files)
+            display.summary(metrics, files)
             files.finish()
             write_json(files.metrics, metrics)
 

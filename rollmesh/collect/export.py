@@ -1,31 +1,35 @@
-"""`ng_export`: scored rollouts as TRL's conversational datasets, for SFT or as preference pairs."""
+"""Export scored rollouts as TRL's conversational datasets, for SFT or as preference pairs."""
 
 import asyncio
 import contextlib
 import hashlib
 import json
-import logging
 import os
 from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
-from ng_cli.console import Terminal
 from ng_core.config.load import MeshConfig
 from ng_core.config.settings import ExportOptions
 from ng_core.jsontext import MAX_NESTING, Json, dumps, loads_within
 from ng_core.protocol.apis import as_chat
 from ng_core.protocol.apis.bodies import TOKEN_FIELDS
 from ng_core.protocol.errors import MeshError, RunError, UsageError
-from rollmesh.collect.tally import PASS
-from rollmesh.results.rows import failure_of
+from rollmesh.results.rows import PASS, failure_of
 from rollmesh.results.saved_rollouts import SavedRollouts
 
-logger = logging.getLogger(__name__)
+
+class Exported(NamedTuple):
+    path: Path
+    # How many rollouts were read, written, and left out for each reason.
+    counts: Counter[str]
+    # How many of the replies to imitate were ended by a limit.
+    unfinished: int
 
 
-async def export(source: Path, config: MeshConfig, terminal: Terminal) -> int:
+async def export(source: Path, config: MeshConfig) -> Exported:
     settings, options = config.settings, config.settings.export
     with SavedRollouts(source, settings) as saved:
         target = settings.output_jsonl_fpath or source.with_name(f"{source.stem}_{options.format}.jsonl")
@@ -35,11 +39,7 @@ async def export(source: Path, config: MeshConfig, terminal: Terminal) -> int:
             raise UsageError(f"{target} exists; pass +overwrite=true, or choose another +output_jsonl_fpath")
         selection = Selection(saved, options)
         await _write(target, selection.pairs() if options.format == "preference" else selection.examples())
-    terminal.table(("", ""), [*selection.counts.items(), ("File", target)], header=False)
-    if selection.unfinished:
-        fix = 'pass "+export.terminations=[completed]" to leave such rollouts out'
-        logger.warning("%d of the replies to imitate were ended by a limit; %s", selection.unfinished, fix)
-    return 0
+    return Exported(target, selection.counts, selection.unfinished)
 
 
 class Selection:

@@ -1,4 +1,4 @@
-"""`ng_reverify`: a collection whose episodes come from an earlier one.
+"""Re-scoring: a collection whose episodes come from an earlier one.
 
 Tasks are read from the dataset again, and only `response` and `termination` from the saved lines. In those lines
 nothing tells the old verifier's fields from the task's own.
@@ -15,9 +15,8 @@ from array import array
 from collections import Counter
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from ng_cli.console import Terminal
 from ng_core.client.addresses import ServerInstance, reached_from
 from ng_core.config.load import MeshConfig
 from ng_core.config.settings import Settings
@@ -31,6 +30,7 @@ from ng_core.routing import MULTI_TASK_AGENT
 from ng_core.scrubbing import Scrubber
 from rollmesh.collect.collection import Collection
 from rollmesh.collect.collector import Job, collect
+from rollmesh.collect.display import Display
 from rollmesh.collect.files import Index, RunFiles, index_of
 from rollmesh.collect.plan import Plan, RunRecord, make_plan
 from rollmesh.results.saved_rollouts import SavedRollouts
@@ -47,7 +47,30 @@ _READING_SETTINGS = ("dataset_split", "dataset_subset", "dataset_encoding")
 _FIXED_SETTINGS = ("num_repeats", "seed", "responses_create_params")
 
 
-async def reverify(source: Path, config: MeshConfig, terminal: Terminal) -> int:
+class Change(NamedTuple):
+    task: int
+    repeat: int
+    old_reward: float
+    new_reward: float
+    last_message: str
+
+
+class Comparison(NamedTuple):
+    """The new rewards against the earlier run's."""
+
+    counts: Counter[str]
+    # The sums of the rewards of the rollouts that both runs scored.
+    old_total: float
+    new_total: float
+    largest_changes: list[Change]
+
+    @property
+    def scored_by_both(self) -> int:
+        return self.counts.total() - self.counts["Had failed"]
+
+
+async def reverify(source: Path, config: MeshConfig, display: Display) -> tuple[int, Comparison]:
+    """Return the collector's status, and what has changed."""
     # A file's settings are for collecting, and the run may have overridden them.
     typed = {name: value for name, value in config.settings if _is_typed(name, config)}
     with contextlib.ExitStack() as stack:
@@ -57,9 +80,9 @@ async def reverify(source: Path, config: MeshConfig, terminal: Terminal) -> int:
         if set(map(os.path.realpath, earlier.files.paths)) & set(map(os.path.realpath, RunFiles(target).paths)):
             raise UsageError(f"the output would overwrite the run in {source}; choose another +output_jsonl_fpath")
         job = Job(partial(_plan, earlier, typed | {"output_jsonl_fpath": target}), partial(Reverification, earlier))
-        status = await collect(config, terminal, job)
-        await _show_changes(earlier, stack.enter_context(SavedRollouts(target, config.settings)), terminal)
-    return status
+        status = await collect(config, display, job)
+        rescored = stack.enter_context(SavedRollouts(target, config.settings))
+        return status, await _compare(earlier, rescored, display.log_sink.scrub)
 
 
 def _is_typed(name: str, config: MeshConfig) -> bool:
@@ -178,8 +201,8 @@ class Reverification(Collection):
     only_verifies = True
     plan: Replan
 
-    def __init__(self, earlier: EarlierRun, plan: Plan, files: RunFiles, terminal: Terminal, *, resuming: bool) -> None:
-        super().__init__(plan, files, terminal, resuming=resuming)
+    def __init__(self, earlier: EarlierRun, plan: Plan, files: RunFiles, display: Display, *, resuming: bool) -> None:
+        super().__init__(plan, files, display, resuming=resuming)
         self._earlier = earlier
 
     async def prepare(self, mesh: "Mesh") -> None:
@@ -222,7 +245,7 @@ class Reverification(Collection):
         return {"response": record["response"], "termination": record.get("termination", "unknown")}
 
 
-async def _show_changes(earlier: EarlierRun, rescored: SavedRollouts, terminal: Terminal) -> None:
+async def _compare(earlier: EarlierRun, rescored: SavedRollouts, scrub: Scrubber) -> Comparison:
     counts = Counter(dict.fromkeys(("Higher", "Lower", "Same"), 0))
     before = after = 0.0
     largest: list[tuple[float, int, int, float, float, str]] = []
@@ -235,16 +258,10 @@ async def _show_changes(earlier: EarlierRun, rescored: SavedRollouts, terminal: 
         counts["Higher" if new > old else "Lower" if new < old else "Same"] += 1
         before, after = before + old, after + new
         if new != old:
-            said = " ".join(terminal.scrub(Response.model_validate(record["response"]).final_text).split())
+            said = " ".join(scrub(Response.model_validate(record["response"]).final_text).split())
             change = (-abs(new - old), *index, old, new, said if len(said) <= 80 else f"...{said[-77:]}")
             largest = heapq.nsmallest(_CHANGES_SHOWN, [*largest, change])
         if number % 256 == 0:
             await asyncio.sleep(0)
-    both = counts.total() - counts["Had failed"]
-    means = [("Mean, where both scored", f"{before / both:.3f} -> {after / both:.3f}")] if both else []
-    terminal.say(f"\nCompared with {earlier.files.rollouts}:")
-    terminal.table(("", ""), [*counts.items(), *means], header=False)
-    if largest:
-        terminal.say("")
-        rows = [(task, repeat, f"{old:g}", f"{new:g}", said) for _, task, repeat, old, new, said in largest]
-        terminal.table(("Task", "Rollout", "Was", "Now", "Last message"), rows)
+    listed = [Change(task, repeat, old, new, text) for _, task, repeat, old, new, text in largest]
+    return Comparison(counts, before, after, listed)

@@ -6,9 +6,8 @@ from collections import Counter
 
 from ng_core.jsontext import Json
 from ng_core.protocol.wire import metrics_in
+from rollmesh.results.rows import PASS
 
-# A rollout passes with at least this reward.
-PASS = 1.0
 _CAUSES_SHOWN = 10
 
 

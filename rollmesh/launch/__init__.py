@@ -1,1 +1,1 @@
-"""Start servers as processes on this machine, and keep them running."""
+"""Start servers as processes, on this machine or under Ray, keep them running, and say where they are."""

@@ -11,11 +11,13 @@ import signal
 import sys
 import threading
 
-from ng_core.lifeline import kill_on_close
+from rollmesh.tuning import relax_gc
 
 
 def die_with_launcher(lifeline: int) -> None:
     """Kill this process group, and so whatever the server starts, when the other end of `lifeline` closes."""
+    from ng_core.lifeline import kill_on_close  # It loads pydantic, which has to follow relax_gc.
+
     kill_on_close(lifeline, os.getpgrp())
 
     def watch() -> None:
@@ -27,6 +29,7 @@ def die_with_launcher(lifeline: int) -> None:
 
 
 def main() -> None:
+    relax_gc()
     orders = json.loads(sys.stdin.buffer.readline())
     lifeline, reports = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -10,20 +10,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlencode, urlsplit
 
-from ng_cli.console import label
-from ng_cli.viewer.pages import page_routes, static_template
 from ng_core.background import alongside
-from ng_core.client.addresses import ServerInstance, http_url, is_loopback, with_host
+from ng_core.client.addresses import ServerInstance, directory, head_url, http_url, is_loopback, mesh_token, with_host
 from ng_core.config.dump import to_yaml
 from ng_core.config.paths import PACKAGE_ROOT
 from ng_core.config.schema import ServerConfig
+from ng_core.config.settings import Settings
 from ng_core.jsontext import Json, dumps
 from ng_core.protocol.errors import MeshError, bad_request
 from ng_core.protocol.wire import Body, check
 from ng_core.server.base import Call, Context, Route, Server
+from rollmesh.launch.layout import label
 
 if TYPE_CHECKING:
-    from ng_cli.viewer.watch import Watch
     from ng_core.client.mesh import Mesh
 
 REPORT_SECONDS = 0.5
@@ -62,26 +61,19 @@ class Head(Server):
         """Made at its first use, because loading the HTTP library would slow the start."""
         return self.context.connect()
 
-    @cached_property
-    def _watch(self) -> "Watch":
-        from ng_cli.viewer.watch import Watch
-
-        return Watch(self._mesh)
-
     def routes(self) -> list[Route]:
         routes = [
             Route("GET", "/server_instances", self.list_instances, summary="Every replica of every server"),
             Route("GET", "/global_config_dict_yaml", self.show_config, summary="The config, without secrets"),
-            Route("GET", "/mesh_state", self.show_state, summary="Each server's load, and the bottleneck"),
-            *page_routes("mesh.html", "The live mesh, as a page"),
         ]
         report = Route("POST", "/server_instances", self.take_report, Report, summary="ng_serve's heartbeat")
         relay = Route("GET", "/servers/{name}/{page}", self.relay, summary="Its health, metrics, usage or status")
         return routes + [report] * self._alone + [relay] * self._gateway
 
     def template_of(self, path: str) -> tuple[str, dict[str, str]]:
-        match = _RELAYED.fullmatch(path)
-        return ("/servers/{name}/{page}", {"name": match[1], "page": match[2]}) if match else static_template(path)
+        if match := _RELAYED.fullmatch(path):
+            return "/servers/{name}/{page}", {"name": match[1], "page": match[2]}
+        return super().template_of(path)
 
     async def health(self, call: Call) -> Json:
         if waiting := sum(instance.status != "ready" for instance in self._current()):
@@ -106,9 +98,6 @@ class Head(Server):
     async def show_config(self, call: Call) -> bytes:
         return dumps(to_yaml(self._public))
 
-    async def show_state(self, call: Call) -> Json:
-        return await self._watch.look(self._current())
-
     async def take_report(self, call: Call) -> Json:
         for instance in check(Report, call.json()).instances:
             known = self._instances.get(label(instance))
@@ -129,6 +118,12 @@ class Head(Server):
         """Under `ng_serve` a trainer comes and goes, and the mesh is whole without it."""
         silent = label(instance) not in self._heard or instance.status == "unreachable"
         return self._alone and instance.server_type == "trainer_server" and not instance.external and silent
+
+
+def client_of_head(settings: Settings) -> "Mesh":
+    from ng_core.client.mesh import Mesh
+
+    return Mesh(directory(settings, head_url=head_url(settings), token=mesh_token(settings)))
 
 
 def _from_outside(instance: ServerInstance, host: str, head: str) -> ServerInstance:

@@ -36,6 +36,10 @@ def instances_of(config: MeshConfig) -> list[ServerInstance]:
     return instances
 
 
+def label(instance: ServerInstance) -> str:
+    return f"{instance.process_name}.{instance.replica}" if instance.replica else instance.process_name
+
+
 def host_of(server: ServerConfig, settings: Settings) -> str:
     return server.host or settings.default_host
 

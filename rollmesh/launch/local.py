@@ -7,17 +7,16 @@ import shutil
 from collections.abc import Awaitable, Callable, Collection, Coroutine
 from contextlib import AsyncExitStack
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from ng_cli.console import Terminal, label
 from ng_core.client.addresses import Directory, ServerInstance, directory, http_url, mesh_token, reached_from, with_host
 from ng_core.config.load import MeshConfig
 from ng_core.jsontext import Json
-from ng_core.protocol.errors import UsageError, missing_extra
+from ng_core.protocol.errors import UsageError
 from ng_core.scrubbing import Scrubber
-from rollmesh.launch.layout import bind, host_of, is_exposed, needs_token
+from rollmesh.launch.layout import bind, host_of, is_exposed, label, needs_token
+from rollmesh.launch.log_sink import LogSink
 from rollmesh.launch.orders import Orders
 from rollmesh.launch.process import LocalProcess, Process
 from rollmesh.launch.replica import Replica
@@ -40,7 +39,7 @@ class Launcher:
         config: MeshConfig,
         instances: list[ServerInstance],
         keys: Collection[str],
-        terminal: Terminal,
+        log_sink: LogSink,
         log_dir: Path,
         *,
         free_ports: bool = False,
@@ -48,12 +47,12 @@ class Launcher:
     ) -> None:
         self.instances = instances
         self.own = [instance for instance in instances if instance.process_name in keys and not instance.external]
-        self._config, self._terminal, self._log_dir = config, terminal, log_dir
+        self._config, self._log_sink, self._log_dir = config, log_sink, log_dir
         self._free_ports, self._head_url = free_ports, head_url
         if missing := [problem for key in keys for problem in config.servers[key].missing_extras]:
             raise UsageError("\n".join(missing))
         self.token = mesh_token(config.settings, create=self.always_exposed or needs_token(config))
-        terminal.scrub = Scrubber({*config.scrub.secrets, self.token or ""})
+        log_sink.scrub = Scrubber({*config.scrub.secrets, self.token or ""})
         self.state_dir = log_dir.resolve() / f".state_{secrets.token_hex(6)}"
         self._local_urls: dict[str, str] = {}
         self._held = AsyncExitStack()
@@ -177,7 +176,7 @@ class Launcher:
             socket_fd=socket_fd,
             required_token=self.token if is_exposed(host, spec.valid.public_url) else None,
             directory=self.directory(spec.key),
-            secrets=list(self._terminal.scrub.secrets),
+            secrets=list(self._log_sink.scrub.secrets),
             state_dir=str(self.state_dir / label(instance)),
             log_level=settings.log_level,
             max_nesting=settings.max_nesting,
@@ -185,17 +184,4 @@ class Launcher:
 
     def _replica(self, instance: ServerInstance, start: Callable[[], Awaitable[Process]]) -> Replica:
         log_file = self._log_dir / f"{label(instance)}.log"
-        return Replica(instance, start, self._python_of(instance), self._config.settings, self._terminal, log_file)
-
-
-def launcher_for(config: MeshConfig) -> type[Launcher]:
-    if config.settings.launcher == "local":
-        return Launcher
-    if not find_spec("ray"):
-        raise UsageError(missing_extra("ray", "+launcher=ray"))
-    from rollmesh.launch.ray_address import choose_cluster
-
-    choose_cluster(config.settings.cluster.ray_address)
-    from rollmesh.launch.on_ray import RayLauncher
-
-    return RayLauncher
+        return Replica(instance, start, self._python_of(instance), self._config.settings, self._log_sink, log_file)

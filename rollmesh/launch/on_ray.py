@@ -11,13 +11,12 @@ from typing import Any
 
 from ray.exceptions import RayActorError
 
-from ng_cli.console import label
 from ng_core.client.addresses import HEAD, RAY_DETECTION_SECONDS, Directory, ServerInstance, http_url, is_loopback
 from ng_core.protocol.errors import UsageError
 from ng_core.server.base import Context
 from ng_core.server.listen import listening
 from rollmesh.launch.head import Head
-from rollmesh.launch.layout import bind
+from rollmesh.launch.layout import bind, label
 from rollmesh.launch.local import Launcher
 from rollmesh.launch.process import Process
 from rollmesh.launch.ray_cluster import Host, RayProcess, answer, connection, live_nodes
@@ -76,7 +75,7 @@ class RayLauncher(Launcher):
         sock = held.enter_context(bind(here, 0, HEAD))
         self._head_url = http_url(here, sock.getsockname()[1])
         context = Context(
-            HEAD, self._terminal.scrub, self.directory(), self._config.settings.max_nesting, self.state_dir
+            HEAD, self._log_sink.scrub, self.directory(), self._config.settings.max_nesting, self.state_dir
         )
         await held.enter_async_context(listening(Head(context, self.own, {}, alone=False), sock, self.token))
 

@@ -19,7 +19,7 @@ from ng_core.lifeline import kill_group
 from ng_core.protocol.errors import UsageError
 from rollmesh.launch.layout import bind
 from rollmesh.launch.process import command
-from rollmesh.tuning import raise_open_file_limit
+from rollmesh.tuning import raise_open_file_limit, relax_gc
 
 _READ_SECONDS = 0.5
 _LEASE_SECONDS = 60
@@ -34,6 +34,7 @@ class Output(NamedTuple):
 
 class ServerHost:
     def __init__(self) -> None:
+        relax_gc()
         raise_open_file_limit()
         # Ray sets this to the actor's share of a CPU, which says nothing of what a server may use.
         os.environ.pop("OMP_NUM_THREADS", None)

@@ -8,13 +8,13 @@ from collections.abc import Awaitable, Callable
 from importlib.util import cache_from_source
 from pathlib import Path
 
-from ng_cli.console import label
 from ng_core.client.addresses import ServerInstance
 from ng_core.config.fingerprint import server_fingerprint
 from ng_core.config.kinds import FOLDERS
 from ng_core.config.paths import PACKAGE_ROOT
 from ng_core.config.servers import ServerSpec
 from ng_core.protocol.errors import RunError, UsageError
+from rollmesh.launch.layout import label
 from rollmesh.launch.local import Launcher
 from rollmesh.launch.process import Process
 from rollmesh.launch.replica import Replica
@@ -87,7 +87,7 @@ class ReloadingLauncher(Launcher):
 
     def _replica(self, instance: ServerInstance, start: Callable[[], Awaitable[Process]]) -> Replica:
         python, log_file = self._python_of(instance), self._log_dir / f"{label(instance)}.log"
-        replica = ReloadedReplica(instance, start, python, self._config.settings, self._terminal, log_file)
+        replica = ReloadedReplica(instance, start, python, self._config.settings, self._log_sink, log_file)
         replica.saves = asyncio.Queue()
         self._saves.setdefault(instance.process_name, []).append(replica.saves)
         return replica

@@ -9,11 +9,12 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from ng_cli.console import Terminal, label
 from ng_core.client.addresses import ServerInstance
 from ng_core.client.retry import backoff
 from ng_core.config.settings import LaunchSettings
 from ng_core.protocol.errors import RunError, UsageError
+from rollmesh.launch.layout import label
+from rollmesh.launch.log_sink import LogSink
 from rollmesh.launch.orders import BAD_CONFIG, HEARTBEAT
 from rollmesh.launch.process import Process
 
@@ -30,13 +31,13 @@ class Replica:
         start: Callable[[], Awaitable[Process]],
         python: str | None,
         settings: LaunchSettings,
-        terminal: Terminal,
+        log_sink: LogSink,
         log_file: Path,
     ) -> None:
         self.instance, self.name = instance, label(instance)
         self.was_ready = asyncio.Event()
         self._start, self._python, self._settings = start, python or sys.executable, settings
-        self._terminal, self._log_file = terminal, log_file
+        self._log_sink, self._log_file = log_sink, log_file
         self._last_lines: deque[str] = deque(maxlen=15)
         self._ready_at: float | None = None
         self._bad_config = False
@@ -116,13 +117,13 @@ class Replica:
             if not data:
                 return
             # Of a progress bar that redraws itself, only the last state is worth a line.
-            line = self._terminal.clean(data.decode(errors="replace").rstrip().rpartition("\r")[2])
+            line = self._log_sink.clean(data.decode(errors="replace").rstrip().rpartition("\r")[2])
             self._last_lines.append(line)
             # A full disk or a closed terminal must not block the server on its own log.
             with contextlib.suppress(OSError), self._log_file.open("a", encoding="utf-8") as file:
                 file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}\n")
             with contextlib.suppress(OSError):
-                self._terminal.server_line(self.name, line)
+                self._log_sink.server_line(self.name, line)
 
     def _obituary(self, what: str) -> str:
         if self._bad_config:

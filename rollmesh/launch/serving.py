@@ -30,7 +30,7 @@ def serve(given: Json, reports: int) -> int:
     orders = Orders.model_validate(given)
     # Libraries stay at warning: their debug logs hold request headers.
     logging.basicConfig(format="%(levelname)s %(message)s", level=max(logging.WARNING, _level(orders)))
-    for name in ("ng_core", "ng_cli", "rollmesh", *FOLDERS.values(), USER_PACKAGE):
+    for name in ("ng_core", "rollmesh", *FOLDERS.values(), USER_PACKAGE):
         logging.getLogger(name).setLevel(_level(orders))
     os.set_blocking(reports, False)
     os.set_inheritable(orders.socket_fd, False)

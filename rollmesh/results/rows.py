@@ -9,6 +9,8 @@ from ng_core.jsontext import Json, dumps, loads
 from ng_core.protocol.wire import text_of
 
 BOM = b"\xef\xbb\xbf"
+# A rollout passes with at least this reward.
+PASS = 1.0
 _PREVIEW_CHARS = 200
 
 

@@ -13,7 +13,7 @@ import yaml
 
 from ng_core.config.load import load_config
 from ng_core.protocol.errors import UsageError
-from rollmesh.launch.local import launcher_for
+from rollmesh.launch.choice import launcher_for
 from tests.support.project import alive, free_port, mesh, request, wait_for
 
 # A tool that starts a process of its own and then holds the interpreter's lock, or just sleeps.

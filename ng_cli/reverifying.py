@@ -1,0 +1,26 @@
+"""`ng_reverify`: score saved rollouts again, and show what has changed."""
+
+from pathlib import Path
+
+from ng_cli.collecting import TerminalDisplay
+from ng_cli.console import Terminal
+from ng_core.config.load import MeshConfig
+from rollmesh.collect.reverify import reverify
+
+
+async def reverify_and_compare(source: Path, config: MeshConfig, terminal: Terminal) -> int:
+    status, comparison = await reverify(source, config, TerminalDisplay(terminal))
+    rows: list[tuple[str, object]] = list(comparison.counts.items())
+    if both := comparison.scored_by_both:
+        means = f"{comparison.old_total / both:.3f} -> {comparison.new_total / both:.3f}"
+        rows.append(("Mean, where both scored", means))
+    terminal.say(f"\nCompared with {source}:")
+    terminal.table(("", ""), rows, header=False)
+    if comparison.largest_changes:
+        terminal.say("")
+        changes = [
+            (change.task, change.repeat, f"{change.old_reward:g}", f"{change.new_reward:g}", change.last_message)
+            for change in comparison.largest_changes
+        ]
+        terminal.table(("Task", "Rollout", "Was", "Now", "Last message"), changes)
+    return status
