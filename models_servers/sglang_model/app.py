@@ -12,15 +12,15 @@ from urllib.parse import urlsplit
 from pydantic import FiniteFloat, model_validator
 
 from models_servers.hosted.upstream import Endpoint, UpstreamError
-from models_servers.tokens.engine import Broadcast, Job, Token, Weights
+from models_servers.tokens.engine import Job, Token, Weights
 from models_servers.tokens.served import CHANGING, RELEASED, Piece, ServedConfig, ServedEngine, ServedModel
 from ng_core.client.addresses import is_loopback
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, bad_request
+from ng_core.protocol.weights import TORCH_TYPES, Broadcast
 from ng_core.protocol.wire import Body
 
 logger = logging.getLogger(__name__)
-_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # SGLang holds all tensors of one call at once, beside its model and its cache.
 _BUCKET_ELEMENTS = 2**28
 
@@ -87,7 +87,7 @@ class SGLang(ServedEngine):
         params |= {"top_k": job.top_k or -1, "min_p": 0, "repetition_penalty": 1}
         stops = {"stop": job.stop, "stop_token_ids": self.end_tokens, "skip_special_tokens": False}
         logprobs = {"return_logprob": True, "top_logprobs_num": job.top_logprobs}
-        body = {"input_ids": job.prompt, "sampling_params": params | stops, **logprobs}
+        body = {"input_ids": job.prompt.ids, "sampling_params": params | stops, **logprobs}
         meta = (await endpoint.call("generate", body, _Generated))["meta_info"]
         scored = meta.get("output_token_logprobs") or []
         tops = meta.get("output_top_logprobs") or [[] for _ in scored]
@@ -158,7 +158,7 @@ class SGLang(ServedEngine):
 
         await self._switch_all(weights, list(setups), join)
 
-    async def release(self) -> None:
+    async def sleep(self) -> None:
         async def release(endpoint: Endpoint) -> None:
             await self._drain(endpoint)
             # On the CPU it has nothing to free, and dies if it is asked to.
@@ -202,7 +202,7 @@ def _buckets(broadcast: Broadcast) -> Iterator[Json]:
     ends = itertools.accumulate(math.prod(shape) for _, _, shape in broadcast.tensors)
     for _, bucket in itertools.groupby(broadcast.tensors, lambda _: next(ends) // _BUCKET_ELEMENTS):
         names, dtypes, shapes = zip(*bucket, strict=True)
-        yield {"names": names, "dtypes": [_DTYPES[dtype] for dtype in dtypes], "shapes": shapes}
+        yield {"names": names, "dtypes": [TORCH_TYPES[dtype] for dtype in dtypes], "shapes": shapes}
 
 
 class SGLangModel(ServedModel):

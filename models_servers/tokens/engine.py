@@ -1,17 +1,16 @@
-"""What an engine is: token ids in; ids, log-probs and weight versions out."""
+"""What an engine is: a prompt in; ids, log-probs and weight versions out."""
 
 import logging
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from pydantic import BaseModel, Field
-
-from ng_core.config.schema import Count, Host, Port
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, bad_request
+from ng_core.protocol.prompt import Prompt
 from ng_core.protocol.rollout import Rollout
+from ng_core.protocol.weights import Abilities, Adapter, Broadcast, SharedTensors
 
 logger = logging.getLogger(__name__)
 _NO_BROADCASTS = "only sglang_model takes weights by broadcast"
@@ -27,9 +26,17 @@ class Token(NamedTuple):
     top: tuple[tuple[int, float], ...] = ()
 
 
+class Chunk(NamedTuple):
+    """The next tokens of a reply."""
+
+    tokens: list[Token]
+    # How many of the prompt's tokens the engine found in its cache. Only a reply's first chunk counts.
+    cached_tokens: int = 0
+
+
 @dataclass(frozen=True)
 class Job:
-    prompt: list[int]
+    prompt: Prompt
     max_tokens: int
     temperature: float
     top_p: float
@@ -45,27 +52,17 @@ class Job:
     rollout: Rollout
 
 
-class Broadcast(BaseModel, extra="forbid", defer_build=True):
-    """A torch.distributed group whose rank 0 keeps its store at this address, and sends these tensors in order."""
-
-    name: Annotated[str, Field(pattern=r"^[a-zA-Z0-9]{8,64}$")]
-    host: Host
-    port: Port
-    backend: Literal["nccl", "gloo"]
-    receivers: Count
-    tensors: list[tuple[str, Literal["F32", "F16", "BF16"], list[int]]]
-
-
 @dataclass(frozen=True)
 class Weights:
     """One push. Its label is unique, because a resumed trainer may push other weights under an old version."""
 
     version: int
     label: str
-    # None after a broadcast, of which only the engines have a copy.
+    # None if they came by broadcast or through memory, so that only the engines have a copy.
     folder: str | None
     # Each file's name, size and time when it was pushed.
     files: list[tuple[str, int, int]]
+    adapter: Adapter | None = None
 
     @staticmethod
     def listing(folder: Path) -> list[tuple[str, int, int]]:
@@ -73,7 +70,7 @@ class Weights:
 
     def require_intact(self) -> None:
         if self.folder is None or self.listing(Path(self.folder)) != self.files:
-            place = self.folder or "the engine that they were broadcast to"
+            place = self.folder or "the engine that they were sent to"
             raise weights_missing(f"the weights of version {self.version} are no longer in {place}; push them again")
 
 
@@ -84,6 +81,9 @@ def weights_missing(message: str) -> MeshError:
 class TakesWeights(Protocol):
     # Why the weights that were last pushed can't be sampled from, once that is known.
     missing: MeshError | None = None
+
+    def abilities(self) -> Abilities:
+        return Abilities()
 
     async def load(self, weights: Weights) -> None:
         """Switch to checked weights without losing a request, or raise and keep the old ones."""
@@ -106,8 +106,12 @@ class TakesWeights(Protocol):
         """As `load`, but if it breaks off, nothing is sampled until the old weights are back or new ones come."""
         raise bad_request(_NO_BROADCASTS)
 
-    async def release(self) -> None:
-        """If it can, free the devices' memory and hold all requests until the next weights come."""
+    async def copy(self, weights: Weights, shared: SharedTensors) -> None:
+        """As `load`, from another process's memory. It checks the names and shapes itself."""
+        raise bad_request("this engine takes no weights from shared memory")
+
+    async def sleep(self) -> None:
+        """If it can, free the devices' memory and hold all requests. The next weights wake it."""
         return
 
 
@@ -115,5 +119,5 @@ class Engine(TakesWeights, Protocol):
     # The most tokens in a prompt and its reply together.
     window: int
 
-    def generate(self, job: Job) -> AsyncGenerator[list[Token], None]:
+    def generate(self, job: Job) -> AsyncGenerator[Chunk, None]:
         """Yield tokens up to and including an end token, or to the limit. Closing it cancels the work."""

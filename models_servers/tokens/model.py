@@ -4,7 +4,7 @@ import asyncio
 import functools
 import hashlib
 import logging
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
@@ -31,6 +31,7 @@ from ng_core.protocol.apis.bodies import TOKEN_FIELDS, chat_choice, completion, 
 from ng_core.protocol.episode import Exchange
 from ng_core.protocol.errors import MeshError, bad_request
 from ng_core.protocol.feedback import CompletionName, KeptCompletion
+from ng_core.protocol.prompt import Prompt
 from ng_core.protocol.wire import check
 from ng_core.server.base import Call, Context, Route
 
@@ -68,8 +69,9 @@ class TokenConfig(ModelConfig):
 
 
 @dataclass(frozen=True)
-class Prompt:
-    ids: list[int]
+class TracedPrompt(Prompt):
+    """A prompt with its place in the rollout's trace."""
+
     # The traced exchange that it extends, how many ids that one accounts for, and the conversation's digest.
     parent: int | None = None
     inherited: int = 0
@@ -94,6 +96,7 @@ class TokenModel(ModelServer):
         folder = config.weights_dir / context.state_dir.name if config.weights_dir else context.state_dir
         self.weights = WeightStore(folder, {"model_name": config.model_files, "revision": config.revision})
         self._draws = OrderedDict[str, int]()
+        self._token_counts = Counter(prompt_tokens=0, cached_tokens=0, sampled_tokens=0)
         self._kept = KeptCompletions(config.keep_completions, config.completion_lease)
 
     def paused_seconds(self) -> float:
@@ -125,7 +128,7 @@ class TokenModel(ModelServer):
         return [*super().routes(), *self.weights.routes(), kept]
 
     def gauges(self) -> dict[str, float]:
-        return super().gauges() | {"completions_kept": len(self._kept)}
+        return super().gauges() | {"completions_kept": len(self._kept), **self._token_counts}
 
     async def chat(self, request: Json, caller: Caller) -> Json:
         params = check(ChatParameters, request)
@@ -164,7 +167,9 @@ class TokenModel(ModelServer):
     async def complete(self, request: Json, caller: Caller) -> Json:
         params = check(CompletionParameters, request)
         given = self._around_a_gap(params.prompt, params.suffix) if params.suffix else params.prompt
-        prompt = Prompt(await asyncio.to_thread(self._encode, given, plain=True) if isinstance(given, str) else given)
+        prompt = TracedPrompt(
+            await asyncio.to_thread(self._encode, given, plain=True) if isinstance(given, str) else given
+        )
 
         async def show(choice: int, so_far: str) -> None:
             assert caller.stream
@@ -182,7 +187,7 @@ class TokenModel(ModelServer):
 
     async def _find_kept(self, call: Call) -> Json:
         kept, choice = self._kept.find(check(CompletionName, call.json()))
-        prompt, drawn = Prompt(list(kept.prompt_ids)), kept.samples[choice]
+        prompt, drawn = TracedPrompt(list(kept.prompt_ids)), kept.samples[choice]
         exchange = _exchange(kept.id, prompt, kept.params, choice, drawn)
         texts = {"prompt": self.template.decode(prompt.ids), "completion": drawn.text}
         return {"exchange": vars(exchange), "model_name": self.config.model_files, **texts}
@@ -194,18 +199,18 @@ class TokenModel(ModelServer):
             raise bad_request("with a 'suffix', the prompt must be text")
         return filled(self._infill, prefix, suffix)
 
-    def _chat_prompt(self, params: ChatParameters, trace: OpenTrace | None) -> Prompt:
+    def _chat_prompt(self, params: ChatParameters, trace: OpenTrace | None) -> TracedPrompt:
         """Extend the latest earlier exchange that these messages repeat, else start a new sequence."""
         messages, tools = params.messages, params.tools
         if not trace:
-            return Prompt(self._extend(messages, tools, self._earlier_in_fields(params))[0])
+            return TracedPrompt(self._extend(messages, tools, self._earlier_in_fields(params))[0])
         chain = digests(messages, dumps(tools))
         for turn in reversed(range(len(messages))):
             if (parent := trace.find(chain[turn], messages[turn])) is not None:
                 earlier = Earlier(turn, trace.ids_through(parent), trace.exchanges[parent].sampled_ids)
                 ids, inherited = self._extend(messages, tools, earlier)
-                return Prompt(ids, parent if inherited else None, inherited, chain[-1])
-        return Prompt(self._extend(messages, tools, None)[0], digest=chain[-1])
+                return TracedPrompt(ids, parent if inherited else None, inherited, chain[-1])
+        return TracedPrompt(self._extend(messages, tools, None)[0], digest=chain[-1])
 
     def _extend(self, messages: list[Json], tools: list[Json], earlier: Earlier | None) -> tuple[list[int], int]:
         """A prompt's ids, and how many of them are the earlier ones."""
@@ -250,7 +255,7 @@ class TokenModel(ModelServer):
         message = f"the prompt has {size}, and the model's maximum context length is {self.window} tokens"
         return MeshError("context_length_exceeded", message, status=400)
 
-    def _room(self, prompt: Prompt, trace: OpenTrace | None) -> int:
+    def _room(self, prompt: TracedPrompt, trace: OpenTrace | None) -> int:
         """How many tokens the reply may have."""
         size, window = len(prompt.ids), self.window
         if size >= window:
@@ -265,7 +270,7 @@ class TokenModel(ModelServer):
 
     async def _sample(
         self,
-        prompt: Prompt,
+        prompt: TracedPrompt,
         params: Parameters,
         top_logprobs: int | None,
         caller: Caller,
@@ -285,7 +290,7 @@ class TokenModel(ModelServer):
                 await show(choice, so_far.text)
 
             job = Job(
-                prompt=prompt.ids,
+                prompt=prompt,
                 max_tokens=min(params.max_tokens or self.config.max_new_tokens or room, room),
                 temperature=params.temperature,
                 top_p=params.top_p,
@@ -317,17 +322,22 @@ class TokenModel(ModelServer):
             self._draws.popitem(last=False)
         return count
 
-    def _token_fields(self, caller: Caller, prompt: Prompt, drawn: Sample) -> Json:
+    def _token_fields(self, caller: Caller, prompt: TracedPrompt, drawn: Sample) -> Json:
         if not (self.config.return_token_id_information or caller.wants_token_ids):
             return {}
         return dict(zip(TOKEN_FIELDS, (prompt.ids, drawn.ids, [token.logprob for token in drawn.tokens]), strict=True))
 
-    def _reply(self, caller: Caller, prompt: Prompt, samples: list[Sample], choices: list[Json]) -> Json:
+    def _reply(self, caller: Caller, prompt: TracedPrompt, samples: list[Sample], choices: list[Json]) -> Json:
         written = sum(len(drawn.tokens) for drawn in samples)
-        return completion(caller.response_id, self.config.model_name, choices, len(prompt.ids), written)
+        reply = completion(caller.response_id, self.config.model_name, choices, len(prompt), written)
+        # The prompt is counted once, so what the choices share with each other is no hit.
+        cached = min(drawn.cached_tokens for drawn in samples)
+        reply["usage"]["prompt_tokens_details"] = {"cached_tokens": cached}
+        self._token_counts.update(prompt_tokens=len(prompt), cached_tokens=cached, sampled_tokens=written)
+        return reply
 
 
-def _exchange(response_id: str, prompt: Prompt, params: Parameters, choice: int, drawn: Sample) -> Exchange:
+def _exchange(response_id: str, prompt: TracedPrompt, params: Parameters, choice: int, drawn: Sample) -> Exchange:
     return Exchange(
         response_id=response_id,
         choice=choice,

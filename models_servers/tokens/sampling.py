@@ -26,6 +26,8 @@ class Sample:
     text: str
     cut: bool
     stop_string: str = ""
+    # Of the prompt.
+    cached_tokens: int = 0
 
     @property
     def ids(self) -> list[int]:
@@ -44,26 +46,29 @@ async def sample(
     # Decoding one token at a time holds back the bytes of a character that is not yet whole.
     decoder, text = DecodeStream(skip_special_tokens=False), ""
     tokens: list[Token] = []
+    cached: int | None = None
     async with aclosing(engine.generate(job)) as chunks:
         async for chunk in chunks:
-            for token in chunk:
+            cached = chunk.cached_tokens if cached is None else cached
+            for token in chunk.tokens:
                 if not math.isfinite(token.logprob):
                     raise MeshError("engine_error", "the engine gave a log-prob that is not finite", status=502)
                 tokens.append(token)
                 if token.id in end_tokens:
-                    return Sample(tokens, _decode(tokenizer, tokens[:-1]), cut=False)
+                    return Sample(tokens, _decode(tokenizer, tokens[:-1]), cut=False, cached_tokens=cached)
                 if job.stop or show:
                     new = decoder.step(tokenizer.backend_tokenizer, token.id) or ""
                     text += new
                     found = [(text.find(stop, max(0, len(text) - len(new) - len(stop))), stop) for stop in job.stop]
                     if hits := [hit for hit in found if hit[0] >= 0]:
-                        return Sample(tokens, text[: min(hits)[0]], cut=False, stop_string=min(hits)[1])
+                        end, stop = min(hits)
+                        return Sample(tokens, text[:end], cut=False, stop_string=stop, cached_tokens=cached)
             # A weight update can interrupt an engine before its first token, and no tokens are no sample.
             if show and tokens:
                 await show(Sample(tokens, without_partial(text, job.stop), cut=True))
     if not tokens:
         raise MeshError("engine_error", "the engine gave no token", status=502, retryable=True)
-    return Sample(tokens, _decode(tokenizer, tokens), cut=True)
+    return Sample(tokens, _decode(tokenizer, tokens), cut=True, cached_tokens=cached or 0)
 
 
 def chat_logprobs(tokens: list[Token], tokenizer: Any) -> Json:

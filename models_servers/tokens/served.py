@@ -14,7 +14,7 @@ from pydantic import BeforeValidator, Field, SecretStr, model_validator
 
 from models_servers.hosted.model import EndpointConfig, short_block_fallbacks
 from models_servers.hosted.upstream import Endpoint, Upstream, UpstreamError
-from models_servers.tokens.engine import Engine, Job, Token, Weights, weights_missing
+from models_servers.tokens.engine import Chunk, Engine, Job, Token, Weights, weights_missing
 from models_servers.tokens.engine_process import EngineProcess, device_slices
 from models_servers.tokens.model import TokenConfig, TokenModel
 from ng_core.config.schema import Count, Operational, Urls
@@ -87,6 +87,7 @@ class Piece:
     tokens: list[Token]
     label: str | None
     aborted: bool
+    cached_tokens: int = 0
 
 
 class _ModelCard(Body):
@@ -155,16 +156,17 @@ class ServedEngine(Engine):
                 return
             await asyncio.sleep(1)
 
-    async def generate(self, job: Job) -> AsyncGenerator[list[Token], None]:
+    async def generate(self, job: Job) -> AsyncGenerator[Chunk, None]:
         ids: list[int] = []
         while left := job.max_tokens - len(ids):
             asked = min(left, max(_FIRST_PIECE, min(len(ids), _LARGEST_PIECE))) if job.streamed else left
             seed = None if job.seed is None else job.seed + len(ids)
             rollout_seed = None if job.rollout_seed is None else job.rollout_seed + len(ids)
-            rest = replace(job, prompt=job.prompt + ids, max_tokens=asked, seed=seed, rollout_seed=rollout_seed)
+            prompt = job.prompt.followed_by(ids)
+            rest = replace(job, prompt=prompt, max_tokens=asked, seed=seed, rollout_seed=rollout_seed)
             piece = await self.upstream.retrying(partial(self._attempt, rest), job.rollout)
             version = int(match[0]) if (match := re.match(r"\d+", piece.label or "")) else 0
-            yield [token._replace(version=version) for token in piece.tokens]
+            yield Chunk([token._replace(version=version) for token in piece.tokens], piece.cached_tokens)
             ids += [token.id for token in piece.tokens]
             if not piece.aborted and len(piece.tokens) < asked:
                 return

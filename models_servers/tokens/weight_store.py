@@ -5,29 +5,20 @@ import secrets
 import shutil
 import time
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from models_servers.tokens.engine import Broadcast, TakesWeights, Weights
-from ng_core.jsontext import Json, dumps
-from ng_core.modeling.weights import Shapes, check_shapes, check_weights
+from models_servers.tokens.engine import TakesWeights, Weights
+from ng_core.jsontext import Json
+from ng_core.modeling.weights import Shapes, check_adapter, check_finite, check_shapes, shapes_in
 from ng_core.protocol.errors import MeshError, bad_request
+from ng_core.protocol.weights import Broadcast, Push, SharedTensors, UploadId
 from ng_core.protocol.wire import check
 from ng_core.server.base import Call, Route
 
-UploadId = Annotated[str, Field(pattern=r"^[a-zA-Z0-9]{1,64}$")]
-
-
-class Push(BaseModel, extra="forbid", defer_build=True):
-    """A folder that this server can read, an upload, or a broadcast."""
-
-    version: Annotated[int, Field(ge=0, lt=2**63)]
-    path: Annotated[str, Field(pattern=r"^[^\x00]{1,1000}$")] | None = None
-    upload: UploadId | None = None
-    broadcast: Broadcast | None = None
+Source = Path | Broadcast | SharedTensors
 
 
 class Piece(BaseModel, defer_build=True):
@@ -65,14 +56,15 @@ class WeightStore:
 
     async def _report(self, call: Call) -> Json:
         version = self.current.version if self.current else 0
-        return {"version": version, "missing": bool(self._engine.missing), **self._origin}
+        abilities = self._engine.abilities().model_dump()
+        return {"version": version, "missing": bool(self._engine.missing), **self._origin, "abilities": abilities}
 
     async def _receivers(self, call: Call) -> Json:
         return await self._engine.receivers()
 
     async def _release(self, call: Call) -> Json:
         self._paused_at = self._paused_at or time.monotonic()
-        await asyncio.shield(self._engine.release())
+        await asyncio.shield(self._engine.sleep())
         return {}
 
     async def _receive(self, call: Call) -> Json:
@@ -92,35 +84,53 @@ class WeightStore:
 
     async def _push(self, call: Call) -> Json:
         push = check(Push, call.json())
-        if [push.path, push.upload, push.broadcast].count(None) != 2:
-            raise bad_request("give one of 'path', 'upload' and 'broadcast'")
+        if [push.path, push.upload, push.broadcast, push.memory].count(None) != 3:
+            raise bad_request("give one of 'path', 'upload', 'broadcast' and 'memory'")
+        if push.adapter and not self._engine.abilities().takes_adapters:
+            raise bad_request("this engine takes no adapter; merge it into the weights")
         folder = Path(push.path) if push.path else self._folder / f"upload_{push.upload}"
         # A pusher that hangs up must not leave the engine and the record apart.
-        await asyncio.shield(self._switch(push.version, push.broadcast or folder.resolve()))
+        await asyncio.shield(self._switch(push, push.broadcast or push.memory or folder.resolve()))
         return await self._report(call)
 
-    def _checked(self, version: int, source: Path | Broadcast) -> Weights:
-        label = f"{version}-{secrets.token_hex(6)}"
+    def _checked(self, push: Push, source: Source) -> Weights:
+        """Engines load what they find and keep the rest, or die, so this comes first."""
+        label = f"{push.version}-{secrets.token_hex(6)}"
         try:
-            if isinstance(source, Broadcast):
-                check_shapes({n: shape for n, _, shape in source.tensors}, self._shapes(), self._tied, "the broadcast")
-                return Weights(version, label, None, [])
-            files = Weights.listing(source)
-            check_weights(source, self._shapes(), self._tied)
-            return Weights(version, label, str(source), files)
+            if isinstance(source, Path):
+                files = Weights.listing(source)
+                self._check_shapes(push, shapes_in(source), str(source))
+                check_finite(source)
+                return Weights(push.version, label, str(source), files, push.adapter)
+            # Only the engine knows the names of its module's tensors.
+            if push.adapter or push.broadcast or self._engine.abilities().memory_names == "checkpoint":
+                shapes = {name: shape for name, _, shape in source.tensors}
+                self._check_shapes(push, shapes, "the broadcast" if push.broadcast else "the shared memory")
+            return Weights(push.version, label, None, [], push.adapter)
         except (ValueError, OSError) as error:
             kind = "weights_not_found" if isinstance(source, Path) and not source.is_dir() else "bad_weights"
             raise MeshError(kind, f"{error}. The old weights go on serving", status=400) from None
 
-    async def _switch(self, version: int, source: Path | Broadcast) -> None:
+    def _check_shapes(self, push: Push, found: Shapes, source: str) -> None:
+        if push.adapter:
+            check_adapter(found, push.adapter.rank, source)
+        else:
+            check_shapes(found, self._shapes(), self._tied, source)
+
+    async def _switch(self, push: Push, source: Source) -> None:
         async with self._one_at_a_time:
-            weights = await asyncio.to_thread(self._checked, version, source)
+            weights = await asyncio.to_thread(self._checked, push, source)
             self._folder.mkdir(parents=True, exist_ok=True)
             draft = self._record.with_suffix(".draft")
-            draft.write_bytes(dumps(asdict(weights)))
-            self._paused_at, engine = self._paused_at or time.monotonic(), self._engine
+            draft.write_bytes(TypeAdapter(Weights).dump_json(weights))
+            self._paused_at = self._paused_at or time.monotonic()
             try:
-                await (engine.load(weights) if isinstance(source, Path) else engine.receive(weights, source))
+                if isinstance(source, Path):
+                    await self._engine.load(weights)
+                elif isinstance(source, Broadcast):
+                    await self._engine.receive(weights, source)
+                else:
+                    await self._engine.copy(weights, source)
             finally:
                 self._paused_for, self._paused_at = self.paused_seconds(), 0
             self.current = weights

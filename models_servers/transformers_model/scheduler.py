@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from models_servers.tokens.engine import Engine, Job, Token, Weights, weights_missing
+from models_servers.tokens.engine import Chunk, Engine, Job, Token, Weights, weights_missing
 from models_servers.transformers_model.batch import fastest_batch
 from ng_core.modeling.language_model import Description
 from ng_core.protocol.errors import MeshError
@@ -35,7 +35,7 @@ class _Request:
 
     @property
     def ids(self) -> list[int]:
-        return self.job.prompt + [token.id for token in self.tokens]
+        return self.job.prompt.ids + [token.id for token in self.tokens]
 
     def end(self, error: MeshError | None = None) -> None:
         self.over = True
@@ -54,7 +54,7 @@ class Scheduler(Engine):
         self._version = 0
         threading.Thread(target=self._serve, name="scheduler", daemon=True).start()
 
-    async def generate(self, job: Job) -> AsyncGenerator[list[Token], None]:
+    async def generate(self, job: Job) -> AsyncGenerator[Chunk, None]:
         if self.missing:
             raise self.missing.with_traceback(None)
         loop, outbox = asyncio.get_running_loop(), asyncio.Queue[list[Token] | MeshError | None]()
@@ -65,7 +65,7 @@ class Scheduler(Engine):
             while (news := await outbox.get()) is not None:
                 if isinstance(news, MeshError):
                     raise news
-                yield news
+                yield Chunk(news)
         finally:
             request.over = True
 

@@ -86,7 +86,7 @@ class Vllm(ServedEngine):
         # It takes four stop strings. The layer above finds them all.
         stops = {"stop": job.stop[:4], "stop_token_ids": self.end_tokens, "skip_special_tokens": False}
         seed = job.rollout_seed if job.seed is None else job.seed
-        choice = await self._complete(endpoint, {"prompt": job.prompt, "seed": seed, **params, **stops})
+        choice = await self._complete(endpoint, {"prompt": job.prompt.ids, "seed": seed, **params, **stops})
         scored = zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
         tops = choice["logprobs"].get("top_logprobs") or []
         tokens = [

@@ -1,6 +1,11 @@
-"""Where a model computes."""
+"""Where a model computes. Importing this loads no torch."""
+
+from typing import TYPE_CHECKING
 
 from ng_core.protocol.errors import UsageError
+
+if TYPE_CHECKING:
+    import torch
 
 
 def choose_device(device: str, dtype: str) -> tuple[str, str]:
@@ -14,3 +19,23 @@ def choose_device(device: str, dtype: str) -> tuple[str, str]:
     if dtype == "auto":
         dtype = "bfloat16" if device.startswith("cuda") else "float32"
     return device, dtype
+
+
+def gpu_uuid(device: "torch.device") -> str:
+    """The name that all processes know a GPU by, without nvidia-smi's `GPU-` before it."""
+    import torch
+
+    return str(torch.cuda.get_device_properties(device).uuid)
+
+
+def to_device(tensor: "torch.Tensor", device: "torch.device") -> "torch.Tensor":
+    """A plain copy to a GPU would wait for all the work that is queued there."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def free_memory(device: "torch.device") -> int:
+    """The bytes of a GPU that this process could still take, with those that its allocator holds unused."""
+    import torch
+
+    unused: int = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(torch.cuda.mem_get_info(device)[0]) + unused

@@ -1,63 +1,30 @@
-"""The weight format, a folder of safetensors files as `save_pretrained` writes it, and pushing one to a server."""
+"""The weight format, a folder of safetensors files as `save_pretrained` writes it. It needs no torch."""
 
-import asyncio
 import math
 import re
-import secrets
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ng_core.jsontext import Json, dumps, loads
-
-if TYPE_CHECKING:
-    from ng_core.client.mesh import Mesh
+from ng_core.jsontext import Json, loads
 
 Shapes = dict[str, list[int]]
 
-_PIECE_BYTES = 8 * 1024 * 1024
 _MAX_HEADER_BYTES = 100_000_000
 # A float is infinite or NaN when its exponent bits are all set.
 _EXPONENTS = {"F32": ("<u4", 0x7F800000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
 _SCAN_ELEMENTS = 2**24
+_ADAPTER_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 # In a model's files, but not loaded with its language model.
 _NOT_FOR_TEXT = re.compile(r"(^|\.)(visual|vision_tower|multi_modal_projector|mtp)\.|rotary_emb\.inv_freq$")
-
-
-async def push_weights(mesh: "Mesh", key: str, folder: Path, version: int, *, shared: bool = True) -> None:
-    """Have every replica of a model server load `folder`: from its own disk if `shared`, else over HTTP."""
-
-    async def push(replica: int) -> None:
-        source = {"path": str(folder.resolve())} if shared else {"upload": await _upload(mesh, key, replica, folder)}
-        await mesh.call(key, "/weights", dumps({"version": version, **source}), replica=replica)
-
-    await asyncio.gather(*map(push, range(len(mesh.book[key]))))
-
-
-async def _upload(mesh: "Mesh", key: str, replica: int, folder: Path) -> str:
-    upload = secrets.token_hex(8)
-    for path in [*folder.glob("*.safetensors"), *folder.glob("*.safetensors.index.json"), *folder.glob("config.json")]:
-        with path.open("rb") as file:
-            while piece := await asyncio.to_thread(file.read, min(_PIECE_BYTES, mesh.max_body_bytes)):
-                query = f"upload={upload}&file={path.name}&offset={file.tell() - len(piece)}"
-                await mesh.call(key, f"/weights/upload?{query}", piece, replica=replica)
-    return upload
 
 
 def shapes_in(folder: Path) -> Shapes:
     return {name: entry["shape"] for _, name, entry, _ in _tensors(folder)}
 
 
-def tensors_in(folder: Path) -> list[tuple[str, str, list[int]]]:
-    """Each one's name, its type as safetensors writes it, and its shape."""
-    return [(name, entry["dtype"], entry["shape"]) for _, name, entry, _ in _tensors(folder)]
-
-
 def check_weights(folder: Path, expected: Shapes, tied_embeddings: bool) -> None:
-    """Raise ValueError unless the folder holds whole, finite weights of the expected shapes.
-
-    Engines load what they find and keep the rest, or die, so this comes first.
-    """
+    """Raise ValueError unless the folder holds whole, finite weights of the expected shapes."""
     check_shapes(shapes_in(folder), expected, tied_embeddings, str(folder))
     check_finite(folder)
 
@@ -69,6 +36,28 @@ def check_shapes(found: Shapes, expected: Shapes, tied_embeddings: bool, source:
         if found.get(name) != expected.get(name):
             here, wanted = found.get(name, "missing"), expected.get(name, "no such tensor")
             raise ValueError(f"{name} is {here} in {source}, but the model has {wanted}")
+
+
+def adapted_layer(name: str) -> str | None:
+    """The linear layer that one of an adapter's tensors belongs to, if that has a name as peft writes it."""
+    match = _ADAPTER_TENSOR.fullmatch(name)
+    return match[1] if match else None
+
+
+def adapter_names(layer: str) -> tuple[str, str]:
+    """Of the matrix down to the rank, and the one back up."""
+    return f"base_model.model.{layer}.lora_A.weight", f"base_model.model.{layer}.lora_B.weight"
+
+
+def check_adapter(found: Shapes, rank: int, source: str) -> None:
+    if not found:
+        raise ValueError(f"{source} holds no tensor")
+    for name in sorted(found):
+        if (layer := adapted_layer(name)) is None:
+            raise ValueError(f"{name} in {source} is no part of a plain LoRA adapter")
+        down, up = (found.get(part, []) for part in adapter_names(layer))
+        if not (len(down) == len(up) == 2 and down[0] == up[1] == rank):
+            raise ValueError(f"{layer} has the matrices {down} and {up} in {source}, which is no pair of rank {rank}")
 
 
 def check_finite(folder: Path) -> None:

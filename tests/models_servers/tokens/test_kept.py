@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from models_servers.tokens import infill
-from models_servers.tokens.engine import Token
+from models_servers.tokens.engine import Chunk, Token
 from models_servers.tokens.kept import KeptCompletions
 from models_servers.tokens.parameters import CompletionParameters
 from models_servers.tokens.sampling import Sample, sample
@@ -60,8 +60,8 @@ def test_completions_go_when_they_are_too_many_or_too_old(monkeypatch):
 
 def test_a_stream_has_nothing_to_keep_before_its_first_token(tokenizer):
     async def generate(job):
-        yield []
-        yield [Token(100, -1, 1)]
+        yield Chunk([])
+        yield Chunk([Token(100, -1, 1)])
 
     async def show(so_far):
         shown.append(so_far.ids)
