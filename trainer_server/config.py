@@ -1,6 +1,5 @@
 """The trainer's fields."""
 
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -18,7 +17,6 @@ from ng_core.config.schema import (
     name_or_code,
 )
 from ng_core.config.settings import TrainSettings
-from ng_core.config.tree import KeyPath
 from ng_core.datasets.options import DatasetOptions
 from ng_core.jsontext import Json
 from ng_core.protocol.wire import ResponsesParams
@@ -149,14 +147,16 @@ class TrainerConfig(SourceOptions, ServerConfig):
 
     model_name: str | None = None
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), Operational] = "auto"
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     activation_checkpointing: Annotated[bool | Literal["auto"], Operational] = "auto"
-    micro_batch_tokens: Annotated[Count, Operational] = 4096
-    weight_sync: Annotated[Literal["auto", "folder", "http", "broadcast"], Operational] = "auto"
+    micro_batch_tokens: Annotated[Count | Literal["auto"], Operational] = "auto"
+    compile: Annotated[bool | Literal["auto"], Operational] = "auto"
+    max_logprob_gap: Annotated[Positive | Literal["auto"] | None, Operational] = "auto"
+    weight_sync: Annotated[Literal["auto", "memory", "folder", "http", "broadcast"], Operational] = "auto"
     threads: Annotated[Count | None, Operational] = None
     ranks: Annotated[Count, Operational] = 1
     nodes: Annotated[Count, Operational] = 1
-    collocated: Annotated[bool, Operational] = False
+    collocated: Annotated[bool | Literal["auto"], Operational] = "auto"
 
     output_dir: Annotated[str | None, Operational] = None
     experiment_name: Annotated[str, Operational] = "training"
@@ -223,8 +223,3 @@ class TrainerConfig(SourceOptions, ServerConfig):
         if self.replicas > 1:
             raise ValueError("a trainer is one process, so replicas must be 1")
         return self
-
-    def conflicts(self, servers: Mapping[str, ServerConfig]) -> Iterator[tuple[KeyPath, str]]:
-        from trainer_server.conflicts import conflicts
-
-        return conflicts(self, servers)

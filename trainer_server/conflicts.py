@@ -11,6 +11,7 @@ from trainer_server.objectives.advantages import GAE, NEED_A_GROUP
 _LANGUAGE_FIELDS = (
     *("turn_discount", "kl_coefficient", "kl_estimator", "average", "mini_batches", "lora", "dtype"),
     *("activation_checkpointing", "micro_batch_tokens", "ranks", "nodes", "collocated", "feedback"),
+    *("compile", "max_logprob_gap"),
 )
 _NOT_EMBODIED = "is for language models, and does not apply with `embodied`"
 

@@ -2,12 +2,13 @@
 
 import asyncio
 import time
+from typing import Any
 
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import RunError
 from trainer_server import metrics
 from trainer_server.data.pool import Batch, stop_if_failing
-from trainer_server.run import Run
+from trainer_server.run import Run, Unchanged
 
 _MAX_NON_FINITE_STEPS = 3
 
@@ -27,13 +28,14 @@ async def train(run: Run) -> None:
         samples = run.mini_batches([group.episodes for group in batch.groups.values()], run.estimate, config)
         learning_rate = config.learning_rate * min(1, (run.step + 1) / (config.warmup_steps + 1))
         async with run.changing():
-            update = await run.in_worker(run.backend.update, samples, learning_rate)
+            update = await _update(run, samples, learning_rate)
             row = metrics.of_batch(batch, run.step, config) | update | {"learning_rate": learning_rate}
             run.step += 1
             updated = time.monotonic()
             await run.publish_weights()
             run.pool.release(*batch.groups)
-            run.record(row | _seconds(started, sampled, updated), batch.seen, "step")
+            row |= _seconds(started, sampled, updated)
+            run.record(row | metrics.of_sampling(batch.seen, row, config), batch.seen, "step")
 
         non_finite_steps = non_finite_steps + 1 if update["updates_skipped"] == len(samples) else 0
         if non_finite_steps == _MAX_NON_FINITE_STEPS:
@@ -57,12 +59,27 @@ async def check(run: Run) -> None:
     async with run.changing():
         # An advantage of 1 throughout, or the backward pass would be skipped.
         samples = run.mini_batches([o.episodes for o in batch.seen], lambda _, tokens: _ones(tokens), run.config)
-        update = await run.in_worker(run.backend.update, samples, 0.0)
+        update = await _update(run, samples, 0.0)
         if update["updates_skipped"]:
             raise RunError("the loss or its gradient is not finite")
         run.step, updated = 1, time.monotonic()
         await run.publish_weights()
         run.record(metrics.of_outcomes(batch.seen) | update | _seconds(started, sampled, updated), batch.seen, "step")
+
+
+async def _update(run: Run, mini_batches: list[Any], learning_rate: float) -> Json:
+    started = time.monotonic()
+    update = await run.in_worker(run.learner.update, mini_batches, learning_rate, run.step)
+    if refusal := update.pop("refusal", None):
+        raise Unchanged(refusal)
+    if (flops := update.pop("flops", None)) is None:
+        return update
+    seconds = time.monotonic() - started
+    hardware = await run.in_worker(run.learner.hardware)
+    return update | {
+        "update_mfu": flops / seconds / hardware["peak_flops"],
+        "peak_memory_gb": hardware["peak_memory_gb"],
+    }
 
 
 async def _validate_if_due(run: Run) -> None:

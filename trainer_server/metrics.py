@@ -35,6 +35,19 @@ def of_batch(batch: Batch, version: int, config: TrainerConfig) -> Json:
     }
 
 
+def of_sampling(outcomes: list[Outcome], seconds: Json, config: TrainerConfig) -> Json:
+    """The sampler's speed and the share of prompts that it had in its cache, by the usage in the rollouts' replies."""
+    usages = [usage for o in outcomes for row in o.rows if (usage := (row.get("response") or {}).get("usage"))]
+    read = sum(usage.get("input_tokens", 0) for usage in usages)
+    if config.embodied or config.feedback or not read:
+        return {}
+    written = sum(usage.get("output_tokens", 0) for usage in usages)
+    cached = sum((usage.get("input_tokens_details") or {}).get("cached_tokens", 0) for usage in usages)
+    # A sampler that runs ahead works through the whole step.
+    span = seconds["step_seconds" if config.max_staleness else "sample_seconds"]
+    return {"sampled_tokens_per_second": written / span, "cache_hit_share": cached / read}
+
+
 def _counts(outcomes: list[Outcome], prefix: str) -> Json:
     rows = [row for outcome in outcomes for row in outcome.rows]
     reported = [metrics_in(row) for row in rows]

@@ -17,8 +17,10 @@ from ng_core.config.tree import map_leaves
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.protocol.episode import Episode
 from ng_core.protocol.errors import MeshError, RunError, UsageError
+from ng_core.protocol.weights import Abilities
 from ng_core.server.base import Context
-from trainer_server.backends.base import Backend
+from trainer_server.backends.base import Learner
+from trainer_server.collocation import Collocation
 from trainer_server.config import TrainerConfig
 from trainer_server.conflicts import policy_problem
 from trainer_server.data import batching
@@ -30,6 +32,7 @@ from trainer_server.distributed.ranks import Ranks
 from trainer_server.objectives.advantages import ESTIMATORS, GAE, Estimator
 from trainer_server.run_folder import RunFolder
 from trainer_server.trackers import Trackers
+from trainer_server.weight_sync.source import WeightSource
 from trainer_server.weight_sync.sync import WeightSync
 
 if TYPE_CHECKING:
@@ -39,10 +42,15 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
+class Unchanged(RunError):
+    """An update was refused before it moved a weight, so the last step can still be saved."""
+
+
 class Run:
     """Making one reads the data and the last checkpoint's state. It loads no model and changes no result."""
 
-    backend: Backend
+    learner: Learner
+    collocation: Collocation
     estimate: Estimator
     mini_batches: Callable[[list[list[Episode]], Estimator, TrainerConfig], list[Any]]
     pool: Pool | FeedbackPool
@@ -83,7 +91,7 @@ class Run:
         built_in = ESTIMATORS.get("raw" if config.advantage == GAE else config.advantage)
         self.estimate = built_in or await self.in_worker(load_function, config.advantage)
         # Meanwhile the model server loads too.
-        make_backend = await self.in_worker(self._prepare_backend)
+        make_learner = await self.in_worker(self._prepare_learner)
         policy = await self.sync.policy()
         if problem := policy_problem(config, gives_actions="blueprint" in policy):
             raise UsageError(problem)
@@ -92,10 +100,14 @@ class Run:
             raise UsageError(f"the model, {name}, is among this run's own results; choose another +output_dir")
         checkpoint = self.folder.checkpoints()[-1] if resumed else None
         logger.info("resuming from %s" if resumed else "training %s", checkpoint or name or "a new network")
+        abilities = Abilities.model_validate(policy.get("abilities", {}))
+        self.collocation = await self.in_worker(Collocation.of, config, abilities)
         await self._take_devices()
-        self.backend = await self.in_worker(make_backend, config, policy, checkpoint)
+        self.learner = await self.in_worker(make_learner, config, policy, checkpoint)
+        self._weights = WeightSource(self.learner, self.in_worker, self.collocation)
+        self.sync.choose_transport(self._weights, abilities, self.collocation)
         # Before anything is admitted, because the sampler may still have weights from after the checkpoint.
-        await self.sync.publish(self.step, self._export)
+        await self.sync.publish(self.step)
         if not config.check:
             self._trackers = await self.in_worker(Trackers, config, self._id, self._fingerprint, self.step + resumed)
         # Not sooner: a run that fails to start must not cost the one that +overwrite would replace.
@@ -111,7 +123,11 @@ class Run:
             self.phase = "updating"
             await self._take_devices()
             self._whole = False
-            yield
+            try:
+                yield
+            except Unchanged:
+                self._whole = True
+                raise
             self._whole = True
 
     async def wait_while_paused(self) -> None:
@@ -120,7 +136,7 @@ class Run:
 
     async def publish_weights(self) -> None:
         self.phase = "syncing"
-        await self.sync.publish(self.step, self._export)
+        await self.sync.publish(self.step)
 
     def record(self, values: Json, outcomes: list[Outcome], name: str) -> None:
         finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()}
@@ -137,14 +153,14 @@ class Run:
                 state = {"step": self.step, "id": self._id, "data": self.pool.state()}
                 state["fingerprint"] = self._fingerprint
                 async with self._turn_to_save():
-                    await self.in_worker(self.folder.save_checkpoint, state, self.backend.save, self.config.keep_last)
+                    await self.in_worker(self.folder.save_checkpoint, state, self.learner.save, self.config.keep_last)
                     self._saved_step = self.step
             then()
 
     async def save_final(self) -> None:
         self.phase = "saving"
         async with self._turn_to_save():
-            await self.in_worker(self.folder.save_final, self.step, self.backend.finish)
+            await self.in_worker(self.folder.save_final, self.step, self.learner.finish)
 
     def close(self) -> None:
         self.pool.close()
@@ -156,35 +172,27 @@ class Run:
         if self._trackers:
             await self.in_worker(self._trackers.close)
 
-    def _prepare_backend(self) -> Callable[[TrainerConfig, Json, Path | None], Backend]:
-        """Choose the batcher, and what makes the back end from the model server's report and a checkpoint."""
+    def _prepare_learner(self) -> Callable[[TrainerConfig, Json, Path | None], Learner]:
+        """Choose the batcher, and what makes the learner from the model server's report and a checkpoint."""
         if self.config.embodied:
-            from trainer_server.backends.torch.embodied.backend import EmbodiedPolicy
             from trainer_server.data.transitions import mini_batches
 
             self.mini_batches = mini_batches
-            return EmbodiedPolicy
-        self.mini_batches, make = batching.mini_batches, self._prepare_language_model()
-        return lambda config, policy, checkpoint: make(config, policy["model_name"], policy["revision"], checkpoint)
-
-    def _prepare_language_model(self) -> Callable[[TrainerConfig, str, str | None, Path | None], Backend]:
+        else:
+            self.mini_batches = batching.mini_batches
         if self.config.nodes > 1:
             logger.info("each further node joins with: python -m trainer_server.node %s NUMBER", self._url or "URL")
         if self.config.is_sharded:
             self.ranks.gather()
             return self.ranks.load
-        from trainer_server.backends.torch.language_model.backend import LanguageModel
+        from trainer_server.learner import TorchLearner, backend_class
 
-        return LanguageModel
-
-    async def _export(self, folder: Path) -> None:
-        await self.in_worker(self.backend.export, folder)
-        if self.config.collocated:
-            await self.in_worker(self.backend.offload)
+        backend_class(self.config)  # Importing it takes seconds, which the model server needs too.
+        return TorchLearner
 
     async def _take_devices(self) -> None:
         """The next push gives them back."""
-        if self.config.collocated:
+        if self.collocation.takes_turns:
             await self.sync.release()
 
     @contextlib.asynccontextmanager
@@ -195,9 +203,9 @@ class Run:
         try:
             yield
         finally:
-            if self.config.collocated:
+            if self.collocation.takes_turns:
                 with contextlib.suppress(RunError):  # Ranks that have failed hold no memory.
-                    await self.in_worker(self.backend.offload)
+                    await self._weights.make_room()
                 try:
                     await self.sync.push_again()
                 except MeshError as error:  # The next push meets it again.

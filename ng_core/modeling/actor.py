@@ -87,7 +87,10 @@ class Actor:
         # Copies, because safetensors refuses tensors that share memory.
         tensors = {name: value.to("cpu", copy=True).contiguous() for name, value in self.network.state_dict().items()}
         safetensors.torch.save_file(tensors, folder / _WEIGHTS)
-        (folder / _DESCRIPTION).write_bytes(dumps({"format_version": FORMAT_VERSION, **self.blueprint.model_dump()}))
+        (folder / _DESCRIPTION).write_bytes(dumps(self.description()))
+
+    def description(self) -> Json:
+        return {"format_version": FORMAT_VERSION, **self.blueprint.model_dump()}
 
     def load(self, folder: Path) -> None:
         files = map(safetensors.torch.load_file, folder.glob("*.safetensors"))

@@ -4,13 +4,16 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import transformers
 
 from ng_core.modeling.devices import choose_device
 from ng_core.modeling.weights import Shapes, shapes_in
 from ng_core.protocol.errors import UsageError
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,19 @@ def load_language_model(name: str, device: str, dtype: str, revision: str | None
     with _loading(name):
         model = transformers.AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=getattr(torch, dtype))
     return model.to(device).eval()
+
+
+def decoder_layers(model: Any) -> list[Any]:
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def distinct_state(model: Any) -> dict[str, "torch.Tensor"]:
+    """Its state dict, in which tied weights stand only under their first name."""
+    first_names: dict[int, str] = {}
+    state = model.state_dict(keep_vars=True)
+    return {name: tensor for name, tensor in state.items() if first_names.setdefault(id(tensor), name) == name}
 
 
 def require_plain_attention(model: Any) -> None:

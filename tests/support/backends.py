@@ -7,9 +7,22 @@ from dataclasses import replace
 from trainer_server.data.batching import Sample
 
 VOCABULARY = 50
+_MIXED_WINDOWS = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
+# Each one's family and settings. All take the fast path, in the engine and in the trainer.
+ARCHITECTURES = {
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {}),
+    "mistral": ("mistral", {"sliding_window": 16}),
+    "gemma2": ("gemma2", _MIXED_WINDOWS | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", _MIXED_WINDOWS | {"query_pre_attn_scalar": 12}),
+    "granite": ("granite", {"logits_scaling": 4.0, "attention_multiplier": 0.2, "residual_multiplier": 0.5}),
+    "cohere": ("cohere", {"logit_scale": 0.5, "bos_token_id": 1, "eos_token_id": 2}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "qwen3_moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+}
 
 
-def save_random_model(folder, tokenizer, family="llama", settings=None):
+def random_model(family="llama", settings=None):
     import torch
     import transformers
 
@@ -18,9 +31,19 @@ def save_random_model(folder, tokenizer, family="llama", settings=None):
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.2}
     rest = {"attention_dropout": 0.5, "tie_word_embeddings": True}
     config = transformers.AutoConfig.for_model(family, **sizes | heads | rest | (settings or {}))
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def save_random_model(folder, tokenizer, family="llama", settings=None):
+    import transformers
+
+    random_model(family, settings).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
     return folder
+
+
+def policy_of(folder):
+    return {"model_name": str(folder), "revision": None}
 
 
 def random_samples():

@@ -14,9 +14,9 @@ from ng_core.protocol.errors import UsageError
 from tests.support.project import REPOSITORY, wait_for
 from tests.support.robots import corridor
 from tests.support.training import held_out, lines, start_training, step_rows
-from trainer_server.backends.torch.embodied.backend import EmbodiedPolicy
 from trainer_server.config import TrainerConfig
 from trainer_server.data.transitions import gae, mini_batches
+from trainer_server.learner import TorchLearner
 from trainer_server.objectives.advantages import grpo
 
 STORED = REPOSITORY / "tests/trainer_server/format_1/embodied"
@@ -98,12 +98,13 @@ def test_the_state_is_whitened_by_all_that_was_trained_on():
 
 def test_an_action_that_was_never_taken_has_no_gradient_and_a_nan_changes_nothing():
     config = trainer(advantage="raw", learning_rate=0.1, embodied={"epochs": 1})
-    backend = EmbodiedPolicy(config, {"blueprint": blueprint().model_dump(), "model_name": ""}, None)
+    learner = TorchLearner(config, {"blueprint": blueprint().model_dump(), "model_name": ""}, None)
+    backend = learner.backend
     batches = mini_batches([[Episode(trajectories=[trajectory(backend.actor, 1, length=1)])]], lambda r, _: r, config)
-    assert backend.update(batches, 0.1)["logprob_abs_diff"] == 0
+    assert learner.update(batches, 0.1, 0)["logprob_abs_diff"] == 0
     assert (backend.actor.network.log_std != 0).tolist() == [[True, True], [False, False]]
     before, batches[0].table["advantage"][0] = backend.actor.network.log_std.tolist(), numpy.nan
-    assert (backend.update(batches, 0.1)["updates_skipped"], backend.actor.network.log_std.tolist()) == (1, before)
+    assert (learner.update(batches, 0.1, 0)["updates_skipped"], backend.actor.network.log_std.tolist()) == (1, before)
 
 
 def test_the_manuals_network(project):
@@ -155,8 +156,8 @@ def test_the_stored_formats_open():
     [stored] = Episode.model_validate(lines(STORED / "step_1.jsonl")[0]["episode"]).trajectories
     described = json.loads((STORED / "step_1/config.json").read_text())
     config = trainer(advantage="gae")
-    backend = EmbodiedPolicy(config, {"blueprint": described, "model_name": ""}, STORED / "step_1")
-    update = backend.update(mini_batches([[Episode(trajectories=[stored])]], grpo, config), 1e-3)
+    learner = TorchLearner(config, {"blueprint": described, "model_name": ""}, STORED / "step_1")
+    update = learner.update(mini_batches([[Episode(trajectories=[stored])]], grpo, config), 1e-3, 0)
     assert (update["environment_steps"], update["updates_skipped"]) == (stored.payload.read()["steps"].sum(), 0)
 
 

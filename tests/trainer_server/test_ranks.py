@@ -7,9 +7,11 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from tests.support.backends import random_samples, save_random_model
+from ng_core.protocol.weights import SharedTensors
+from tests.support.backends import policy_of, random_samples, save_random_model
 from tests.support.project import alive, wait_for
 from tests.support.training import start_training, step_rows, write_task
+from trainer_server.backends.base import Form
 from trainer_server.config import TrainerConfig
 from trainer_server.distributed.ranks import Ranks
 
@@ -27,7 +29,8 @@ CASES = {
     "lora": {"lora": {"rank": 3}, "kl_coefficient": 0.3, "activation_checkpointing": True, "micro_batch_tokens": 40},
     "lora on the head alone": HEAD_ALONE | {"kl_coefficient": 0.3, "micro_batch_tokens": 400},
     "two mini-batches": {"loss": "decoupled_ppo", "mini": [SAMPLES[:3], SAMPLES[5:8]], "micro_batch_tokens": 40},
-    "one sequence at a time": {"family": "mistral", "settings": {"sliding_window": 16}},
+    "a sliding window": {"family": "mistral", "settings": {"sliding_window": 16}},
+    "one sequence at a time": {"family": "bloom"},
     "one loss is not finite": {
         "micro_batch_tokens": 40,
         "mini": [[replace(SAMPLES[0], advantages=[1e39]), SAMPLES[5]]],
@@ -49,40 +52,60 @@ def distance(found, expected):
     return ((found - expected).norm() / (expected.norm() + 1e-30)).item()
 
 
+def assert_exports_agree(ranks, learner, folder, tolerance):
+    from safetensors.torch import load_file
+
+    from ng_core.modeling.shared_tensors import open_shared
+
+    expected = dict(learner.backend.export(Form()))
+    ranks.share(Form(), on_gpu=False)
+    ranks.write(folder / "export", Form())
+    shared = open_shared(SharedTensors(**ranks.invitation_to_read()))
+    for found in (shared, load_file(folder / "export/model.safetensors")):
+        assert found.keys() == expected.keys()
+        assert distance(map(found.get, expected), expected.values()) < tolerance
+
+
 def assert_ranks_match_one_process(ranks, guesser, folder, fields, tolerance):
     """One process takes a step. Two ranks resume that and take the next, and one process resumes them in turn."""
     from safetensors.torch import load_file
 
-    from trainer_server.backends.torch.language_model.backend import LanguageModel
+    from trainer_server.learner import TorchLearner
 
-    fields = {"device": "cpu", "max_grad_norm": None} | fields
+    fields = {"device": "cpu", "max_grad_norm": None, "micro_batch_tokens": 4096} | fields
     batches, family, settings = fields.pop("mini", [SAMPLES]), fields.pop("family", "llama"), fields.pop("settings", {})
-    model = str(save_random_model(folder / "model", guesser, family, ODD | settings))
+    model = policy_of(save_random_model(folder / "model", guesser, family, ODD | settings))
     # Without momentum, Adam's first moment is the last gradient. With a small rate, rounding moves no weight far.
     config, rate = TrainerConfig(model_server="m", sources={}, adam_betas=(0, 0.9), **fields), 1e-3
-    alone = LanguageModel(config, model, None, None)
-    alone.update([SAMPLES], rate)
+    alone = TorchLearner(config, model, None)
+    alone.update([SAMPLES], rate, 0)
     alone.save(folder / "one")
-    ranks.load(config, model, None, folder / "one")
-    ranks.offload()
-    assert ranks.update(batches, rate) == pytest.approx(alone.update(batches, rate), rel=10 * tolerance, abs=1e-5)
-    ranks.offload()
+    ranks.load(config, model, folder / "one")
+    ranks.offload(only_if_large=False)
+    assert ranks.update(batches, rate, 0) == pytest.approx(alone.update(batches, rate, 0), rel=10 * tolerance, abs=1e-5)
+    ranks.offload(only_if_large=False)
     ranks.save(folder / "two")
     assert len(list((folder / "two/optimizer").glob("*.distcp"))) == 2
 
-    resumed = LanguageModel(config, model, None, folder / "two")
+    resumed = TorchLearner(config, model, folder / "two")
     for name in ("exp_avg", "exp_avg_sq", "step"):
-        moments = ([state[name] for state in backend.optimizer.state.values()] for backend in (resumed, alone))
+        moments = ([state[name] for state in each.backend.optimizer.state.values()] for each in (resumed, alone))
         assert distance(*moments) < tolerance, name
-    assert distance(resumed.weights.parameters.values(), alone.weights.parameters.values()) < tolerance / 10
+    assert (
+        distance(resumed.backend.weights.parameters.values(), alone.backend.weights.parameters.values())
+        < tolerance / 10
+    )
     ranks.finish(folder / "final")
     resumed.finish(folder / "expected")
     found, expected = (load_file(folder / name / "model.safetensors") for name in ("final", "expected"))
     assert found.keys() == expected.keys()
     assert distance(map(found.get, expected), expected.values()) < tolerance / 100
     assert (folder / "final/config.json").read_text() == (folder / "expected/config.json").read_text()
-    ranks.load(config, model, None, folder / "two")
-    assert ranks.update([SAMPLES], rate) == pytest.approx(resumed.update([SAMPLES], rate), rel=10 * tolerance, abs=1e-5)
+    assert_exports_agree(ranks, resumed, folder, tolerance / 100)
+    ranks.load(config, model, folder / "two")
+    assert ranks.update([SAMPLES], rate, 0) == pytest.approx(
+        resumed.update([SAMPLES], rate, 0), rel=10 * tolerance, abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -94,6 +117,15 @@ def test_two_ranks_give_the_gradients_of_one_process_and_each_resumes_the_other(
 def test_in_bfloat16_they_agree_within_its_rounding(ranks, guesser, tmp_path, lora):
     fields = {"dtype": "bfloat16", "lora": lora, "micro_batch_tokens": 400, "clip_low": 1, "clip_high": 100}
     assert_ranks_match_one_process(ranks, guesser, tmp_path, fields, 0.2)
+
+
+def test_by_default_a_step_that_fits_one_micro_batch_is_still_shared_out(ranks, guesser, tmp_path):
+    policy, tokens = policy_of(save_random_model(tmp_path, guesser)), []
+    for size in (4096, "auto"):
+        ranks.load(TrainerConfig(model_server="m", sources={}, device="cpu", micro_batch_tokens=size), policy, None)
+        tokens.append(ranks.update([SAMPLES], 0, 0)["tokens_computed"])
+    # The prompt that two micro-batches share is computed in each.
+    assert tokens[1] == tokens[0] + 13
 
 
 LOSS = """

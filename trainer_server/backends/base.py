@@ -1,25 +1,67 @@
-"""All that the loop knows of a model."""
+"""The two interfaces to a model: the learner, which the loop calls, and the back end, which the learner calls."""
 
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-from ng_core.config.implementations import load_function
 from ng_core.jsontext import Json
-from ng_core.protocol.errors import UsageError
-from trainer_server.config import TrainerConfig
-from trainer_server.objectives import losses
+
+if TYPE_CHECKING:
+    import torch
+
+    from trainer_server.objectives.objective import Objective
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a sampler wants exported."""
+
+    # Only LoRA's matrices. Otherwise they are merged into the weights.
+    adapter: bool = False
+    # Of the model's files, or of the transformers module.
+    names: Literal["checkpoint", "module"] = "checkpoint"
+
+
+class Total(NamedTuple):
+    """A metric before it is averaged."""
+
+    sum: float
+    size: int
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What a mini-batch's pass gave, over all ranks."""
+
+    loss: float
+    totals: dict[str, Total]
 
 
 class Backend(Protocol):
-    """Its methods block, and are called from one thread. It is made from a checkpoint's folder, or from none."""
+    """It holds a policy and its optimizer, and knows no loss. It is made from a checkpoint's folder, or from none."""
 
-    def update(self, mini_batches: list[Any], learning_rate: float) -> Json:
-        """One optimizer step for each of its batcher's mini-batches whose gradient is finite. The metrics count the
-        others as `updates_skipped`."""
+    device: "torch.device"
+    # What it computes in.
+    dtype: "torch.dtype"
 
-    def export(self, folder: Path) -> None:
-        """Write the weights as the sampler loads them."""
+    def begin_step(self, mini_batches: list[Any], objective: "Objective", version: int) -> list[Any]:
+        """Work out what must be known under the step's starting weights, and return what `forward_backward` takes."""
+
+    def forward_backward(self, batch: Any, objective: "Objective") -> Pass:
+        """Replace the gradient by that of the objective on one mini-batch."""
+
+    def optim_step(self, learning_rate: float) -> float | None:
+        """The gradient's norm before clipping. If that is not finite, None, and nothing changes."""
+
+    def end_step(self) -> Json:
+        """The metrics that only this back end has."""
+
+    def export(self, form: Form) -> Iterator[tuple[str, "torch.Tensor"]]:
+        """The weights as the sampler computes with them. Every rank must take all of them."""
+
+    def describe(self, form: Form) -> Json:
+        """The config that belongs beside exported weights."""
 
     def save(self, folder: Path) -> None:
         """Write weights, optimizer and random state."""
@@ -27,28 +69,33 @@ class Backend(Protocol):
     def finish(self, folder: Path) -> None:
         """Write the model for use elsewhere."""
 
-    def offload(self) -> None:
+    def offload(self, only_if_large: bool) -> None:
         """Free the devices' memory, until any method above is called."""
 
 
-def loss_of(config: TrainerConfig) -> losses.Loss:
-    clip = losses.Clip(config.clip_low, config.clip_high, config.dual_clip)
-    if config.loss == "ppo":
-        return partial(losses.ppo, clip=clip)
-    if config.loss == "decoupled_ppo":
-        return partial(losses.decoupled_ppo, clip=clip, cap=config.importance_cap, drop=config.drop_above_cap)
-    own, unit = load_function(config.loss), "transition" if config.embodied else "token"
+class Learner(Protocol):
+    """A back end with its objective, in this process or as ranks. Its methods block, and are called from one thread."""
 
-    def checked(logprobs: losses.Tensor, *others: losses.Tensor) -> losses.Tensor:
-        loss = own(logprobs, *others)
-        if getattr(loss, "shape", None) != logprobs.shape or not loss.requires_grad:
-            raise UsageError(f"loss: {config.loss} must return a loss for each {unit} that depends on its log-prob")
-        return loss
+    def update(self, mini_batches: list[Any], learning_rate: float, version: int) -> Json:
+        """One optimizer step for each mini-batch whose gradient is finite; the others count as `updates_skipped`.
 
-    return checked
+        `version` is that of the weights now. If the metrics have a `refusal`, nothing has changed.
+        """
 
+    def hardware(self) -> Json:
+        """The devices' `peak_flops` together, and the `peak_memory_gb` of the fullest."""
 
-def clipped(config: TrainerConfig, logprobs: losses.Tensor, start: losses.Tensor, sampler: losses.Tensor) -> Any:
-    """Which of the loss's ratios are outside its clip."""
-    ratio = (logprobs - (start if config.loss == "decoupled_ppo" else sampler)).exp()
-    return (ratio < 1 - config.clip_low) | (ratio > 1 + config.clip_high)
+    def write(self, folder: Path, form: Form) -> None:
+        """Export into a folder."""
+
+    def share(self, form: Form, on_gpu: bool) -> None:
+        """Export into shared memory, in the place of the last version. That is the host's if the GPU has no room."""
+
+    def invitation_to_read(self) -> Json:
+        """The `SharedTensors` by which one other process reads what was last shared, or an `error`."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def finish(self, folder: Path) -> None: ...
+
+    def offload(self, only_if_large: bool) -> None: ...

@@ -14,9 +14,9 @@ from trainer_server.conflicts import untrainable
 from trainer_server.objectives.advantages import NEED_A_GROUP, Estimator, Table, discounted
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sample:
-    """A sequence. The last four lists have an entry for each token with loss."""
+    """A sequence. The four lists after `ids` have an entry for each token with loss."""
 
     group: int
     ids: list[int]
@@ -26,6 +26,8 @@ class Sample:
     advantages: list[float]
     # Each token's share of its mini-batch's loss, so that a back end only sums, however it splits or skips.
     weight: float = 1
+    # Of the weights that sampled its oldest token with loss.
+    version: int = -1
 
 
 def mini_batches(tasks: list[list[Episode]], estimate: Estimator, config: TrainerConfig) -> list[list[Sample]]:
@@ -108,7 +110,9 @@ def _samples(group: int, trajectory: Trajectory, advantages: list[float]) -> Ite
         turns = zip(sequence.turns, islice(remaining, len(sequence.turns)), strict=True)
         tokens = [(at, turn.temperature, value) for turn, value in turns for at in range(turn.start, turn.end)]
         positions, temperatures, values = map(list, zip(*tokens, strict=True))
-        yield Sample(group, sequence.ids, positions, [sequence.logprobs[at] for at in positions], temperatures, values)
+        logprobs = [sequence.logprobs[at] for at in positions]
+        version = min(sequence.versions[turn.start] for turn in sequence.turns)
+        yield Sample(group, sequence.ids, positions, logprobs, temperatures, values, version=version)
 
 
 def _weighted(trajectories: list[list[Sample]], average: str) -> list[Sample]:

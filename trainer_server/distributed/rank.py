@@ -7,7 +7,7 @@ import os
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.lifeline import kill_on_close
 from ng_core.protocol.errors import UsageError
-from trainer_server.distributed.ranks import INVITATION_VARIABLE, LIFELINE, ORDERS, Invitation
+from trainer_server.distributed.ranks import INVITATION_VARIABLE, LAG_SECONDS, LIFELINE, ORDERS, Invitation
 
 
 def main() -> None:
@@ -17,8 +17,8 @@ def main() -> None:
     # torchrun gives each rank a process group of its own.
     kill_on_close(lifeline.fileno(), os.getpgid(0))
 
-    from trainer_server.backends.torch.language_model.backend import LanguageModel
     from trainer_server.distributed import sharding
+    from trainer_server.learner import TorchLearner
 
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
@@ -26,10 +26,10 @@ def main() -> None:
             reply: Json = {"result": None}
             try:
                 if method == "load":
-                    sharding.join(arguments[0].device, invitation.meeting_place)
-                    model = LanguageModel(*arguments)
+                    sharding.join(arguments[0].device, invitation.meeting_place, LAG_SECONDS)
+                    learner = TorchLearner(*arguments)
                 else:
-                    reply["result"] = getattr(model, method)(*arguments)
+                    reply["result"] = getattr(learner, method)(*arguments)
             except UsageError as error:
                 reply = {"error": str(error), "usage": True}
             except Exception as error:

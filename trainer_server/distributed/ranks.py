@@ -1,4 +1,4 @@
-"""The back end as several processes, which torchrun starts. Each gets every order, and they carry it out together."""
+"""The learner as several processes, which torchrun starts. Each gets every order, and they carry it out together."""
 
 import contextlib
 import logging
@@ -22,8 +22,8 @@ from ng_core.config.settings import LOOPBACK
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.lifeline import kill_group, kill_on_close
 from ng_core.protocol.errors import RunError, UsageError
+from trainer_server.backends.base import Form
 from trainer_server.config import TrainerConfig
-from trainer_server.data.batching import Sample
 
 logger = logging.getLogger(__name__)
 INVITATION_VARIABLE = "NG_RANKS"
@@ -91,16 +91,25 @@ class Ranks:
         # Set while ranks are being waited for.
         self.invitation: Invitation | None = None
 
-    def load(self, config: TrainerConfig, name: str, revision: str | None, checkpoint: Path | None) -> "Ranks":
-        self._order("load", config, name, revision, checkpoint and checkpoint.resolve())
+    def load(self, config: TrainerConfig, policy: Json, checkpoint: Path | None) -> "Ranks":
+        self._order("load", config, policy, checkpoint and checkpoint.resolve())
         threading.Thread(target=self._die_with_any_rank, daemon=True).start()
         return self
 
-    def update(self, mini_batches: list[list[Sample]], learning_rate: float) -> Json:
-        return self._order("update", mini_batches, learning_rate)  # type: ignore[no-any-return]
+    def update(self, mini_batches: list[Any], learning_rate: float, version: int) -> Json:
+        return self._order("update", mini_batches, learning_rate, version)  # type: ignore[no-any-return]
 
-    def export(self, folder: Path) -> None:
-        self._order("export", folder.resolve())
+    def hardware(self) -> Json:
+        return self._order("hardware")  # type: ignore[no-any-return]
+
+    def write(self, folder: Path, form: Form) -> None:
+        self._order("write", folder.resolve(), form)
+
+    def share(self, form: Form, on_gpu: bool) -> None:
+        self._order("share", form, on_gpu)
+
+    def invitation_to_read(self) -> Json:
+        return self._order("invitation_to_read")  # type: ignore[no-any-return]
 
     def save(self, folder: Path) -> None:
         self._order("save", folder.resolve())
@@ -108,8 +117,8 @@ class Ranks:
     def finish(self, folder: Path) -> None:
         self._order("finish", folder.resolve())
 
-    def offload(self) -> None:
-        self._order("offload")
+    def offload(self, only_if_large: bool) -> None:
+        self._order("offload", only_if_large)
 
     def close(self) -> None:
         self._closed = True

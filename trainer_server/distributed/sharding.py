@@ -6,16 +6,14 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ng_core.modeling.devices import choose_device
 from ng_core.protocol.errors import UsageError
-from trainer_server.distributed.ranks import LAG_SECONDS
 
 Item = TypeVar("Item")
 
 
-def join(device: str, meeting_place: str | None) -> None:
+def join(device: str, meeting_place: str | None, patience: float) -> None:
     on_gpu, needed = choose_device(device, "auto")[0] == "cuda", int(os.environ["LOCAL_WORLD_SIZE"])
     if on_gpu:
         if torch.cuda.device_count() < needed:
@@ -23,7 +21,7 @@ def join(device: str, meeting_place: str | None) -> None:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     if not dist.is_initialized():
         backend, size, own = "cpu:gloo,cuda:nccl" if on_gpu else "gloo", os.environ["WORLD_SIZE"], os.environ["RANK"]
-        dist.init_process_group(backend, meeting_place, timedelta(seconds=LAG_SECONDS), int(size), int(own))
+        dist.init_process_group(backend, meeting_place, timedelta(seconds=patience), int(size), int(own))
 
 
 def rank() -> int:
@@ -34,7 +32,7 @@ def count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def shard(root: Any, device: str, dtype: Any) -> None:
+def shard(root: Any, layers: list[Any], device: str, dtype: Any) -> None:
     """Keep only this rank's part of a module, on the device.
 
     Each layer is gathered for its own pass. The rest stays whole from the root's forward pass until its backward
@@ -46,7 +44,7 @@ def shard(root: Any, device: str, dtype: Any) -> None:
 
     mesh = dist.init_device_mesh(device, (count(),))
     precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for layer in reversed([module for module in root.modules() if isinstance(module, GradientCheckpointingLayer)]):
+    for layer in reversed(layers):
         fully_shard(layer, mesh=mesh, mp_policy=precision)
     fully_shard(root, mesh=mesh, mp_policy=precision, reshard_after_forward=False)
 

@@ -1,10 +1,10 @@
-"""Losses of single tokens. Pure functions of tensors with one entry a token; the back end weighs and sums them."""
+"""Losses of single tokens. Pure functions of tensors with one entry a token; the objective weighs and sums them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-Tensor = Any
+from torch import Tensor
+
 # Takes the log-probs under the weights being trained, under those at the step's start, and the sampler's;
 # then the advantages.
 Loss = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]

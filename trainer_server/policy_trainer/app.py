@@ -3,15 +3,18 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import asdict
 
+from ng_core.config.schema import ServerConfig
+from ng_core.config.tree import KeyPath
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, RunError, UsageError
 from ng_core.protocol.wire import check
 from ng_core.server.base import Call, Route, Server
 from trainer_server import loop
 from trainer_server.config import TrainerConfig
+from trainer_server.conflicts import conflicts
 from trainer_server.data.feedback import FeedbackPool, Report
 from trainer_server.run import Run
 
@@ -21,9 +24,14 @@ _RECENT_ROWS = 100
 _MAX_STARTS_AT_ONE_STEP = 6
 
 
+class PolicyTrainerConfig(TrainerConfig):
+    def conflicts(self, servers: Mapping[str, ServerConfig]) -> Iterator[tuple[KeyPath, str]]:
+        return conflicts(self, servers)
+
+
 class PolicyTrainer(Server):
     kind = "trainer_server"
-    config: TrainerConfig
+    config: PolicyTrainerConfig
 
     @contextlib.asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:

@@ -1,4 +1,4 @@
-"""Sending exported weights straight into a sampler's engines, over torch.distributed."""
+"""Weights from the trainer's memory straight into a sampler's engines, over torch.distributed."""
 
 import asyncio
 import os
@@ -6,47 +6,54 @@ import secrets
 import socket
 import subprocess
 import sys
-from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from ng_core.client.addresses import route_to
 from ng_core.config.settings import LOOPBACK
 from ng_core.jsontext import dumps
-from ng_core.modeling.weights import check_finite, tensors_in
-from ng_core.protocol.errors import MeshError
-
-if TYPE_CHECKING:
-    from ng_core.client.mesh import Mesh
+from ng_core.protocol.weights import Broadcast
+from trainer_server.backends.base import Form
+from trainer_server.weight_sync.source import WeightSource
+from trainer_server.weight_sync.transport import Destination, Transport
 
 _SENDER = (sys.executable, "-P", "-m", "trainer_server.weight_sync.broadcast_sender")
 # The members of an NCCL group must agree on these.
 _AS_IN_SGLANG = {"NCCL_CUMEM_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
 
 
-class Broadcaster:
+class BroadcastTransport(Transport):
     """The sender is a process, because killing it is the one sure way to end a broadcast for all who wait in it."""
 
-    def __init__(self, mesh: "Mesh", key: str, *, through_the_host: bool) -> None:
-        self._mesh, self._key, self._through_the_host = mesh, key, through_the_host
+    name = "by broadcast"
+    is_durable = False
+
+    def __init__(self, source: WeightSource, destination: Destination, *, through_the_host: bool) -> None:
+        self._source, self._destination, self._through_the_host = source, destination, through_the_host
         self._sender: subprocess.Popen[bytes] | None = None
 
-    async def push(self, folder: Path, version: int) -> None:
-        try:
-            await asyncio.to_thread(check_finite, folder)
-        except ValueError as error:
-            raise MeshError("bad_weights", str(error)) from None
-        receivers = await self._mesh.call_json(self._key, "/weights/receivers")
+    async def stage(self) -> None:
+        await self._source.share(Form(adapter=bool(self._destination.adapter)), on_gpu=not self._through_the_host)
+
+    async def push(self, version: int) -> None:
+        mesh, key = self._destination.mesh, self._destination.key
+        receivers = await mesh.call_json(key, "/weights/receivers")
+        shared = await self._source.invitation()
         try:
             if self._sender is None or self._sender.poll() is not None:
                 self.close()
-                await self._start(receivers["host"] or urlsplit(self._mesh.book[self._key][0].url or "").hostname)
-            backend = "nccl" if receivers["takes_nccl"] and not self._through_the_host else "gloo"
-            group = {"name": secrets.token_hex(8), "backend": backend, "receivers": receivers["count"]}
-            group |= {"host": self._address[0], "port": self._address[1], "tensors": tensors_in(folder)}
+                await self._start(receivers["host"] or urlsplit(mesh.book[key][0].url or "").hostname)
+            group = Broadcast(
+                name=secrets.token_hex(8),
+                host=self._address[0],
+                port=self._address[1],
+                backend="nccl" if receivers["takes_nccl"] and not self._through_the_host else "gloo",
+                receivers=receivers["count"],
+                tensors=shared.tensors,
+            )
             assert self._sender and self._sender.stdin
-            await asyncio.to_thread(self._sender.stdin.write, dumps(group | {"folder": str(folder)}) + b"\n")
-            await self._mesh.call(self._key, "/weights", dumps({"version": version, "broadcast": group}), wait=False)
+            order = dumps({"group": group.model_dump(), "shared": shared.model_dump()}) + b"\n"
+            await asyncio.to_thread(self._sender.stdin.write, order)
+            await self._destination.push(0, version, broadcast=group, wait=False)
         except BaseException:
             self.close()
             raise

@@ -3,14 +3,14 @@
 import socket
 import sys
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import safe_open
 
-from ng_core.jsontext import Json, loads
+from ng_core.jsontext import loads
+from ng_core.modeling.shared_tensors import open_shared
+from ng_core.protocol.weights import Broadcast, SharedTensors
 
 _PATIENCE = timedelta(minutes=10)
 
@@ -20,23 +20,26 @@ def main() -> None:
     options = {"is_master": True, "wait_for_workers": False, "timeout": _PATIENCE}
     store = dist.TCPStore(*door.getsockname()[:2], master_listen_fd=door.detach(), **options)
     for line in sys.stdin.buffer:
-        _group = _send(store, loads(line))  # Kept until the next, because its last tensor may still be on its way.
+        order = loads(line)
+        tensors = open_shared(SharedTensors.model_validate(order["shared"]))
+        # Kept until the next, because its last tensor may still be on its way.
+        _group = _send(store, Broadcast.model_validate(order["group"]), tensors)
 
 
-def _send(store: Any, job: Json) -> Any:
-    name, size = job["name"], job["receivers"] + 1
-    device = "cuda" if job["backend"] == "nccl" else "cpu"
+def _send(store: Any, job: Broadcast, tensors: dict[str, torch.Tensor]) -> Any:
+    name, size = job.name, job.receivers + 1
+    device = "cuda" if job.backend == "nccl" else "cpu"
     # The prefixes under which SGLang's init_custom_process_group, and torch below it, look for the others.
     for prefix in (name, f"{name}/", f"{device}/"):
         store = dist.PrefixStore(prefix, store)
     if device == "cuda":
+        if (first := next(iter(tensors.values()))).is_cuda:
+            torch.cuda.set_device(first.device)
         group: Any = dist.ProcessGroupNCCL(store, 0, size, dist.ProcessGroupNCCL.Options())
     else:
         group = dist.ProcessGroupGloo(store, 0, size, _PATIENCE)
-    files: list[Any] = [safe_open(path, "pt", device) for path in Path(job["folder"]).glob("*.safetensors")]
-    file_of = {tensor: file for file in files for tensor in file.keys()}  # noqa: SIM118
-    for tensor, _, _ in job["tensors"]:
-        group.broadcast(file_of[tensor].get_tensor(tensor), 0).wait()
+    for tensor, _, _ in job.tensors:
+        group.broadcast(tensors[tensor].to(device), 0).wait()
     if device == "cuda":  # The engines leave the group now, and NCCL's members on one node must do that together.
         torch.cuda.synchronize()
         group.shutdown()

@@ -2,8 +2,7 @@
 
 import asyncio
 import logging
-import secrets
-import shutil
+import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -11,32 +10,58 @@ from typing import TYPE_CHECKING, TypeVar
 
 from ng_core.client.retry import backoff
 from ng_core.jsontext import Json
-from ng_core.modeling.weights import push_weights
-from ng_core.protocol.errors import MeshError, UsageError
+from ng_core.protocol.errors import MeshError, RunError, UsageError
+from ng_core.protocol.weights import Abilities, Adapter
+from trainer_server.backends.base import Form
+from trainer_server.collocation import Collocation
 from trainer_server.config import TrainerConfig
-from trainer_server.weight_sync.broadcast import Broadcaster
+from trainer_server.weight_sync.broadcast import BroadcastTransport
+from trainer_server.weight_sync.folder import FolderTransport
+from trainer_server.weight_sync.memory import MemoryTransport
+from trainer_server.weight_sync.source import WeightSource
+from trainer_server.weight_sync.transport import Destination, Transport
 
 if TYPE_CHECKING:
     from ng_core.client.mesh import Mesh
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
-_WATCH_SECONDS = 2
+_WATCH_SECONDS = 1
 
 
 class WeightSync:
     """A version is the number of steps that the weights have had."""
 
     def __init__(self, mesh: "Mesh", config: TrainerConfig, root: Path) -> None:
-        self._mesh, self._config, self._root = mesh, config, root.resolve()
-        self._key, self._method = config.model_server.name, config.weight_sync
+        self._mesh, self._config, self._root = mesh, config, root
+        self._key = config.model_server.name
         self._one_at_a_time = asyncio.Lock()
-        self.version, self._folder = 0, self._root
-        # NCCL refuses two members on one GPU, and needs one for the sender.
-        through_the_host = config.collocated or config.device == "cpu"
-        self._broadcaster = Broadcaster(mesh, self._key, through_the_host=through_the_host)
+        self.version = 0
+        # The one in use, and then those to turn to if the sampler can't be reached by it.
+        self._transports: list[Transport] = []
         self._watcher: asyncio.Task[None] | None = None
         self._released = False
+
+    def choose_transport(self, source: WeightSource, sampler: Abilities, collocation: Collocation) -> None:
+        config, method = self._config, self._config.weight_sync
+        lora = config.lora if sampler.takes_adapters else None
+        destination = Destination(self._mesh, self._key, Adapter(rank=lora.rank, alpha=lora.alpha) if lora else None)
+        if method == "broadcast":
+            # NCCL refuses two members on one GPU, and needs one for the sender.
+            through_the_host = collocation.takes_turns or config.device == "cpu"
+            self._transports = [BroadcastTransport(source, destination, through_the_host=through_the_host)]
+            return
+        # A policy that serves users must find its weights after a restart, whether or not the trainer is up.
+        wants_memory = method == "memory" or (method == "auto" and not config.feedback)
+        if wants_memory and sampler.memory_names and sys.platform == "linux":
+            form = Form(adapter=bool(lora), names=sampler.memory_names)
+            places = (True, False) if collocation.shares_first_gpu else (False,)
+            self._transports = [MemoryTransport(source, destination, form, on_gpu=on_gpu) for on_gpu in places]
+        elif method == "memory":
+            raise UsageError(f"weight_sync: '{self._key}' takes no weights from shared memory")
+        if method != "memory":
+            shared = {"auto": None, "folder": True, "http": False}[method]
+            self._transports.append(FolderTransport(source, destination, self._root, shared=shared))
 
     async def policy(self, replica: int = 0) -> Json:
         """Its `version`, and the `model_name` and `revision` that it started from."""
@@ -48,16 +73,14 @@ class WeightSync:
                 raise UsageError(message) from None
             raise
 
-    async def publish(self, version: int, export: Callable[[Path], Awaitable[None]]) -> None:
-        # A new name each time: a restarted model server reads the last folder again, so that one can't change.
-        await export(folder := self._root / f"{version}_{secrets.token_hex(4)}")
+    async def publish(self, version: int) -> None:
         async with self._one_at_a_time:
-            await self._push(folder, version)
-            self.version, self._folder = version, folder
-        if (self._method == "broadcast" or self._config.feedback) and not self._watcher:
+            while not await self._try_to_publish(version):
+                self._transports.pop(0).close()
+            self.version = version
+        if not self._watcher:
+            logger.info("weights go to %s %s", self._key, self._transports[0].name)
             self._watcher = asyncio.create_task(self._watch())
-        for old in set(self._root.iterdir()) - {folder}:
-            await asyncio.to_thread(shutil.rmtree, old, ignore_errors=True)
 
     async def repair(self) -> None:
         """Push again if a replica has another version, or none."""
@@ -65,7 +88,7 @@ class WeightSync:
             reports = [await self.policy(replica) for replica in self._replicas]
             if not self._released and any(r["version"] != self.version or r.get("missing") for r in reports):
                 logger.warning("%s has lost version %d; pushing it again", self._key, self.version)
-                await self._push(self._folder, self.version)
+                await self._push(self.version)
 
     async def release(self) -> None:
         """Have the sampler free its devices until the next push."""
@@ -76,40 +99,45 @@ class WeightSync:
 
     async def push_again(self) -> None:
         async with self._one_at_a_time:
-            await self._push(self._folder, self.version)
+            await self._push(self.version)
 
     def close(self) -> None:
         if self._watcher:
             self._watcher.cancel()
-        self._broadcaster.close()
+        for transport in self._transports:
+            transport.close()
 
     @property
     def _replicas(self) -> range:
         return range(len(self._mesh.book[self._key]))
 
+    async def _try_to_publish(self, version: int) -> bool:
+        """False if the next transport should be tried."""
+        transport = self._transports[0]
+        await transport.stage()
+        try:
+            await self._push(version)
+        except MeshError as error:
+            if error.type != "weights_not_found" or len(self._transports) == 1:
+                raise
+            logger.info("weights can't go to %s %s: %s", self._key, transport.name, error.message)
+            return False
+        return True
+
     async def _watch(self) -> None:
-        """For where no rollout shows that weights were lost: with feedback there are none, and an engine that restarts
-        has no folder to read a broadcast from, so it holds up those that go to it.
+        """For where no rollout shows that weights were lost: with feedback there are none, and a sampler that restarts
+        without a folder to read holds up those that go to it.
         """
-        while True:
+        while self._config.feedback or not self._transports[0].is_durable:
             await asyncio.sleep(_WATCH_SECONDS)
             try:
                 await self.repair()
-            except MeshError as error:
+            except (MeshError, RunError) as error:
                 logger.warning("%s", error)
 
-    async def _push(self, folder: Path, version: int) -> None:
-        as_files = partial(push_weights, self._mesh, self._key, shared=self._method != "http")
-        push = self._broadcaster.push if self._method == "broadcast" else as_files
-        try:
-            await self._retrying(partial(push, folder, version))
-            self._released = False
-        except MeshError as error:
-            if not (self._method == "auto" and error.type == "weights_not_found"):
-                raise
-            logger.info("%s can't read the run's folder, so weights go to it over HTTP", self._key)
-            self._method = "http"
-            await self._push(folder, version)
+    async def _push(self, version: int) -> None:
+        await self._retrying(partial(self._transports[0].push, version))
+        self._released = False
 
     async def _retrying(self, call: Callable[[], Awaitable[Result]]) -> Result:
         """Each call can be repeated safely, so a model server that dies during one is waited for."""

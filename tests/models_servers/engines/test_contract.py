@@ -12,11 +12,13 @@ from functools import partial
 import psutil
 import pytest
 
-from ng_core.modeling.weights import tensors_in
+from ng_core.jsontext import dumps
 from ng_core.protocol.errors import MeshError
+from ng_core.protocol.weights import Abilities
 from tests.support.models import QUESTION, TOOLS, WINDOW, Reference, engine_fields, turn_ids
 from tests.support.project import Project, alive, free_port, mesh, request, wait_for
-from tests.support.tracing import Traced, broadcast, push, sampled, with_mesh
+from tests.support.tracing import FolderLearner, Traced, broadcast, push, sampled, source_of, with_mesh
+from trainer_server.collocation import Collocation
 from trainer_server.config import TrainerConfig
 from trainer_server.weight_sync.sync import WeightSync
 
@@ -239,7 +241,7 @@ def test_no_cache_outlives_its_weights(running, url, new_weights):
 def test_a_broadcast_is_served_or_refused_and_one_that_breaks_off_is_never_served(
     running, url, engine, new_weights, monkeypatch
 ):
-    from safetensors.torch import load_file, save_file
+    from ng_core.modeling.shared_tensors import layout_of
 
     folder = new_weights(9)
     if engine != "sglang":
@@ -247,29 +249,30 @@ def test_a_broadcast_is_served_or_refused_and_one_that_breaks_off_is_never_serve
             broadcast(url, folder, 9)
         return
     group = {"name": "nobodysends", "host": "127.0.0.1", "port": free_port(), "backend": "gloo", "receivers": 1}
-    group["tensors"] = tensors = tensors_in(folder)
+    group["tensors"] = tensors = layout_of(FolderLearner(folder).tensors())
     mistakes = {"is missing": {"tensors": tensors[1:]}, "there are 1": {"receivers": 2}, "can't be reached": {}}
     for message, mistake in mistakes.items():
         assert message in request(f"{url}/weights", {"version": 9, "broadcast": group | mistake}).text
 
     def break_one_off():
         """The sender finds no last tensor, and dies after it has sent the others."""
-        kept = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-        save_file({name: kept[name] for name, _, _ in tensors[:-1]}, folder / "model.safetensors")
-        monkeypatch.setattr("trainer_server.weight_sync.broadcast.tensors_in", lambda _: tensors)
+
+        def without_the_last(order):
+            return dumps(order | {"shared": order["shared"] | {"tensors": tensors[:-1]}})
+
+        monkeypatch.setattr("trainer_server.weight_sync.broadcast.dumps", without_the_last)
         with pytest.raises(MeshError, match="did not load the weights"):
             broadcast(url, folder, 9)
+        monkeypatch.undo()
         reply = request(f"{url}/v1/completions", {"prompt": "a", "max_tokens": 2})
         assert (reply.status, reply.json["error"]["type"]) == (503, "weights_missing")
         wait_for(lambda: not request(f"{url}/weights").json["missing"], 300)
 
     async def as_a_trainer(client):
-        async def export(place):
-            shutil.copytree(new_weights(1), place)
-
         config = TrainerConfig(model_server="model", sources={}, weight_sync="broadcast")
         with contextlib.closing(WeightSync(client, config, folder.parent / "sync")) as sync:
-            await sync.publish(1, export)
+            sync.choose_transport(source_of(FolderLearner(new_weights(1))), Abilities(), Collocation())
+            await sync.publish(1)
             await asyncio.to_thread(break_one_off)
 
     with_mesh(url, as_a_trainer)

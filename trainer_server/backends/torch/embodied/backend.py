@@ -1,4 +1,4 @@
-"""One update of a policy for a simulator: the clipped loss on chunks of actions, and the value's error."""
+"""The back end for a policy that acts in a simulator. What it learns from is a table with a row for each transition."""
 
 from pathlib import Path
 
@@ -8,83 +8,94 @@ import torch
 from ng_core.jsontext import Json
 from ng_core.modeling.actor import Actor, Blueprint
 from ng_core.modeling.devices import choose_device
-from ng_core.modeling.networks import Tensor
+from ng_core.modeling.shared_tensors import NamedTensors
 from ng_core.protocol.arrays import Array, observation_in
 from ng_core.protocol.errors import UsageError
-from trainer_server.backends.base import clipped, loss_of
+from trainer_server.backends.base import Backend, Form, Pass
 from trainer_server.backends.torch.embodied.optimizer import FlatAdamW
 from trainer_server.config import TrainerConfig
 from trainer_server.data.transitions import MiniBatch
 from trainer_server.objectives.advantages import GAE
+from trainer_server.objectives.objective import Objective, Predictions, Targets
 
 
-class EmbodiedPolicy:
+class EmbodiedPolicy(Backend):
     def __init__(self, config: TrainerConfig, policy: Json, checkpoint: Path | None) -> None:
         assert config.embodied
-        self._config, self._options, self._loss = config, config.embodied, loss_of(config)
+        self._options = config.embodied
         torch.set_num_threads(config.threads or 1)
         blueprint, device = Blueprint.model_validate(policy["blueprint"]), choose_device(config.device, "auto")[0]
         start = checkpoint or (Path(policy["model_name"]) if policy["model_name"] else None)
         self.actor = Actor(blueprint, device, config.seed % 2**63, start)
+        self.device, self.dtype = torch.device(device), torch.float32
         if config.advantage == GAE and not self.actor.has_value:
             raise UsageError(f"advantage: gae needs a value, and the network {blueprint.network} gives none")
         self._optimizer = FlatAdamW(self.actor.network, config, checkpoint)
 
-    def update(self, mini_batches: list[MiniBatch], learning_rate: float) -> Json:
-        config, arrays, device = self._config, dict(mini_batches[0].table), self.actor.device
-        instructions = arrays.pop("instruction")
-        table = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+    def begin_step(self, mini_batches: list[MiniBatch], objective: Objective, version: int) -> list[Array]:
+        arrays = dict(mini_batches[0].table)
+        self._instructions = arrays.pop("instruction")
+        table = {name: torch.from_numpy(array).to(self.device) for name, array in arrays.items()}
         # The actions of a chunk that came after its episode's end were never taken.
-        taken = (torch.arange(table["logprob"].shape[1], device=device) < table["steps"][:, None]).float()
-        inputs = observation_in(table) | {"action": table["action"], "taken": taken}
-
-        def judge(rows: Array, with_entropy: bool) -> tuple[Tensor, Tensor, Tensor]:
-            index = torch.from_numpy(rows).to(device)
-            some = {name: tensor.index_select(0, index) for name, tensor in inputs.items()}
-            logprob, entropy, value = self.actor.judge(some, instructions[rows].tolist(), some["action"], with_entropy)
-            return (logprob * some["taken"]).sum(1), (entropy * some["taken"]).sum(1) if with_entropy else None, value
-
+        taken = (torch.arange(table["logprob"].shape[1], device=self.device) < table["steps"][:, None]).float()
+        self._inputs = observation_in(table) | {"action": table["action"], "taken": taken}
         with torch.no_grad():
             pieces = numpy.array_split(numpy.arange(len(taken)), -(-len(taken) // self._options.mini_batch_size))
-            start, entropy, _ = map(torch.cat, zip(*(judge(rows, True) for rows in pieces), strict=True))
+            predicted = [self._predict(rows, with_entropy=True) for rows in pieces]
+        start = torch.cat([piece.logprobs for piece in predicted])
         sampler = (table["logprob"] * taken).sum(1)
-        known = torch.stack([start, sampler, table["advantage"], table.get("target", start)])
-        done = []
-        for batch in mini_batches:
-            logprob, *rest = judge(batch.rows, bool(config.entropy_coefficient))
-            loss = self._loss_of(logprob, *rest, *known.index_select(1, torch.from_numpy(batch.rows).to(device)))
-            if (norm := self._optimizer.step(loss, learning_rate)) is not None:
-                done.append((loss.item(), norm, logprob.detach(), batch.rows))
-        if learning_rate and (after_update := getattr(self.actor.network, "after_update", None)):
+        # One tensor, so that a mini-batch takes its rows in one call.
+        self._known = torch.stack([start, sampler, table["advantage"], table.get("target", start)])
+        entropy = torch.cat([piece.entropy for piece in predicted if piece.entropy is not None])
+        self._metrics = {"logprob_abs_diff": [(start - sampler).abs()], "entropy": [entropy]}
+        if "target" in table:
+            self._metrics["value_loss"] = [(table["target"] - table["value"]).square()]
+        self._states, self._steps, self._has_moved = table["state"], int(table["steps"].sum()), False
+        return [batch.rows for batch in mini_batches]
+
+    def forward_backward(self, batch: Array, objective: Objective) -> Pass:
+        start, sampler, advantages, returns = self._known.index_select(1, torch.from_numpy(batch).to(self.device))
+        targets = Targets(None, 1 / len(batch), advantages, sampler, start, returns=returns)
+        loss = objective(self._predict(batch, objective.needs_entropy), targets)
+        self._optimizer.zero_grad()
+        loss.value.backward()
+        # Averaged at the step's end, because a step has hundreds of passes that take a millisecond each.
+        for name, values in loss.metrics.items():
+            self._metrics.setdefault(name, []).append(values.detach())
+        return Pass(loss.value.item(), {})
+
+    def optim_step(self, learning_rate: float) -> float | None:
+        self._has_moved |= bool(learning_rate)
+        return self._optimizer.step(learning_rate)
+
+    def end_step(self) -> Json:
+        if self._has_moved and (after_update := getattr(self.actor.network, "after_update", None)):
             with torch.no_grad():
-                after_update(table["state"])
+                after_update(self._states)
+        means = {name: torch.cat(parts).float().mean().item() for name, parts in self._metrics.items()}
+        self._inputs = {}
+        return means | {"environment_steps": self._steps}
 
-        row = {"updates_skipped": len(mini_batches) - len(done), "environment_steps": int(table["steps"].sum())}
-        means = {"logprob_abs_diff": (start - sampler).abs(), "entropy": entropy}
-        means |= {"value_loss": (table["target"] - table["value"]).square()} if "target" in table else {}
-        if done:
-            losses, norms, logprobs, rows = zip(*done, strict=True)
-            order = numpy.concatenate(rows)
-            means |= {"loss": torch.tensor(losses), "grad_norm": torch.tensor(norms)}
-            means["clip_fraction"] = clipped(config, torch.cat(logprobs), start[order], sampler[order])
-        return row | {name: values.float().mean().item() for name, values in means.items()}
+    def export(self, form: Form) -> NamedTensors:
+        yield from self.actor.network.state_dict().items()
 
-    def export(self, folder: Path) -> None:
-        self.actor.save(folder)
-
-    finish = export
+    def describe(self, form: Form) -> Json:
+        return self.actor.description()
 
     def save(self, folder: Path) -> None:
         self.actor.save(folder)
         self._optimizer.save(folder)
 
-    def offload(self) -> None:
+    def finish(self, folder: Path) -> None:
+        self.actor.save(folder)
+
+    def offload(self, only_if_large: bool) -> None:
         """It never takes turns with the sampler."""
 
-    def _loss_of(self, logprob: Tensor, entropy: Tensor, value: Tensor, *known: Tensor) -> Tensor:
-        config, (start, sampler, advantage, target) = self._config, known
-        losses = self._loss(logprob, start, sampler, advantage)
-        loss = (losses - config.entropy_coefficient * entropy if config.entropy_coefficient else losses).mean()
-        if config.advantage == GAE:
-            loss = loss.add(torch.nn.functional.mse_loss(value, target), alpha=self._options.value_coefficient)
-        return loss
+    def _predict(self, rows: Array, with_entropy: bool) -> Predictions:
+        index = torch.from_numpy(rows).to(self.device)
+        some = {name: tensor.index_select(0, index) for name, tensor in self._inputs.items()}
+        instructions = self._instructions[rows].tolist()
+        logprobs, entropy, values = self.actor.judge(some, instructions, some["action"], with_entropy)
+        taken = some["taken"]
+        return Predictions((logprobs * taken).sum(1), (entropy * taken).sum(1) if with_entropy else None, values)

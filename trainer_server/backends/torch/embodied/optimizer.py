@@ -31,13 +31,14 @@ class FlatAdamW:
             for name, saved in torch.load(checkpoint / _FILE, "cpu", weights_only=True).items():
                 self._state[name].copy_(saved)
 
-    def step(self, loss: Tensor, learning_rate: float) -> float | None:
-        """The gradient's norm before clipping. If that or the loss is not finite, None, and nothing changes."""
-        config, state = self._config, self._state
+    def zero_grad(self) -> None:
         self._gradient.zero_()
-        loss.backward()
+
+    def step(self, learning_rate: float) -> float | None:
+        """The gradient's norm before clipping. If that is not finite, None, and nothing changes."""
+        config, state = self._config, self._state
         norm: float = torch.linalg.vector_norm(self._gradient).item()
-        if not math.isfinite(norm + loss.item()):
+        if not math.isfinite(norm):
             return None
         if config.max_grad_norm and norm > config.max_grad_norm:
             self._gradient *= config.max_grad_norm / norm

@@ -1,165 +1,185 @@
-"""One update of a language model: gradients by micro-batch, then AdamW."""
+"""The back end for a Hugging Face language model: its weights and its optimizer, and saving them."""
 
 import math
-from collections import defaultdict
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from ng_core.jsontext import Json
+from ng_core.jsontext import Json, loads
 from ng_core.modeling.devices import choose_device
-from ng_core.modeling.language_model import describe, load_language_model
+from ng_core.modeling.language_model import decoder_layers, describe, load_language_model
+from ng_core.modeling.shared_tensors import NamedTensors
 from ng_core.protocol.errors import UsageError
-from trainer_server.backends.base import clipped, loss_of
-from trainer_server.backends.torch.language_model.forward import Forward, Targets, Tensor
+from trainer_server.backends.base import Backend, Form, Pass
+from trainer_server.backends.torch.language_model import fast_paths
+from trainer_server.backends.torch.language_model.gradients import Gradients, MiniBatch
+from trainer_server.backends.torch.language_model.loss_scale import LossScale
+from trainer_server.backends.torch.language_model.micro_batch import MicroBatch
 from trainer_server.backends.torch.language_model.offloading import Offloaded
 from trainer_server.backends.torch.language_model.optimizer import adamw, read_state, restore, save_state
-from trainer_server.backends.torch.language_model.packing import packs
+from trainer_server.backends.torch.language_model.scorer import Scorer
 from trainer_server.backends.torch.language_model.weights import Trainable, digest_of
 from trainer_server.config import TrainerConfig
 from trainer_server.data.batching import Sample
 from trainer_server.distributed import sharding
-from trainer_server.objectives import losses
+from trainer_server.objectives.objective import Objective
+
+# Of a GPU's memory. A model that takes less, with its optimizer, stays there during the sampler's turn.
+_SMALL_SHARE = 1 / 3
 
 
-class LanguageModel:
-    """Among several ranks, each is given all samples, computes its share, and returns the metrics of all."""
-
-    def __init__(self, config: TrainerConfig, name: str, revision: str | None, checkpoint: Path | None) -> None:
-        self._config, self._loss, self._offloaded = config, loss_of(config), Offloaded()
-        self._device, dtype = choose_device(config.device, config.dtype)
-        self._dtype, self._on_gpu = getattr(torch, dtype), self._device.startswith("cuda")
+class LanguageModel(Backend):
+    def __init__(self, config: TrainerConfig, policy: Json, checkpoint: Path | None) -> None:
+        name, revision = policy["model_name"], policy["revision"]
+        device, dtype = choose_device(config.device, config.dtype)
+        self.device, self.dtype = torch.device(device), getattr(torch, dtype)
+        self._config, self._on_gpu, self._offloaded = config, self.device.type == "cuda", Offloaded()
+        if self._on_gpu and self.device.index is not None:
+            torch.cuda.set_device(self.device)
         torch.manual_seed(config.seed)
         self._tokenizer = describe(name, revision).tokenizer
+        self.loss_scale = LossScale.starting(dtype == "float16")
         # A model that is to be sharded may not fit one device.
-        first_device = self._device if sharding.count() == 1 else "cpu"
+        first_device = device if sharding.count() == 1 else "cpu"
         self.weights = Trainable(name, revision, first_device, dtype, config.lora, checkpoint)
-        self.forward, self._reference = Forward(self.weights.model, self._dtype), None
-        if self._on_gpu if config.activation_checkpointing == "auto" else config.activation_checkpointing:
-            self.weights.checkpoint_activations()
-        sharding.shard(self.forward, self._device, self._dtype)
         self._base_digest = self.weights.base_digest
+        self._flops_per_token = (4 if config.lora else 6) * _active_parameters(self.weights.model)
+        self.scorer = self._scorer_of(self.weights.model)
+        self._reference = None
         if config.kl_coefficient and not config.lora:
             reference = load_language_model(name, first_device, dtype, revision).requires_grad_(False)
-            self._reference, self._base_digest = Forward(reference, self._dtype), digest_of(reference)
-            sharding.shard(self._reference, self._device, self._dtype)
+            self._base_digest = digest_of(reference)
+            self._reference = self._scorer_of(reference)
+        self.gradients = Gradients(self.scorer, self._reference_logprobs, config, self.device)
         self.optimizer = adamw(self.weights.parameters, config)
         if checkpoint:
-            state = read_state(checkpoint)
-            if state.get("base_digest") != self._base_digest:
-                raise UsageError(f"the weights of {name} have changed, so {checkpoint} can't be resumed on them")
-            restore(self.optimizer, state, checkpoint)
-            torch.set_rng_state(state["random"].clone())
-            if self._on_gpu and state["gpu_random"] is not None:
-                torch.cuda.set_rng_state(state["gpu_random"].clone(), self._device)
+            self._resume(checkpoint, name)
 
-    def update(self, mini_batches: list[list[Sample]], learning_rate: float) -> Json:
-        self._offloaded.give_back()
-        config, means = self._config, _Means()
-        needs_all = config.kl_coefficient or config.entropy_coefficient or ":" in config.loss
-        kept = [[sample for sample in batch if needs_all or any(sample.advantages)] for batch in mini_batches]
-        work = [self._micro_batches(samples) for samples in kept]
-        if not work[0]:
-            for targets in self._micro_batches([s for s in mini_batches[0] if s.group == mini_batches[0][0].group]):
-                difference = (self.forward.logprobs(targets) - targets.sampler).abs()
-                (means if targets.counts else _Means()).add("logprob_abs_diff", difference)
-        # The first mini-batch sees the step's starting weights anyway, and plain PPO does not use them.
-        later = [targets for batch in work[1:] for targets in batch if config.loss != "ppo"]
-        starts = {targets: self.forward.logprobs(targets) for targets in later}
-        self.optimizer.param_groups[0]["lr"], skipped = learning_rate, 0
-        for number, batch in enumerate(work):
-            ours = (self._backward(t, starts.get(t), number == 0, means if t.counts else _Means()) for t in batch)
-            loss, limit = sum(sharding.from_all(sum(ours))), config.max_grad_norm or math.inf
-            norm = sharding.whole(torch.nn.utils.clip_grad_norm_(self.weights.parameters.values(), limit))
-            if math.isfinite(loss) and norm.isfinite():
-                self.optimizer.step()
-                means.add("loss", torch.tensor([loss]))
-                means.add("grad_norm", norm)
-            else:
-                skipped += 1
-            self.optimizer.zero_grad(set_to_none=False)
-        groups, used = ({sample.group for batch in batches for sample in batch} for batches in (mini_batches, kept))
-        tokens = sum(sharding.from_all(sum(len(t.pack.ids) for batch in work for t in batch if t.counts)))
-        counts = {"updates_skipped": skipped, "tokens_computed": tokens}
-        return means.to_json() | counts | {"groups_skipped_share": 1 - len(used) / len(groups)}
+    def begin_step(self, mini_batches: list[list[Sample]], objective: Objective, version: int) -> list[MiniBatch]:
+        self._offloaded.restore()
+        self.gradients.make_plan([sample for samples in mini_batches for sample in samples])
+        batches = []
+        for number, samples in enumerate(mini_batches):
+            kept = [sample for sample in samples if any(sample.advantages) or not objective.ignores_zero_advantage]
+            batches.append(batch := MiniBatch(kept, version, is_first=number == 0))
+            if batch.is_first and not kept:
+                batch.compared = [sample for sample in samples if sample.group == samples[0].group]
+            # The first mini-batch sees the step's starting weights anyway.
+            if objective.needs_start_logprobs and not batch.is_first:
+                batch.start_logprobs = self.gradients.start_logprobs(kept)
+        groups = {sample.group for samples in mini_batches for sample in samples}
+        used = {sample.group for batch in batches for sample in batch.samples}
+        self._groups_skipped_share, self._tokens = 1 - len(used) / len(groups), 0
+        return batches
 
-    def export(self, folder: Path) -> None:
-        self._offloaded.give_back()
-        self.weights.save_merged(folder, self._dtype)
+    def forward_backward(self, batch: MiniBatch, objective: Objective) -> Pass:
+        gradients = [parameter.grad for parameter in self.weights.parameters.values()]
+        while True:
+            result, tokens = self.gradients.compute(batch, objective, self.loss_scale.value)
+            self._norm = sharding.whole(torch.nn.utils.get_total_norm(gradients)).item() / self.loss_scale.value
+            has_overflowed = math.isfinite(result.loss) and not math.isfinite(self._norm)
+            if not (has_overflowed and self.loss_scale.shrink()):
+                self._tokens += tokens
+                return result
+
+    def optim_step(self, learning_rate: float) -> float | None:
+        if not math.isfinite(self._norm):
+            return None
+        clip = min(1, (self._config.max_grad_norm or math.inf) / (self._norm + 1e-6))
+        if (factor := clip / self.loss_scale.value) != 1:
+            torch._foreach_mul_([parameter.grad for parameter in self.weights.parameters.values()], factor)
+        self.optimizer.param_groups[0]["lr"] = learning_rate
+        self.optimizer.step()
+        self.loss_scale.count_good_step()
+        return float(self._norm)
+
+    def end_step(self) -> Json:
+        metrics = {"tokens_computed": self._tokens, "groups_skipped_share": self._groups_skipped_share}
+        metrics |= {"loss_scale": self.loss_scale.value} if self.loss_scale.is_on else {}
+        return metrics | {"flops": self._tokens * self._flops_per_token}
+
+    def export(self, form: Form) -> NamedTensors:
+        self._offloaded.restore()
+        if form.adapter:
+            return self.weights.adapter_tensors()
+        tensors = self.weights.merged(self.dtype)
+        return self.weights.as_checkpoint(tensors) if form.names == "checkpoint" else tensors
+
+    def describe(self, form: Form) -> Json:
+        return (
+            self.weights.adapter_config() if form.adapter else dict(loads(self.weights.model.config.to_json_string()))
+        )
 
     def save(self, folder: Path) -> None:
-        self._offloaded.give_back()
+        self._offloaded.restore()
         self.weights.save_trained(folder)
         self._save_tokenizer(folder)
-        gpu_random = torch.cuda.get_rng_state(self._device) if self._on_gpu else None
+        gpu_random = torch.cuda.get_rng_state(self.device) if self._on_gpu else None
         rest = {"random": torch.get_rng_state(), "gpu_random": gpu_random, "base_digest": self._base_digest}
+        rest |= {"loss_scale": asdict(self.loss_scale)} if self.loss_scale.is_on else {}
         save_state(self.optimizer, rest, folder)
 
     def finish(self, folder: Path) -> None:
-        self._offloaded.give_back()
+        self._offloaded.restore()
         self.weights.save_merged(folder, self.weights.model.dtype)
         self._save_tokenizer(folder)
         if self._config.lora:
             self.weights.save_trained(folder / "adapter")
 
-    def offload(self) -> None:
-        weights = [*self.forward.parameters(), *(self._reference.parameters() if self._reference else ())]
-        moments = [tensor for state in self.optimizer.state.values() for tensor in state.values()]
-        self._offloaded.take([*weights, *(parameter.grad for parameter in self.optimizer.state), *moments])
+    def offload(self, only_if_large: bool) -> None:
+        if not (only_if_large and self._is_small()):
+            weights = [*self.scorer.parameters(), *(self._reference.parameters() if self._reference else ())]
+            moments = [tensor for state in self.optimizer.state.values() for tensor in state.values()]
+            self._offloaded.take([*weights, *moments], [parameter.grad for parameter in self.optimizer.state])
+        torch.cuda.empty_cache()
+
+    def _is_small(self) -> bool:
+        if not self._on_gpu:
+            return True
+        total: int = torch.cuda.get_device_properties(self.device).total_memory
+        return bool(torch.cuda.memory_allocated(self.device) < _SMALL_SHARE * total)
+
+    def _scorer_of(self, model: Any) -> Scorer:
+        scorer = Scorer(model, self.dtype)
+        fast_paths.try_trees(scorer)
+        if self._on_gpu:
+            fast_paths.try_flex_attention(scorer, self.device)
+        # A failure inside a sharded model would leave the ranks apart, so its layers are not tried.
+        if sharding.count() == 1 and (self._on_gpu if self._config.compile == "auto" else self._config.compile):
+            fast_paths.try_compiling(scorer, self.device, math.sqrt(self.loss_scale.value))
+        sharding.shard(scorer, decoder_layers(model), self.device.type, self.dtype)
+        return scorer
+
+    def _resume(self, checkpoint: Path, name: str) -> None:
+        state = read_state(checkpoint)
+        if state.get("base_digest") != self._base_digest:
+            raise UsageError(f"the weights of {name} have changed, so {checkpoint} can't be resumed on them")
+        restore(self.optimizer, state, checkpoint)
+        if self.loss_scale.is_on:
+            self.loss_scale = LossScale(**state["loss_scale"])
+        torch.set_rng_state(state["random"].clone())
+        if self._on_gpu and state["gpu_random"] is not None:
+            torch.cuda.set_rng_state(state["gpu_random"].clone(), self.device)
 
     def _save_tokenizer(self, folder: Path) -> None:
         if sharding.rank() == 0:
             self._tokenizer.save_pretrained(folder)
 
-    def _micro_batches(self, samples: list[Sample]) -> list[Targets]:
-        budget = self._config.micro_batch_tokens if self.forward.takes_trees else None
-        # By size, so that ranks work on packs of about the same length at the same time.
-        by_size = sorted(packs(samples, budget), key=lambda pack: -len(pack.ids))
-        return [Targets(pack, self._device, counts) for pack, counts in sharding.share(by_size)]
-
-    def _backward(self, targets: Targets, known_start: Tensor | None, unchanged: bool, means: "_Means") -> float:
-        """Add a micro-batch's gradient and return its loss. `unchanged` says that this step has not stepped yet."""
-        config, total = self._config, 0.0
-        reference = self._reference_logprobs(targets) if config.kl_coefficient else None
-        states = self.forward(targets)
-        # Each chunk of logits is differentiated as far as here and then freed. The model's body follows, once.
-        cut = states.detach().requires_grad_()
-        for tokens, logprobs, entropy in self.forward.chunks(cut, targets, bool(config.entropy_coefficient)):
-            sampler = targets.sampler[tokens]
-            start = logprobs.detach() if known_start is None else known_start[tokens]
-            loss = self._loss(logprobs, start, sampler, targets.advantages[tokens])
-            if reference is not None:
-                divergence = losses.kl(logprobs, reference[tokens], config.kl_estimator)
-                loss = loss + config.kl_coefficient * divergence
-                means.add("kl", divergence)
-            weighted = ((loss - config.entropy_coefficient * entropy) * targets.weights[tokens]).sum()
-            (weighted * sharding.count()).backward()  # FSDP2 takes the mean over ranks.
-            total += weighted.item()
-            means.add("clip_fraction", clipped(config, logprobs.detach(), start, sampler))
-            means.add("entropy", entropy)
-            if unchanged or known_start is not None:
-                means.add("logprob_abs_diff", (start - sampler).abs())
-        states.backward(cut.grad)
-        return total
-
-    def _reference_logprobs(self, targets: Targets) -> Tensor:
+    def _reference_logprobs(self, batch: MicroBatch) -> list[torch.Tensor]:
         if self._reference:
-            return self._reference.logprobs(targets)
+            return self._reference.all_logprobs(batch)
         with self.weights.without_adapter():
-            return self.forward.logprobs(targets)
+            return self.scorer.all_logprobs(batch)
 
 
-class _Means:
-    def __init__(self) -> None:
-        self._values: dict[str, list[Tensor]] = defaultdict(list)
-
-    def add(self, name: str, values: Tensor) -> None:
-        self._values[name].append(values.detach().float().flatten())
-
-    def to_json(self) -> Json:
-        ours = {name: torch.cat(values) for name, values in self._values.items()}
-        ranks = sharding.from_all({name: (values.sum().item(), len(values)) for name, values in ours.items()})
-        parts = {name: [rank[name] for rank in ranks if name in rank] for name in ranks[0]}
-        return {
-            name: sum(total for total, _ in pairs) / sum(size for _, size in pairs) for name, pairs in parts.items()
-        }
+def _active_parameters(model: Any) -> int:
+    """Those that each token is multiplied by: no embedding that is only looked up, and only its own experts."""
+    config = model.config.get_text_config()
+    count: int = model.get_output_embeddings().weight.numel()
+    for layer in decoder_layers(model):
+        for weight in layer.parameters():
+            is_experts = weight.dim() == 3 and getattr(config, "num_experts_per_tok", None)
+            count += weight[0].numel() * config.num_experts_per_tok if is_experts else weight.numel()
+    return count

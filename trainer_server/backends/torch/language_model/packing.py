@@ -6,25 +6,24 @@ from dataclasses import dataclass, field
 from trainer_server.data.batching import Sample
 
 
-@dataclass(frozen=True)
-class Branch:
-    """Tokens `start` to `end` of a pack, which follow the tokens at `ancestors`."""
-
-    ancestors: list[int]
-    start: int
-    end: int
-
-
 @dataclass
 class Pack:
-    """A prefix tree laid out in one row, depth first."""
+    """A prefix tree laid out in one row, depth first. So the token at `q` follows that at `k` if `k <= q < ends[k]`."""
 
     ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    branches: list[Branch] = field(default_factory=list)
+    # For each token, the place after the last of those that follow it.
+    ends: list[int] = field(default_factory=list)
+    # Where each stretch begins in which every token follows the one before it.
+    branch_starts: list[int] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
-    # For each token with loss, sample by sample, the place in the row that predicts it.
-    predictors: list[int] = field(default_factory=list)
+    # For each sample and each of its tokens with loss, the place in the row that predicts it.
+    predictors: list[list[int]] = field(default_factory=list)
+
+    def close(self, places: list[int]) -> None:
+        """Say that no token that is yet to come follows these."""
+        for place in places:
+            self.ends[place] = len(self.ids)
 
 
 def packs(samples: list[Sample], budget: int | None) -> Iterator[Pack]:
@@ -34,16 +33,20 @@ def packs(samples: list[Sample], budget: int | None) -> Iterator[Pack]:
     for ids, sample in sorted(((s.ids[: s.positions[-1]], s) for s in samples), key=lambda pair: pair[0]):
         shared = _common_length(previous, ids)
         if pack.samples and (budget is None or (shared < len(ids) and len(pack.ids) + len(ids) - shared > budget)):
+            pack.close(path)
             yield pack
-            pack, shared = Pack(), 0
-        branch = Branch(path[:shared], len(pack.ids), len(pack.ids) + len(ids) - shared)
-        previous, path = ids, [*branch.ancestors, *range(branch.start, branch.end)]
+            pack, path, shared = Pack(), [], 0
+        pack.close(path[shared:])
+        start, added = len(pack.ids), len(ids) - shared
+        previous, path = ids, [*path[:shared], *range(start, start + added)]
         pack.ids += ids[shared:]
         pack.positions += range(shared, len(ids))
-        pack.branches += [branch] if branch.end > branch.start else []
+        pack.ends += [0] * added
+        pack.branch_starts += [start] if added else []
         pack.samples.append(sample)
-        pack.predictors += [path[position - 1] for position in sample.positions]
+        pack.predictors.append([path[position - 1] for position in sample.positions])
     if pack.samples:
+        pack.close(path)
         yield pack
 
 

@@ -4,16 +4,17 @@ import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import checkpoint as checkpoint_activations
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
-from ng_core.modeling.language_model import load_language_model
+from ng_core.jsontext import Json
+from ng_core.modeling.language_model import distinct_state, load_language_model
+from ng_core.modeling.shared_tensors import NamedTensors
 from ng_core.protocol.errors import UsageError, did_you_mean
 from trainer_server.config import Lora
 from trainer_server.distributed import sharding
@@ -33,12 +34,6 @@ class Trainable:
     @property
     def parameters(self) -> dict[str, Any]:
         return {name: value for name, value in self.model.named_parameters() if value.requires_grad}
-
-    def checkpoint_activations(self) -> None:
-        """transformers' own switch needs training mode, whose dropout makes log-probs differ from the sampler's."""
-        for module in self.model.modules():
-            if isinstance(module, GradientCheckpointingLayer):
-                module.forward = partial(checkpoint_activations, module.forward, use_reentrant=False)
 
     @contextmanager
     def without_adapter(self) -> Iterator[None]:
@@ -60,23 +55,41 @@ class Trainable:
         if sharding.rank() == 0:
             self._adapter.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
 
-    def save_merged(self, folder: Path, dtype: Any) -> None:
-        """A plain model. LoRA is merged into copies: merging and unmerging in place would wear the base down."""
-        state, copies = {}, {}
-        with torch.no_grad():
-            for name, tensor in self.model.state_dict(keep_vars=True).items():
-                if self._adapter and ".lora_" in name:
-                    continue
-                owner, wrapped, leaf = name.partition(".base_layer.")
-                full = sharding.whole(tensor.detach())
-                if wrapped and leaf == "weight":
-                    full = full + sharding.whole(self.model.get_submodule(owner).get_delta_weight("default"))
-                if sharding.rank() == 0:
-                    if id(tensor) not in copies:  # Tied weights must stay one tensor.
-                        copies[id(tensor)] = full.to("cpu", dtype if full.is_floating_point() else full.dtype)
-                    state[name.replace(".base_layer.", ".")] = copies[id(tensor)]
+    def save_merged(self, folder: Path, dtype: torch.dtype) -> None:
+        """A plain model."""
+        state = {name: tensor.cpu() for name, tensor in self.merged(dtype) if sharding.rank() == 0}
         if sharding.rank() == 0:
             self.model.save_pretrained(folder, state_dict=state)
+
+    def merged(self, dtype: torch.dtype) -> NamedTensors:
+        """Under the module's names. LoRA is merged into copies: merging in place would wear the base down."""
+        for name, tensor in distinct_state(self.model).items():
+            if self._adapter and ".lora_" in name:
+                continue
+            owner, wrapped, leaf = name.partition(".base_layer.")
+            full = sharding.whole(tensor.detach())
+            if wrapped and leaf == "weight":
+                with torch.no_grad():
+                    full = full + sharding.whole(self.model.get_submodule(owner).get_delta_weight("default"))
+            yield name.replace(".base_layer.", "."), full.to(dtype) if full.is_floating_point() else full
+
+    def as_checkpoint(self, tensors: NamedTensors) -> NamedTensors:
+        """Under the names of the model's files, where experts stand one by one. One layer is held at a time."""
+        for _, layer in groupby(tensors, lambda named: re.findall(r"\.\d+\.", named[0])[:1]):
+            yield from revert_weight_conversion(self.model, dict(layer)).items()
+
+    def adapter_tensors(self) -> NamedTensors:
+        """Under the names of peft's files."""
+        for name, value in self.parameters.items():
+            yield f"base_model.model.{name.replace('.default.', '.')}", sharding.whole(value.detach())
+
+    def adapter_config(self) -> Json:
+        """For an engine, which wants a list of the layers' last names where peft has been given a pattern."""
+        assert self._adapter
+        config = self._adapter.peft_config["default"]
+        targets = {name.partition(".lora_")[0].rpartition(".")[2] for name in self.parameters}
+        sizes = {"r": config.r, "lora_alpha": config.lora_alpha}
+        return {"peft_type": "LORA", "task_type": "CAUSAL_LM", **sizes, "target_modules": sorted(targets)}
 
 
 def digest_of(model: Any) -> str:

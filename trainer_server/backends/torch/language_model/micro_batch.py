@@ -1,0 +1,92 @@
+"""A pack's tokens with loss, on the device, in stretches whose logits fit in memory."""
+
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy
+import torch
+
+from ng_core.modeling.devices import to_device
+from ng_core.protocol.arrays import Array
+from trainer_server.backends.torch.language_model.packing import Pack
+from trainer_server.data.batching import Sample
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows of logits, each with the id that is scored in it. Tokens of sequences that are alike so far share one."""
+
+    # Into the micro-batch's `places`.
+    states: torch.Tensor
+    ids: torch.Tensor
+    # [row, 1], or None if all are 1.
+    temperatures: torch.Tensor | None
+    # For each token, its row.
+    of_tokens: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Whole sequences, as the objective takes them. It has several `rows` only if it is one long sequence."""
+
+    samples: list[Sample]
+    rows: list[Rows]
+    # Each has an entry for each token with loss.
+    sampler_logprobs: torch.Tensor
+    advantages: torch.Tensor
+    weights: torch.Tensor
+    temperatures: torch.Tensor
+    versions: torch.Tensor
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(sample.positions) for sample in self.samples]
+
+
+class MicroBatch:
+    def __init__(self, pack: Pack, device: torch.device, max_rows: int, counts: bool = True) -> None:
+        """One that does not count only keeps its rank in step with the others."""
+        self.pack, self.counts, self._device = pack, counts, device
+        places = numpy.unique(numpy.concatenate(pack.predictors))
+        # Of the tokens that predict one with loss.
+        self.places = self._on_device(places)
+        self.stretches = []
+        for numbers in _runs_of([len(predictors) for predictors in pack.predictors], max_rows):
+            states = places.searchsorted(numpy.concatenate([pack.predictors[number] for number in numbers]))
+            self.stretches.append(self._stretch([pack.samples[number] for number in numbers], states, max_rows))
+
+    def _stretch(self, samples: list[Sample], states: Array, max_rows: int) -> Stretch:
+        def joined(name: str) -> Array:
+            return numpy.fromiter(chain.from_iterable(getattr(sample, name) for sample in samples), numpy.float64)
+
+        lengths = [len(sample.positions) for sample in samples]
+        ids = [sample.ids[position] for sample in samples for position in sample.positions]
+        columns = [joined("logprobs"), joined("advantages"), joined("temperatures")]
+        tokens = numpy.stack([states, ids, columns[2]], axis=1)
+        columns.append(numpy.repeat([sample.weight * self.counts for sample in samples], lengths))
+        versions: Array = numpy.repeat([sample.version for sample in samples], lengths)
+        rows = [self._rows(tokens[start : start + max_rows]) for start in range(0, len(tokens), max_rows)]
+        sampler_logprobs, advantages, temperatures, weights = self._on_device(numpy.stack(columns, dtype=numpy.float32))
+        return Stretch(samples, rows, sampler_logprobs, advantages, weights, temperatures, self._on_device(versions))
+
+    def _rows(self, tokens: Array) -> Rows:
+        distinct, of_tokens = numpy.unique(tokens, axis=0, return_inverse=True)
+        states, ids = self._on_device(distinct[:, :2].T.astype(numpy.int64, order="C"))
+        temperatures = None if (distinct[:, 2] == 1).all() else self._on_device(distinct[:, 2:].astype(numpy.float32))
+        return Rows(states, ids, temperatures, self._on_device(of_tokens.reshape(-1)))
+
+    def _on_device(self, array: Array) -> torch.Tensor:
+        return to_device(torch.from_numpy(array), self._device)
+
+
+def _runs_of(lengths: list[int], limit: int) -> list[list[int]]:
+    """The indexes in order, in runs whose lengths add up to the limit at most, or that have only one."""
+    runs: list[list[int]] = []
+    total = limit
+    for index, length in enumerate(lengths):
+        if total + length > limit:
+            runs.append([])
+            total = 0
+        runs[-1].append(index)
+        total += length
+    return runs

@@ -1,0 +1,93 @@
+"""A model's log-probs for the tokens of a micro-batch, with logits only where there is loss, a stretch at a time."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from ng_core.modeling.attention import AttentionShape
+from ng_core.modeling.compiling import compiled_when_called
+from ng_core.modeling.head import Head
+from ng_core.modeling.language_model import decoder_layers
+from trainer_server.backends.torch.language_model.micro_batch import MicroBatch, Rows, Stretch
+from trainer_server.backends.torch.language_model.tree_attention import Tree
+
+
+class Scorer(torch.nn.Module):  # type: ignore[misc]
+    """It starts on the path that any model can take. `fast_paths` moves it to those that this one can."""
+
+    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self.dtype, self._head = model, dtype, Head(model)
+        # Without a tree, a micro-batch is one sequence, and all of its logits are held at once.
+        self.tree: type[Tree] | None = None
+        self.attention_shapes: list[AttentionShape] = []
+        self.is_compiled = False
+        self.checkpoints_activations = False
+        self._compiled_score = compiled_when_called(self._score)
+        for layer in decoder_layers(model):
+            layer.forward = partial(self._run_layer, layer.forward, compiled_when_called(layer.forward))
+
+    def forward(self, batch: MicroBatch) -> torch.Tensor:
+        """What `logprobs` needs for each of the micro-batch's places: hidden states, or without a tree, logits."""
+        device = batch.places.device
+        with self._precision(device):
+            if self.tree:
+                tree = self.tree(batch.pack, {shape.window for shape in self.attention_shapes}, device)
+                inputs = {"input_ids": tree.ids, "position_ids": tree.positions, "tree": tree}
+                states = self.model.base_model(**inputs, use_cache=False).last_hidden_state[0, batch.places]
+            else:
+                ids = torch.tensor([batch.pack.ids], device=device)
+                states = self.model(input_ids=ids, use_cache=False, logits_to_keep=batch.places).logits[0]
+        # Even with LoRA on the head alone, because FSDP2 sums the head's gradients during the pass back from here.
+        return states.requires_grad_(torch.is_grad_enabled())
+
+    def logits(self, states: torch.Tensor) -> torch.Tensor:
+        with self._precision(states.device):
+            return self._head(states) if self.tree else states
+
+    def logprobs(self, states: torch.Tensor, stretch: Stretch, entropy_grad: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """Of each of the stretch's tokens, and the entropy where each was drawn."""
+        score = self._compiled_score if self.is_compiled else self._score
+        if len(stretch.rows) > 1 and torch.is_grad_enabled():
+            # The objective needs all of a sequence before any of it has a gradient, so logits are computed twice.
+            score = partial(checkpoint, score, use_reentrant=False)
+
+        def of(rows: Rows) -> torch.Tensor:
+            scores: torch.Tensor = score(states[rows.states], rows.ids, rows.temperatures, entropy_grad)
+            return scores[:, rows.of_tokens]
+
+        logprobs, entropy = torch.cat([of(rows) for rows in stretch.rows], dim=1)
+        return logprobs, entropy
+
+    def all_logprobs(self, batch: MicroBatch) -> list[torch.Tensor]:
+        """For each stretch, without a gradient."""
+        with torch.no_grad():
+            states = self(batch)
+            logprobs = [self.logprobs(states, stretch, entropy_grad=False)[0] for stretch in batch.stretches]
+        if hasattr(self, "reshard"):  # Under FSDP2, which otherwise leaves this to the backward pass.
+            self.reshard()
+        return logprobs
+
+    def _score(
+        self, states: torch.Tensor, ids: torch.Tensor, temperatures: torch.Tensor | None, entropy_grad: bool
+    ) -> torch.Tensor:
+        """[2, row]: the log-probs of the ids, and the entropies."""
+        logits = self.logits(states).float()
+        logprobs = (logits if temperatures is None else logits / temperatures).log_softmax(dim=1)
+        spread = logprobs if entropy_grad else logprobs.detach()
+        entropy = -(spread.exp() * spread).sum(dim=1)
+        return torch.stack([-torch.nn.functional.nll_loss(logprobs, ids, reduction="none"), entropy])
+
+    def _run_layer(self, plain: Callable[..., Any], compiled: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """transformers' own checkpointing needs training mode, whose dropout the sampler does not have."""
+        forward = compiled if self.is_compiled else plain
+        if self.checkpoints_activations and torch.is_grad_enabled():
+            return checkpoint(forward, *args, use_reentrant=False, **options)
+        return forward(*args, **options)
+
+    def _precision(self, device: torch.device) -> torch.autocast:
+        is_half = self.dtype != torch.float32
+        return torch.autocast(device.type, self.dtype if is_half else torch.bfloat16, enabled=is_half)

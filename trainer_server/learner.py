@@ -1,0 +1,132 @@
+"""One update, and one export, for any back end. Each rank runs one of these, and all return the same results."""
+
+import math
+import resource
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ng_core.jsontext import Json
+from ng_core.modeling.devices import free_memory
+from ng_core.modeling.shared_tensors import SharedBlock, layout_of, size_of
+from ng_core.protocol.errors import RunError
+from trainer_server import gap
+from trainer_server.backends.base import Backend, Form, Learner, Total
+from trainer_server.config import TrainerConfig
+from trainer_server.distributed import sharding
+from trainer_server.objectives.objective import Objective, PolicyGradient
+from trainer_server.weight_sync.files import write_weights
+
+# Shared weights stay on a GPU only if they take at most this much of what is free there.
+_SHARED_SHARE = 0.25
+
+
+def backend_class(config: TrainerConfig) -> Callable[[TrainerConfig, Json, Path | None], Backend]:
+    """Each needs libraries that the other does not."""
+    if config.embodied:
+        from trainer_server.backends.torch.embodied.backend import EmbodiedPolicy
+
+        return EmbodiedPolicy
+    from trainer_server.backends.torch.language_model.backend import LanguageModel
+
+    return LanguageModel
+
+
+class TorchLearner(Learner):
+    def __init__(self, config: TrainerConfig, policy: Json, checkpoint: Path | None) -> None:
+        """`policy` is what the model server says of its weights."""
+        self._config = config
+        self._sampler_dtype = policy.get("abilities", {}).get("dtype")
+        self.objective: Objective = PolicyGradient(config)
+        self.backend = backend_class(config)(config, policy, checkpoint)
+        self._shared: SharedBlock | None = None
+        self._shared_as: tuple[Form, bool] | None = None
+
+    def update(self, mini_batches: list[Any], learning_rate: float, version: int) -> Json:
+        backend, totals, skipped = self.backend, dict[str, Total](), 0
+        for number, batch in enumerate(backend.begin_step(mini_batches, self.objective, version)):
+            result = backend.forward_backward(batch, self.objective)
+            on_policy_gap = result.totals.pop(gap.ON_POLICY_GAP, None)
+            dtype = str(backend.dtype).removeprefix("torch.")
+            if number == 0 and (refusal := gap.refusal(on_policy_gap, self._config, dtype, self._sampler_dtype)):
+                return {"refusal": refusal}
+            norm = backend.optim_step(learning_rate) if math.isfinite(result.loss) else None
+            if norm is None:
+                skipped += 1
+            else:
+                result.totals.update(loss=Total(result.loss, 1), grad_norm=Total(norm, 1))
+            for name, total in result.totals.items():
+                so_far = totals.get(name, Total(0, 0))
+                totals[name] = Total(so_far.sum + total.sum, so_far.size + total.size)
+        means = {name: total.sum / total.size for name, total in totals.items() if total.size}
+        return means | {"updates_skipped": skipped} | backend.end_step()
+
+    def hardware(self) -> Json:
+        if self.backend.device.type == "cuda":
+            peak_bytes = torch.cuda.max_memory_allocated(self.backend.device)
+        else:
+            peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        flops, peaks = zip(*sharding.from_all((self._peak_flops, peak_bytes)), strict=True)
+        return {"peak_flops": sum(flops), "peak_memory_gb": max(peaks) / 1e9}
+
+    def write(self, folder: Path, form: Form) -> None:
+        if sharding.rank() == 0:
+            write_weights(folder, self.backend.export(form), self.backend.describe(form), form.adapter)
+        else:
+            deque(self.backend.export(form), maxlen=0)
+
+    def share(self, form: Form, on_gpu: bool) -> None:
+        if self._shared_as != (form, on_gpu):
+            self._shared, self._shared_as = None, (form, on_gpu)
+            layout, device = layout_of(self.backend.export(form)), self.backend.device
+            if sharding.rank() == 0:
+                fits = on_gpu and device.type == "cuda" and size_of(layout) < _SHARED_SHARE * free_memory(device)
+                self._shared = SharedBlock(layout, device if fits else torch.device("cpu"))
+        if not self._shared:
+            deque(self.backend.export(form), maxlen=0)
+            return
+        try:
+            self._shared.fill(self.backend.export(form))
+        except ValueError as error:
+            raise RunError(f"the new weights can't be sampled from: {error}") from None
+
+    def invitation_to_read(self) -> Json:
+        try:
+            reply = self._shared.invitation().model_dump() if self._shared else {}
+        except RuntimeError as error:  # Not every driver and allocator can share a GPU's memory.
+            reply = {"error": str(error)}
+        return sharding.from_all(reply)[0]
+
+    def save(self, folder: Path) -> None:
+        self.backend.save(folder)
+
+    def finish(self, folder: Path) -> None:
+        self.backend.finish(folder)
+
+    def offload(self, only_if_large: bool) -> None:
+        self.backend.offload(only_if_large)
+
+    @cached_property
+    def _peak_flops(self) -> float:
+        return matmul_flops(self.backend.device, self.backend.dtype)
+
+
+def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The best rate of a few large products. It is measured, so that it needs no table of cards."""
+    on_gpu = device.type == "cuda"
+    size = 8192 if on_gpu else 512
+    generator = torch.Generator(device).manual_seed(0)
+    square = torch.randn(size, size, generator=generator, device=device, dtype=dtype)
+    best = math.inf
+    for _ in range(5):
+        started = time.perf_counter()
+        # Reading a value waits for the device.
+        torch.mm(square, square.T)[0, 0].item()
+        best = min(best, time.perf_counter() - started)
+    return 2 * size**3 / best
