@@ -7,7 +7,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints co
 # Without compiled bytecode every server takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart train install test test-kernels gpu-check test-training test-robots test-browser test-faults soak test-docker test-ray test-engines test-slow lint format bench base-image check-tasks
+.PHONY: quickstart train install test test-kernels gpu-check test-training test-robots test-browser test-faults soak test-docker test-ray test-engines test-oldest test-slow lint format bench base-image check-tasks
 
 quickstart: .venv/quickstart.stamp
 	$(BIN)/ng_collect_rollouts "+config_paths=[configs/quickstart.yaml]" +output_jsonl_fpath=results/quickstart.jsonl
@@ -52,7 +52,13 @@ ENGINES ?= sglang vllm
 test-engines: install $(ENGINES:%=.cache/engines/%/installed)
 	$(BIN)/pytest -m "(engines$(ENGINES:%= or %))$(foreach e,$(filter-out $(ENGINES),sglang vllm), and not $(e))"
 
-test-slow: install .cache/engines/vllm/installed .cache/engines/sglang/installed
+OLDEST := .cache/oldest
+OLDEST_TESTS ?= tests/trainer_server/backends $(wildcard tests/models_servers/transformers_model) \
+	tests/trainer_server/test_ranks.py tests/trainer_server/test_learning.py
+test-oldest: $(OLDEST)/installed
+	$(OLDEST)/bin/pytest -n 2 -m "not (slow or gpu or sglang or vllm)" $(OLDEST_TESTS)
+
+test-slow: install test-oldest .cache/engines/vllm/installed .cache/engines/sglang/installed
 	$(BIN)/pytest -m "slow or vllm"
 
 check-tasks: .venv/docker.stamp base-image
@@ -93,11 +99,16 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
 
+# Its argument is the command that installs.
+define install-torch
+@echo "Installing torch"
+@if nvidia-smi >/dev/null 2>&1; then $(1) torch; \
+elif ! $(1) --torch-backend cpu torch 2>/dev/null; then \
+	echo "torch's small CPU build can't be reached; taking the default one"; $(1) torch; fi
+endef
+
 .venv/torch.stamp: constraints.txt | $(BIN)/uv
-	@echo "Installing torch"
-	@if nvidia-smi >/dev/null 2>&1; then $(INSTALL) torch; \
-	elif ! $(INSTALL) --torch-backend cpu torch 2>/dev/null; then \
-		echo "torch's small CPU build can't be reached; taking the default one"; $(INSTALL) torch; fi
+	$(call install-torch,$(INSTALL))
 	@touch $@
 
 .venv/quickstart.stamp .venv/dev.stamp: .venv/%.stamp: pyproject.toml .venv/torch.stamp
@@ -107,6 +118,15 @@ $(BIN)/uv:
 # Without torch.
 .venv/docker.stamp: pyproject.toml | $(BIN)/uv
 	$(INSTALL) --compile-bytecode --editable ".[docker]"
+	@touch $@
+
+# Like .venv, but with the lowest torch, transformers and peft that pyproject.toml allows.
+INSTALL_OLDEST := $(BIN)/uv pip install --quiet --python $(OLDEST)/bin/python --constraints $(OLDEST)/constraints.txt
+$(OLDEST)/installed: pyproject.toml constraints.txt tests/support/oldest.py | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/python -m tests.support.oldest > $(@D)/constraints.txt
+	$(call install-torch,$(INSTALL_OLDEST))
+	$(INSTALL_OLDEST) --editable ".[dev]"
 	@touch $@
 
 # Each engine gets its own environment, about 6 GB. Its own requirements would add packages that need a GPU.

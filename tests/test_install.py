@@ -34,6 +34,23 @@ def install(user, requirement):
     subprocess.run([UV, "pip", "install", "--quiet", "--python", user.bin / "python", *PINNED, requirement], check=True)
 
 
+@pytest.mark.engines
+@pytest.mark.parametrize("extra", ["local", "lora"])
+def test_sglang_resolves_beside_the_trainer(wheel, extra):
+    """NCCL needs both in one environment. The target is fixed, since SGLang lacks wheels for some platforms."""
+    target = ["--python", sys.executable, "--python-version", "3.11", "--python-platform", "x86_64-manylinux_2_36"]
+    resolved = subprocess.run(
+        [UV, "pip", "compile", "--quiet", *target, "-"],
+        input=f"{wheel}[sglang,{extra}]",
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    )
+    packages = set(re.findall(r"^(\S+)==", resolved.stdout, re.MULTILINE))
+    assert {"sglang", "torch", "transformers"} <= packages
+    assert "torch-memory-saver" in packages, "--enable-memory-saver needs it"
+
+
 def test_the_base_install_has_no_torch_and_runs_a_hosted_model(user, wheel, upstream):
     install(user, wheel)
     assert not [name for name in ("torch", "transformers", "sympy") if any(user.bin.parent.glob(f"lib/*/*/{name}"))]
