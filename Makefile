@@ -53,7 +53,7 @@ test-engines: install $(ENGINES:%=.cache/engines/%/installed)
 	$(BIN)/pytest -m "(engines$(ENGINES:%= or %))$(foreach e,$(filter-out $(ENGINES),sglang vllm), and not $(e))"
 
 OLDEST := .cache/oldest
-OLDEST_TESTS ?= tests/trainer_server/backends $(wildcard tests/models_servers/transformers_model) \
+OLDEST_TESTS ?= tests/trainer_server/backends tests/models_servers/transformers_model \
 	tests/trainer_server/test_ranks.py tests/trainer_server/test_learning.py
 test-oldest: $(OLDEST)/installed
 	$(OLDEST)/bin/pytest -n 2 -m "not (slow or gpu or sglang or vllm)" $(OLDEST_TESTS)

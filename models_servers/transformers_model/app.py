@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import Field
@@ -21,8 +22,9 @@ class TransformersConfig(TokenConfig):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$"), Operational] = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     max_new_tokens: Count | None = 512
-    max_batch_size: Annotated[Count, Operational] = 64
-    max_cache_tokens: Annotated[Count, Operational] = 65536
+    max_batch_size: Annotated[Count | Literal["auto"], Operational] = "auto"
+    max_cache_tokens: Annotated[Count | Literal["auto"], Operational] = "auto"
+    compile: Annotated[bool | Literal["auto"], Operational] = "auto"
     timeout: Annotated[Positive, Operational] = 3600
 
     def extras(self) -> dict[str, str]:
@@ -34,14 +36,21 @@ class TransformersModel(TokenModel):
 
     @asynccontextmanager
     async def start_engine(self, model: "Description") -> AsyncIterator[Engine]:
-        from models_servers.transformers_model.scheduler import Scheduler
+        from models_servers.transformers_model.engine.embedded import EmbeddedEngine, EngineOptions
         from ng_core.modeling.language_model import load_language_model
 
         config = self.config
         network = load_language_model(config.model_name, config.device, config.dtype, config.revision)
-        self.scheduler = Scheduler(network, model, config.max_batch_size, config.max_cache_tokens, config.timeout)
-        yield self.scheduler
+        dtype = str(network.dtype).removeprefix("torch.")
+        load_again = partial(load_language_model, config.model_name, "cpu", dtype, config.revision)
+        options = EngineOptions(
+            max_rows=None if config.max_batch_size == "auto" else config.max_batch_size,
+            max_cache_tokens=None if config.max_cache_tokens == "auto" else config.max_cache_tokens,
+            compiles=None if config.compile == "auto" else config.compile,
+            timeout=config.timeout,
+        )
+        self._embedded = EmbeddedEngine(network, load_again, model.end_tokens, model.context_length, options)
+        yield self._embedded
 
     def gauges(self) -> dict[str, float]:
-        scheduler = self.scheduler
-        return super().gauges() | {"batch_size": len(scheduler.running), "prefills": scheduler.batch.prefills}
+        return super().gauges() | self._embedded.gauges()

@@ -77,26 +77,6 @@ def distinct_state(model: Any) -> dict[str, "torch.Tensor"]:
     return {name: tensor for name, tensor in state.items() if first_names.setdefault(id(tensor), name) == name}
 
 
-def require_plain_attention(model: Any) -> None:
-    """Windows and chunks show only on long inputs, so a comparison on a few tokens would miss them."""
-    config = model.config.get_text_config()
-    kinds = getattr(config, "layer_types", None)
-    if set(kinds) != {"full_attention"} if kinds else getattr(config, "sliding_window", None):
-        raise NotImplementedError("not all of its layers use full attention")
-
-
-def require_plain_options(options: dict[str, Any]) -> None:
-    """Of what a layer passes to its attention function."""
-    if any(options.get(name) is not None for name in ("sliding_window", "softcap", "s_aux")):
-        raise NotImplementedError("it does not use plain causal attention")
-
-
-def require_same_logits(found: Any, expected: Any, dtype: Any) -> None:
-    found, expected = found.float().log_softmax(0), expected.float().log_softmax(0)
-    if not (expected.exp() * (found - expected).abs()).sum() < (1e-3 if dtype.itemsize == 4 else 0.1):
-        raise ValueError("its logits differ")
-
-
 @contextlib.contextmanager
 def _loading(name: str) -> Iterator[None]:
     try:

@@ -1,5 +1,6 @@
 """Small random models and samples for the trainer's back end."""
 
+import copy
 import math
 import random
 from dataclasses import replace
@@ -65,3 +66,39 @@ def random_samples():
     samples.append(replace(samples[1], temperatures=[2] * len(samples[1].positions)))
     samples.append(replace(samples[2], advantages=[1] * len(samples[2].positions)))
     return [replace(sample, weight=1 / sum(len(s.positions) for s in samples)) for sample in samples]
+
+
+def plain_logprobs(model, sample):
+    import torch
+
+    logits = model(input_ids=torch.tensor([sample.ids])).logits[0, [at - 1 for at in sample.positions]]
+    every = (logits / torch.tensor(sample.temperatures)[:, None]).log_softmax(1)
+    return every[range(len(every)), [sample.ids[at] for at in sample.positions]], -(every.exp() * every).sum(1)
+
+
+def plain_copy(learner):
+    model = copy.deepcopy(learner.backend.weights.model).eval()
+    for module in model.modules():
+        vars(module).pop("forward", None)  # Where activations are checkpointed.
+    model.set_attn_implementation("eager")
+    model.zero_grad()
+    return model
+
+
+def gradients_of(learner, mini_batches):
+    import torch
+
+    found, parameters = [], learner.backend.weights.parameters.values()
+    hook = learner.backend.optimizer.register_step_pre_hook(
+        lambda *_: found.append(torch.cat([parameter.grad.flatten() for parameter in parameters]))
+    )
+    metrics = learner.update(mini_batches, 1e-2, 0)
+    hook.remove()
+    return found, metrics
+
+
+def assert_same_gradient(found, model, tolerance=1e-4):
+    import torch
+
+    expected = torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])
+    assert (found - expected).norm() / expected.norm() < tolerance

@@ -205,13 +205,15 @@ def test_a_signed_url_needs_no_token_and_works_only_while_its_trace_is_open(runn
 
 def test_requests_join_a_running_batch_share_a_prefill_and_leave_when_their_caller_does(running, traced):
     url = running.url("model")
-    endless = {"model": "any", "prompt": "one prompt", "max_tokens": 500, "temperature": 100, "stream": True, "seed": 0}
-    prefills = gauge(url, "prefills")
+    endless = {"model": "any", "prompt": [7] * 40, "max_tokens": 450, "temperature": 100, "stream": True, "seed": 0}
+    prefilled = gauge(url, "prefilled_tokens")
     with (
         traced.client.completions.create(**endless, n=8) as first,
         traced.client.completions.create(**endless) as second,
     ):
         next(first), next(second)
-        assert (gauge(url, "batch_size"), gauge(url, "prefills")) == (9, prefills + 1)
+        assert gauge(url, "batch_size") == 9
+        # A request that comes after the step which read its prompt computes only that prompt's last token again.
+        assert 40 <= gauge(url, "prefilled_tokens") - prefilled <= 40 + 8
     wait_for(lambda: gauge(url, "batch_size") == 0)
     assert traced.trace().exchanges == []

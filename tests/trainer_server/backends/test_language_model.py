@@ -1,6 +1,5 @@
 """The fast path against a plain pass over one sequence at a time."""
 
-import copy
 import math
 from dataclasses import replace
 
@@ -9,61 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ng_core.protocol.errors import RunError, UsageError
-from tests.support.backends import ARCHITECTURES, policy_of, random_samples, save_random_model
+from tests.support.backends import (
+    ARCHITECTURES,
+    assert_same_gradient,
+    gradients_of,
+    plain_copy,
+    plain_logprobs,
+    random_samples,
+)
 from trainer_server.backends.base import Form
 from trainer_server.backends.torch.language_model.packing import packs
-from trainer_server.config import TrainerConfig
 from trainer_server.data.batching import Sample
-
-
-@pytest.fixture
-def learner_of(guesser, tmp_path):
-    def make(family="llama", settings=None, checkpoint=None, **fields):
-        from trainer_server.learner import TorchLearner
-
-        if not (folder := tmp_path / "model").exists():
-            save_random_model(folder, guesser, family, settings)
-        config = TrainerConfig(model_server="m", sources={}, **{"device": "cpu", "max_grad_norm": None} | fields)
-        return TorchLearner(config, policy_of(folder) | {"abilities": {"dtype": "float32"}}, checkpoint)
-
-    return make
-
-
-def plain_logprobs(model, sample):
-    import torch
-
-    logits = model(input_ids=torch.tensor([sample.ids])).logits[0, [at - 1 for at in sample.positions]]
-    every = (logits / torch.tensor(sample.temperatures)[:, None]).log_softmax(1)
-    return every[range(len(every)), [sample.ids[at] for at in sample.positions]], -(every.exp() * every).sum(1)
-
-
-def plain_copy(learner):
-    model = copy.deepcopy(learner.backend.weights.model).eval()
-    for module in model.modules():
-        vars(module).pop("forward", None)  # Where activations are checkpointed.
-    model.set_attn_implementation("eager")
-    model.zero_grad()
-    return model
-
-
-def gradients_of(learner, mini_batches):
-    import torch
-
-    found, parameters = [], learner.backend.weights.parameters.values()
-    hook = learner.backend.optimizer.register_step_pre_hook(
-        lambda *_: found.append(torch.cat([parameter.grad.flatten() for parameter in parameters]))
-    )
-    metrics = learner.update(mini_batches, 1e-2, 0)
-    hook.remove()
-    return found, metrics
-
-
-def assert_same_gradient(found, model, tolerance=1e-4):
-    import torch
-
-    expected = torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])
-    assert (found - expected).norm() / expected.norm() < tolerance
-
 
 EXTRA_TERMS = {"kl_coefficient": 0.3, "entropy_coefficient": 0.1}
 CASES = {
