@@ -79,6 +79,8 @@ def load_config(arguments: Sequence[str], *, may_attach: bool = False) -> MeshCo
     written |= validator.companions
     settings = _settings(tree, resolved, found)
     placement = _place(settings, servers, validator) if complete and len(servers) == len(keys) else None
+    if not may_attach:
+        validator.fill_policies(servers)
     validator.check_conflicts(servers, trains=not may_attach)
     unresolved |= _unset_values(resolved, servers)
     # A value that failed to resolve is reported as that, not again as a bad value.

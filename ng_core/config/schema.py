@@ -195,6 +195,10 @@ class ServerConfig(Section):
         """
         return {}
 
+    def when_trained_by(self, trainer: Json) -> Json:
+        """For a model: its fields that follow from those of the trainer that trains it. They must be `Operational`."""
+        return {}
+
     def scores_rollouts(self) -> bool:
         """For an agent: whether `/run` works."""
         return True

@@ -87,11 +87,20 @@ class ServerValidator:
         return servers
 
     def fill(self, spec: ServerSpec, fields: Json) -> None:
-        """Add the fields that follow from the server's placement."""
+        """Add the fields that follow from the server's placement, or from its trainer."""
         for name in (name for name, value in fields.items() if spec.fields.get(name) != value):
             spec.fields[name] = fields[name]
             spec.written_as.pop(name, None)
         self._build(spec)
+
+    def fill_policies(self, servers: dict[str, ServerSpec]) -> None:
+        """Tell each model server that is trained how, because an engine must be launched for it."""
+        trainers = [spec for spec in servers.values() if spec.kind == "trainer_server" and spec.config]
+        for trainer in trainers:
+            reference = dict(_references(trainer)).get(("model_server",))
+            policy = servers.get(reference.name) if reference else None
+            if policy and policy.config and (fields := policy.config.when_trained_by(trainer.valid.model_dump())):
+                self.fill(policy, fields)
 
     def check_conflicts(self, servers: dict[str, ServerSpec], *, trains: bool) -> None:
         valid = {key: spec.config for key, spec in servers.items() if spec.config}

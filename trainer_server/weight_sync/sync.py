@@ -46,6 +46,9 @@ class WeightSync:
         config, method = self._config, self._config.weight_sync
         lora = config.lora if sampler.takes_adapters else None
         destination = Destination(self._mesh, self._key, Adapter(rank=lora.rank, alpha=lora.alpha) if lora else None)
+        if method == "broadcast" and lora:
+            # SGLang takes only whole weights by broadcast, and an adapter is small.
+            method = "http"
         if method == "broadcast":
             # NCCL refuses two members on one GPU, and needs one for the sender.
             through_the_host = collocation.takes_turns or config.device == "cpu"
