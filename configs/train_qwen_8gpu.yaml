@@ -17,8 +17,7 @@ policy_model:
     sglang_model:
       model_name: ${model_name}
       launch: true
-      # The memory saver matters only where the trainer is placed on the same GPUs.
-      engine_args: [--mem-fraction-static, 0.8, --enable-memory-saver]
+      engine_args: [--mem-fraction-static, 0.8]
       max_model_len: 16384
       max_new_tokens: 4096
 trainer:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import logging
 import math
 from collections.abc import Iterator
 from typing import ClassVar, Literal
@@ -13,20 +12,26 @@ from pydantic import FiniteFloat, model_validator
 
 from models_servers.hosted.upstream import Endpoint, UpstreamError
 from models_servers.tokens.engine import Job, Token, Weights
-from models_servers.tokens.served import CHANGING, RELEASED, Piece, ServedConfig, ServedEngine, ServedModel
+from models_servers.tokens.served import DTYPES, Piece, ServedEngine, Setup
+from models_servers.tokens.served_config import ServedConfig
+from models_servers.tokens.served_lora import PROJECTIONS, AdapterShape, LoraSupport, unfused
+from models_servers.tokens.served_model import ServedModel
 from ng_core.client.addresses import is_loopback
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, bad_request
 from ng_core.protocol.weights import TORCH_TYPES, Broadcast
 from ng_core.protocol.wire import Body
 
-logger = logging.getLogger(__name__)
 # SGLang holds all tensors of one call at once, beside its model and its cache.
 _BUCKET_ELEMENTS = 2**28
+# It fuses an adapter's projections, and drops or refuses each of these if the others that are named are absent.
+_PARTNERS = {"q_proj": {"v_proj"}, "k_proj": {"q_proj", "v_proj"}, "v_proj": {"q_proj"}, "up_proj": {"gate_proj"}}
 
 
 class SGLangConfig(ServedConfig):
     takes_broadcasts: ClassVar[bool] = True
+
+    attention_backend: str | None = None
 
     def extras(self) -> dict[str, str]:
         engine = {"sglang": "sglang"} if self.launch and not self.engine_python else {}
@@ -40,6 +45,7 @@ class _Finish(Body):
 class _Meta(Body):
     finish_reason: _Finish
     weight_version: str | None = None
+    cached_tokens: int = 0
     # A request that is aborted while it waits has none.
     output_token_logprobs: list[tuple[FiniteFloat, int, object]] = []  # noqa: RUF012
 
@@ -60,26 +66,81 @@ class _Updated(Body):
     success: Literal[True]
 
 
-class _Setup(Body):
+class _ServerInfo(Body):
     tp_size: int
     device: str
     enable_memory_saver: bool
+    enable_weights_cpu_backup: bool = False
+    pp_size: int = 1
+    dp_size: int = 1
+    base_gpu_id: int = 0
+    gpu_id_step: int = 1
+    dtype: str = "auto"
+    attention_backend: str | None = None
+    enable_lora: bool | None = None
+    max_lora_rank: int | None = None
+    lora_target_modules: list[str] | None = None
+
+    def lora_support(self) -> LoraSupport | None:
+        # With data parallelism it loads no adapter once it runs.
+        if not (self.enable_lora and self.max_lora_rank and self.lora_target_modules and self.dp_size == 1):
+            return None
+        modules = PROJECTIONS if "all" in self.lora_target_modules else unfused(self.lora_target_modules)
+        return LoraSupport(self.max_lora_rank, modules)
 
 
 class SGLang(ServedEngine):
     name = "SGLang"
+    sleep_flag = "--enable-memory-saver"
     # It refuses a prompt that comes closer than this to the context length.
     reserved = 6
-    _has_warned = False
+    config: SGLangConfig
 
-    @staticmethod
-    def command(config: ServedConfig, port: int) -> tuple[list[str], dict[str, str]]:
-        start = ["-m", "sglang.launch_server", "--model-path", config.model_name, "--log-level-http", "warning"]
+    @classmethod
+    def command(
+        cls, config: ServedConfig, port: int, *, on_gpu: bool = True, adapter: AdapterShape | None = None
+    ) -> tuple[list[str], dict[str, str]]:
+        assert isinstance(config, SGLangConfig)
+        on_gpu = on_gpu and not config.is_kept_off_gpus
+        flags = ["--model-path", config.model_name, "--log-level-http", "warning"]
+        if config.attention_backend:
+            flags += ["--attention-backend", config.attention_backend]
+        # Its LoRA code does not start without a GPU's driver.
+        if on_gpu and adapter:
+            flags += lora_flags(adapter)
+        if on_gpu and config.takes_turns:
+            flags += [cls.sleep_flag, "--enable-weights-cpu-backup"] if adapter else [cls.sleep_flag]
         # Otherwise /health samples a token, also while the weights are being replaced or released.
         quiet = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
-        return [*start, *config.engine_flags(port, "--tp-size")], quiet
+        return ["-m", "sglang.launch_server", *flags, *config.engine_flags(port, "--tp-size")], quiet
 
-    async def sample(self, endpoint: Endpoint, job: Job) -> Piece:
+    @classmethod
+    def can_apply(cls, adapter: AdapterShape) -> bool:
+        return all(_PARTNERS.get(module, set()) <= block for block in adapter.blocks for module in block)
+
+    async def inspect(self, endpoint: Endpoint) -> Setup:
+        try:
+            info = await self._info(endpoint)
+        except UpstreamError as error:
+            if error.type == "upstream_unavailable":
+                raise
+            # A router in front of engines does not describe them, and is still good for sampling.
+            return Setup(on_gpu=True, frees_memory=False)
+        wanted = self.config.attention_backend
+        if not self.config.launch and wanted not in (None, info.attention_backend):
+            message = f"{endpoint.url} was started with the attention_backend {info.attention_backend}, not {wanted}"
+            raise UpstreamError("upstream_not_found", message, status=502)
+        workers = info.tp_size * info.pp_size * info.dp_size
+        return Setup(
+            on_gpu=info.device != "cpu",
+            frees_memory=info.enable_memory_saver,
+            keeps_weights=info.enable_weights_cpu_backup or info.device == "cpu",
+            gpu_indexes=[info.base_gpu_id + worker * info.gpu_id_step for worker in range(workers)],
+            dtype=DTYPES.get(info.dtype),
+            lora=info.lora_support(),
+        )
+
+    async def sample(self, endpoint: Endpoint, job: Job, adapter: str | None) -> Piece:
         if job.seed is not None:
             raise bad_request("SGLang can't honour 'seed'")
         params = {"max_new_tokens": job.max_tokens, "temperature": job.temperature, "top_p": job.top_p}
@@ -87,7 +148,7 @@ class SGLang(ServedEngine):
         params |= {"top_k": job.top_k or -1, "min_p": 0, "repetition_penalty": 1}
         stops = {"stop": job.stop, "stop_token_ids": self.end_tokens, "skip_special_tokens": False}
         logprobs = {"return_logprob": True, "top_logprobs_num": job.top_logprobs}
-        body = {"input_ids": job.prompt.ids, "sampling_params": params | stops, **logprobs}
+        body = {"input_ids": job.prompt.ids, "sampling_params": params | stops, "lora_path": adapter, **logprobs}
         meta = (await endpoint.call("generate", body, _Generated))["meta_info"]
         scored = meta.get("output_token_logprobs") or []
         tops = meta.get("output_top_logprobs") or [[] for _ in scored]
@@ -95,7 +156,8 @@ class SGLang(ServedEngine):
             Token(id, logprob, 0, tuple((other, value) for value, other, _ in top or ()))
             for (logprob, id, _), top in zip(scored, tops, strict=True)
         ]
-        return Piece(tokens, meta.get("weight_version"), aborted=meta["finish_reason"]["type"] == "abort")
+        aborted = meta["finish_reason"]["type"] == "abort"
+        return Piece(tokens, meta.get("weight_version"), aborted, meta.get("cached_tokens", 0))
 
     async def label_of(self, endpoint: Endpoint) -> str | None:
         return (await endpoint.call("model_info", None, Body)).get("weight_version")
@@ -113,40 +175,55 @@ class SGLang(ServedEngine):
             return False
         return True
 
-    async def reload(self, endpoint: Endpoint, weights: Weights) -> None:
-        await self._reclaim_memory(endpoint)
-        # It also aborts requests whose callers have hung up, which would keep it from flushing its cache.
-        body = {"model_path": weights.folder, "weight_version": weights.label, "abort_all_requests": True}
-        await endpoint.call("update_weights_from_disk", body | {"flush_cache": True}, _Updated)
+    async def release(self, endpoint: Endpoint, *, for_adapter: bool) -> None:
+        # On the CPU it has nothing to free, and dies if it is asked to.
+        if self._setups[endpoint].on_gpu:
+            await endpoint.call("release_memory_occupation", {}, None)
+
+    async def begin_change(self, endpoint: Endpoint, *, is_released: bool) -> None:
+        # It dies if it is asked for memory that it has not released, as after a restart.
+        if is_released and self._setups[endpoint].on_gpu:
+            await endpoint.call("resume_memory_occupation", {}, None)
+
+    async def load_folder(self, endpoint: Endpoint, folder: str) -> None:
+        # It waits for running requests, such as those whose callers have hung up.
+        body = {"model_path": folder, "abort_all_requests": True, "flush_cache": False}
+        await endpoint.call("update_weights_from_disk", body, _Updated)
+
+    async def load_adapter(self, endpoint: Endpoint, name: str, folder: str) -> None:
+        await endpoint.call("load_lora_adapter", {"lora_name": name, "lora_path": folder}, _Updated)
+
+    async def unload_adapter(self, endpoint: Endpoint, name: str) -> None:
+        await endpoint.call("unload_lora_adapter", {"lora_name": name}, _Updated)
 
     async def receivers(self) -> Json:
-        setups = await self._setups()
-        hosts = (host for endpoint in setups if not is_loopback(host := urlsplit(endpoint.url).hostname or ""))
-        count, on_gpu = sum(s["tp_size"] for s in setups.values()), all(s["device"] == "cuda" for s in setups.values())
+        infos = await self._infos()
+        hosts = (host for endpoint in infos if not is_loopback(host := urlsplit(endpoint.url).hostname or ""))
+        on_gpu = all(info.device == "cuda" for info in infos.values())
         # NCCL refuses members of different versions, and only an engine in our own environment surely has ours.
         takes_nccl = on_gpu and self.config.launch and not self.config.engine_python
+        count = sum(info.tp_size for info in infos.values())
         return {"count": count, "host": next(hosts, None), "takes_nccl": takes_nccl}
 
     async def receive(self, weights: Weights, broadcast: Broadcast) -> None:
-        setups = await self._setups()
-        *firsts, size = itertools.accumulate((setup["tp_size"] for setup in setups.values()), initial=1)
+        if weights.adapter:
+            raise bad_request("SGLang takes no adapter by broadcast; push its folder")
+        infos = await self._infos()
+        *firsts, size = itertools.accumulate((info.tp_size for info in infos.values()), initial=1)
         if size - 1 != broadcast.receivers:
             message = f"the broadcast is for {broadcast.receivers} receivers, but there are {size - 1}"
             raise MeshError("bad_weights", message, status=409, retryable=True)
-        first_rank, group = dict(zip(setups, firsts, strict=True)), {"group_name": broadcast.name}
+        await _require_listening(broadcast)
+        first_rank, group = dict(zip(infos, firsts, strict=True)), {"group_name": broadcast.name}
         where = {"master_address": broadcast.host, "master_port": broadcast.port, "backend": broadcast.backend}
 
         async def join(endpoint: Endpoint, weights: Weights) -> None:
-            await _require_listening(broadcast)
-            await self._reclaim_memory(endpoint)
-            await self._await_idle(endpoint)
             # Left open if this server died during a broadcast.
             with contextlib.suppress(UpstreamError):
                 await endpoint.call("end_weight_update", {}, None)
             ranks = {"rank_offset": first_rank[endpoint], "world_size": size}
             await endpoint.call("init_weights_update_group", where | ranks | group, _Updated)
             try:
-                await self._set_label(endpoint, CHANGING)
                 await endpoint.call("begin_weight_update", {}, _Updated)
                 for bucket in _buckets(broadcast):
                     await endpoint.call("update_weights_from_distributed", bucket | group, _Updated)
@@ -154,38 +231,20 @@ class SGLang(ServedEngine):
             finally:
                 with contextlib.suppress(UpstreamError):
                     await endpoint.call("destroy_weights_update_group", group, None)
-            await self._set_label(endpoint, weights.label)
 
-        await self._switch_all(weights, list(setups), join)
+        await self._switch_all(weights, list(infos), join)
 
-    async def sleep(self) -> None:
-        async def release(endpoint: Endpoint) -> None:
-            await self._drain(endpoint)
-            # On the CPU it has nothing to free, and dies if it is asked to.
-            if setups[endpoint]["device"] != "cpu" and await self.label_of(endpoint) != RELEASED:
-                await self._await_idle(endpoint)
-                await self._set_label(endpoint, CHANGING)
-                await endpoint.call("release_memory_occupation", {}, None)
-                await self._set_label(endpoint, RELEASED)
+    async def _infos(self) -> dict[Endpoint, _ServerInfo]:
+        return {endpoint: await self._info(endpoint) for endpoint in await self._answering()}
 
-        setups = await self._setups()
-        if not self._has_warned and any(s["device"] != "cpu" and not s["enable_memory_saver"] for s in setups.values()):
-            logger.warning("SGLang frees no memory for the trainer without --enable-memory-saver in engine_args")
-            self._has_warned = True
-        async with self._gate:
-            self._awake.clear()
-            self._sound.clear()
-            for error in filter(None, await asyncio.gather(*map(release, setups), return_exceptions=True)):
-                raise error
+    async def _info(self, endpoint: Endpoint) -> _ServerInfo:
+        return _ServerInfo.model_validate(await endpoint.call("server_info", None, _ServerInfo))
 
-    async def _setups(self) -> dict[Endpoint, Json]:
-        return {endpoint: await endpoint.call("server_info", None, _Setup) for endpoint in await self._answering()}
 
-    async def _reclaim_memory(self, endpoint: Endpoint) -> None:
-        """It comes back empty. SGLang dies if it has released none, as after a restart, so its label says which."""
-        if await self.label_of(endpoint) == RELEASED:
-            await self._set_label(endpoint, CHANGING)
-            await endpoint.call("resume_memory_occupation", {}, None)
+def lora_flags(adapter: AdapterShape) -> list[str]:
+    # The model without an adapter takes one of the two places.
+    room = ["--max-lora-rank", str(adapter.rank), "--max-loras-per-batch", "2"]
+    return ["--enable-lora", "--lora-target-modules", *sorted(adapter.modules), *room]
 
 
 async def _require_listening(broadcast: Broadcast) -> None:
@@ -194,7 +253,7 @@ async def _require_listening(broadcast: Broadcast) -> None:
         _, writer = await asyncio.wait_for(asyncio.open_connection(broadcast.host, broadcast.port), 20)
     except OSError as error:
         message = f"the sender can't be reached at {broadcast.host}:{broadcast.port}: {error or 'no answer'}"
-        raise MeshError("bad_weights", message) from None
+        raise MeshError("bad_weights", message, status=502, retryable=True) from None
     writer.close()
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import shutil
 import socket
 import sys
 import time
@@ -10,6 +11,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from models_servers.hosted.upstream import Endpoint, UpstreamError
+from models_servers.tokens.engine_gpus import gpus_seen_by
 from ng_core.config.settings import LOOPBACK
 from ng_core.lifeline import kill_group, kill_on_close
 from ng_core.protocol.errors import UsageError
@@ -35,7 +37,9 @@ def device_slices(visible: str | None, engines: int, size: int) -> list[dict[str
 
 class EngineProcess:
     def __init__(self, name: str, python: str | None, environment: dict[str, str]) -> None:
-        self._name, self._python, self._environment = name, os.path.expanduser(python or sys.executable), environment
+        self._name = name
+        self._python = os.path.expanduser(python or sys.executable)
+        self._environment = environment
         # Engines can't take a socket. One that is bound but not listening keeps others from being given its port.
         self._reservation = socket.socket()
         self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -44,13 +48,21 @@ class EngineProcess:
         self.url = f"http://{LOOPBACK}:{self.port}"
         self.ready = asyncio.Event()
 
-    @asynccontextmanager
-    async def running(self, arguments: list[str], defaults: dict[str, str], endpoint: Endpoint) -> AsyncIterator[None]:
+    async def visible_gpus(self) -> list[str]:
+        return await gpus_seen_by(self._python, self.environment({}))
+
+    def environment(self, defaults: dict[str, str]) -> dict[str, str]:
         # An engine calls itself as it starts, and must not ask a proxy for that.
         others = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
         direct = dict.fromkeys(("NO_PROXY", "no_proxy"), others if others == "*" else f"{LOOPBACK},localhost,{others}")
         environment = os.environ | direct | defaults | self._environment
-        self._supervisor = asyncio.create_task(self._supervise(arguments, environment, endpoint))
+        # It builds kernels with a bare `ninja`, which is installed beside its interpreter.
+        folder = os.path.dirname(os.path.abspath(shutil.which(self._python) or self._python))
+        return environment | {"PATH": os.pathsep.join([folder, environment.get("PATH") or os.defpath])}
+
+    @asynccontextmanager
+    async def running(self, arguments: list[str], defaults: dict[str, str], endpoint: Endpoint) -> AsyncIterator[None]:
+        self._supervisor = asyncio.create_task(self._supervise(arguments, self.environment(defaults), endpoint))
         try:
             yield
         finally:

@@ -2,82 +2,70 @@
 
 import asyncio
 import logging
-import os
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from pathlib import Path
+from typing import ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, SecretStr, model_validator
+from pydantic import Field
 
-from models_servers.hosted.model import EndpointConfig, short_block_fallbacks
 from models_servers.hosted.upstream import Endpoint, Upstream, UpstreamError
 from models_servers.tokens.engine import Chunk, Engine, Job, Token, Weights, weights_missing
-from models_servers.tokens.engine_process import EngineProcess, device_slices
-from models_servers.tokens.model import TokenConfig, TokenModel
-from ng_core.config.schema import Count, Operational, Urls
-from ng_core.config.settings import LOOPBACK
+from models_servers.tokens.engine_gpus import gpus_behind
+from models_servers.tokens.engine_process import EngineProcess
+from models_servers.tokens.served_config import ServedConfig
+from models_servers.tokens.served_lora import AdapterShape, LoraSupport
 from ng_core.jsontext import Json
-from ng_core.protocol.errors import MeshError, UsageError, did_you_mean
+from ng_core.modeling.weights import adapted_layer, shapes_in
+from ng_core.protocol.errors import MeshError, UsageError, bad_request, did_you_mean
+from ng_core.protocol.weights import Abilities
 from ng_core.protocol.wire import Body
-
-if TYPE_CHECKING:
-    from ng_core.modeling.language_model import Description
 
 logger = logging.getLogger(__name__)
 # A streamed reply is asked for in pieces that grow, each extending the last, which the engine has in its cache.
 _FIRST_PIECE, _LARGEST_PIECE = 4, 64
 _PROBE_SECONDS = 20
-# An engine's label after a push, while it is unknown which weights it has, and while it has given up its memory.
-_PUSHED, CHANGING, RELEASED = re.compile(r"\d+-[0-9a-f]{12}$"), "changing", "released"
-_TP_FLAG = re.compile(r"(--tp|--tp-size|-tp|--tensor-parallel-size)(=|$)")
-Word = Annotated[str, BeforeValidator(lambda word: str(word) if type(word) in (int, float) else word)]
+# An engine's label after a push. An adapter is loaded under that name too.
+_PUSHED = re.compile(r"\d+-[0-9a-f]{12}$")
+# Its label as it starts, while it is unknown which weights it has, and while it has given up its memory.
+STARTING, CHANGING, RELEASED = "default", "changing", "released"
 Loader = Callable[[Endpoint, Weights], Awaitable[None]]
+Dtype = Literal["float32", "float16", "bfloat16"]
+# By the names that the engines' flags take.
+DTYPES: dict[str, Dtype] = {
+    "float32": "float32",
+    "float": "float32",
+    "float16": "float16",
+    "half": "float16",
+    "bfloat16": "bfloat16",
+}
+_COARSEST_FIRST: tuple[Dtype | None, ...] = (None, "bfloat16", "float16", "float32")
 
 
-class ServedConfig(TokenConfig, EndpointConfig):
-    aliases: ClassVar[dict[str, str]] = {"model": "model_name"}
+@dataclass(frozen=True)
+class Setup:
+    """How one engine was started."""
 
-    base_url: Annotated[Urls, Operational] = Field(default_factory=list)
-    api_key: SecretStr | None = None
-    tokenizer: str | None = None
-    launch: Annotated[bool, Operational] = False
-    engines: Annotated[Count, Operational] = 1
-    tp_size: Annotated[Count, Operational] = 1
-    engine_args: list[Word] = Field(default_factory=list)
-    engine_env: Annotated[dict[str, Word], Operational] = Field(default_factory=dict)
-    engine_python: Annotated[str | None, Operational] = None
+    on_gpu: bool
+    # None if it does not say.
+    frees_memory: bool | None
+    # Whether its weights are still there when it wakes.
+    keeps_weights: bool = False
+    # Which of the GPUs that it sees it computes on.
+    gpu_indexes: Sequence[int] = ()
+    dtype: Dtype | None = None
+    lora: LoraSupport | None = None
 
-    @property
-    def model_files(self) -> str:
-        return self.tokenizer or self.model_name
 
-    def engine_flags(self, port: int, tp_flag: str) -> list[str]:
-        """For an engine that we launch. The user's come last, so that they win."""
-        revision = ["--revision", self.revision] if self.revision else []
-        parallel = [tp_flag, str(self.tp_size)] if self.tp_size > 1 else []
-        return ["--host", LOOPBACK, "--port", str(port), *revision, *parallel, *self.engine_args]
+@dataclass(frozen=True)
+class Launch:
+    """An engine that we run."""
 
-    @classmethod
-    def fallbacks(cls, fields: Json, variables: Json) -> Json:
-        found = short_block_fallbacks(fields, variables, "base_url", "api_key")
-        return {name: value for name, value in found.items() if name == "model_name" or not fields.get("launch")}
-
-    @model_validator(mode="after")
-    def _attach_or_launch(self) -> "ServedConfig":
-        if self.launch == bool(self.base_url):
-            raise ValueError("set either base_url, to use running engines, or `launch: true`, to start one")
-        if not self.launch and (self.engine_args or self.engine_env or self.engine_python):
-            raise ValueError("engine_args, engine_env and engine_python need `launch: true`")
-        if not self.launch and self.engines * self.tp_size > 1:
-            raise ValueError("engines and tp_size need `launch: true`; list running engines in base_url")
-        if self.engines * self.tp_size > 1 and any(map(_TP_FLAG.match, self.engine_args)):
-            raise ValueError("set the tensor-parallel size with tp_size, not in engine_args")
-        if self.replicas > 1:
-            raise ValueError("one process must order the weight updates; list several engines in base_url instead")
-        return self
+    process: EngineProcess
+    arguments: list[str]
+    visible_gpus: list[str]
 
 
 @dataclass(frozen=True)
@@ -92,7 +80,8 @@ class Piece:
 
 class _ModelCard(Body):
     id: str
-    max_model_len: int
+    # An adapter has none.
+    max_model_len: int | None = None
 
 
 class _Models(Body):
@@ -105,11 +94,23 @@ class ServedEngine(Engine):
     name: ClassVar[str]
     # Positions of the context that the engine keeps for itself.
     reserved: ClassVar[int] = 0
+    # Without it, the engine keeps its memory.
+    sleep_flag: ClassVar[str]
     window = 0
 
-    def __init__(self, upstream: Upstream, config: ServedConfig, end_tokens: frozenset[int]) -> None:
-        self.upstream, self.config, self.end_tokens = upstream, config, sorted(end_tokens)
-        self.processes: dict[Endpoint, EngineProcess] = {}
+    def __init__(
+        self, upstream: Upstream, config: ServedConfig, end_tokens: frozenset[int], adapter: AdapterShape | None
+    ) -> None:
+        """`adapter` is the one that a trainer would like to push."""
+        self.upstream = upstream
+        self.config = config
+        self.end_tokens = sorted(end_tokens)
+        self._wanted_adapter = adapter
+        self.launches: dict[Endpoint, Launch] = {}
+        self._setups: dict[Endpoint, Setup] = {}
+        self._gpus: dict[Endpoint, list[str]] = {}
+        # The engines that are known to hold the model's own weights, which an adapter needs beneath it.
+        self._unchanged: set[Endpoint] = set()
         self.weights: Weights | None = None
         # Held while weights change. Requests pass through it, so none starts meanwhile.
         self._gate = asyncio.Lock()
@@ -121,12 +122,23 @@ class ServedEngine(Engine):
         self._awake = asyncio.Event()
         self._awake.set()
 
-    @staticmethod
-    def command(config: ServedConfig, port: int) -> tuple[list[str], dict[str, str]]:
+    @classmethod
+    def command(
+        cls, config: ServedConfig, port: int, *, on_gpu: bool = True, adapter: AdapterShape | None = None
+    ) -> tuple[list[str], dict[str, str]]:
         """The interpreter's arguments and the environment that start the engine."""
         raise NotImplementedError
 
-    async def sample(self, endpoint: Endpoint, job: Job) -> Piece:
+    @classmethod
+    def can_apply(cls, adapter: AdapterShape) -> bool:
+        """Whether an engine that was started for this adapter would apply all of it."""
+        raise NotImplementedError
+
+    async def inspect(self, endpoint: Endpoint) -> Setup:
+        raise NotImplementedError
+
+    async def sample(self, endpoint: Endpoint, job: Job, adapter: str | None) -> Piece:
+        """`adapter` is the name of the one to sample with."""
         raise NotImplementedError
 
     async def label_of(self, endpoint: Endpoint) -> str | None:
@@ -139,9 +151,33 @@ class ServedEngine(Engine):
         """Empty the prefix cache. False if requests still use it."""
         raise NotImplementedError
 
-    async def reload(self, endpoint: Endpoint, weights: Weights) -> None:
-        """Load the weights, empty the prefix cache and set the label."""
+    async def release(self, endpoint: Endpoint, *, for_adapter: bool) -> None:
+        """Give up the GPU's memory. The weights are needed again only if an adapter comes next."""
         raise NotImplementedError
+
+    async def begin_change(self, endpoint: Endpoint, *, is_released: bool) -> None:
+        """Make an idle engine ready to load weights."""
+        raise NotImplementedError
+
+    async def end_change(self, endpoint: Endpoint) -> None:
+        """Make it ready to sample again."""
+
+    async def load_folder(self, endpoint: Endpoint, folder: str) -> None:
+        raise NotImplementedError
+
+    async def load_adapter(self, endpoint: Endpoint, name: str, folder: str) -> None:
+        raise NotImplementedError
+
+    async def unload_adapter(self, endpoint: Endpoint, name: str) -> None:
+        raise NotImplementedError
+
+    def abilities(self) -> Abilities:
+        dtypes = (setup.dtype for setup in self._setups.values())
+        return Abilities(
+            takes_adapters=self._serves(self._wanted_adapter),
+            gpus=sorted({gpu for gpus in self._gpus.values() for gpu in gpus}),
+            dtype=min(dtypes, key=_COARSEST_FIRST.index, default=None),
+        )
 
     async def connect(self) -> None:
         """Wait until one engine answers. The context length is the least among those that do."""
@@ -152,9 +188,11 @@ class ServedEngine(Engine):
                 if error and waited % 30 == 0:
                     logger.warning("waiting for %s: %s", self.name, error)
             if self._windows:
-                self.window = min(self._windows.values())
-                return
+                break
             await asyncio.sleep(1)
+        self.window = min(self._windows.values())
+        if self.config.lora and not self._serves(self._wanted_adapter):
+            logger.warning("%s can't serve the trainer's adapter, so that is merged into whole weights", self.name)
 
     async def generate(self, job: Job) -> AsyncGenerator[Chunk, None]:
         ids: list[int] = []
@@ -173,8 +211,8 @@ class ServedEngine(Engine):
 
     async def _attempt(self, job: Job, endpoint: Endpoint) -> Piece:
         await self._wait_until_awake()
-        if process := self.processes.get(endpoint):
-            await process.ready.wait()
+        if launch := self.launches.get(endpoint):
+            await launch.process.ready.wait()
         if endpoint not in self._sound:
             await self._probe(endpoint)
         async with self._gate:
@@ -184,7 +222,7 @@ class ServedEngine(Engine):
                 await self._repair(endpoint)
             self._busy[endpoint] += 1
         try:
-            piece = await self.sample(endpoint, job)
+            piece = await self._sample_current(endpoint, job)
         except UpstreamError as error:
             error.message = f"{self.name} at {error.message}"
             self._sound -= {endpoint} if error.retryable else set()
@@ -199,6 +237,16 @@ class ServedEngine(Engine):
         self._sound.discard(endpoint)
         return Piece([], None, aborted=True)
 
+    async def _sample_current(self, endpoint: Endpoint, job: Job) -> Piece:
+        adapter = self.weights.label if self.weights and self.weights.adapter else None
+        try:
+            return await self.sample(endpoint, job, adapter)
+        except UpstreamError as error:
+            # An engine that has restarted refuses the name of the adapter that it has lost.
+            if adapter and not error.retryable and (label := await self._label(endpoint)) != adapter:
+                return Piece([], label, aborted=False)
+            raise
+
     async def _wait_until_awake(self) -> None:
         try:
             async with asyncio.timeout(self.config.timeout):
@@ -208,15 +256,50 @@ class ServedEngine(Engine):
             raise weights_missing(message) from None
 
     async def load(self, weights: Weights) -> None:
-        await self._switch_all(weights, await self._answering(), self.reload)
+        endpoints = await self._answering()
+        if weights.adapter and not self._serves(_shape_of(weights)):
+            raise bad_request(f"{self.name} was not started for an adapter of this rank on these layers")
+        await self._switch_all(weights, endpoints, self._load_files)
 
     async def restore(self, weights: Weights) -> None:
         self.weights = weights
 
+    async def sleep(self) -> None:
+        endpoints = await self._answering()
+        for endpoint in endpoints:
+            setup = self._setups[endpoint]
+            if setup.on_gpu and setup.frees_memory is False:
+                raise bad_request(
+                    f"{self.name} at {endpoint.url} can't give up its GPU's memory. Start it with {self.sleep_flag}, "
+                    "or set the trainer's `collocated: false` if the two fit side by side"
+                )
+        async with self._gate:
+            self._awake.clear()
+            self._sound.clear()
+            for error in filter(None, await asyncio.gather(*map(self._release, endpoints), return_exceptions=True)):
+                raise error
+
+    def _serves(self, adapter: AdapterShape | None) -> bool:
+        if not (adapter and self.can_apply(adapter)):
+            return False
+        return all(setup.lora and setup.lora.covers(adapter) for setup in self._setups.values())
+
+    async def _release(self, endpoint: Endpoint) -> None:
+        await self._drain(endpoint)
+        if await self.label_of(endpoint) == RELEASED:
+            return
+        await self._await_idle(endpoint)
+        await self._mark_changing(endpoint)
+        for_adapter = self._serves(self._wanted_adapter)
+        if not (for_adapter and self._setups[endpoint].keeps_weights):
+            self._unchanged.discard(endpoint)
+        await self.release(endpoint, for_adapter=for_adapter)
+        await self._set_label(endpoint, RELEASED)
+
     async def _answering(self) -> list[Endpoint]:
         """Outside the gate, so that a silent engine holds up no request to the others."""
-        for process in self.processes.values():
-            await process.ready.wait()
+        for launch in self.launches.values():
+            await launch.process.ready.wait()
         endpoints = self.upstream.endpoints
         probes = await asyncio.gather(*map(self._probe, endpoints), return_exceptions=True)
         if all(probes):
@@ -258,30 +341,89 @@ class ServedEngine(Engine):
     async def _set_label(self, endpoint: Endpoint, label: str) -> None:
         await endpoint.call("update_weight_version", {"new_version": label}, None)
 
+    async def _mark_changing(self, endpoint: Endpoint) -> str | None:
+        """So that it does not pass for having its old weights, whatever breaks off. Returns the label that it had."""
+        label = await self.label_of(endpoint)
+        if label == STARTING:
+            self._unchanged.add(endpoint)
+            # Its owner may have restarted it with other flags.
+            self._setups[endpoint] = await self.inspect(endpoint)
+        await self._set_label(endpoint, CHANGING)
+        return label
+
     async def _switch(self, endpoint: Endpoint, weights: Weights, load: Loader) -> None:
         await self._drain(endpoint)
+        label = await self._mark_changing(endpoint)
+        if label != RELEASED:
+            await self._await_idle(endpoint)
+        await self.begin_change(endpoint, is_released=label == RELEASED)
+        if self._setups[endpoint].lora:
+            for card in await self._cards(endpoint):
+                if _PUSHED.match(card["id"]):
+                    await self.unload_adapter(endpoint, card["id"])
+        if not weights.adapter:
+            self._unchanged.discard(endpoint)
         await load(endpoint, weights)
+        await self.end_change(endpoint)
+        await self._await_idle(endpoint)
+        await self._set_label(endpoint, weights.label)
         if await self.label_of(endpoint) != weights.label:
             raise MeshError("engine_error", f"{endpoint.url} does not report the version that it was given", status=502)
         self._sound.add(endpoint)
 
+    async def _load_files(self, endpoint: Endpoint, weights: Weights) -> None:
+        assert weights.folder
+        if not weights.adapter:
+            await self.load_folder(endpoint, weights.folder)
+            return
+        if endpoint not in self._unchanged:
+            await self.load_folder(endpoint, await asyncio.to_thread(self._starting_weights))
+            self._unchanged.add(endpoint)
+        await self.load_adapter(endpoint, weights.label, weights.folder)
+
+    def _starting_weights(self) -> str:
+        """A name or folder from which an engine loads the model's own weights again."""
+        name = self.config.model_name if self.config.launch else self.config.model_files
+        if Path(name).is_dir() or not self.config.revision:
+            return name
+        # The routes that load weights take no revision.
+        from huggingface_hub import snapshot_download
+
+        return str(snapshot_download(name, revision=self.config.revision, allow_patterns=["*.safetensors", "*.json"]))
+
+    async def _cards(self, endpoint: Endpoint) -> list[Json]:
+        """The model's, and then one for each adapter."""
+        cards: list[Json] = (await endpoint.call("v1/models", None, _Models))["data"]
+        return cards
+
     async def _probe(self, endpoint: Endpoint) -> None:
         """See that it answers soon, and the first time that it serves our model."""
         try:
-            cards = (await asyncio.wait_for(endpoint.call("v1/models", None, _Models), _PROBE_SECONDS))["data"]
+            cards = await asyncio.wait_for(self._cards(endpoint), _PROBE_SECONDS)
         except TimeoutError:
             message = f"{endpoint.url} did not answer in {_PROBE_SECONDS} s"
             raise UpstreamError("upstream_unavailable", message, status=502, retryable=True) from None
         if endpoint in self._windows:
             return
-        names, window = [card["id"] for card in cards], cards[0]["max_model_len"] - self.reserved
+        if not cards[0].get("max_model_len"):
+            raise _unusable(f"{endpoint.url} does not give its model's max_model_len")
+        names = [card["id"] for card in cards]
+        window = cards[0]["max_model_len"] - self.reserved
         # A tokenizer of another model would give nonsense without an error. SGLang renames itself at a push.
         if not (self.config.model_name in names or self.config.tokenizer or _is_ours(await self._label(endpoint))):
             hint = did_you_mean(self.config.model_name, names)
             raise _unusable(f"{endpoint.url} does not serve '{self.config.model_name}'{hint}")
         if window < self.window:
             raise _unusable(f"{endpoint.url} has a shorter context than the other engines")
+        setup = await self.inspect(endpoint)
+        self._gpus[endpoint] = await self._gpus_of(endpoint, setup) if setup.on_gpu else []
+        self._setups[endpoint] = setup
         self._windows[endpoint] = window
+
+    async def _gpus_of(self, endpoint: Endpoint, setup: Setup) -> list[str]:
+        if launch := self.launches.get(endpoint):
+            return [gpu for index, gpu in enumerate(launch.visible_gpus) if index in setup.gpu_indexes]
+        return await gpus_behind(endpoint.url)
 
     async def _repair(self, endpoint: Endpoint) -> None:
         """Before an engine's first sample, and after it has failed or missed an update."""
@@ -293,9 +435,10 @@ class ServedEngine(Engine):
             except MeshError as error:
                 self.missing = error
                 raise
-            await self._switch(endpoint, self.weights, self.reload)
+            await self._switch(endpoint, self.weights, self._load_files)
         elif label in (CHANGING, RELEASED):
-            await self._switch(endpoint, Weights(0, "default", self.config.model_name, []), self.reload)
+            folder = await asyncio.to_thread(self._starting_weights)
+            await self._switch(endpoint, Weights(0, STARTING, folder, []), self._load_files)
         elif not self.weights and _PUSHED.match(label):
             fix = "restart the engine, or push weights to this server"
             raise _unusable(
@@ -312,34 +455,15 @@ class ServedEngine(Engine):
         return ""
 
 
+def _shape_of(weights: Weights) -> AdapterShape | None:
+    assert weights.adapter and weights.folder
+    layers = (adapted_layer(name) or name for name in shapes_in(Path(weights.folder)))
+    return AdapterShape.of_layers(weights.adapter.rank, layers)
+
+
 def _is_ours(label: str) -> bool:
     return label in (CHANGING, RELEASED) or bool(_PUSHED.match(label))
 
 
 def _unusable(message: str) -> UpstreamError:
     return UpstreamError("upstream_not_found", message, status=502)
-
-
-class ServedModel(TokenModel):
-    engine_type: ClassVar[type[ServedEngine]]
-    config: ServedConfig
-
-    @asynccontextmanager
-    async def start_engine(self, model: "Description") -> AsyncIterator[ServedEngine]:
-        config = self.config
-        async with AsyncExitStack() as stack:
-            processes = []
-            if config.launch:
-                visible = (os.environ | config.engine_env).get("CUDA_VISIBLE_DEVICES")
-                for devices in device_slices(visible, config.engines, config.tp_size):
-                    environment = config.engine_env | devices
-                    processes.append(EngineProcess(self.engine_type.name, config.engine_python, environment))
-            urls = [process.url for process in processes] or [url.removesuffix("/v1") for url in config.base_url]
-            upstream = await stack.enter_async_context(aclosing(config.upstream(self, urls, config.api_key, {})))
-            engine = self.engine_type(upstream, config, model.end_tokens)
-            engine.processes = dict(zip(upstream.endpoints, processes, strict=False))
-            for endpoint, process in engine.processes.items():
-                await stack.enter_async_context(process.running(*engine.command(config, process.port), endpoint))
-            await asyncio.gather(*(process.started() for process in processes))
-            await engine.connect()
-            yield engine

@@ -1,22 +1,28 @@
 """vLLM: through token ids where there is a tokenizer, else as a plain remote endpoint for evaluation."""
 
+import logging
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from pydantic import Field, FiniteFloat, model_validator
 
 from models_servers.hosted.model import HostedModel
-from models_servers.hosted.upstream import Endpoint, Upstream
+from models_servers.hosted.upstream import Endpoint, Upstream, UpstreamError
 from models_servers.server import ModelServer
-from models_servers.tokens.engine import Job, Token, Weights
-from models_servers.tokens.served import CHANGING, Piece, ServedConfig, ServedEngine, ServedModel
+from models_servers.tokens.engine import Job, Token
+from models_servers.tokens.served import DTYPES, Piece, ServedEngine, Setup
+from models_servers.tokens.served_config import ServedConfig, flag_values
+from models_servers.tokens.served_lora import AdapterShape
+from models_servers.tokens.served_model import ServedModel
 from models_servers.usage import Prices
+from models_servers.vllm_model.setups import LORA_RANKS, SLEEP_FLAG, ServerInfo, setup_from_flags
 from ng_core.config.schema import Operational
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import bad_request
 from ng_core.protocol.wire import Body
 from ng_core.server.base import Context
 
+logger = logging.getLogger(__name__)
 _NEED_A_TOKENIZER = (
     *("revision", "max_new_tokens", "max_model_len", "tool_format", "fim_template"),
     *("keep_completions", "weights_dir"),
@@ -60,25 +66,70 @@ class _Choice(Body):
         return self
 
 
+class _PromptDetails(Body):
+    cached_tokens: int | None = None
+
+
+class _Usage(Body):
+    # Only with --enable-prompt-tokens-details.
+    prompt_tokens_details: _PromptDetails | None = None
+
+
 class _Generated(Body):
     choices: list[_Choice] = Field(min_length=1)
+    usage: _Usage | None = None
+
+
+class _Sleeping(Body):
+    is_sleeping: bool
 
 
 class Vllm(ServedEngine):
     name = "vLLM"
+    sleep_flag = SLEEP_FLAG
 
-    def __init__(self, upstream: Upstream, config: ServedConfig, end_tokens: frozenset[int]) -> None:
-        super().__init__(upstream, config, end_tokens)
+    def __init__(
+        self, upstream: Upstream, config: ServedConfig, end_tokens: frozenset[int], adapter: AdapterShape | None
+    ) -> None:
+        super().__init__(upstream, config, end_tokens, adapter)
         self._processes_logprobs: dict[Endpoint, bool] = {}
+        self._warned: set[Endpoint] = set()
+        # Those whose weights have woken, but not yet their cache.
+        self._half_awake: set[Endpoint] = set()
 
-    @staticmethod
-    def command(config: ServedConfig, port: int) -> tuple[list[str], dict[str, str]]:
+    @classmethod
+    def command(
+        cls, config: ServedConfig, port: int, *, on_gpu: bool = True, adapter: AdapterShape | None = None
+    ) -> tuple[list[str], dict[str, str]]:
         start = ["-m", "vllm.entrypoints.cli.main", "serve", config.model_name, "--disable-uvicorn-access-log"]
-        flags = ["--logprobs-mode", "processed_logprobs", *config.engine_flags(port, "--tensor-parallel-size")]
+        flags = ["--logprobs-mode", "processed_logprobs", "--enable-prompt-tokens-details"]
         # Its routes for new weights exist only in this mode.
-        return [*start, *flags], {"VLLM_SERVER_DEV_MODE": "1"}
+        environment = {"VLLM_SERVER_DEV_MODE": "1"}
+        on_gpu = on_gpu and not config.is_kept_off_gpus
+        if on_gpu and config.takes_turns:
+            flags += [cls.sleep_flag]
+        # Its LoRA kernels for a GPU take 16 bits only, and merging loses nothing in 32.
+        in_float32 = any(DTYPES.get(name) == "float32" for name in flag_values(config.engine_args, "--dtype") or ())
+        if adapter and not (on_gpu and in_float32):
+            flags += ["--enable-lora", "--max-lora-rank", str(min(rank for rank in LORA_RANKS if rank >= adapter.rank))]
+            environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        return [*start, *flags, *config.engine_flags(port, "--tensor-parallel-size")], environment
 
-    async def sample(self, endpoint: Endpoint, job: Job) -> Piece:
+    @classmethod
+    def can_apply(cls, adapter: AdapterShape) -> bool:
+        return adapter.rank <= max(LORA_RANKS)
+
+    async def inspect(self, endpoint: Endpoint) -> Setup:
+        # It fails to describe itself without its development mode, or if it finds neither pip nor uv.
+        if launch := self.launches.get(endpoint):
+            return setup_from_flags(launch.arguments, on_gpu=bool(launch.visible_gpus))
+        try:
+            reply = await endpoint.call("server_info?config_format=json", None, ServerInfo)
+        except UpstreamError:
+            return Setup(on_gpu=True, frees_memory=None)
+        return ServerInfo.model_validate(reply).setup()
+
+    async def sample(self, endpoint: Endpoint, job: Job, adapter: str | None) -> Piece:
         if job.needs_logprobs:
             await self._refuse_other_logprobs(endpoint, job)
         params = {"max_tokens": job.max_tokens, "temperature": job.temperature, "top_p": job.top_p}
@@ -86,7 +137,8 @@ class Vllm(ServedEngine):
         # It takes four stop strings. The layer above finds them all.
         stops = {"stop": job.stop[:4], "stop_token_ids": self.end_tokens, "skip_special_tokens": False}
         seed = job.rollout_seed if job.seed is None else job.seed
-        choice = await self._complete(endpoint, {"prompt": job.prompt.ids, "seed": seed, **params, **stops})
+        reply = await self._complete(endpoint, {"prompt": job.prompt.ids, "seed": seed, **params, **stops}, adapter)
+        choice = reply["choices"][0]
         scored = zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
         tops = choice["logprobs"].get("top_logprobs") or []
         tokens = [
@@ -95,7 +147,8 @@ class Vllm(ServedEngine):
         ]
         # A completion does not say which weights it is from. They can't change while it counts as in flight.
         label = await self.label_of(endpoint) if self.weights else None
-        return Piece(tokens, label, aborted=choice["finish_reason"] == "abort")
+        details = (reply.get("usage") or {}).get("prompt_tokens_details") or {}
+        return Piece(tokens, label, choice["finish_reason"] == "abort", details.get("cached_tokens") or 0)
 
     async def label_of(self, endpoint: Endpoint) -> str | None:
         return (await endpoint.call("weight_info", None, Body)).get("weight_version")
@@ -106,19 +159,40 @@ class Vllm(ServedEngine):
     async def flush_cache(self, endpoint: Endpoint) -> bool:
         return bool((await endpoint.call("reset_prefix_cache", {}, Body)).get("success"))
 
-    async def reload(self, endpoint: Endpoint, weights: Weights) -> None:
-        # Until the last line it is unknown which weights the engine has, and it must not pass for having the old.
-        await self._set_label(endpoint, CHANGING)
-        order = {"method": "reload_weights", "kwargs": {"weights_path": weights.folder}}
-        await endpoint.call("collective_rpc", order, None)
-        await self._await_idle(endpoint)
-        await self._set_label(endpoint, weights.label)
+    async def release(self, endpoint: Endpoint, *, for_adapter: bool) -> None:
+        if self._setups[endpoint].frees_memory is None and endpoint not in self._warned:
+            self._warned.add(endpoint)
+            logger.warning("%s does not say if it has %s, without which it frees no memory", endpoint.url, SLEEP_FLAG)
+        # Level 1 moves the weights to the host, and level 2 drops them.
+        await endpoint.call(f"sleep?level={1 if for_adapter else 2}", {}, None)
 
-    async def _complete(self, endpoint: Endpoint, request: Json) -> Json:
+    async def begin_change(self, endpoint: Endpoint, *, is_released: bool) -> None:
+        # Unlike its label, this also tells of a change that broke off. The cache wakes last, as loading needs room.
+        if (await endpoint.call("is_sleeping", None, _Sleeping))["is_sleeping"]:
+            self._half_awake.add(endpoint)
+            await endpoint.call("wake_up?tags=weights", {}, None)
+        await endpoint.call("pause", {}, None)
+
+    async def end_change(self, endpoint: Endpoint) -> None:
+        if endpoint in self._half_awake:
+            await endpoint.call("wake_up", {}, None)
+            self._half_awake.discard(endpoint)
+        await endpoint.call("resume", {}, None)
+
+    async def load_folder(self, endpoint: Endpoint, folder: str) -> None:
+        await endpoint.call("collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}}, None)
+
+    async def load_adapter(self, endpoint: Endpoint, name: str, folder: str) -> None:
+        await endpoint.call("v1/load_lora_adapter", {"lora_name": name, "lora_path": folder}, None)
+
+    async def unload_adapter(self, endpoint: Endpoint, name: str) -> None:
+        await endpoint.call("v1/unload_lora_adapter", {"lora_name": name}, None)
+
+    async def _complete(self, endpoint: Endpoint, request: Json, adapter: str | None = None) -> Json:
         # The model's generation config must not bring in settings that the trace knows nothing of.
-        fixed = {"model": self.config.model_name, "min_p": 0, "repetition_penalty": 1}
+        fixed = {"model": adapter or self.config.model_name, "min_p": 0, "repetition_penalty": 1}
         ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
-        return (await endpoint.call("v1/completions", request | fixed | ids, _Generated))["choices"][0]  # type: ignore[no-any-return]
+        return await endpoint.call("v1/completions", request | fixed | ids, _Generated)
 
     async def _refuse_other_logprobs(self, endpoint: Endpoint, job: Job) -> None:
         """vLLM's log-probs are from before temperature, or from after top-p too, by a flag that it does not report."""
@@ -128,7 +202,7 @@ class Vllm(ServedEngine):
         if endpoint not in self._processes_logprobs:
             # With one candidate left, a processed log-prob is exactly 0.
             probe = {"prompt": [0], "max_tokens": 1, "temperature": 1, "top_k": 1, "logprobs": 0}
-            choice = await self._complete(endpoint, probe)
+            choice = (await self._complete(endpoint, probe))["choices"][0]
             self._processes_logprobs[endpoint] = choice["logprobs"]["token_logprobs"] == [0]
         if self._processes_logprobs[endpoint] and truncates:
             raise bad_request("vLLM can't give log-probs from before top_p or top_k; leave those off")

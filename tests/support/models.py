@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from models_servers.sglang_model.app import lora_flags
+from models_servers.tokens.served_lora import PROJECTIONS, AdapterShape
 from tests.support.project import REPOSITORY
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -80,6 +82,20 @@ class Reference:
         self.model.save_pretrained(folder)
         return self
 
+    def save_adapted(self, folder, seed, rank, target_modules="all-linear"):
+        """With a random adapter, of which peft's own files go to the folder."""
+        import peft
+        import torch
+
+        torch.manual_seed(seed)
+        config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=target_modules)
+        self.model = peft.get_peft_model(self.model, config)
+        for name, parameter in self.model.named_parameters():
+            if "lora_B" in name:
+                torch.nn.init.normal_(parameter, std=0.03)
+        self.model.save_pretrained(folder)
+        return self
+
     def logprobs(self, prompt, sampled, temperature):
         import torch
 
@@ -88,8 +104,8 @@ class Reference:
         return (logits / (temperature or 1)).log_softmax(-1)[range(len(sampled)), sampled].tolist()
 
 
-def engine_fields(engine):
-    """What launches the real engine here."""
+def engine_fields(engine, lora_rank=None):
+    """What launches the real engine here. With a rank, it can serve adapters."""
     home = REPOSITORY / ".cache/engines" / engine
     if not (home / "installed").exists():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{engine} is not installed; run make test-engines")
@@ -98,6 +114,11 @@ def engine_fields(engine):
         env |= {"SGLANG_HOST_IP": "127.0.0.1"}
         flags = f"--device cpu --attention-backend torch_native --context-length {WINDOW} --max-total-tokens 8192"
         flags += " --sleep-on-idle"
+        if lora_rank:
+            # The flags that it is given on a GPU, and what lets it run with them here.
+            env["PYTHONPATH"] += f":{SUPPORT / 'unpinned_path'}"
+            flags += f" {' '.join(lora_flags(AdapterShape(lora_rank, frozenset({PROJECTIONS}))))}"
+            flags += " --lora-backend torch_native"
     else:
         env |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         env |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}

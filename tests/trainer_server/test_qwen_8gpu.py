@@ -21,14 +21,15 @@ def test_as_shipped(project):
     servers = load_config([RECIPE, "+policy_model.engine_python=python", "+math_fpath=hf://some/maths"]).servers
     trainer, sampler = servers["trainer"].valid, servers["policy_model"].valid
     assert (trainer.ranks, sampler.engines, trainer.collocated) == (4, 4, False)
+    assert not sampler.takes_turns
     assert [trainer.source(name).train_fpath for name in trainer.sources] == ["hf://some/maths", None]
 
 
-def start_scaled_down(project, *more):
+def start_scaled_down(project, *more, lora_rank=None):
     require("bubblewrap")
     shape = {"vocab_size": 49152, "hidden_size": 64, "head_dim": 32, "attention_dropout": 0, "eos_token_id": 2}
     model = save_random_model(project.folder / "qwen", SMOL, "qwen3", shape)
-    sampler = engine_fields("sglang") | {"max_new_tokens": 6}
+    sampler = engine_fields("sglang", lora_rank) | {"max_new_tokens": 6}
     # A random model earns no reward, so it is the entropy term that moves its weights.
     trainer = {"entropy_coefficient": 1, "learning_rate": 0.01, "warmup_steps": 0, "max_staleness": 0}
     trainer |= {"ranks": 2, "device": "cpu", "groups_per_step": 4, "group_size": 2, "micro_batch_tokens": 128}
@@ -77,11 +78,13 @@ def test_lora_collocated_with_two_engines_of_which_one_is_killed(project):
         return found
 
     more = ["+trainer.lora=true", "+trainer.collocated=true", "+policy_model.engines=2"]
-    training = start_scaled_down(project, *more)
+    training = start_scaled_down(project, *more, lora_rank=16)
     wait_for(lambda: step_rows(project) or training.process.poll() is not None, 800)
     [victim, _], everything = engines(), training.descendants()
     victim.kill()
     training.ends_with(0, seconds=900)
     assert_trained(project)
+    assert "Update engine weights online from disk" not in training.output
+    assert "LoRA adapter loading completes" in training.output
     assert (project.folder / "run/final/adapter/adapter_model.safetensors").exists()
     wait_for(lambda: not alive(everything))

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -39,6 +40,8 @@ def real_engine(engine, log):
         *fields["engine_args"],
     ]
     env, url = os.environ | fields["engine_env"] | {"VLLM_SERVER_DEV_MODE": "1"}, f"http://127.0.0.1:{port}"
+    # vLLM describes itself only if it finds pip or uv.
+    env["PATH"] += f":{os.path.dirname(sys.executable)}"
     with log.open("w") as file:
         process = subprocess.Popen(command, env=env, stdout=file, stderr=file, start_new_session=True)
     try:
@@ -70,6 +73,7 @@ def test_a_real_model_with_one_engine_dead(project, engine):
             f"{running.url('plain')}/v1/responses", {"input": "What is the capital of France?", "temperature": 0}
         )
         assert "Paris" in reply.json["output"][0]["content"][0]["text"]
+        assert request(f"{running.url('model')}/weights").json["abilities"]["dtype"] == "float32"
         # This vLLM was started without the flag that puts temperature into its log-probs.
         temperatures = (1, 0.5) if engine == "sglang" else (1, 1)
         for temperature in temperatures:
@@ -145,6 +149,7 @@ class ScriptedVllm:
 
     def __call__(self, seen):
         reply = {"success": True, "weight_version": self.label, "data": [{"id": SMOL, "max_model_len": 256}]}
+        reply["is_sleeping"] = False
         if seen.path == "/update_weight_version":
             self.label = seen.body["new_version"]
         elif seen.path == "/collective_rpc":
@@ -195,30 +200,3 @@ def test_a_vllm_that_keeps_completions_serves_an_editor_that_sets_top_p(project,
 def test_a_plain_vllm_refuses_what_needs_tokens(field):
     with pytest.raises(ValueError, match="needs `tokenizer`"):
         VllmConfig(model_name="m", base_url="http://localhost:1", **field)
-
-
-@pytest.mark.engines
-def test_sglang_on_a_gpu_frees_its_memory_once_and_gets_it_back_before_new_weights(project, upstream, guesser):
-    """The real one does this only on a GPU. It dies if it is asked for memory that it has not released."""
-    state, calls = {"weight_version": "default"}, []
-
-    def behave(seen):
-        if "memory" in seen.path or "from_disk" in seen.path:
-            calls.append(seen.path[1:].partition("_")[0])
-        if seen.path in ("/update_weight_version", "/update_weights_from_disk"):
-            state["weight_version"] = seen.body.get("new_version") or seen.body["weight_version"]
-        setup = {"tp_size": 1, "device": "cuda", "enable_memory_saver": False}
-        return 200, {"success": True, "data": [{"id": str(guesser), "max_model_len": 256}], **setup, **state}, {}
-
-    upstream.behave = behave
-    fields = {"model_name": str(guesser), "base_url": upstream.origin, "timeout": 10}
-    running = project.start_mesh(mesh({"sglang_model": fields}))
-    url = running.url("model")
-    assert [request(f"{url}/weights/release", {}).status for _ in range(2)] == [200, 200]
-    assert "has released its memory" in request(f"{url}/v1/completions", {"prompt": [3]}).text
-    push(url, guesser, 1)
-    request(f"{url}/weights/release", {})
-    state["weight_version"] = "default"  # As after a restart.
-    push(url, guesser, 2)
-    assert calls == ["release", "resume", "update", "release", "update"]
-    assert running.stderr.count("without --enable-memory-saver") == 1

@@ -134,6 +134,13 @@ def test_logprobs_match_a_plain_forward_pass(running):
     assert_serves(running, 0)
 
 
+def test_a_repeated_prompt_is_reported_as_cached(url):
+    ask = {"prompt": list(range(2000, 2200)), "max_tokens": 1}
+    first, second = (request(f"{url}/v1/completions", ask).json["usage"]["prompt_tokens_details"] for _ in range(2))
+    assert first["cached_tokens"] == 0
+    assert 128 <= second["cached_tokens"] <= 200
+
+
 def test_top_p_and_top_k_leave_logprobs_alone_or_are_refused(running, url, engine):
     for settings in ({"top_p": 0.8}, {"top_k": 3}):
         if engine == "vllm":

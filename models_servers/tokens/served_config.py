@@ -1,0 +1,107 @@
+"""The config of a model server whose engine is an HTTP server of its own."""
+
+import re
+from typing import Annotated, ClassVar
+from urllib.parse import urlsplit
+
+from pydantic import BeforeValidator, Field, SecretStr, model_validator
+
+from models_servers.hosted.model import EndpointConfig, short_block_fallbacks
+from models_servers.tokens.model import TokenConfig
+from models_servers.tokens.served_lora import Lora
+from ng_core.client.addresses import is_loopback
+from ng_core.config.schema import Count, Operational, Section, Urls
+from ng_core.config.settings import LOOPBACK
+from ng_core.jsontext import Json
+
+_TP_FLAG = re.compile(r"(--tp|--tp-size|-tp|--tensor-parallel-size)(=|$)")
+Word = Annotated[str, BeforeValidator(lambda word: str(word) if type(word) in (int, float) else word)]
+
+
+class Training(Section):
+    """What a trainer will ask of the engines. It is filled in where the config has that trainer."""
+
+    takes_turns: bool = True
+    lora: Lora | None = None
+
+
+class ServedConfig(TokenConfig, EndpointConfig):
+    aliases: ClassVar[dict[str, str]] = {"model": "model_name"}
+
+    base_url: Annotated[Urls, Operational] = Field(default_factory=list)
+    api_key: SecretStr | None = None
+    tokenizer: str | None = None
+    launch: Annotated[bool, Operational] = False
+    engines: Annotated[Count, Operational] = 1
+    tp_size: Annotated[Count, Operational] = 1
+    engine_args: list[Word] = Field(default_factory=list)
+    engine_env: Annotated[dict[str, Word], Operational] = Field(default_factory=dict)
+    engine_python: Annotated[str | None, Operational] = None
+    merge_adapters: Annotated[bool, Operational] = False
+    training: Annotated[Training | None, Operational] = None
+
+    @property
+    def model_files(self) -> str:
+        return self.tokenizer or self.model_name
+
+    @property
+    def lora(self) -> Lora | None:
+        """The adapter that it should serve, if the engine can."""
+        return self.training.lora if self.training and not self.merge_adapters else None
+
+    @property
+    def takes_turns(self) -> bool:
+        return bool(self.training and self.training.takes_turns)
+
+    @property
+    def is_kept_off_gpus(self) -> bool:
+        return self.engine_env.get("CUDA_VISIBLE_DEVICES") == "" or flag_values(self.engine_args, "--device") == ["cpu"]
+
+    def engine_flags(self, port: int, tp_flag: str) -> list[str]:
+        """For an engine that we launch. The user's come last, so that they win."""
+        revision = ["--revision", self.revision] if self.revision else []
+        parallel = [tp_flag, str(self.tp_size)] if self.tp_size > 1 else []
+        return ["--host", LOOPBACK, "--port", str(port), *revision, *parallel, *self.engine_args]
+
+    @classmethod
+    def fallbacks(cls, fields: Json, variables: Json) -> Json:
+        found = short_block_fallbacks(fields, variables, "base_url", "api_key")
+        return {name: value for name, value in found.items() if name == "model_name" or not fields.get("launch")}
+
+    def when_trained_by(self, trainer: Json) -> Json:
+        lora = trainer.get("lora")
+        # Who broadcasts to another machine shares no folder with it, and an engine reads an adapter from one.
+        is_remote = not all(is_loopback(urlsplit(url).hostname or "") for url in self.base_url)
+        if is_remote and trainer.get("weight_sync") == "broadcast":
+            lora = None
+        adapter = {name: lora[name] for name in Lora.model_fields} if lora else None
+        return {"training": {"takes_turns": trainer.get("collocated") is not False, "lora": adapter}}
+
+    @model_validator(mode="after")
+    def _attach_or_launch(self) -> "ServedConfig":
+        if self.launch == bool(self.base_url):
+            raise ValueError("set either base_url, to use running engines, or `launch: true`, to start one")
+        if not self.launch and (self.engine_args or self.engine_env or self.engine_python):
+            raise ValueError("engine_args, engine_env and engine_python need `launch: true`")
+        if not self.launch and self.engines * self.tp_size > 1:
+            raise ValueError("engines and tp_size need `launch: true`; list running engines in base_url")
+        if self.engines * self.tp_size > 1 and any(map(_TP_FLAG.match, self.engine_args)):
+            raise ValueError("set the tensor-parallel size with tp_size, not in engine_args")
+        if self.replicas > 1:
+            raise ValueError("one process must order the weight updates; list several engines in base_url instead")
+        return self
+
+
+def flag_values(arguments: list[str], *names: str) -> list[str] | None:
+    """What follows the last of these flags on a command line. None if there is none."""
+    values: list[str] | None = None
+    current: list[str] = []
+    for word in arguments:
+        if not word.startswith("-"):
+            current.append(word)
+            continue
+        name, has_value, value = word.partition("=")
+        current = [value] if has_value else []
+        if name.replace("_", "-") in names:
+            values = current
+    return values

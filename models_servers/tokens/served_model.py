@@ -1,0 +1,60 @@
+"""A model server that launches its engines, or attaches to running ones."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from typing import TYPE_CHECKING, ClassVar
+
+from models_servers.tokens.engine_process import EngineProcess, device_slices
+from models_servers.tokens.model import TokenModel
+from models_servers.tokens.served import Launch, ServedEngine
+from models_servers.tokens.served_config import ServedConfig
+from models_servers.tokens.served_lora import AdapterShape
+
+if TYPE_CHECKING:
+    from ng_core.modeling.language_model import Description
+
+
+class ServedModel(TokenModel):
+    engine_type: ClassVar[type[ServedEngine]]
+    config: ServedConfig
+
+    @asynccontextmanager
+    async def start_engine(self, model: "Description") -> AsyncIterator[ServedEngine]:
+        config = self.config
+        adapter = await asyncio.to_thread(self._adapter_to_serve)
+        processes = self._processes() if config.launch else []
+        urls = [process.url for process in processes] or [url.removesuffix("/v1") for url in config.base_url]
+        async with AsyncExitStack() as stack:
+            upstream = await stack.enter_async_context(aclosing(config.upstream(self, urls, config.api_key, {})))
+            engine = self.engine_type(upstream, config, model.end_tokens, adapter)
+            visible = await asyncio.gather(*map(self._gpus_seen_by, processes))
+            for endpoint, process, gpus in zip(upstream.endpoints, processes, visible, strict=False):
+                arguments, defaults = engine.command(config, process.port, on_gpu=bool(gpus), adapter=adapter)
+                engine.launches[endpoint] = Launch(process, arguments, gpus)
+                await stack.enter_async_context(process.running(arguments, defaults, endpoint))
+            await asyncio.gather(*(process.started() for process in processes))
+            await engine.connect()
+            yield engine
+
+    async def _gpus_seen_by(self, process: EngineProcess) -> list[str]:
+        return [] if self.config.is_kept_off_gpus else await process.visible_gpus()
+
+    def _processes(self) -> list[EngineProcess]:
+        config = self.config
+        visible = (os.environ | config.engine_env).get("CUDA_VISIBLE_DEVICES")
+        return [
+            EngineProcess(self.engine_type.name, config.engine_python, config.engine_env | devices)
+            for devices in device_slices(visible, config.engines, config.tp_size)
+        ]
+
+    def _adapter_to_serve(self) -> AdapterShape | None:
+        """The trainer's, if this kind of engine can apply it to this model."""
+        config = self.config
+        if not config.lora:
+            return None
+        from ng_core.modeling.language_model import weight_shapes
+
+        adapter = AdapterShape.of_training(config.lora, weight_shapes(config.model_files, config.revision))
+        return adapter if adapter and self.engine_type.can_apply(adapter) else None
