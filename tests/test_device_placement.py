@@ -16,6 +16,7 @@ def on_a_fake_gpu(monkeypatch):
     import torch
     import transformers
     from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.nn.attention.flex_attention import BlockMask
 
     from ng_core.modeling.attention import survey
 
@@ -27,11 +28,16 @@ def on_a_fake_gpu(monkeypatch):
         with mode:
             return torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
 
+    def from_kv_blocks(*tensors, make=BlockMask.from_kv_blocks, **options):
+        with mode:
+            return make(*tensors, **options)
+
     for module in ("attention", "paged_runner", "sampler", "scheduler"):
         monkeypatch.setattr(f"models_servers.transformers_model.engine.{module}.to_device", to_device)
     for module in ("micro_batch", "tree_attention"):
         monkeypatch.setattr(f"trainer_server.backends.torch.language_model.{module}.to_device", to_device)
     monkeypatch.setattr("models_servers.transformers_model.engine.page_pool.free_memory", lambda device: 2**30)
+    monkeypatch.setattr(BlockMask, "from_kv_blocks", from_kv_blocks)
     event = SimpleNamespace(synchronize=lambda: None)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(record_event=lambda: event))
     with mode, torch.device("cuda"):

@@ -15,8 +15,16 @@ def compiled_when_called(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @cache
     def compiled() -> Callable[..., Any]:
+        from torch import _dynamo
+        from torch.fx.experimental import _config as shapes
+
+        # These settings are each thread's own, and a function is always called from the same one.
+        _dynamo.config.recompile_limit = max(_dynamo.config.recompile_limit, _MAX_VARIANTS)
+        # FlexAttention takes no symbolic float.
+        _dynamo.config.specialize_float = True
+        # Or a first call whose number of tokens happens to equal another size would tie the two together.
+        shapes.use_duck_shape = False
         result: Callable[..., Any] = torch.compile(function, dynamic=True)
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MAX_VARIANTS)
         return result
 
     return lambda *args, **options: compiled()(*args, **options)

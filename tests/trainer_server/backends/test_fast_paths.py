@@ -1,6 +1,8 @@
 """The update's GPU code, as far as a CPU can run it. FlexAttention has only a forward pass there."""
 
 import random
+from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -66,12 +68,39 @@ def test_flex_attention_gives_the_plain_paths_logprobs(learner_of):
 
 
 @pytest.mark.kernels
+@pytest.mark.timeout(900)
+def test_flex_attention_in_traced_layers_gives_the_plain_gradient_from_one_graph(learner_of, monkeypatch):
+    """The graphs are a GPU's, and torch's reference code runs them in the place of the generated kernels."""
+    import torch
+
+    from ng_core.modeling.compiling import compiled_when_called
+    from trainer_server.backends.torch.language_model import fast_paths, tree_attention
+    from trainer_server.backends.torch.language_model.tree_attention import FlexTree
+
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    monkeypatch.setattr(tree_attention, "_compiled_flex_attention", compiled_when_called(tree_attention.flex_attention))
+    torch.compiler.reset()
+    learner, plain = (learner_of(*ARCHITECTURES["gemma2"], micro_batch_tokens=400) for _ in range(2))
+    scorer, cpu = learner.backend.scorer, torch.device("cpu")
+    fast_paths.try_flex_attention(scorer, cpu)
+    fast_paths.try_compiling(scorer, cpu, 1)
+    assert (scorer.tree, scorer.is_compiled) == (FlexTree, True)
+    samples = [replace(sample, temperatures=[1] * len(sample.positions)) for sample in random_samples()]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        [found], _ = gradients_of(learner, [samples])
+    [expected], _ = gradients_of(plain, [samples])
+    assert (found - expected).norm() / expected.norm() < 1e-4
+
+
+@pytest.mark.kernels
 def test_where_flex_attention_fails_its_check_the_plain_path_stays(learner_of, caplog):
     import torch
 
     from trainer_server.backends.torch.language_model import fast_paths
     from trainer_server.backends.torch.language_model.tree_attention import PlainTree
 
+    torch.compiler.reset()
     scorer = learner_of().backend.scorer
     fast_paths.try_flex_attention(scorer, torch.device("cpu"))
     assert scorer.tree is PlainTree
