@@ -23,6 +23,8 @@ from ng_core.protocol.wire import Body
 from ng_core.server.base import Context
 
 logger = logging.getLogger(__name__)
+# By itself vLLM takes a whole GPU and needs all of it to wake, but an idle trainer keeps its CUDA context there.
+_MEMORY_BESIDE_A_TRAINER = 0.85
 _NEED_A_TOKENIZER = (
     *("revision", "max_new_tokens", "max_model_len", "tool_format", "fim_template"),
     *("keep_completions", "weights_dir"),
@@ -107,7 +109,7 @@ class Vllm(ServedEngine):
         environment = {"VLLM_SERVER_DEV_MODE": "1"}
         on_gpu = on_gpu and not config.is_kept_off_gpus
         if on_gpu and config.takes_turns:
-            flags += [cls.sleep_flag]
+            flags += [cls.sleep_flag, "--gpu-memory-utilization", str(_MEMORY_BESIDE_A_TRAINER)]
         # Its LoRA kernels for a GPU take 16 bits only, and merging loses nothing in 32.
         in_float32 = any(DTYPES.get(name) == "float32" for name in flag_values(config.engine_args, "--dtype") or ())
         if adapter and not (on_gpu and in_float32):
@@ -125,7 +127,8 @@ class Vllm(ServedEngine):
             return setup_from_flags(launch.arguments, on_gpu=bool(launch.visible_gpus))
         try:
             reply = await endpoint.call("server_info?config_format=json", None, ServerInfo)
-        except UpstreamError:
+        except UpstreamError as error:
+            logger.info("vLLM does not say how it was started: %s", error)
             return Setup(on_gpu=True, frees_memory=None)
         return ServerInfo.model_validate(reply).setup()
 

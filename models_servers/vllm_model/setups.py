@@ -47,7 +47,7 @@ class _ModelConfig(Body):
 
 
 class _DeviceConfig(Body):
-    device_type: str
+    device: str | None
 
 
 class _LoraConfig(Body):
@@ -74,7 +74,7 @@ class ServerInfo(Body):
         configs = self.vllm_config
         lora = configs.lora_config if self.vllm_env.VLLM_ALLOW_RUNTIME_LORA_UPDATING else None
         return Setup(
-            on_gpu=configs.device_config.device_type != "cpu",
+            on_gpu=configs.device_config.device != "cpu",
             frees_memory=configs.model.enable_sleep_mode,
             keeps_weights=True,
             dtype=DTYPES.get(configs.model.dtype.removeprefix("torch.")),

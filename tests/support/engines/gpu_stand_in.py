@@ -117,7 +117,7 @@ class Vllm(Engine):
 
     def server_info(self, config_format):
         model = {"dtype": "torch.bfloat16", "enable_sleep_mode": "--enable-sleep-mode" in ARGUMENTS}
-        config = {"model_config": model, "device_config": {"device_type": "cuda"}, "lora_config": None}
+        config = {"model_config": model, "device_config": {"device": "cuda"}, "lora_config": None}
         return {"vllm_config": config, "vllm_env": {}}
 
     def weight_info(self):
