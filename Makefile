@@ -23,7 +23,9 @@ test: install
 test-kernels: install
 	$(BIN)/pytest -n 2 -m kernels
 
+# Only installing needs a network. Without TRL the rest still runs.
 gpu-check: install
+	-$(BIN)/python -c 'from benchmarks.training import install_trl; install_trl()'
 	$(BIN)/python -m benchmarks.gpu_check $(GPU_CHECK_FLAGS)
 
 test-training: install
@@ -89,6 +91,7 @@ format: install
 bench: install base-image
 	$(BIN)/python -m benchmarks.weather $(BENCH_FLAGS)
 	$(BIN)/python -m benchmarks.embedded_engine
+	$(BIN)/python -m benchmarks.conversation
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.robots
 	$(BIN)/python -m benchmarks.shell

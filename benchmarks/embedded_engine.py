@@ -5,14 +5,7 @@ Both sample at temperature 1 until the end token or the limit, and only tokens u
 
 import argparse
 import asyncio
-import re
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -20,6 +13,7 @@ import aiohttp
 import torch
 import transformers
 
+from benchmarks.model_server import model_server
 from ng_core.modeling.language_model import load_language_model
 
 SAMPLES = 8
@@ -57,24 +51,6 @@ async def with_rollmesh(url: str, number: int, limit: int) -> list[int]:
 
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=3600)) as session:
         return await asyncio.gather(*(ask(prompt) for prompt in PROMPTS for _ in range(SAMPLES)))
-
-
-@contextmanager
-def model_server(name: str) -> Iterator[str]:
-    with tempfile.TemporaryDirectory() as folder:
-        server = f"+model.responses_api_models.transformers_model.model_name={name}"
-        command = [
-            str(Path(sys.executable).with_name("ng_run")),
-            server,
-            "+head_server.port=0",
-            f"+output_dir={folder}",
-        ]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            try:
-                urls = (match[0] for line in process.stdout or () if (match := re.search(r"http://\S+", line)))
-                yield next(urls, None) or sys.exit("The model server did not start.")
-            finally:
-                process.terminate()
 
 
 def main() -> None:

@@ -58,7 +58,12 @@ def with_trl(shape: Shape, model: str) -> list[dict[str, Any]]:
     for step in range(1, shape.steps + 1):
         for row in read(folder / f"episodes/step_{step}.jsonl")[:: shape.group_size]:
             tasks.append({"prompt": row["responses_create_params"]["input"], "answer": row.get("expected_answer", "")})
-    (folder / "job.json").write_text(json.dumps({**vars(shape), "model": model, "tasks": tasks}))
+    options = {
+        "per_device_train_batch_size": shape.groups * shape.group_size,
+        "model_init_kwargs": {"dtype": "float32"},
+        "gradient_checkpointing": False,
+    }
+    (folder / "job.json").write_text(json.dumps({**vars(shape), "model": model, "tasks": tasks, "options": options}))
     run([sys.executable, "-m", "benchmarks.trl_grpo"], folder, "trl.log", [TRL_HOME, Path(__file__).parent.parent])
     return read(folder / "trl_steps.jsonl")
 

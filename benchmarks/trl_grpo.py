@@ -1,4 +1,4 @@
-"""TRL's side of `benchmarks.training`: reads job.json in the working folder and writes trl_steps.jsonl."""
+"""TRL's side of the training benchmarks: reads job.json in the working folder and writes trl_steps.jsonl."""
 
 import json
 import time
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
@@ -15,18 +16,25 @@ from resources_servers.example_who_is_where.app import first_name_is
 
 
 class Timer(TrainerCallback):
-    def __init__(self) -> None:
-        self.seconds: list[float] = []
+    """It writes each step's row when TRL logs that step, which is right after it."""
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.started = time.perf_counter()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.seconds.append(time.perf_counter() - self.started)
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.seconds = time.perf_counter() - self.started
+
+    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+        if "reward" in logs:
+            row = {"reward_mean": logs["reward"], "sampled_tokens_mean": logs["completions/mean_length"]}
+            with open("trl_steps.jsonl", "a") as file:
+                print(json.dumps({"step_seconds": self.seconds, **row}), file=file)
 
 
 def main() -> None:
-    job, timer, on_gpu = json.loads(Path("job.json").read_text()), Timer(), torch.cuda.is_available()
+    job, on_gpu = json.loads(Path("job.json").read_text()), torch.cuda.is_available()
 
     def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
         texts = [completion[0]["content"] for completion in completions]
@@ -37,28 +45,22 @@ def main() -> None:
     config = GRPOConfig(
         output_dir="trl",
         max_steps=job["steps"],
-        per_device_train_batch_size=job["groups"] * job["group_size"],
         num_generations=job["group_size"],
         max_completion_length=job["limit"],
         shuffle_dataset=False,
         learning_rate=2e-5,
         lr_scheduler_type="constant",
         beta=0.0,
-        model_init_kwargs={"dtype": "float32"},
         bf16=on_gpu,
         use_cpu=not on_gpu,
-        gradient_checkpointing=False,
         logging_steps=1,
         save_strategy="no",
         report_to="none",
+        **job["options"],
     )
-    trainer = GRPOTrainer(job["model"], reward, config, Dataset.from_list(job["tasks"]), callbacks=[timer])
-    trainer.train()
-    logs = (log for log in trainer.state.log_history if "reward" in log)
-    with open("trl_steps.jsonl", "w") as file:
-        for seconds, log in zip(timer.seconds, logs, strict=True):
-            row = {"reward_mean": log["reward"], "sampled_tokens_mean": log["completions/mean_length"]}
-            print(json.dumps({"step_seconds": seconds, **row}), file=file)
+    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if job.get("lora") else None
+    tasks = Dataset.from_list(job["tasks"])
+    GRPOTrainer(job["model"], reward, config, tasks, callbacks=[Timer()], peft_config=lora).train()
 
 
 if __name__ == "__main__":

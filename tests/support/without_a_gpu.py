@@ -44,7 +44,7 @@ def kernels_agree_with_the_plain_path():
 
 
 def an_engine_on_the_kernels_is_exact_while_its_cache_moves():
-    """Each size of step is prepared once and then only given new inputs, as a CUDA graph is."""
+    """Here no step can be captured, but each size is prepared once and then only given new inputs, as a graph is."""
     import torch
 
     from models_servers.transformers_model.engine import fast_paths, kernels, kv_store, page_pool
@@ -52,24 +52,23 @@ def an_engine_on_the_kernels_is_exact_while_its_cache_moves():
     from tests.support.backends import ARCHITECTURES, random_model
     from tests.support.embedded import assert_exact, finish, scheduler_of, submit
 
-    class Repeated(DecodeGraphs):
-        def _capture(self, forward):
-            states = forward()
-            return states, lambda: states.copy_(forward())
+    def refuse(self, forward):
+        raise RuntimeError("there is no GPU")
 
+    DecodeGraphs._capture = refuse
     torch.set_grad_enabled(False)
     kernels._ENOUGH_PROGRAMS, kv_store._FIRST_WIDTH, page_pool._FIRST_PAGES = 32, 16, 16
     scheduler = scheduler_of(random_model(*ARCHITECTURES["gemma2"]), looks_ahead=True)
     runner = scheduler.runner
     fast_paths.try_kernel(runner)
     assert runner.attention is kernels.KernelAttention
-    runner.graphs = Repeated(runner.prepare_decoding)
+    runner.graphs = DecodeGraphs(runner.prepare_decoding)
     requests = [submit(scheduler, range(3, 15), 10, seed) for seed in range(3)]
     for _ in range(8):
         scheduler.advance()
     scheduler.interrupt(free=True)
     finish(scheduler)
-    assert (len(runner.graphs), runner.store.table.shape[1]) == (1, 32)
+    assert (runner.graphs.uncaptured, runner.store.table.shape[1]) == ({8}, 32)
     for request in requests:
         assert_exact(random_model(*ARCHITECTURES["gemma2"]), request)
 

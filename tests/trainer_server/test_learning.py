@@ -41,6 +41,8 @@ def test_a_synchronous_run_and_all_that_it_writes(project, guesser):
     assert list(held_out(project)) == [0, 10, 12]
     assert all(row["logprob_abs_diff"] < 1e-4 and row["age_max"] == 0 and row["scored"] == 48 for row in rows)
     assert any(row["groups_skipped_share"] for row in rows)
+    assert all(row["cache_hit_share"] > 0.5 and row["sampled_tokens_per_second"] > 0 for row in rows)
+    assert rows[0]["update_mfu"] > 0 and rows[0]["peak_memory_gb"] > 0
     assert f"12{rows[-1]['reward_mean']:10.3f}" in output
     assert sorted(os.listdir(run / "checkpoints")) == ["step_10", "step_12"]
     assert not (run / ".rollmesh_sync").exists()

@@ -139,7 +139,10 @@ class EmbeddedEngine(Engine):
         scheduler = self.scheduler
         try:
             scheduler.interrupt(free=False)
-            if self._weights.apply(update) and isinstance(scheduler.runner, PagedRunner):
+            has_new_layers = self._weights.apply(update)
+            if update.weights and self._packed:
+                self._packed.refresh()
+            if has_new_layers and isinstance(scheduler.runner, PagedRunner):
                 fast_paths.try_compiling_and_graphs(scheduler.runner, self._compiles)
         except Exception as error:
             logger.exception("a weight update broke off")
@@ -189,6 +192,7 @@ class EmbeddedEngine(Engine):
             if self._on_gpu:
                 fast_paths.try_kernel(paged)
             fast_paths.try_compiling_and_graphs(paged, self._compiles)
+        self._packed = None if self._compiles else fast_paths.try_packing(model)
         vocabulary = model.get_output_embeddings().weight.shape[0]
         sampler = Sampler(vocabulary, device)
         if self._compiles:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from models_servers.transformers_model.engine.attention import ATTENTION, PagedAttention, PlainAttention, Tokens
+from models_servers.transformers_model.engine.cpu_linear import PackedWeights, is_worth_packing
 from models_servers.transformers_model.engine.graphs import DecodeGraphs
 from models_servers.transformers_model.engine.kv_store import KVStore
 from models_servers.transformers_model.engine.paged_runner import PagedRunner
@@ -37,6 +38,13 @@ def paged_runner(model: Any, max_rows: int, max_cache_tokens: int | None) -> Pag
         return found[0]
     model.set_attn_implementation(original)
     return None
+
+
+def try_packing(model: Any) -> PackedWeights | None:
+    found: list[PackedWeights] = []
+    if is_worth_packing(model):
+        _passes(lambda: found.append(PackedWeights(model)), "linear layers do without oneDNN, which is slower")
+    return found[0] if found else None
 
 
 def try_kernel(runner: PagedRunner) -> None:

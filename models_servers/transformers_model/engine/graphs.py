@@ -1,10 +1,12 @@
 """Decoding steps as CUDA graphs, one for each of a few batch sizes, captured when that size first comes."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
+logger = logging.getLogger(__name__)
 # Takes a step's inputs on the device, and gives what computes its states from whatever those hold by then.
 Prepare = Callable[[torch.Tensor], Callable[[], torch.Tensor]]
 
@@ -28,9 +30,12 @@ class DecodeGraphs:
         self._prepare = prepare
         self._captured: dict[int, _Captured] = {}
         self._pool: object = None
+        # The sizes whose steps are run as they are.
+        self.uncaptured: set[int] = set()
 
-    def __len__(self) -> int:
-        return len(self._captured)
+    @property
+    def sizes(self) -> set[int]:
+        return self._captured.keys() - self.uncaptured
 
     def run(self, inputs: torch.Tensor) -> torch.Tensor:
         """The result is good until the next call."""
@@ -38,16 +43,23 @@ class DecodeGraphs:
         if size not in self._captured:
             static = inputs.clone()
             forward = self._prepare(static)
-            self._captured[size] = _Captured(static, *self._capture(forward), forward)
+            # A first pass compiles and picks kernels. Each writes the same keys and values, so more do no harm.
+            states = forward()
+            try:
+                self._captured[size] = _Captured(static, *self._capture(forward), forward)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                # transformers picks its experts' code by the batch size, so this can't be settled at start-up.
+                logger.warning("steps of %d rows do without a CUDA graph, which is slower: %s", size, error)
+                self._captured[size] = _Captured(static, states, lambda: states.copy_(forward()), forward)
+                self.uncaptured.add(size)
         captured = self._captured[size]
         captured.inputs.copy_(inputs)
         captured.replay()
         return captured.states
 
     def _capture(self, forward: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, Callable[[], object]]:
-        """Each pass writes the same keys and values again, so more of them do no harm."""
-        # The first compiles and picks kernels.
-        forward()
         # A model that reads a value on the host can't be captured, and failing during a capture can spoil the stream.
         torch.cuda.set_sync_debug_mode("error")
         try:

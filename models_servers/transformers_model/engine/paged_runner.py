@@ -119,7 +119,8 @@ class PagedRunner(Runner):
             self.clear(free=True)
 
     def gauges(self) -> dict[str, float]:
-        return {"cache_capacity_tokens": self.store.capacity, "prefilled_tokens": self.prefilled_tokens}
+        graphs = {"cuda_graphs": len(self.graphs.sizes)} if self.graphs else {}
+        return {"cache_capacity_tokens": self.store.capacity, "prefilled_tokens": self.prefilled_tokens, **graphs}
 
     def prepare_decoding(self, inputs: torch.Tensor) -> Callable[[], torch.Tensor]:
         """For a graph. The kernel reads rows and positions from `inputs`, so those of these runs do not count."""

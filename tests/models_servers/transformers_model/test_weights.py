@@ -27,6 +27,19 @@ def test_whole_weights_and_adapters_follow_each_other_in_any_order(kind):
     asyncio.run(go())
 
 
+def test_weights_that_are_laid_out_for_the_cpu_follow_an_update(caplog):
+    kind = ("qwen2", {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "initializer_range": 0.05})
+    engine, (model, tensors) = engine_of(*kind), changed(*kind)
+    assert engine._packed._layers and not caplog.text
+
+    async def go():
+        assert_logprobs(random_model(*kind), PROMPT, await reply(engine))
+        await share(engine, tensors, 1)
+        assert_logprobs(model, PROMPT, await reply(engine))
+
+    asyncio.run(go())
+
+
 def test_experts_come_from_files_as_well_as_from_memory(tmp_path):
     kind = ARCHITECTURES["mixtral"]
     engine, (first, tensors), (second, _) = engine_of(*kind), changed(*kind), changed(*kind)
