@@ -5,7 +5,6 @@ so that nothing is remembered from the last.
 """
 
 import argparse
-import itertools
 import json
 import random
 import subprocess
@@ -14,6 +13,7 @@ import time
 import urllib.request
 from dataclasses import dataclass
 from io import BytesIO
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -24,8 +24,19 @@ from benchmarks.products import CACHE
 # The last commit whose engine read the whole conversation again at each turn.
 BASELINE = "1860633"
 TURNS = 12
-PLACES = ["Oslo", "Lima", "Cairo", "Paris", "Quito", "Hanoi", "Perth", "Accra"]
+PLACES = ["Oslo", "Lima", "Cairo", "Paris", "Quito", "Hanoi", "Perth", "Accra", "Dakar"]
 SKIES = ["clear", "cloudy", "foggy", "stormy"]
+
+
+@dataclass(frozen=True)
+class Shape:
+    # In each of the user's messages.
+    places: int
+    reply_tokens: int
+
+
+# A cache saves the reading of prompts, so the longer the replies, the less it shows.
+SHAPES = [Shape(9, 4), Shape(8, 16)]
 
 
 @dataclass(frozen=True)
@@ -44,22 +55,24 @@ def call(url: str, body: dict[str, Any], method: str = "POST") -> Any:
         return json.load(reply)
 
 
-def report(chance: random.Random) -> str:
-    """What a tool might hand back: about 140 tokens."""
+def report(chance: random.Random, places: int) -> str:
+    """What a tool might hand back."""
     lines = (
         f"{place} is {chance.choice(SKIES)} at {chance.randint(10, 39)} degrees today, with a little wind."
-        for place in PLACES
+        for place in PLACES[:places]
     )
     return f"Report {chance.randint(1000, 9999)}. {' '.join(lines)} Describe the weather."
 
 
-def converse(url: str, number: int, limit: int, turns: int = TURNS) -> list[Turn]:
-    base = url + call(f"{url}/rollouts/round{number}", {}, "PUT")["path"]
-    chance, messages, done = random.Random(number), [], []
+def converse(url: str, name: str, shape: Shape, turns: int = TURNS) -> list[Turn]:
+    base = url + call(f"{url}/rollouts/round{name}", {}, "PUT")["path"]
+    chance, messages, done = random.Random(name), [], []
     for _ in range(turns):
-        messages.append({"role": "user", "content": report(chance)})
+        messages.append({"role": "user", "content": report(chance, shape.places)})
         started = time.perf_counter()
-        reply = call(f"{base}/v1/chat/completions", {"messages": messages, "max_tokens": limit, "temperature": 0})
+        reply = call(
+            f"{base}/v1/chat/completions", {"messages": messages, "max_tokens": shape.reply_tokens, "temperature": 0}
+        )
         usage = reply["usage"]
         cached = usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
         done.append(Turn(time.perf_counter() - started, usage["prompt_tokens"], cached, usage["completion_tokens"]))
@@ -76,31 +89,34 @@ def source_at(commit: str) -> Path:
     return folder
 
 
+def compare(sides: dict[str, str], shape: Shape, rounds: int) -> None:
+    print(f"Replies of up to {shape.reply_tokens} tokens")
+    seconds: dict[str, list[float]] = {name: [] for name in sides}
+    for number in range(rounds):
+        for name, url in sides.items():
+            turns = converse(url, f"{shape.reply_tokens}.{number}", shape)
+            seconds[name].append(sum(turn.seconds for turn in turns))
+            length = turns[-1].prompt_tokens + turns[-1].reply_tokens
+            ends = f"first turn {turns[0].seconds:.2f} s, last {turns[-1].seconds:.2f} s"
+            print(f"  {name:9} {seconds[name][-1]:5.1f} s for {length} tokens; {ends}", flush=True)
+    shares = " ".join(f"{turn.cached_tokens / turn.prompt_tokens:.0%}" for turn in turns)
+    kept = min(turn.cached_tokens / (last.prompt_tokens + last.reply_tokens) for last, turn in pairwise(turns))
+    print(f"  Cached, of each turn's prompt: {shares}. Of the conversation before it: at least {kept:.1%}")
+    theirs, ours = map(median, seconds.values())
+    print(f"  Medians: {ours:.1f} s against {theirs:.1f} s, {theirs / ours:.2f} times faster", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.conversation", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--baseline", default=BASELINE, help="the commit to compare with (%(default)s)")
-    parser.add_argument("--limit", type=int, default=16, help="most tokens in a reply (%(default)s)")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     with model_server(args.model, source_at(args.baseline)) as earlier, model_server(args.model) as ours:
-        sides = {args.baseline: earlier, "Rollmesh": ours}
-        seconds: dict[str, list[float]] = {name: [] for name in sides}
-        for url in sides.values():
-            converse(url, args.rounds, args.limit, turns=1)  # Only to warm up.
-        for number in range(args.rounds):
-            for name, url in sides.items():
-                turns = converse(url, number, args.limit)
-                seconds[name].append(sum(turn.seconds for turn in turns))
-                length = turns[-1].prompt_tokens + turns[-1].reply_tokens
-                ends = f"first turn {turns[0].seconds:.2f} s, last {turns[-1].seconds:.2f} s"
-                print(f"{name:9} {seconds[name][-1]:5.1f} s for {length} tokens; {ends}", flush=True)
-    shares = " ".join(f"{turn.cached_tokens / turn.prompt_tokens:.0%}" for turn in turns)
-    pairs = list(itertools.pairwise(turns))
-    again = sum(before.prompt_tokens + before.reply_tokens - turn.cached_tokens for before, turn in pairs)
-    print(f"Share of each turn's prompt that was cached: {shares}; {again} earlier tokens were read in later turns")
-    theirs, ours_seconds = map(median, seconds.values())
-    print(f"Medians: {ours_seconds:.1f} s against {theirs:.1f} s, {theirs / ours_seconds:.2f} times faster")
+        for url in (earlier, ours):
+            converse(url, "warm", SHAPES[0], turns=1)
+        for shape in SHAPES:
+            compare({args.baseline: earlier, "Rollmesh": ours}, shape, args.rounds)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,8 @@ policy_model:
     sglang_model:
       model_name: ${model_name}
       launch: true
-      engine_args: [--mem-fraction-static, 0.8]
+      # The memory saver matters only where the trainer is placed on the same GPUs.
+      engine_args: [--mem-fraction-static, 0.8, --enable-memory-saver]
       max_model_len: 16384
       max_new_tokens: 4096
 trainer:

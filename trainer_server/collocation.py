@@ -24,9 +24,11 @@ class Collocation:
         takes_turns = config.collocated is True
         if config.collocated == "auto" and set(ours) & set(sampler.gpus):
             # Users wait for a policy that learns from their feedback, so it sleeps only if it has to.
-            takes_turns = not (config.feedback and sampler.fits_free_memory)
+            takes_turns = sampler.can_sleep and not (config.feedback and sampler.fits_free_memory)
             if takes_turns:
                 logger.info("the trainer and %s share a GPU, so they take turns", config.model_server.name)
+            else:
+                logger.info("the trainer and %s share a GPU, and must fit side by side", config.model_server.name)
         return cls(takes_turns, bool(ours) and ours[0] in sampler.gpus, not sampler.fits_free_memory)
 
 

@@ -15,6 +15,7 @@ from ng_core.client.runner import Runner
 from ng_core.config.implementations import load_function
 from ng_core.config.tree import map_leaves
 from ng_core.jsontext import Json, dumps, loads
+from ng_core.modeling.devices import prefer_huge_pages
 from ng_core.protocol.episode import Episode
 from ng_core.protocol.errors import MeshError, RunError, UsageError
 from ng_core.protocol.weights import Abilities
@@ -88,6 +89,8 @@ class Run:
 
     async def load(self) -> None:
         config, resumed = self.config, self._saved_step is not None
+        if not config.embodied:
+            prefer_huge_pages()
         built_in = ESTIMATORS.get("raw" if config.advantage == GAE else config.advantage)
         self.estimate = built_in or await self.in_worker(load_function, config.advantage)
         # Meanwhile the model server loads too.

@@ -176,6 +176,7 @@ class ServedEngine(Engine):
         return Abilities(
             takes_adapters=self._serves(self._wanted_adapter),
             gpus=sorted({gpu for gpus in self._gpus.values() for gpu in gpus}),
+            can_sleep=not any(setup.on_gpu and setup.frees_memory is False for setup in self._setups.values()),
             dtype=min(dtypes, key=_COARSEST_FIRST.index, default=None),
         )
 

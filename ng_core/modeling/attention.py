@@ -115,11 +115,12 @@ def attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, visible: torch.Tensor, scale: float, softcap: float
 ) -> torch.Tensor:
     """All are [batch, head, token, channel], and `visible` broadcasts to [batch, head, query, key]."""
-    if (repeats := query.shape[1] // key.shape[1]) > 1:
+    # On a GPU, the kernels that take a mask want as many key heads as query heads.
+    if (repeats := query.shape[1] // key.shape[1]) > 1 and (softcap or not query.is_cpu):
         key = key.repeat_interleave(repeats, dim=1)
         value = value.repeat_interleave(repeats, dim=1)
     if not softcap:
-        return scaled_dot_product_attention(query, key, value, visible, scale=scale)
+        return scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=query.is_cpu)
     scores = (query @ key.mT).float() * scale
     scores = softcap * torch.tanh(scores / softcap)
     return scores.masked_fill(~visible, -torch.inf).softmax(dim=-1).to(value.dtype) @ value

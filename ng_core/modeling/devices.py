@@ -1,11 +1,18 @@
 """Where a model computes. Importing this loads no torch."""
 
+import os
 from typing import TYPE_CHECKING
 
 from ng_core.protocol.errors import UsageError
 
 if TYPE_CHECKING:
     import torch
+
+
+def prefer_huge_pages() -> None:
+    """Before torch is imported. Each large tensor on the host is new memory, whose page faults take a tenth of a step."""
+    if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def choose_device(device: str, dtype: str) -> tuple[str, str]:

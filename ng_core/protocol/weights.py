@@ -93,6 +93,7 @@ class Abilities(BaseModel, defer_build=True):
     takes_adapters: bool = False
     # The UUIDs of the GPUs that it computes on, where they are known.
     gpus: list[str] = Field(default_factory=list)
+    can_sleep: bool = True
     # Whether it makes do with the memory that is free when it wakes. Otherwise it needs all that it had before.
     fits_free_memory: bool = False
     # The coarsest type that it computes in, where that is known.

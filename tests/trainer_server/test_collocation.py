@@ -18,6 +18,7 @@ FEEDBACK = {"feedback": True}
         ({}, {"gpus": ["b"]}, True, [HOST, FILES]),
         ({}, {"gpus": ["c"]}, False, [HOST, FILES]),
         ({}, {"gpus": ["a"], "memory_names": None}, True, [FILES]),
+        ({}, {"gpus": ["a"], "memory_names": None, "can_sleep": False}, False, [FILES]),
         ({"collocated": False}, {"gpus": ["a"]}, False, [GPU, HOST, FILES]),
         ({"collocated": True, "weight_sync": "memory"}, {}, True, [HOST]),
         (FEEDBACK, {"gpus": ["a"], "fits_free_memory": True}, False, [FILES]),

@@ -42,10 +42,12 @@ class PagedAttention(Protocol):
 class _Group:
     """Runs of one length that attend together."""
 
-    # [run, token], into the step.
+    runs: int
+    length: int
+    # Of its tokens in the step, and of the keys that they see, run after run.
     places: torch.Tensor
-    # [run, key], and [run, 1, token, key].
     pages: torch.Tensor
+    # [run, 1, token, key]
     visible: torch.Tensor
 
 
@@ -61,20 +63,19 @@ class PlainAttention(PagedAttention):
         shape, keys, values = self._store.shapes[layer], self._store.keys[layer], self._store.values[layer]
         keys.index_copy_(0, self._pages, key)
         values.index_copy_(0, self._pages, value)
-        output = query.new_empty(len(query), shape.heads, shape.value_channels)
+        output = query.new_empty(query.shape[0], shape.heads, shape.value_channels)
         for group in self._groups[shape.window]:
-            (runs, length), places, pages = group.places.shape, group.places.flatten(), group.pages.flatten()
-            seen_keys = keys.index_select(0, pages).unflatten(0, (runs, -1)).transpose(1, 2)
-            seen_values = values.index_select(0, pages).unflatten(0, (runs, -1)).transpose(1, 2)
-            queries = query.index_select(0, places)
-            if length == 1:
-                # The query heads that share a key head go in as its queries, so that the keys are not repeated.
-                queries = queries.view(runs, shape.kv_heads, -1, shape.key_channels)
+            seen_keys = keys.index_select(0, group.pages).view(group.runs, -1, *keys.shape[1:]).transpose(1, 2)
+            seen_values = values.index_select(0, group.pages).view(group.runs, -1, *values.shape[1:]).transpose(1, 2)
+            queries = query.index_select(0, group.places)
+            if group.length == 1:
+                # The query heads that share a key head go in as its queries, so that the keys are read once.
+                queries = queries.view(group.runs, shape.kv_heads, -1, shape.key_channels)
             else:
-                queries = queries.unflatten(0, (runs, length)).transpose(1, 2)
+                queries = queries.view(group.runs, group.length, shape.heads, -1).transpose(1, 2)
             found = attend(queries, seen_keys, seen_values, group.visible, shape.scale, shape.softcap)
-            found = found if length == 1 else found.transpose(1, 2)
-            output.index_copy_(0, places, found.reshape(len(places), shape.heads, shape.value_channels))
+            found = found if group.length == 1 else found.transpose(1, 2)
+            output.index_copy_(0, group.places, found.reshape(-1, shape.heads, shape.value_channels))
         return output
 
     def _parts(self, runs: list[Run], window: int) -> Iterator[list[Run]]:
@@ -97,7 +98,7 @@ class PlainAttention(PagedAttention):
         visible = (seen[:, None] <= positions) & in_window(positions, seen[:, None], window)
         # Padding repeats the run's last page. Another's could hold a NaN, which no mask keeps out.
         pages = self._store.table[rows, seen.minimum(positions[:, -1])]
-        return _Group(starts + offsets, pages, visible[:, None])
+        return _Group(len(runs), runs[0].length, (starts + offsets).flatten(), pages.flatten(), visible[:, None])
 
 
 def _width(run: Run, window: int) -> int:
