@@ -171,6 +171,8 @@ class Run:
         self.ranks.close()
 
     async def end(self) -> None:
+        if self.sync.can_wake_sampler:  # As after a failed update. The sampler may outlive us.
+            await self._return_devices()
         self.close()
         if self._trackers:
             await self.in_worker(self._trackers.close)
@@ -207,12 +209,15 @@ class Run:
             yield
         finally:
             if self.collocation.takes_turns:
-                with contextlib.suppress(RunError):  # Ranks that have failed hold no memory.
-                    await self._weights.make_room()
-                try:
-                    await self.sync.push_again()
-                except MeshError as error:  # The next push meets it again.
-                    logger.warning("the sampler did not take its devices back: %s", error)
+                await self._return_devices()
+
+    async def _return_devices(self) -> None:
+        with contextlib.suppress(RunError):  # Ranks that have failed hold no memory.
+            await self._weights.make_room()
+        try:
+            await self.sync.push_again()
+        except (MeshError, RunError) as error:  # The next push meets it again.
+            logger.warning("the sampler did not take its devices back: %s", error)
 
     def _add_failure(self, failure: Json) -> None:
         self.folder.add_failure({"step": self.step, **failure})

@@ -18,7 +18,6 @@ def compiled_when_called(function: Callable[..., Any]) -> Callable[..., Any]:
         from torch import _dynamo
         from torch.fx.experimental import _config as shapes
 
-        # These settings are each thread's own, and a function is always called from the same one.
         _dynamo.config.recompile_limit = max(_dynamo.config.recompile_limit, _MAX_VARIANTS)
         # FlexAttention takes no symbolic float.
         _dynamo.config.specialize_float = True

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def prefer_huge_pages() -> None:
-    """Before torch is imported. Each large tensor on the host is new memory, whose page faults take a tenth of a step."""
+    """Before torch is imported. On a CPU, the page faults of new large tensors take a tenth of an update."""
     if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 

@@ -40,7 +40,7 @@ class WeightSync:
         # The one in use, and then those to turn to if the sampler can't be reached by it.
         self._transports: list[Transport] = []
         self._watcher: asyncio.Task[None] | None = None
-        self._released = False
+        self._released = self._is_published = False
 
     def choose_transport(self, source: WeightSource, sampler: Abilities, collocation: Collocation) -> None:
         config, method = self._config, self._config.weight_sync
@@ -78,9 +78,10 @@ class WeightSync:
 
     async def publish(self, version: int) -> None:
         async with self._one_at_a_time:
+            self._is_published = False
             while not await self._try_to_publish(version):
                 self._transports.pop(0).close()
-            self.version = version
+            self.version, self._is_published = version, True
         if not self._watcher:
             logger.info("weights go to %s %s", self._key, self._transports[0].name)
             self._watcher = asyncio.create_task(self._watch())
@@ -89,7 +90,8 @@ class WeightSync:
         """Push again if a replica has another version, or none."""
         async with self._one_at_a_time:
             reports = [await self.policy(replica) for replica in self._replicas]
-            if not self._released and any(r["version"] != self.version or r.get("missing") for r in reports):
+            is_lost = any(r["version"] != self.version or r.get("missing") for r in reports)
+            if is_lost and self._is_published and not self._released:
                 logger.warning("%s has lost version %d; pushing it again", self._key, self.version)
                 await self._push(self.version)
 
@@ -99,6 +101,11 @@ class WeightSync:
             self._released = True
             for replica in self._replicas:
                 await self._retrying(partial(self._mesh.call, self._key, "/weights/release", b"{}", replica=replica))
+
+    @property
+    def can_wake_sampler(self) -> bool:
+        """Whether it sleeps, and the copy that was last staged is that of a version which it has taken."""
+        return self._released and self._is_published
 
     async def push_again(self) -> None:
         async with self._one_at_a_time:

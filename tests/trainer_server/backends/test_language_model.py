@@ -204,6 +204,13 @@ def test_float16_neither_loses_small_gradients_nor_skips_large_ones(learner_of, 
     assert resumed.backend.loss_scale == learner.backend.loss_scale
 
 
+def test_a_gradient_that_no_scale_can_mend_leaves_the_scale_as_it_was(learner_of):
+    learner = learner_of(dtype="float16")
+    learner.backend.weights.model.model.norm.weight.register_hook(lambda gradient: gradient * math.nan)
+    metrics = learner.update([random_samples()[:3]], 1e-2, 0)
+    assert (metrics["updates_skipped"], metrics["loss_scale"]) == (1, 2**16)
+
+
 def test_the_gradient_is_clipped_to_its_norm(learner_of):
     [found], metrics = gradients_of(learner_of(max_grad_norm=0.01), [random_samples()])
     assert found.norm().item() == pytest.approx(0.01, rel=1e-3)

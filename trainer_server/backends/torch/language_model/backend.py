@@ -76,13 +76,18 @@ class LanguageModel(Backend):
 
     def forward_backward(self, batch: MiniBatch, objective: Objective) -> Pass:
         gradients = [parameter.grad for parameter in self.weights.parameters.values()]
+        scale_before = self.loss_scale.value
         while True:
             result, tokens = self.gradients.compute(batch, objective, self.loss_scale.value)
             self._norm = sharding.whole(torch.nn.utils.get_total_norm(gradients)).item() / self.loss_scale.value
             has_overflowed = math.isfinite(result.loss) and not math.isfinite(self._norm)
             if not (has_overflowed and self.loss_scale.shrink()):
-                self._tokens += tokens
-                return result
+                break
+        if has_overflowed:
+            # The scale was not the cause, and one that stayed this low would lose later gradients.
+            self.loss_scale.value = scale_before
+        self._tokens += tokens
+        return result
 
     def optim_step(self, learning_rate: float) -> float | None:
         if not math.isfinite(self._norm):
