@@ -106,7 +106,7 @@ def main() -> None:
             print(f"  {name:11} {mean(rows, 'step_seconds'):6.1f} s a step; {replies}")
         parts = ", ".join(f"{part} {mean(ours, f'{part}_seconds'):.1f} s" for part in ("sample", "update", "sync"))
         print(f"  Ours: {parts}; {mean(ours, 'groups_skipped_share'):.0%} of groups skipped")
-        print(f"  {mean(theirs, 'step_seconds') / mean(ours, 'step_seconds'):.1f} times faster", flush=True)
+        print(f"  {mean(theirs, 'step_seconds') / mean(ours, 'step_seconds'):.2f} times faster", flush=True)
 
 
 if __name__ == "__main__":

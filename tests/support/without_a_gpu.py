@@ -58,7 +58,7 @@ def an_engine_on_the_kernels_is_exact_while_its_cache_moves():
     DecodeGraphs._capture = refuse
     torch.set_grad_enabled(False)
     kernels._ENOUGH_PROGRAMS, kv_store._FIRST_WIDTH, page_pool._FIRST_PAGES = 32, 16, 16
-    scheduler = scheduler_of(random_model(*ARCHITECTURES["gemma2"]), looks_ahead=True)
+    scheduler = scheduler_of(random_model(*ARCHITECTURES["gemma2"]), rows=3, looks_ahead=True)
     runner = scheduler.runner
     fast_paths.try_kernel(runner)
     assert runner.attention is kernels.KernelAttention

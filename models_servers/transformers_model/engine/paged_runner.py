@@ -88,7 +88,8 @@ class PagedRunner(Runner):
         inputs = to_device(torch.from_numpy(numpy.array(columns)), store.device)
         tokens = Tokens(*inputs)
         if PENDING in step.ids:
-            tokens.ids.copy_(torch.where(tokens.ids == PENDING, last_ids[tokens.rows], tokens.ids))
+            ids = tokens.ids[:count]
+            ids.copy_(torch.where(ids == PENDING, last_ids[tokens.rows[:count]], ids))
         store.widen_table(max(positions) + 1)
         for row, pages in writes.prefixes:
             store.table[row, : len(pages)] = to_device(torch.tensor(pages, dtype=torch.int32), store.device)

@@ -74,7 +74,7 @@ class Scheduler:
         self.running: list[Request] = []
         self.waiting: deque[Request] = deque()
         self._free_rows = list(reversed(range(limits.rows)))
-        self._last_ids = torch.zeros(limits.rows + 1, dtype=torch.int64, device=device)
+        self._last_ids = torch.zeros(limits.rows, dtype=torch.int64, device=device)
         self._unread: tuple[list[Request], Drawn] | None = None
         self.version = 0
         self.times_set_aside = 0

@@ -3,8 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-# More tokens than this make a pass no faster. On a CPU, whose memory is not ours to fill, it is the second.
-_MOST_TOKENS, _CPU_TOKENS = 16384, 4096
+# More tokens than this make a pass no faster.
+_MOST_TOKENS = 16384
+# On a CPU, small micro-batches reuse their memory and so are faster, but each must hold several sequences to share
+# their prompt.
+_FEWEST_CPU_TOKENS, _MOST_CPU_TOKENS, _CPU_SEQUENCES = 1024, 4096, 4
 # Below this a GPU waits for the host, so computing activations twice is the lesser cost.
 _EFFICIENT_TOKENS = 4096
 _FEWEST_TOKENS = 256
@@ -50,7 +53,8 @@ class MemoryPlan:
     ) -> "MemoryPlan":
         """`free_bytes` is None on a CPU, and `checkpointing` None where the user has left it open."""
         if free_bytes is None:
-            return cls(_CPU_TOKENS, bool(checkpointing), _CPU_ROWS)
+            tokens = min(max(_CPU_SEQUENCES * longest, _FEWEST_CPU_TOKENS), _MOST_CPU_TOKENS)
+            return cls(tokens, bool(checkpointing), _CPU_ROWS)
         room = int(free_bytes * _LAYERS_SHARE)
         tokens = room // (footprint.layers * footprint.activations)
         if checkpointing is None:
