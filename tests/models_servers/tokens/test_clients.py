@@ -84,7 +84,10 @@ def test_streamed_replies_arrive_in_pieces_and_equal_whole_ones(traced):
     ):
         whole = create(**body, **same, max_tokens=12, n=2)
         *chunks, last = create(**body, **same, max_tokens=12, n=2, stream=True, stream_options={"include_usage": True})
-        assert last.usage == whole.usage
+        cache_use = {"prompt_tokens_details"}
+        assert last.usage.model_dump(exclude=cache_use) == whole.usage.model_dump(exclude=cache_use)
+        # The second request finds the first one's prompt, but for the token that gives the first logits.
+        assert last.usage.prompt_tokens_details.cached_tokens == last.usage.prompt_tokens - 1
         for choice in whole.choices:
             own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
             if "prompt" in body:
