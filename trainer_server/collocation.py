@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Collocation:
     takes_turns: bool = False
-    # Whether the sampler sees the GPU that the trainer exports from, which is its first.
+    # Whether the sampler's only GPU is the one that the trainer exports from, which is its first.
     shares_first_gpu: bool = False
     # Whether the sampler needs all of the memory in its turn, so that even a small model must go to the host.
     needs_all_memory: bool = True
@@ -29,7 +29,7 @@ class Collocation:
                 logger.info("the trainer and %s share a GPU, so they take turns", config.model_server.name)
             else:
                 logger.info("the trainer and %s share a GPU, and must fit side by side", config.model_server.name)
-        return cls(takes_turns, bool(ours) and ours[0] in sampler.gpus, not sampler.fits_free_memory)
+        return cls(takes_turns, bool(ours) and sampler.gpus == ours[:1], not sampler.fits_free_memory)
 
 
 def _gpus_of(config: TrainerConfig) -> list[str]:

@@ -16,6 +16,7 @@ from ng_core.jsontext import Json
 from ng_core.modeling.devices import free_memory
 from ng_core.modeling.shared_tensors import SharedBlock, layout_of, size_of
 from ng_core.protocol.errors import RunError
+from ng_core.protocol.weights import Abilities
 from trainer_server import gap
 from trainer_server.backends.base import Backend, Form, Learner, Total
 from trainer_server.config import TrainerConfig
@@ -25,6 +26,8 @@ from trainer_server.weight_sync.files import write_weights
 
 # Shared weights stay on a GPU only if they take at most this much of what is free there.
 _SHARED_SHARE = 0.25
+# And at most this much of the card, beside a sampler that takes nearly all of it when it wakes.
+_SPARE_SHARE = 0.04
 
 
 def backend_class(config: TrainerConfig) -> Callable[[TrainerConfig, Json, Path | None], Backend]:
@@ -42,7 +45,7 @@ class TorchLearner(Learner):
     def __init__(self, config: TrainerConfig, policy: Json, checkpoint: Path | None) -> None:
         """`policy` is what the model server says of its weights."""
         self._config = config
-        self._sampler_dtype = policy.get("abilities", {}).get("dtype")
+        self._sampler = Abilities.model_validate(policy.get("abilities", {}))
         self.objective: Objective = PolicyGradient(config)
         self.backend = backend_class(config)(config, policy, checkpoint)
         self._shared: SharedBlock | None = None
@@ -54,7 +57,7 @@ class TorchLearner(Learner):
             result = backend.forward_backward(batch, self.objective)
             on_policy_gap = result.totals.pop(gap.ON_POLICY_GAP, None)
             dtype = str(backend.dtype).removeprefix("torch.")
-            if number == 0 and (refusal := gap.refusal(on_policy_gap, self._config, dtype, self._sampler_dtype)):
+            if number == 0 and (refusal := gap.refusal(on_policy_gap, self._config, dtype, self._sampler.dtype)):
                 return {"refusal": refusal}
             norm = backend.optim_step(learning_rate) if math.isfinite(result.loss) else None
             if norm is None:
@@ -86,7 +89,7 @@ class TorchLearner(Learner):
             self._shared, self._shared_as = None, (form, on_gpu)
             layout, device = layout_of(self.backend.export(form)), self.backend.device
             if sharding.rank() == 0:
-                fits = on_gpu and device.type == "cuda" and size_of(layout) < _SHARED_SHARE * free_memory(device)
+                fits = on_gpu and device.type == "cuda" and size_of(layout) < self._room_to_share(device)
                 self._shared = SharedBlock(layout, device if fits else torch.device("cpu"))
         if not self._shared:
             deque(self.backend.export(form), maxlen=0)
@@ -111,6 +114,13 @@ class TorchLearner(Learner):
 
     def offload(self, only_if_large: bool) -> None:
         self.backend.offload(only_if_large)
+
+    def _room_to_share(self, device: torch.device) -> float:
+        room = _SHARED_SHARE * free_memory(device)
+        if self._sampler.fits_free_memory:
+            return room
+        total: int = torch.cuda.get_device_properties(device).total_memory
+        return min(room, _SPARE_SHARE * total)
 
     @cached_property
     def _peak_flops(self) -> float:

@@ -1,9 +1,11 @@
 """SGLang, through its token routes."""
 
 import asyncio
+import base64
 import contextlib
 import itertools
 import math
+import pickle
 from collections.abc import Iterator
 from typing import ClassVar, Literal
 from urllib.parse import urlsplit
@@ -12,6 +14,7 @@ from pydantic import FiniteFloat, model_validator
 
 from models_servers.hosted.upstream import Endpoint, UpstreamError
 from models_servers.tokens.engine import Job, Token, Weights
+from models_servers.tokens.engine_orders import READER_MODULE
 from models_servers.tokens.served import DTYPES, Piece, ServedEngine, Setup
 from models_servers.tokens.served_config import ServedConfig
 from models_servers.tokens.served_lora import PROJECTIONS, AdapterShape, LoraSupport, unfused
@@ -26,6 +29,7 @@ from ng_core.protocol.wire import Body
 _BUCKET_ELEMENTS = 2**28
 # It fuses an adapter's projections, and drops or refuses each of these if the others that are named are absent.
 _PARTNERS = {"q_proj": {"v_proj"}, "k_proj": {"q_proj", "v_proj"}, "v_proj": {"q_proj"}, "up_proj": {"gate_proj"}}
+_LOADER = f"{READER_MODULE}.load_into_sglang"
 
 
 class SGLangConfig(ServedConfig):
@@ -80,6 +84,7 @@ class _ServerInfo(Body):
     enable_lora: bool | None = None
     max_lora_rank: int | None = None
     lora_target_modules: list[str] | None = None
+    custom_weight_loader: list[str] | None = None
 
     def lora_support(self) -> LoraSupport | None:
         # With data parallelism it loads no adapter once it runs.
@@ -102,7 +107,7 @@ class SGLang(ServedEngine):
     ) -> tuple[list[str], dict[str, str]]:
         assert isinstance(config, SGLangConfig)
         on_gpu = on_gpu and not config.is_kept_off_gpus
-        flags = ["--model-path", config.model_name, "--log-level-http", "warning"]
+        flags = ["--model-path", config.model_name, "--log-level-http", "warning", "--custom-weight-loader", _LOADER]
         if config.attention_backend:
             flags += ["--attention-backend", config.attention_backend]
         # Its LoRA code does not start without a GPU's driver.
@@ -138,6 +143,8 @@ class SGLang(ServedEngine):
             gpu_indexes=[info.base_gpu_id + worker * info.gpu_id_step for worker in range(workers)],
             dtype=DTYPES.get(info.dtype),
             lora=info.lora_support(),
+            # With data parallelism it refuses the route that calls a loader.
+            reads_memory=_LOADER in (info.custom_weight_loader or ()) and info.dp_size == 1,
         )
 
     async def sample(self, endpoint: Endpoint, job: Job, adapter: str | None) -> Piece:
@@ -189,6 +196,16 @@ class SGLang(ServedEngine):
         # It waits for running requests, such as those whose callers have hung up.
         body = {"model_path": folder, "abort_all_requests": True, "flush_cache": False}
         await endpoint.call("update_weights_from_disk", body, _Updated)
+
+    async def load_ordered(self, endpoint: Endpoint) -> None:
+        no_tensors = base64.b64encode(pickle.dumps([])).decode()
+        for_each_rank = [no_tensors] * (await self._info(endpoint)).tp_size
+        body = {"serialized_named_tensors": for_each_rank, "load_format": _LOADER, "flush_cache": False}
+        await endpoint.call("begin_weight_update", {}, _Updated)
+        try:
+            await endpoint.call("update_weights_from_tensor", body, _Updated)
+        finally:
+            await endpoint.call("end_weight_update", {}, _Updated)
 
     async def load_adapter(self, endpoint: Endpoint, name: str, folder: str) -> None:
         await endpoint.call("load_lora_adapter", {"lora_name": name, "lora_path": folder}, _Updated)

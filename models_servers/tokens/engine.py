@@ -107,7 +107,7 @@ class TakesWeights(Protocol):
         raise bad_request(_NO_BROADCASTS)
 
     async def copy(self, weights: Weights, shared: SharedTensors) -> None:
-        """As `load`, from another process's memory. It checks the names and shapes itself."""
+        """As `receive`, from another process's memory. The names of a module's tensors are the engine's to check."""
         raise bad_request("this engine takes no weights from shared memory")
 
     async def sleep(self) -> None:

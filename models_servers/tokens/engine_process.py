@@ -12,6 +12,7 @@ from contextlib import asynccontextmanager
 
 from models_servers.hosted.upstream import Endpoint, UpstreamError
 from models_servers.tokens.engine_gpus import gpus_seen_by
+from models_servers.tokens.engine_orders import READER_FOLDER
 from ng_core.config.settings import LOOPBACK
 from ng_core.lifeline import kill_group, kill_on_close
 from ng_core.protocol.errors import UsageError
@@ -58,7 +59,9 @@ class EngineProcess:
         environment = os.environ | direct | defaults | self._environment
         # It builds kernels with a bare `ninja`, which is installed beside its interpreter.
         folder = os.path.dirname(os.path.abspath(shutil.which(self._python) or self._python))
-        return environment | {"PATH": os.pathsep.join([folder, environment.get("PATH") or os.defpath])}
+        environment["PATH"] = os.pathsep.join([folder, environment.get("PATH") or os.defpath])
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), READER_FOLDER]))
+        return environment
 
     @asynccontextmanager
     async def running(self, arguments: list[str], defaults: dict[str, str], endpoint: Endpoint) -> AsyncIterator[None]:

@@ -14,13 +14,14 @@ from pydantic import Field
 from models_servers.hosted.upstream import Endpoint, Upstream, UpstreamError
 from models_servers.tokens.engine import Chunk, Engine, Job, Token, Weights, weights_missing
 from models_servers.tokens.engine_gpus import gpus_behind
+from models_servers.tokens.engine_orders import WeightOrders
 from models_servers.tokens.engine_process import EngineProcess
 from models_servers.tokens.served_config import ServedConfig
 from models_servers.tokens.served_lora import AdapterShape, LoraSupport
 from ng_core.jsontext import Json
 from ng_core.modeling.weights import adapted_layer, shapes_in
 from ng_core.protocol.errors import MeshError, UsageError, bad_request, did_you_mean
-from ng_core.protocol.weights import Abilities
+from ng_core.protocol.weights import Abilities, SharedTensors
 from ng_core.protocol.wire import Body
 
 logger = logging.getLogger(__name__)
@@ -57,6 +58,8 @@ class Setup:
     gpu_indexes: Sequence[int] = ()
     dtype: Dtype | None = None
     lora: LoraSupport | None = None
+    # Whether its workers have our reader of shared memory.
+    reads_memory: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class Launch:
     process: EngineProcess
     arguments: list[str]
     visible_gpus: list[str]
+    orders: WeightOrders
 
 
 @dataclass(frozen=True)
@@ -165,6 +169,10 @@ class ServedEngine(Engine):
     async def load_folder(self, endpoint: Endpoint, folder: str) -> None:
         raise NotImplementedError
 
+    async def load_ordered(self, endpoint: Endpoint) -> None:
+        """Have each worker follow the order that has been placed."""
+        raise NotImplementedError
+
     async def load_adapter(self, endpoint: Endpoint, name: str, folder: str) -> None:
         raise NotImplementedError
 
@@ -173,8 +181,11 @@ class ServedEngine(Engine):
 
     def abilities(self) -> Abilities:
         dtypes = (setup.dtype for setup in self._setups.values())
+        takes_adapters = self._serves(self._wanted_adapter)
         return Abilities(
-            takes_adapters=self._serves(self._wanted_adapter),
+            # An engine reads an adapter only from a folder.
+            memory_names="checkpoint" if self._reads_memory() and not takes_adapters else None,
+            takes_adapters=takes_adapters,
             gpus=sorted({gpu for gpus in self._gpus.values() for gpu in gpus}),
             can_sleep=not any(setup.on_gpu and setup.frees_memory is False for setup in self._setups.values()),
             dtype=min(dtypes, key=_COARSEST_FIRST.index, default=None),
@@ -262,6 +273,16 @@ class ServedEngine(Engine):
             raise bad_request(f"{self.name} was not started for an adapter of this rank on these layers")
         await self._switch_all(weights, endpoints, self._load_files)
 
+    async def copy(self, weights: Weights, shared: SharedTensors) -> None:
+        if weights.adapter or not self._reads_memory():
+            raise bad_request(f"{self.name} takes only whole weights from shared memory, and only with `launch: true`")
+
+        async def load(endpoint: Endpoint, weights: Weights) -> None:
+            with self.launches[endpoint].orders.placed(shared):
+                await self.load_ordered(endpoint)
+
+        await self._switch_all(weights, await self._answering(), load)
+
     async def restore(self, weights: Weights) -> None:
         self.weights = weights
 
@@ -279,6 +300,9 @@ class ServedEngine(Engine):
             self._sound.clear()
             for error in filter(None, await asyncio.gather(*map(self._release, endpoints), return_exceptions=True)):
                 raise error
+
+    def _reads_memory(self) -> bool:
+        return bool(self.launches) and all(setup.reads_memory for setup in self._setups.values())
 
     def _serves(self, adapter: AdapterShape | None) -> bool:
         if not (adapter and self.can_apply(adapter)):
@@ -315,6 +339,8 @@ class ServedEngine(Engine):
             ends = await asyncio.gather(*(self._switch(e, weights, load) for e in endpoints), return_exceptions=True)
             errors = [error for error in ends if error]
             if not self._sound:
+                if isinstance(errors[0], MeshError) and errors[0].type == "weights_not_found":
+                    raise errors[0]
                 # A broadcast fails for all if one member dies.
                 again = weights.folder is None or getattr(errors[0], "retryable", False)
                 message = f"{self.name} did not load the weights: {errors[0]}"

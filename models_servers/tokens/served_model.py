@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from typing import TYPE_CHECKING, ClassVar
 
+from models_servers.tokens.engine_orders import WeightOrders
 from models_servers.tokens.engine_process import EngineProcess, device_slices
 from models_servers.tokens.model import TokenModel
 from models_servers.tokens.served import Launch, ServedEngine
@@ -32,8 +33,9 @@ class ServedModel(TokenModel):
             visible = await asyncio.gather(*map(self._gpus_seen_by, processes))
             for endpoint, process, gpus in zip(upstream.endpoints, processes, visible, strict=False):
                 arguments, defaults = engine.command(config, process.port, on_gpu=bool(gpus), adapter=adapter)
-                engine.launches[endpoint] = Launch(process, arguments, gpus)
-                await stack.enter_async_context(process.running(arguments, defaults, endpoint))
+                orders = WeightOrders(self.context.state_dir.absolute() / f"orders_{process.port}")
+                engine.launches[endpoint] = Launch(process, arguments, gpus, orders)
+                await stack.enter_async_context(process.running(arguments, defaults | orders.environment, endpoint))
             await asyncio.gather(*(process.started() for process in processes))
             await engine.connect()
             yield engine

@@ -15,7 +15,14 @@ from models_servers.tokens.served_config import ServedConfig, flag_values
 from models_servers.tokens.served_lora import AdapterShape
 from models_servers.tokens.served_model import ServedModel
 from models_servers.usage import Prices
-from models_servers.vllm_model.setups import LORA_RANKS, SLEEP_FLAG, ServerInfo, setup_from_flags
+from models_servers.vllm_model.setups import (
+    EXTENSION,
+    EXTENSION_FLAG,
+    LORA_RANKS,
+    SLEEP_FLAG,
+    ServerInfo,
+    setup_from_flags,
+)
 from ng_core.config.schema import Operational
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import bad_request
@@ -104,7 +111,7 @@ class Vllm(ServedEngine):
         cls, config: ServedConfig, port: int, *, on_gpu: bool = True, adapter: AdapterShape | None = None
     ) -> tuple[list[str], dict[str, str]]:
         start = ["-m", "vllm.entrypoints.cli.main", "serve", config.model_name, "--disable-uvicorn-access-log"]
-        flags = ["--logprobs-mode", "processed_logprobs", "--enable-prompt-tokens-details"]
+        flags = ["--logprobs-mode", "processed_logprobs", "--enable-prompt-tokens-details", EXTENSION_FLAG, EXTENSION]
         # Its routes for new weights exist only in this mode.
         environment = {"VLLM_SERVER_DEV_MODE": "1"}
         on_gpu = on_gpu and not config.is_kept_off_gpus
@@ -184,6 +191,9 @@ class Vllm(ServedEngine):
 
     async def load_folder(self, endpoint: Endpoint, folder: str) -> None:
         await endpoint.call("collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}}, None)
+
+    async def load_ordered(self, endpoint: Endpoint) -> None:
+        await endpoint.call("collective_rpc", {"method": "load_shared_block"}, None)
 
     async def load_adapter(self, endpoint: Endpoint, name: str, folder: str) -> None:
         await endpoint.call("v1/load_lora_adapter", {"lora_name": name, "lora_path": folder}, None)

@@ -4,12 +4,15 @@ import math
 
 from pydantic import Field
 
+from models_servers.tokens.engine_orders import READER_MODULE
 from models_servers.tokens.served import DTYPES, Setup
 from models_servers.tokens.served_config import flag_values
 from models_servers.tokens.served_lora import PROJECTIONS, LoraSupport, unfused
 from ng_core.protocol.wire import Body
 
 SLEEP_FLAG = "--enable-sleep-mode"
+EXTENSION_FLAG = "--worker-extension-cls"
+EXTENSION = f"{READER_MODULE}.VllmWorker"
 # The only values that --max-lora-rank takes.
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 _DEFAULT_RANK = 16
@@ -38,6 +41,7 @@ def setup_from_flags(arguments: list[str], *, on_gpu: bool) -> Setup:
         gpu_indexes=range(math.prod(int(value(*names) or 1) for names in _PARALLEL_FLAGS)),
         dtype=DTYPES.get(value("--dtype")),
         lora=lora if is_on("--enable-lora") else None,
+        reads_memory=value(EXTENSION_FLAG) == EXTENSION,
     )
 
 

@@ -3,7 +3,6 @@
 Nothing is pickled or written to a disk, and the memory goes when its owner and its readers have ended.
 """
 
-import math
 import mmap
 import os
 import secrets
@@ -12,15 +11,11 @@ from collections.abc import Iterator
 import torch
 
 from ng_core.modeling.devices import gpu_uuid
-from ng_core.protocol.weights import TORCH_TYPES, DeviceMemory, HostMemory, Layout, SharedTensors
+from ng_core.modeling.standalone.rollmesh_shared_block import offsets, open_block, views
+from ng_core.protocol.weights import TORCH_TYPES, DeviceMemory, HostMemory, Layout, SharedTensors, with_torch_types
 
 NamedTensors = Iterator[tuple[str, torch.Tensor]]
-_ALIGNMENT = 256
 _TYPE_NAMES = {getattr(torch, torch_name): name for name, torch_name in TORCH_TYPES.items()}
-
-
-class Unreachable(Exception):
-    """The memory is on another machine, in another container or on a GPU that this process does not see."""
 
 
 def layout_of(tensors: NamedTensors) -> Layout:
@@ -28,7 +23,7 @@ def layout_of(tensors: NamedTensors) -> Layout:
 
 
 def size_of(layout: Layout) -> int:
-    return _offsets(layout)[-1]
+    return offsets(with_torch_types(layout))[-1]
 
 
 class SharedBlock:
@@ -45,7 +40,7 @@ class SharedBlock:
             self._file = open(os.memfd_create(self._name), "r+b")  # noqa: SIM115
             self._file.truncate(size)
             self._bytes = torch.frombuffer(mmap.mmap(self._file.fileno(), size), dtype=torch.uint8)
-        self._tensors = _views(self._bytes, layout)
+        self._tensors = views(self._bytes, with_torch_types(layout))
 
     def fill(self, tensors: NamedTensors) -> None:
         """Raise ValueError if a value is not finite."""
@@ -79,56 +74,5 @@ class SharedBlock:
 
 
 def open_shared(shared: SharedTensors) -> dict[str, torch.Tensor]:
-    """The reader's side. The owner's memory stays mapped for as long as any of the tensors lives."""
-    try:
-        block = _open_host(shared.block) if isinstance(shared.block, HostMemory) else _open_device(shared.block)
-    except (OSError, RuntimeError, ValueError) as error:
-        raise Unreachable(str(error)) from None
-    if len(block) < size_of(shared.tensors):
-        raise Unreachable("the block is smaller than its tensors")
-    return _views(block, shared.tensors)
-
-
-def _open_host(block: HostMemory) -> torch.Tensor:
-    path = f"/proc/{block.pid}/fd/{block.descriptor}"
-    if not os.readlink(path).startswith(f"/memfd:{block.name}"):
-        raise Unreachable(f"process {block.pid} of this machine does not hold the block")
-    with open(path, "rb") as file:
-        # A private mapping, so that the reader can't change the owner's copy.
-        return torch.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), dtype=torch.uint8)
-
-
-def _open_device(block: DeviceMemory) -> torch.Tensor:
-    # Each process numbers the GPUs that it sees in its own way.
-    visible = [gpu_uuid(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
-    if block.gpu not in visible:
-        raise Unreachable(f"this process does not see the GPU {block.gpu}")
-    index = visible.index(block.gpu)
-    storage = torch.UntypedStorage._new_shared_cuda(
-        index,
-        bytes.fromhex(block.handle),
-        block.size,
-        block.offset,
-        bytes.fromhex(block.counter),
-        block.counter_offset,
-        bytes.fromhex(block.event),
-        block.waits_for_event,
-    )
-    return torch.empty(0, dtype=torch.uint8, device=torch.device("cuda", index)).set_(storage)
-
-
-def _offsets(layout: Layout) -> list[int]:
-    """Where each tensor starts, and then the size of all."""
-    offsets = [0]
-    for _, type_name, shape in layout:
-        size = math.prod(shape) * getattr(torch, TORCH_TYPES[type_name]).itemsize
-        offsets.append(offsets[-1] + math.ceil(size / _ALIGNMENT) * _ALIGNMENT)
-    return offsets
-
-
-def _views(block: torch.Tensor, layout: Layout) -> dict[str, torch.Tensor]:
-    views = {}
-    for (name, type_name, shape), start in zip(layout, _offsets(layout), strict=False):
-        dtype = getattr(torch, TORCH_TYPES[type_name])
-        views[name] = block[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
-    return views
+    """The reader's side. It raises `Unreachable` if this process can't read the block."""
+    return open_block(shared.block.model_dump(), with_torch_types(shared.tensors))

@@ -27,6 +27,10 @@ UploadId = Annotated[str, Field(pattern=r"^[a-zA-Z0-9]{1,64}$")]
 Hex = Annotated[str, Field(pattern=r"^([0-9a-f]{2}){0,512}$")]
 
 
+def with_torch_types(layout: Layout) -> list[tuple[str, str, list[int]]]:
+    return [(name, TORCH_TYPES[type_name], shape) for name, type_name, shape in layout]
+
+
 class Adapter(BaseModel, extra="forbid", frozen=True, defer_build=True):
     """Says that the tensors are a LoRA adapter under peft's names, for the weights that the server started from."""
 

@@ -81,6 +81,9 @@ class WeightSync:
             self._is_published = False
             while not await self._try_to_publish(version):
                 self._transports.pop(0).close()
+                if self._released:
+                    # It has woken to find that out, and the next export needs its memory.
+                    await self._release()
             self.version, self._is_published = version, True
         if not self._watcher:
             logger.info("weights go to %s %s", self._key, self._transports[0].name)
@@ -98,9 +101,7 @@ class WeightSync:
     async def release(self) -> None:
         """Have the sampler free its devices until the next push."""
         async with self._one_at_a_time:
-            self._released = True
-            for replica in self._replicas:
-                await self._retrying(partial(self._mesh.call, self._key, "/weights/release", b"{}", replica=replica))
+            await self._release()
 
     @property
     def can_wake_sampler(self) -> bool:
@@ -120,6 +121,11 @@ class WeightSync:
     @property
     def _replicas(self) -> range:
         return range(len(self._mesh.book[self._key]))
+
+    async def _release(self) -> None:
+        self._released = True
+        for replica in self._replicas:
+            await self._retrying(partial(self._mesh.call, self._key, "/weights/release", b"{}", replica=replica))
 
     async def _try_to_publish(self, version: int) -> bool:
         """False if the next transport should be tried."""

@@ -24,7 +24,8 @@ from models_servers.transformers_model.engine.sampler import Sampler
 from models_servers.transformers_model.engine.scheduler import Limits, Request, Scheduler
 from models_servers.transformers_model.engine.separate_runner import SeparateRunner
 from ng_core.modeling.devices import gpu_uuid
-from ng_core.modeling.shared_tensors import Unreachable, open_shared
+from ng_core.modeling.shared_tensors import open_shared
+from ng_core.modeling.standalone.rollmesh_shared_block import Unreachable
 from ng_core.protocol.errors import MeshError
 from ng_core.protocol.weights import Abilities, SharedTensors
 

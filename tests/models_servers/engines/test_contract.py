@@ -286,6 +286,36 @@ def test_a_broadcast_is_served_or_refused_and_one_that_breaks_off_is_never_serve
     assert_serves(running, 1)
 
 
+def test_weights_come_through_memory_or_else_by_the_next_transport(running, url, new_weights, tmp_path, caplog):
+    class Elsewhere(FolderLearner):
+        def invitation_to_read(self):
+            invitation = super().invitation_to_read()
+            return invitation | {"block": invitation["block"] | {"name": "rollmesh-" + "0" * 32}}
+
+    async def publish(learner, client):
+        abilities = Abilities.model_validate(request(f"{url}/weights").json["abilities"])
+        config = TrainerConfig(model_server="model", sources={})
+        with contextlib.closing(WeightSync(client, config, tmp_path / "sync")) as sync:
+            sync.choose_transport(source_of(learner), abilities, Collocation())
+            await sync.release()
+            await sync.publish(1)
+
+    caplog.set_level("INFO")
+    folder = new_weights(1)
+    running.references[1] = Reference(folder).save_changed(tmp_path / "near", 7)
+    near = FolderLearner(tmp_path / "near")
+    with_mesh(url, partial(publish, near))
+    assert "weights go to model through shared memory" in caplog.text
+    # The trainer fills the block again while the engine samples.
+    near.block.fill((name, tensor * 0) for name, tensor in near.tensors())
+    assert_serves(running, 1)
+
+    running.references[1] = Reference(folder)
+    with_mesh(url, partial(publish, Elsewhere(folder)))
+    assert "does not hold the block" in caplog.text
+    assert_serves(running, 1)
+
+
 def test_updates_under_load_lose_no_request(running, url, engine, new_weights):
     folders, stop, sequences = {version: new_weights(version) for version in (2, 3)}, threading.Event(), []
 
