@@ -16,7 +16,7 @@ from models_servers.hosted.upstream import Endpoint, UpstreamError
 from models_servers.tokens.engine import Job, Token, Weights
 from models_servers.tokens.engine_orders import READER_MODULE
 from models_servers.tokens.served import DTYPES, Piece, ServedEngine, Setup
-from models_servers.tokens.served_config import ServedConfig
+from models_servers.tokens.served_config import ServedConfig, flag_values
 from models_servers.tokens.served_lora import PROJECTIONS, AdapterShape, LoraSupport, unfused
 from models_servers.tokens.served_model import ServedModel
 from ng_core.client.addresses import is_loopback
@@ -107,7 +107,10 @@ class SGLang(ServedEngine):
     ) -> tuple[list[str], dict[str, str]]:
         assert isinstance(config, SGLangConfig)
         on_gpu = on_gpu and not config.is_kept_off_gpus
-        flags = ["--model-path", config.model_name, "--log-level-http", "warning", "--custom-weight-loader", _LOADER]
+        flags = ["--model-path", config.model_name, "--log-level-http", "warning"]
+        # In that mode it refuses to start with a loader.
+        if flag_values(config.engine_args, "--startup-weight-load-mode") != ["overlap"]:
+            flags += ["--custom-weight-loader", _LOADER]
         if config.attention_backend:
             flags += ["--attention-backend", config.attention_backend]
         # Its LoRA code does not start without a GPU's driver.

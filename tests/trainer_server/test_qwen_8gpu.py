@@ -69,7 +69,8 @@ def test_two_ranks_broadcast_to_sglang(project):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_lora_collocated_with_two_engines_of_which_one_is_killed(project):
+@pytest.mark.parametrize("lora", [True, False])
+def test_collocated_with_two_engines_of_which_one_is_killed(project, lora):
     def engines():
         found = []
         for process in training.descendants():
@@ -77,14 +78,14 @@ def test_lora_collocated_with_two_engines_of_which_one_is_killed(project):
                 found += [process] if "sglang.launch_server" in process.cmdline() else []
         return found
 
-    more = ["+trainer.lora=true", "+trainer.collocated=true", "+policy_model.engines=2"]
-    training = start_scaled_down(project, *more, lora_rank=16)
+    more = ["+trainer.lora=true" if lora else "+trainer.weight_sync=auto", "+trainer.collocated=true"]
+    training = start_scaled_down(project, *more, "+policy_model.engines=2", lora_rank=16 if lora else None)
     wait_for(lambda: step_rows(project) or training.process.poll() is not None, 800)
     [victim, _], everything = engines(), training.descendants()
     victim.kill()
     training.ends_with(0, seconds=900)
     assert_trained(project)
     assert "Update engine weights online from disk" not in training.output
-    assert "LoRA adapter loading completes" in training.output
-    assert (project.folder / "run/final/adapter/adapter_model.safetensors").exists()
+    assert ("LoRA adapter loading completes" if lora else "through shared memory") in training.output
+    assert (project.folder / "run/final/adapter/adapter_model.safetensors").exists() == lora
     wait_for(lambda: not alive(everything))
