@@ -27,8 +27,8 @@ Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
-# A report stands alone, and may be on a completion from several versions ago.
-_WITH_FEEDBACK: Json = {"sources": {}, "advantage": "reinforce_plus_plus", "loss": "decoupled_ppo"}
+# A report stands alone, and may be on a completion from several versions ago. Users' text is kept in one file.
+_WITH_FEEDBACK: Json = {"sources": {}, "advantage": "reinforce_plus_plus", "loss": "decoupled_ppo", "save_episodes": 0}
 
 
 def _dataset_name(value: Any) -> Path | str:

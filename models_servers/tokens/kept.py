@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from models_servers.tokens.parameters import Parameters
 from models_servers.tokens.sampling import Sample
 from ng_core.protocol.errors import MeshError, bad_request
-from ng_core.protocol.feedback import CompletionName
+from ng_core.protocol.feedback import CompletionName, choice_needed
 
 
 @dataclass
@@ -19,6 +19,7 @@ class Kept:
     prompt_ids: Sequence[int]
     # Of the prompt as the caller wrote it, if that was text.
     prompt_digest: bytes | None
+    suffix_digest: bytes
     params: Parameters
     expires: float
     # By choice. A stream's is what has been sent so far, because editors hang up once they have enough.
@@ -39,7 +40,8 @@ class KeptCompletions:
         digest = _digest(text) if isinstance(text, str) else None
         # Without the messages or the text, which are larger than the ids.
         how = Parameters.model_construct(**{name: getattr(params, name) for name in Parameters.model_fields})
-        kept = self._by_id[id] = Kept(id, array("i", prompt_ids), digest, how, time.monotonic() + self._lease)
+        suffix = _digest(getattr(params, "suffix", None) or "")
+        kept = self._by_id[id] = Kept(id, array("i", prompt_ids), digest, suffix, how, time.monotonic() + self._lease)
         self._expire()
         return kept
 
@@ -47,24 +49,31 @@ class KeptCompletions:
         """The completion, and which of its choices is meant."""
         self._expire()
         if name.id is None:
-            return self._by_text(name.prompt or "", name.completion or "")
+            return self._by_text(name.prompt or "", name.suffix, name.completion or "")
         if not ((kept := self._by_id.get(name.id)) and kept.samples):
             raise self._unknown(f"with the id '{name.id}'")
         if name.choice is None and kept.params.n > 1:
-            raise bad_request(f"'{name.id}' has {kept.params.n} choices; say with 'choice' which one is meant")
+            raise choice_needed(name.id, kept.params.n)
         if (choice := name.choice or 0) not in kept.samples:
             raise bad_request(f"'{name.id}' has no choice {choice}")
         return kept, choice
 
-    def _by_text(self, prompt: str, completion: str) -> tuple[Kept, int]:
+    def _by_text(self, prompt: str, suffix: str | None, completion: str) -> tuple[Kept, int]:
         """The newest with this very text, else the newest that starts with it, because editors trim what they show."""
         digest, start = _digest(prompt), completion.strip()
         answers = [kept for kept in reversed(self._by_id.values()) if kept.prompt_digest == digest]
         texts = [(sample.text, kept, choice) for kept in answers for choice, sample in kept.samples.items()]
-        fitting = [(kept, choice) for text, kept, choice in texts if text == completion]
-        fitting += [(kept, choice) for text, kept, choice in texts if start and text.lstrip().startswith(start)]
+        exact = [(kept, choice) for text, kept, choice in texts if text == completion]
+        trimmed = [(kept, choice) for text, kept, choice in texts if start and text.lstrip().startswith(start)]
+        named = _digest(suffix or "")
+        if fitting := [(kept, choice) for kept, choice in exact + trimmed if kept.suffix_digest == named]:
+            return fitting[0]
+        # RLinf's editor does not say which suffix it had sent.
+        fitting = (exact or trimmed) if suffix is None else []
         if not fitting:
             raise self._unknown("with this prompt and text")
+        if len({kept.suffix_digest for kept, _ in fitting}) > 1:
+            raise bad_request("requests with different suffixes got this text; give the 'suffix', or the reply's 'id'")
         return fitting[0]
 
     def _expire(self) -> None:

@@ -190,7 +190,7 @@ class TokenModel(ModelServer):
         prompt, drawn = TracedPrompt(list(kept.prompt_ids)), kept.samples[choice]
         exchange = _exchange(kept.id, prompt, kept.params, choice, drawn)
         texts = {"prompt": self.template.decode(prompt.ids), "completion": drawn.text}
-        return {"exchange": vars(exchange), "model_name": self.config.model_files, **texts}
+        return {"exchange": vars(exchange), "model_name": self.config.model_files, "choices": kept.params.n, **texts}
 
     def _around_a_gap(self, prefix: str | list[int], suffix: str) -> str:
         if not self._infill:
@@ -349,6 +349,7 @@ def _exchange(response_id: str, prompt: TracedPrompt, params: Parameters, choice
         temperature=params.temperature,
         top_p=params.top_p,
         top_k=params.top_k if params.top_k > 0 else None,
+        seed=params.seed,
     )
 
 

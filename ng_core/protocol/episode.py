@@ -30,6 +30,8 @@ class Draw(Record):
     temperature: float
     top_p: float
     top_k: int | None
+    # The request's own.
+    seed: int | None = None
 
 
 class Exchange(Draw):
@@ -63,6 +65,8 @@ class Turn(Draw):
 
     start: int
     end: int
+    # Its place in the trace. A branch's turns need not follow each other there.
+    exchange: int = 0
 
 
 class Sequence(Record):
@@ -116,7 +120,9 @@ class Trajectory(Record):
 
     @property
     def turns(self) -> list[Turn]:
-        return [turn for sequence in self.sequences for turn in sequence.turns]
+        """In the order in which the model answered, which is that of `turn_rewards`."""
+        turns = (turn for sequence in self.sequences for turn in sequence.turns)
+        return sorted(turns, key=lambda turn: turn.exchange)
 
     @model_validator(mode="after")
     def _a_reward_for_each_turn(self) -> "Trajectory":
@@ -151,7 +157,7 @@ def claim(trace: Trace, claims: list[Collection[str | int] | None]) -> list[Toke
         while mine:
             # Children follow their parents, so the last one is the end of a branch.
             path = lineage(trace.exchanges, max(mine))
-            sequences.append(_sequence([(trace.exchanges[index], index in mine) for index in path]))
+            sequences.append(_sequence(trace.exchanges, path, mine))
             mine.difference_update(path)
         payloads.append(Tokens(sequences=sequences[::-1]))
     return payloads
@@ -165,9 +171,11 @@ def lineage(exchanges: list[Exchange], last: int) -> list[int]:
     return path[::-1]
 
 
-def _sequence(path: list[tuple[Exchange, bool]]) -> Sequence:
+def _sequence(exchanges: list[Exchange], path: list[int], with_loss: set[int]) -> Sequence:
     sequence = Sequence(ids=[], loss_mask=[], logprobs=[], versions=[], turns=[])
-    for exchange, has_loss in path:
+    for index in path:
+        exchange = exchanges[index]
+        has_loss = index in with_loss
         sequence.ids += exchange.added_ids + exchange.sampled_ids
         context = len(exchange.added_ids) + (0 if has_loss else len(exchange.sampled_ids))
         sequence.loss_mask += [0] * context
@@ -175,7 +183,7 @@ def _sequence(path: list[tuple[Exchange, bool]]) -> Sequence:
         sequence.versions += [-1] * context
         if has_loss:
             draw = {name: getattr(exchange, name) for name in Draw.model_fields}
-            sequence.turns.append(Turn(**draw, start=len(sequence.loss_mask), end=len(sequence.ids)))
+            sequence.turns.append(Turn(**draw, start=len(sequence.loss_mask), end=len(sequence.ids), exchange=index))
             sequence.loss_mask += [1] * len(exchange.sampled_ids)
             sequence.logprobs += exchange.logprobs
             sequence.versions += exchange.versions

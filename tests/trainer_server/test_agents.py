@@ -40,6 +40,15 @@ def test_an_agent_on_the_openai_package_alone_learns(project, guesser):
     assert all(row["logprob_abs_diff"] < 1e-4 for row in step_rows(project))
 
 
+def test_an_agent_that_sends_a_seed_of_its_own_is_refused(project, guesser):
+    config = write_task(project, guesser, max_steps=1, validation_limit=1)
+    project.write("mine.py", OPENAI_ONLY.replace('model="any"', 'model="any", seed=42'))
+    datasets = config["agent"]["responses_api_agents"]["simple_agent"]["datasets"]
+    fields = {"function": "mine.py:solve", "model_server": "model", "datasets": datasets}
+    project.write("mesh.yaml", config | {"agent": {"responses_api_agents": {"python_agent": fields}}})
+    assert "'agent' can't be trained with: with a request's own seed" in start_training(project).ends_with(2).stderr
+
+
 def test_the_solver_judge_recipe_outlives_one_of_its_remote_agents(project, guesser):
     # The recipe's own task is beyond a tiny model, so the verifier is one that it can sometimes satisfy.
     write_task(project, guesser)

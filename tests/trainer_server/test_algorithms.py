@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ng_core.protocol.episode import Episode, Sequence, Tokens, Trajectory, Turn
+from ng_core.protocol.episode import Episode, Exchange, Sequence, Tokens, Trace, Trajectory, Turn, claim
 from ng_core.protocol.errors import UsageError
 from trainer_server.config import TrainerConfig
 from trainer_server.data.batching import mini_batches
@@ -136,6 +136,30 @@ def test_the_environments_discount_counts_unless_the_trainer_has_one_and_spares_
     assert advantages([4]) == [[0, 2], [-1]]
     assert advantages([4], turn_discount=1) == [[1.5, 1.5], [-1.5]]
     assert advantages([1, 1]) == [[0, 0], [0, 0], [0]]
+
+
+@pytest.mark.parametrize(
+    ("parents", "expected"),
+    [([None, None, 0], [321, 320, 300]), ([None, 0, 0, 1], [4321, 4320, 4300, 4000])],
+)
+def test_a_side_call_gets_its_own_reward(parents, expected):
+    draw = {"response_id": "r", "temperature": 1, "top_p": 1, "top_k": None, "choice": 0, "logprobs": [-1]}
+    calls = [Exchange(parent=at, added_ids=[9], sampled_ids=[n], versions=[0], **draw) for n, at in enumerate(parents)]
+    [tokens] = claim(Trace(has_tokens=True, exchanges=calls), [None])
+    rewards = [1, 20, 300, 4000][: len(parents)]
+    [samples] = batches([[[Trajectory(role="policy", reward=0, turn_rewards=rewards, payload=tokens)]]], "raw", advantage="raw")
+    returns = {s.ids[at]: value for s in samples for at, value in zip(s.positions, s.advantages, strict=True)}
+    assert returns == dict(enumerate(expected))
+
+
+@pytest.mark.parametrize("estimator", ["grpo", "rloo"])
+def test_equal_rewards_get_zero_however_they_are_given(estimator):
+    late, plain = trajectory(0.3, 1, 1, 1, turn_rewards=[0, 0, 1]), trajectory(1, 1, 1)
+    [samples] = batches([[[late], [trajectory(7, 1, turn_rewards=[1])], [plain]]], estimator, turn_discount=0.99)
+    assert [sample.advantages for sample in samples] == [[0, 0, 0], [0], [0, 0]]
+    # The same reported reward does not hide that the rewards to learn from differ.
+    [samples] = batches([[[trajectory(1, 1, turn_rewards=[reward])] for reward in (0, 1)]], estimator)
+    assert samples[0].advantages[0] < 0 < samples[1].advantages[0]
 
 
 def test_denominators_count_groups_without_advantage():

@@ -21,6 +21,7 @@ from tests.support.training import COLOURS, lines, step_rows
 
 RECIPE = "+config_paths=[configs/train_feedback.yaml]"
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's client on the Completions API.
+SAVE_EPISODES = "+trainer.save_episodes=16"
 STORED = Path(__file__).with_name("format_1")
 
 
@@ -119,11 +120,14 @@ def test_acceptance_rises_and_no_request_fails_while_weights_are_swapped(project
     assert fmean(rates[:2]) < 0.65 and fmean(rates[-3:]) > 0.85, rates
     assert step_rows(project)[0]["logprob_abs_diff"] < 1e-4
     assert len(stored_reports(project)) == reports
+    assert not (project.folder / "run/episodes").exists()
 
 
 @pytest.mark.training
 def test_every_kind_of_completion_and_report(project, infiller):
-    user = User(project, infiller, "+trainer.feedback.reports_per_step=6", "+policy_model.keep_completions=4")
+    user = User(
+        project, infiller, SAVE_EPISODES, "+trainer.feedback.reports_per_step=6", "+policy_model.keep_completions=4"
+    )
     expired = user.complete().id
 
     gap = user.complete("say", suffix="blue", logprobs=0)
@@ -136,6 +140,7 @@ def test_every_kind_of_completion_and_report(project, infiller):
     chat = user.client.chat.completions.create(model="any", messages=[{"role": "user", "content": "say"}], n=2)
     assert "say with 'choice' which" in user.report(id=chat.id, accepted=True).text
     assert [user.report(id=chat.id, choice=n, accepted=bool(n)).json["reward"] for n in (0, 1)] == [0, 1]
+    assert user.report(id=chat.id, accepted=True).status == 400
     with user.complete(stream=True, max_tokens=200, temperature=100) as stream:
         streamed = next(stream).id
     assert user.report(id=streamed, reward=-1).status == 200
@@ -184,7 +189,9 @@ def test_every_kind_of_completion_and_report(project, infiller):
 
 @pytest.mark.training
 def test_acknowledged_reports_outlive_kills_and_a_full_disk_and_count_once(project, guesser):
-    user = User(project, guesser, "+trainer.feedback.reports_per_step=4", "+trainer.save_every=2", "+max_steps=4")
+    user = User(
+        project, guesser, "+trainer.feedback.reports_per_step=4", "+trainer.save_every=2", "+max_steps=4", SAVE_EPISODES
+    )
     acknowledged = []
 
     def report(count):

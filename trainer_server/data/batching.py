@@ -5,7 +5,7 @@ import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import dropwhile
 
 from ng_core.protocol.episode import Episode, Trajectory, Transitions
 from ng_core.protocol.errors import UsageError
@@ -56,8 +56,8 @@ def groups_in(tasks: list[list[Episode]]) -> list[list[Trajectory]]:
 
 
 def all_equal(trajectories: Iterable[Trajectory]) -> bool:
-    """Whether, within each role, all rewards are the same."""
-    distinct = {(t.role, t.reward, *(t.turn_rewards or ())) for t in trajectories}
+    """Whether, within each role, all have the same rewards to learn from, however many turns came before the first."""
+    distinct = {(t.role, *dropwhile(lambda reward: reward == 0, _rewards(t))) for t in trajectories}
     return len(distinct) == len({role for role, *_ in distinct})
 
 
@@ -83,7 +83,7 @@ def versions_in(episode: Episode) -> list[int]:
 def _returns(group: list[Trajectory], config: TrainerConfig) -> list[list[float]]:
     # Discounting alone would make such a group differ by length, and dividing by its std would blow that up.
     if config.advantage in NEED_A_GROUP and all_equal(group):
-        return [[trajectory.reward] * len(trajectory.turns) for trajectory in group]
+        return [[sum(_rewards(trajectory))] * len(trajectory.turns) for trajectory in group]
     own = config.turn_discount
     return [discounted(_rewards(t), t.turn_discount if own is None else own) for t in group]
 
@@ -105,10 +105,11 @@ def checked(advantages: Table, like: list[list[list[int]]], name: str) -> Table:
 
 
 def _samples(group: int, trajectory: Trajectory, advantages: list[float]) -> Iterator[Sample]:
-    remaining = iter(advantages)
+    earned = {id(turn): advantage for turn, advantage in zip(trajectory.turns, advantages, strict=True)}
     for sequence in filter(lambda sequence: sequence.turns, trajectory.sequences):
-        turns = zip(sequence.turns, islice(remaining, len(sequence.turns)), strict=True)
-        tokens = [(at, turn.temperature, value) for turn, value in turns for at in range(turn.start, turn.end)]
+        tokens = [
+            (at, turn.temperature, earned[id(turn)]) for turn in sequence.turns for at in range(turn.start, turn.end)
+        ]
         positions, temperatures, values = map(list, zip(*tokens, strict=True))
         logprobs = [sequence.logprobs[at] for at in positions]
         version = min(sequence.versions[turn.start] for turn in sequence.turns)

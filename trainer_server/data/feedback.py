@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from ng_core.jsontext import Json, dumps
 from ng_core.protocol.episode import Episode, Trace, Trajectory, claim
 from ng_core.protocol.errors import MeshError, UsageError
-from ng_core.protocol.feedback import CompletionName, KeptCompletion
+from ng_core.protocol.feedback import CompletionName, KeptCompletion, choice_needed
 from trainer_server.config import TrainerConfig
 from trainer_server.conflicts import untrainable
 from trainer_server.data.pool import Batch
@@ -56,10 +56,13 @@ class FeedbackPool:
     async def take(self, report: Report) -> Json:
         """Return only once the report and its tokens are on the disk. From then on the model server may forget them."""
         stored = await self._on_disk(self._log.get, report.id, report.choice or 0) if report.id else None
+        if report.id and stored and report.choice is None and stored.get("choices", 1) > 1:
+            raise choice_needed(report.id, stored["choices"])
         is_new = False
         if not stored:
             kept = await self._find(report)
-            if problem := untrainable(vars(kept.exchange)):
+            # A report has no group whose samples a seed could make alike.
+            if problem := untrainable(vars(kept.exchange) | {"seed": None}):
                 raise MeshError("untrainable", f"this completion can't be learnt from: {problem}", status=422)
             reward = float(bool(report.accepted)) if report.reward is None else report.reward
             new = kept.model_dump() | {"accepted": report.accepted, "reward": reward}

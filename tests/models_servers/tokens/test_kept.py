@@ -15,8 +15,8 @@ from ng_core.protocol.errors import MeshError
 from ng_core.protocol.feedback import CompletionName
 
 
-def keep(kept, id, prompt, *texts):
-    samples = kept.add(id, [1, 2], CompletionParameters(prompt=prompt, n=len(texts))).samples
+def keep(kept, id, prompt, *texts, suffix=""):
+    samples = kept.add(id, [1, 2], CompletionParameters(prompt=prompt, suffix=suffix, n=len(texts))).samples
     samples |= {choice: Sample([], text, cut=False) for choice, text in enumerate(texts)}
 
 
@@ -38,6 +38,15 @@ def test_text_means_the_newest_exact_completion_of_that_prompt_and_else_a_trimme
     assert found(kept, prompt="x =", completion="1 +") == ("longer", 0)
     assert found(kept, prompt="y \ud800=", completion=" 1") == ("other", 0)
     assert [found(kept, prompt="x =", completion=text) for text in ("", " ", "+ 2", "3")] == [404] * 4
+
+
+def test_requests_that_differ_only_in_their_suffix_are_told_apart():
+    kept = KeptCompletions(10, 60)
+    keep(kept, "first", "f(", "x", suffix=")")
+    keep(kept, "second", "f(", "x", "y", suffix=", 2)")
+    named = [found(kept, prompt="f(", completion="x", suffix=suffix) for suffix in (")", ", 2)", "]", None)]
+    assert named == [("first", 0), ("second", 0), 404, 400]
+    assert found(kept, prompt="f(", completion="y") == ("second", 1)
 
 
 def test_a_choice_is_never_guessed():

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ng_core.protocol.episode import Exchange, Trace, claim
+from ng_core.protocol.episode import Exchange, Trace, Trajectory, claim
 from ng_core.protocol.errors import MeshError
 
 
@@ -36,6 +36,13 @@ def test_a_sampled_token_carries_loss_exactly_once(parents, first):
         for tokens in payloads
     ]
     assert with_loss == [sorted(first), sorted(set(range(len(parents))) - first)]
+
+
+@given(trees)
+def test_turns_are_in_the_order_of_the_calls_however_they_branch(parents):
+    [tokens] = claim(trace_of(parents), [None])
+    turns = Trajectory(role="policy", reward=0, payload=tokens).turns
+    assert [turn.response_id for turn in turns] == [f"r{n}" for n in range(len(parents))]
 
 
 def test_a_fault_or_an_unknown_response_gives_no_tokens():
