@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import Field
@@ -40,9 +41,12 @@ class TransformersModel(TokenModel):
         from ng_core.modeling.language_model import load_language_model
 
         config = self.config
-        network = load_language_model(config.model_name, config.device, config.dtype, config.revision)
-        dtype = str(network.dtype).removeprefix("torch.")
-        load_again = partial(load_language_model, config.model_name, "cpu", dtype, config.revision)
+        # A LoRA run's `final/`. In 16 bits, most of what was merged into it would be rounded away.
+        is_merged = all(Path(config.model_name, name).exists() for name in ("trainer_state.json", "adapter"))
+        dtype = "float32" if config.dtype == "auto" and is_merged else config.dtype
+        network = load_language_model(config.model_name, config.device, dtype, config.revision)
+        loaded_as = str(network.dtype).removeprefix("torch.")
+        load_again = partial(load_language_model, config.model_name, "cpu", loaded_as, config.revision)
         options = EngineOptions(
             max_rows=None if config.max_batch_size == "auto" else config.max_batch_size,
             max_cache_tokens=None if config.max_cache_tokens == "auto" else config.max_cache_tokens,

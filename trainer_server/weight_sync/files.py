@@ -1,5 +1,6 @@
 """Named tensors to a folder that engines load, holding one file's worth of them at a time."""
 
+import shutil
 from pathlib import Path
 
 import safetensors.torch
@@ -13,13 +14,16 @@ _FILE_BYTES = 4 * 10**9
 
 def write_weights(folder: Path, tensors: NamedTensors, config: Json, is_adapter: bool) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / ("adapter_config.json" if is_adapter else "config.json")).write_bytes(dumps(config))
+    config_file = folder / ("adapter_config.json" if is_adapter else "config.json")
+    config_file.write_bytes(dumps(config))
     file_of: dict[str, str] = {}
     held: dict[str, torch.Tensor] = {}
     held_bytes = 0
 
     def write(file: str) -> None:
         safetensors.torch.save_file(held, folder / file, {"format": "pt"})
+        # safetensors makes its files private, whatever the umask, and the sampler may run as another user.
+        shutil.copymode(config_file, folder / file)
         file_of.update(dict.fromkeys(held, file))
         held.clear()
 

@@ -85,6 +85,34 @@ def test_lora_on_experts_and_its_mistakes(learner_of, tmp_path):
         learner_of(lora=True, checkpoint=tmp_path / "checkpoint")
 
 
+@pytest.mark.parametrize("fields", [{"lora": True}, {"kl_coefficient": 0.1}])
+def test_a_change_anywhere_in_the_base_refuses_the_checkpoint(learner_of, tmp_path, fields):
+    from safetensors.torch import load_file, save_file
+
+    learner_of("llama", {"vocab_size": 200}, **fields).save(tmp_path / "checkpoint")
+    learner_of(checkpoint=tmp_path / "checkpoint", **fields)
+    file = tmp_path / "model/model.safetensors"
+    weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    weights["model.embed_tokens.weight"][-1] += 1
+    save_file(weights, file, {"format": "pt"})
+    with pytest.raises(UsageError, match="have changed"):
+        learner_of(checkpoint=tmp_path / "checkpoint", **fields)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_final_model_keeps_all_that_an_adapter_has_learnt_in_16_bits(learner_of, tmp_path, dtype):
+    import transformers
+
+    learner = learner_of(lora=True, dtype=dtype, max_logprob_gap=None)
+    learner.update([random_samples()[:3]], 1e-5, 0)
+    learner.finish(tmp_path / "final")
+    name = "model.layers.0.self_attn.v_proj"
+    trained = learner.backend.weights.model.get_submodule(name)
+    final = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "final", dtype="auto").get_submodule(name)
+    learnt = trained.get_delta_weight("default")
+    assert (final.weight - trained.base_layer.weight.float() - learnt).norm() < 0.01 * learnt.norm()
+
+
 def test_a_later_mini_batch_is_clipped_against_the_steps_starting_weights(learner_of):
     import torch
 

@@ -20,7 +20,7 @@ from trainer_server.backends.torch.language_model.micro_batch import MicroBatch
 from trainer_server.backends.torch.language_model.offloading import Offloaded
 from trainer_server.backends.torch.language_model.optimizer import adamw, read_state, restore, save_state
 from trainer_server.backends.torch.language_model.scorer import Scorer
-from trainer_server.backends.torch.language_model.weights import Trainable, digest_of
+from trainer_server.backends.torch.language_model.weights import BaseDigests, Trainable
 from trainer_server.config import TrainerConfig
 from trainer_server.data.batching import Sample
 from trainer_server.distributed import sharding
@@ -44,13 +44,13 @@ class LanguageModel(Backend):
         # A model that is to be sharded may not fit one device.
         first_device = device if sharding.count() == 1 else "cpu"
         self.weights = Trainable(name, revision, first_device, dtype, config.lora, checkpoint)
-        self._base_digest = self.weights.base_digest
+        self._base_digests = self.weights.base_digests
         self._flops_per_token = (4 if config.lora else 6) * _active_parameters(self.weights.model)
         self.scorer = self._scorer_of(self.weights.model)
         self._reference = None
         if config.kl_coefficient and not config.lora:
             reference = load_language_model(name, first_device, dtype, revision).requires_grad_(False)
-            self._base_digest = digest_of(reference)
+            self._base_digests = BaseDigests.of(reference)
             self._reference = self._scorer_of(reference)
         self.gradients = Gradients(self.scorer, self._reference_logprobs, config, self.device)
         self.optimizer = adamw(self.weights.parameters, config)
@@ -122,13 +122,13 @@ class LanguageModel(Backend):
         self.weights.save_trained(folder)
         self._save_tokenizer(folder)
         gpu_random = torch.cuda.get_rng_state(self.device) if self._on_gpu else None
-        rest = {"random": torch.get_rng_state(), "gpu_random": gpu_random, "base_digest": self._base_digest}
+        rest = {"random": torch.get_rng_state(), "gpu_random": gpu_random, **self._base_digests._asdict()}
         rest |= {"loss_scale": asdict(self.loss_scale)} if self.loss_scale.is_on else {}
         save_state(self.optimizer, rest, folder)
 
     def finish(self, folder: Path) -> None:
         self._offloaded.restore()
-        self.weights.save_merged(folder, self.weights.model.dtype)
+        self.weights.save_merged(folder)
         self._save_tokenizer(folder)
         if self._config.lora:
             self.weights.save_trained(folder / "adapter")
@@ -159,7 +159,7 @@ class LanguageModel(Backend):
 
     def _resume(self, checkpoint: Path, name: str) -> None:
         state = read_state(checkpoint)
-        if state.get("base_digest") != self._base_digest:
+        if any(state.get(key, digest) != digest for key, digest in self._base_digests._asdict().items()):
             raise UsageError(f"the weights of {name} have changed, so {checkpoint} can't be resumed on them")
         restore(self.optimizer, state, checkpoint)
         if self.loss_scale.is_on:

@@ -1,14 +1,16 @@
 """The model that is trained, whole or through LoRA, and the folders that it is written to."""
 
+import copy
 import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import xxhash
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
@@ -20,6 +22,23 @@ from trainer_server.config import Lora
 from trainer_server.distributed import sharding
 
 
+class BaseDigests(NamedTuple):
+    """Of the frozen weights that LoRA or KL depend on, under a checkpoint's keys. Precision does not change them."""
+
+    # Of each tensor's first numbers, which is all that a checkpoint of format 1 has.
+    base_digest: str | None = None
+    whole_base_digest: str | None = None
+
+    @classmethod
+    def of(cls, model: Any) -> "BaseDigests":
+        sampled, whole = hashlib.sha256(), xxhash.xxh3_128()
+        for value in model.parameters():
+            numbers = value.detach().flatten().bfloat16().cpu()
+            sampled.update(numbers[:4096].float().numpy().data)
+            whole.update(numbers.view(torch.uint8).numpy().data)
+        return cls(sampled.hexdigest(), whole.hexdigest())
+
+
 class Trainable:
     """What is trained stays in float32, because bfloat16 would round small steps away."""
 
@@ -28,7 +47,7 @@ class Trainable:
     ) -> None:
         source = (str(checkpoint), None) if checkpoint and not lora else (name, revision)
         self.model = load_language_model(source[0], device, dtype if lora else "float32", source[1])
-        self.base_digest = digest_of(self.model) if lora else None
+        self.base_digests = BaseDigests.of(self.model) if lora else BaseDigests()
         self._adapter = _with_adapter(self.model, lora, checkpoint) if lora else None
 
     @property
@@ -48,18 +67,22 @@ class Trainable:
     def save_trained(self, folder: Path) -> None:
         """All weights, or only the adapter."""
         if not self._adapter:
-            self.save_merged(folder, torch.float32)
+            self.save_merged(folder)
             return
         trained = ((name, value) for name, value in self._adapter.named_parameters() if value.requires_grad)
         state = {name: sharding.whole(value.detach()).cpu() for name, value in trained}
         if sharding.rank() == 0:
             self._adapter.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
 
-    def save_merged(self, folder: Path, dtype: torch.dtype) -> None:
-        """A plain model."""
-        state = {name: tensor.cpu() for name, tensor in self.merged(dtype) if sharding.rank() == 0}
+    def save_merged(self, folder: Path) -> None:
+        """A plain model, in float32. An adapter's change to a weight is mostly less than one step of 16 bits."""
+        state = {name: tensor.cpu() for name, tensor in self.merged(torch.float32) if sharding.rank() == 0}
         if sharding.rank() == 0:
             self.model.save_pretrained(folder, state_dict=state)
+            # That has noted the base's precision, in which the model would then be loaded.
+            config = copy.deepcopy(self.model.config)
+            config.dtype = config.get_text_config().dtype = torch.float32
+            config.save_pretrained(folder)
 
     def merged(self, dtype: torch.dtype) -> NamedTensors:
         """Under the module's names. LoRA is merged into copies: merging in place would wear the base down."""
@@ -70,7 +93,7 @@ class Trainable:
             full = sharding.whole(tensor.detach())
             if wrapped and leaf == "weight":
                 with torch.no_grad():
-                    full = full + sharding.whole(self.model.get_submodule(owner).get_delta_weight("default"))
+                    full = full.float() + sharding.whole(self.model.get_submodule(owner).get_delta_weight("default"))
             yield name.replace(".base_layer.", "."), full.to(dtype) if full.is_floating_point() else full
 
     def as_checkpoint(self, tensors: NamedTensors) -> NamedTensors:
@@ -90,12 +113,6 @@ class Trainable:
         targets = {name.partition(".lora_")[0].rpartition(".")[2] for name in self.parameters}
         sizes = {"r": config.r, "lora_alpha": config.lora_alpha}
         return {"peft_type": "LORA", "task_type": "CAUSAL_LM", **sizes, "target_modules": sorted(targets)}
-
-
-def digest_of(model: Any) -> str:
-    """Of a sample of each tensor, the same in either precision."""
-    samples = (value.detach().flatten()[:4096].bfloat16().float().cpu() for value in model.parameters())
-    return hashlib.sha256(b"".join(sample.numpy().tobytes() for sample in samples)).hexdigest()
 
 
 def _targets(model: Any, lora: Lora) -> str:
