@@ -6,5 +6,6 @@ math:
   should_use_judge: false
 trainer:
   max_steps: 10
+  train_fpath: resources_servers/library_judge_math/data/example.jsonl
 # The same file on every machine.
 compose: {user: "1000:1000", workdir: /work}

@@ -1,5 +1,5 @@
 # Qwen3-0.6B learns maths on one GPU, which the sampler and the trainer share.
-# Name your data with +train_fpath=train.jsonl +validation_fpath=test.jsonl; without that it trains on the example rows.
+# Name your data with +train_fpath=train.jsonl +validation_fpath=test.jsonl.
 # Qwen3-4B with LoRA: +model_name=Qwen/Qwen3-4B +trainer.lora=true +trainer.learning_rate=1e-5
 # In float16, which brings the sampler closer to the trainer: +dtype=float16
 config_paths: [train_math.yaml]

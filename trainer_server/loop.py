@@ -1,6 +1,7 @@
 """The training loop: gather groups of episodes, update the policy, hand the sampler the new weights."""
 
-import asyncio
+import contextlib
+import logging
 import time
 from typing import Any
 
@@ -9,7 +10,9 @@ from ng_core.protocol.errors import RunError
 from trainer_server import metrics
 from trainer_server.data.pool import Batch, stop_if_failing
 from trainer_server.run import Run, Unchanged
+from trainer_server.validation import Validation
 
+logger = logging.getLogger(__name__)
 _MAX_NON_FINITE_STEPS = 3
 
 
@@ -35,8 +38,10 @@ async def train(run: Run) -> None:
             await run.publish_weights()
             run.pool.release(*batch.groups)
             row |= _seconds(started, sampled, updated)
-            run.record(row | metrics.of_sampling(batch.seen, row, config), batch.seen, "step")
+            run.record(row | metrics.of_sampling(batch.seen, row, config), _rows_to_save(batch, run), "step")
 
+        if skipped := update["updates_skipped"]:
+            logger.warning("step %d: %d updates were skipped, as their gradients were not finite", run.step, skipped)
         non_finite_steps = non_finite_steps + 1 if update["updates_skipped"] == len(samples) else 0
         if non_finite_steps == _MAX_NON_FINITE_STEPS:
             raise RunError(f"the loss or its gradient was not finite in {non_finite_steps} steps in a row")
@@ -64,7 +69,8 @@ async def check(run: Run) -> None:
             raise RunError("the loss or its gradient is not finite")
         run.step, updated = 1, time.monotonic()
         await run.publish_weights()
-        run.record(metrics.of_outcomes(batch.seen) | update | _seconds(started, sampled, updated), batch.seen, "step")
+        row = metrics.of_outcomes(batch.seen) | update | _seconds(started, sampled, updated)
+        run.record(row, _rows_to_save(batch, run), "step")
 
 
 async def _update(run: Run, mini_batches: list[Any], learning_rate: float) -> Json:
@@ -85,18 +91,25 @@ async def _update(run: Run, mini_batches: list[Any], learning_rate: float) -> Js
 async def _validate_if_due(run: Run) -> None:
     config = run.config
     due = run.step in (0, config.max_steps) or (config.validate_every and run.step % config.validate_every == 0)
-    tasks = [(source, task) for source in run.sources.values() for task in range(len(source.validation))]
-    if not (due and tasks) or any(row["step"] == run.step and "val_reward_mean" in row for row in run.folder.rows):
+    has_tasks = any(len(source.validation) for source in run.sources.values())
+    if not (due and has_tasks) or any(row["step"] == run.step and "val_reward_mean" in row for row in run.folder.rows):
         return
     started, run.phase = time.monotonic(), "validating"
     await run.sync.repair()
-    work = (run.rollouts.of_task(source, task, source.config.validation_repeats, None) for source, task in tasks)
-    outcomes = await asyncio.gather(*work)
-    errors = [error for outcome in outcomes for error in outcome.errors]
-    count = len(errors) + sum(len(outcome.rows) for outcome in outcomes)
-    stop_if_failing(errors, count, count, config)
-    row = metrics.of_outcomes(outcomes, "val_") | {"val_seconds": time.monotonic() - started}
-    run.record(row, outcomes, "validation")
+    with contextlib.closing(Validation(run.sources.values(), run.rollouts, config)) as validation:
+        await validation.run()
+        errors = [error for outcome in validation.outcomes for error in outcome.errors]
+        count = len(errors) + sum(len(outcome.rows) for outcome in validation.outcomes)
+        stop_if_failing(errors, count, count, config)
+        # Their share was judged when they were read.
+        validation.count_unreadable_rows()
+        row = metrics.of_outcomes(validation.outcomes, "val_") | {"val_seconds": time.monotonic() - started}
+        run.record(row, validation.rows_to_save(), "validation")
+
+
+def _rows_to_save(batch: Batch, run: Run) -> list[Json]:
+    rows = [row for outcome in batch.seen for row in outcome.rows]
+    return rows if run.config.save_episodes == "all" else rows[: run.config.save_episodes]
 
 
 def _ones(tokens: list[list[list[int]]]) -> list[list[list[float]]]:

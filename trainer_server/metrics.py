@@ -5,6 +5,7 @@ from statistics import fmean
 
 from ng_core.jsontext import Json
 from ng_core.protocol.wire import metrics_in
+from ng_core.rewards import mean_range
 from trainer_server.config import TrainerConfig
 from trainer_server.data.batching import versions_in
 from trainer_server.data.pool import Batch
@@ -30,6 +31,7 @@ def of_batch(batch: Batch, version: int, config: TrainerConfig) -> Json:
     return of_outcomes(batch.seen) | {
         **({} if config.embodied else lengths),
         "groups_refilled": batch.refilled,
+        "groups_incomplete": batch.incomplete,
         "age_mean": _mean(ages),
         "age_max": max(ages),
     }
@@ -52,13 +54,17 @@ def _counts(outcomes: list[Outcome], prefix: str) -> Json:
     rows = [row for outcome in outcomes for row in outcome.rows]
     reported = [metrics_in(row) for row in rows]
     names = sorted({name for metrics in reported for name in metrics} - {"step"})
-    counts = {name: _mean(metrics[name] for metrics in reported if name in metrics) for name in names} | {
+    counts: Json = {name: _mean(metrics[name] for metrics in reported if name in metrics) for name in names} | {
         "reward_mean": _mean(row["reward"] for row in rows),
         "scored": len(rows),
         "failed": sum(len(outcome.errors) for outcome in outcomes),
         "too_long": sum(outcome.too_long for outcome in outcomes),
         "truncated_share": _mean(row.get("termination") in ("max_output_tokens", "context_length") for row in rows),
     }
+    if rows and counts["failed"]:
+        rewards = [row["reward"] for row in rows]
+        low, high = mean_range(sum(rewards), len(rewards), min(rewards), max(rewards), counts["failed"])
+        counts |= {"reward_mean_low": low, "reward_mean_high": high}
     return {prefix + name: value for name, value in counts.items()}
 
 

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -27,7 +27,7 @@ from trainer_server.conflicts import policy_problem
 from trainer_server.data import batching
 from trainer_server.data.feedback import FeedbackPool
 from trainer_server.data.pool import Pool
-from trainer_server.data.rollouts import Outcome, Rollouts
+from trainer_server.data.rollouts import Rollouts
 from trainer_server.data.sources import Order, Source
 from trainer_server.distributed.ranks import Ranks
 from trainer_server.objectives.advantages import ESTIMATORS, GAE, Estimator
@@ -69,7 +69,7 @@ class Run:
         self._id: str = state["id"] if state else secrets.token_hex(11)[:21]
         self.sync = WeightSync(mesh, config, self.folder.sync)
         self.rollouts = Rollouts(config, Runner(mesh, config.max_attempts), self.sync, self._add_failure)
-        position = state and state["data"]
+        position = self._saved_position = state and state["data"]
         if config.feedback:
             self.pool = FeedbackPool(config, mesh, self.sync, position)
         else:
@@ -99,9 +99,9 @@ class Run:
         if problem := policy_problem(config, gives_actions="blueprint" in policy):
             raise UsageError(problem)
         policy |= {"model_name": config.model_name, "revision": None} if config.model_name else {}
-        if (name := policy["model_name"]) and self.folder.would_delete(Path(name)):
+        if (name := policy["model_name"]) and self.folder.would_replace(Path(name)):
             raise UsageError(f"the model, {name}, is among this run's own results; choose another +output_dir")
-        checkpoint = self.folder.checkpoints()[-1] if resumed else None
+        checkpoint = await self.in_worker(self.folder.verified_checkpoint) if resumed else None
         logger.info("resuming from %s" if resumed else "training %s", checkpoint or name or "a new network")
         abilities = Abilities.model_validate(policy.get("abilities", {}))
         self.collocation = await self.in_worker(Collocation.of, config, abilities)
@@ -114,7 +114,7 @@ class Run:
         if not config.check:
             self._trackers = await self.in_worker(Trackers, config, self._id, self._fingerprint, self.step + resumed)
         # Not sooner: a run that fails to start must not cost the one that +overwrite would replace.
-        await self.in_worker(self.folder.begin, self._saved_step, self._fingerprint)
+        await self.in_worker(self.folder.begin, self._saved_step, self._fingerprint, self._saved_position)
         self._whole = True
 
     async def in_worker(self, function: Callable[..., Result], *arguments: Any) -> Result:
@@ -124,6 +124,7 @@ class Run:
     async def changing(self) -> AsyncIterator[None]:
         async with self._lock:
             self.phase = "updating"
+            self.folder.stop_if_moved()
             await self._take_devices()
             self._whole = False
             try:
@@ -139,12 +140,12 @@ class Run:
 
     async def publish_weights(self) -> None:
         self.phase = "syncing"
+        self.folder.stop_if_moved()
         await self.sync.publish(self.step)
 
-    def record(self, values: Json, outcomes: list[Outcome], name: str) -> None:
+    def record(self, values: Json, rollouts: Iterable[Json], name: str) -> None:
         finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()}
-        rows, count = [row for outcome in outcomes for row in outcome.rows], self.config.save_episodes
-        self.folder.save_episodes(f"{name}_{self.step}", rows if count == "all" else rows[:count])
+        self.folder.save_episodes(f"{name}_{self.step}", rollouts)
         self.folder.add_row(row := {"step": self.step, **finite})
         if self._trackers:
             self._trackers.add(row)

@@ -1,20 +1,29 @@
-"""A run's files. A kill at any moment leaves them in a state that the next start can continue."""
+"""A run's files. A kill at any moment leaves them in a state that the next start can continue.
+
+It deletes and replaces only what a run has written, and only while the folder is still this run's.
+"""
 
 import contextlib
 import errno
+import itertools
+import logging
 import os
+import re
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from ng_core.config.fingerprint import changes
 from ng_core.jsontext import Json, dumps, loads
-from ng_core.locks import try_lock
-from ng_core.protocol.errors import UsageError
+from ng_core.locks import is_open_as, try_lock
+from ng_core.protocol.errors import RunError, UsageError
+from trainer_server.saved_model import FORMAT_VERSION, SavedModel, flush
 
-FORMAT_VERSION = 1
-_STATE = "trainer_state.json"
-_START_AGAIN = "Pass +overwrite=true to discard it and start again, or choose another +output_dir or +trial_name."
+logger = logging.getLogger(__name__)
+_CHECKPOINT = re.compile(r"step_([0-9]+)")
+_EPISODES = re.compile(r"(?:step|validation)_([0-9]+)\.jsonl")
+_ELSEWHERE = "choose another +output_dir or +trial_name."
+_START_AGAIN = f"Pass +overwrite=true to discard it and start again, or {_ELSEWHERE}"
 
 
 class RunFolder:
@@ -23,8 +32,6 @@ class RunFolder:
         self.final, self.sync, self._checkpoints = path / "final", path / ".rollmesh_sync", path / "checkpoints"
         self._metrics, self._failures = path / "metrics.jsonl", path / "failures.jsonl"
         self._episodes, self._record, self._scratch = path / "episodes", path / "run.json", path / ".rollmesh_scratch"
-        # Everything that starting again deletes. The checkpoints go first, so that they never outlive the rest.
-        self._results = (self._checkpoints, self.final, self._metrics, self._failures, self._episodes)
         self.rows: list[Json] = []
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -33,137 +40,193 @@ class RunFolder:
             raise UsageError(f"can't write in {path}: {error.strerror}") from None
         if not try_lock(self._lock):
             raise UsageError(f"another trainer is writing in {path}")
+        self._refuse_foreign_files()
+
+    @property
+    def has_moved(self) -> bool:
+        return not is_open_as(self.path / ".lock", self._lock)
+
+    def stop_if_moved(self) -> None:
+        if self.has_moved:
+            fix = "To go on from its last checkpoint, name its new place with +output_dir"
+            raise RunError(f"the run's folder, {self.path}, has been moved or deleted. {fix}")
 
     def checkpoints(self) -> list[Path]:
         """Oldest first. One gets its name only when it is whole."""
-        found = [path for path in self._checkpoints.glob("step_*") if path.name[5:].isdecimal()]
-        return sorted(found, key=lambda path: int(path.name[5:]))
+        return [] if self.has_moved else list(_numbered(self._checkpoints, _CHECKPOINT))
 
     def saved_state(self, fingerprint: Json) -> Json | None:
         """The state of the newest checkpoint, if this run may continue it; None if there is nothing to lose."""
         if not (checkpoints := self.checkpoints()):
-            foreign = not self._is_ours() and next(filter(Path.exists, (*self._results, self._record)), None)
-            if kept := self.final if self.final.exists() else foreign:
-                raise UsageError(f"{kept} exists, but there is no checkpoint to resume from. {_START_AGAIN}")
+            if self.final.exists():
+                raise UsageError(f"{self.final} exists, but there is no checkpoint to resume from. {_START_AGAIN}")
             return None
-        try:
-            state: Json = loads((checkpoints[-1] / _STATE).read_bytes())
-            if state["format_version"] > FORMAT_VERSION:
-                raise UsageError(f"{checkpoints[-1]} is from a newer Rollmesh; upgrade to resume it")
-            reasons = changes(state["fingerprint"], fingerprint)
-        except (OSError, ValueError, LookupError, TypeError):
-            raise UsageError(f"{checkpoints[-1]} is damaged. Delete it to resume from the one before") from None
-        if reasons:
+        state = SavedModel(checkpoints[-1]).state()
+        if not (state and state.keys() >= {"id", "data", "fingerprint"}):
+            raise self._damaged("its state can't be read")
+        if reasons := changes(state["fingerprint"], fingerprint):
             listed = "".join(f"\n  {reason}" for reason in reasons)
             raise UsageError(f"{self.path} holds a run that this one can't continue:{listed}\n{_START_AGAIN}")
         return state
 
-    def would_delete(self, path: Path) -> bool:
-        return any(path.resolve().is_relative_to(result.resolve()) for result in self._results)
+    def verified_checkpoint(self) -> Path:
+        """The newest one. This reads all of it."""
+        newest = self.checkpoints()[-1]
+        if damage := SavedModel(newest).damage():
+            raise self._damaged(damage)
+        return newest
 
-    def begin(self, step: int | None, fingerprint: Json) -> None:
-        """Start afresh, or drop what was written after the checkpoint of this step."""
-        for result in self._results if step is None else ():
-            self._remove(result)
+    def would_replace(self, path: Path) -> bool:
+        return any(path.resolve().is_relative_to(ours.resolve()) for ours in (*self.checkpoints(), self.final))
+
+    def begin(self, step: int | None, fingerprint: Json, position: Json | None) -> None:
+        """Start afresh, or drop what was written after the checkpoint of this step, whose data `position` is given."""
+        self.stop_if_moved()
         shutil.rmtree(self._scratch, ignore_errors=True)
-        self._replace(self._record, dumps({"format_version": FORMAT_VERSION, "fingerprint": fingerprint}))
-        self.rows = self.saved_rows(step or 0)
+        if step is None:
+            # The checkpoints go first, so that they never outlive the rest.
+            for folder in (*self.checkpoints(), self.final):
+                self._discard(folder)
+            self._failures.unlink(missing_ok=True)
+        self._replace(self._record, [dumps({"format_version": FORMAT_VERSION, "fingerprint": fingerprint})])
+        self.rows = [] if step is None else self.saved_rows(step)
         self._replace(self._metrics, _lines(self.rows))
-        for path in self._episodes.glob("*_*.jsonl"):
-            if (number := path.stem.rpartition("_")[2]).isdecimal() and int(number) > (step or 0):
+        if step is not None and self._failures.exists():
+            self._replace(self._failures, _lines(self._counted_failures(step, position or {})))
+        for path, number in _numbered(self._episodes, _EPISODES).items():
+            if step is None or number > step:
                 path.unlink()
 
     def saved_rows(self, last_step: int) -> list[Json]:
-        rows = []
-        for line in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
-            with contextlib.suppress(ValueError, LookupError, TypeError):  # A kill may have cut the last one.
-                rows += [row] if (row := loads(line))["step"] <= last_step else []
-        return rows
+        return [row for row in _rows_in(self._metrics) if row["step"] <= last_step]
 
     def add_row(self, row: Json) -> None:
+        self._append(self._metrics, row)
         self.rows.append(row)
-        with self._metrics.open("ab") as file:
-            file.write(_lines([row]))
 
     def add_failure(self, failure: Json) -> None:
-        self._failures.touch()
-        size = self._failures.stat().st_size
-        try:
-            with self._failures.open("ab") as file:
-                file.write(_lines([failure]))
-        except OSError:
-            os.truncate(self._failures, size)  # Or a resumed run would go on in the middle of a line.
-            raise
+        self._append(self._failures, failure)
 
-    def save_episodes(self, name: str, rows: list[Json]) -> None:
-        if rows:
+    def save_episodes(self, name: str, rows: Iterable[Json]) -> None:
+        self.stop_if_moved()
+        lines = _lines(rows)
+        if first := next(lines, None):
             self._episodes.mkdir(exist_ok=True)
-            self._replace(self._episodes / f"{name}.jsonl", _lines(rows))
+            self._replace(self._episodes / f"{name}.jsonl", itertools.chain([first], lines))
 
     def save_checkpoint(self, state: Json, write: Callable[[Path], None], keep_last: int) -> None:
-        self._checkpoints.mkdir(exist_ok=True)
         self._write_whole(self._checkpoints / f"step_{state['step']}", state, write)
-        for old in self.checkpoints()[:-keep_last]:
-            self._remove(old)
+        linked = {path.resolve() for path in self._checkpoints.iterdir() if path.is_symlink()}
+        for old in map(SavedModel, self.checkpoints()[:-keep_last]):
+            # Without checksums, this run may have gone on from a damaged one, and the one before is all that is left.
+            if old.has_checksums() and old.holds_only_our_files() and old.path.resolve() not in linked:
+                self._discard(old.path)
 
     def save_final(self, step: int, write: Callable[[Path], None]) -> None:
         self._write_whole(self.final, {"step": step}, write)
 
     def final_step(self) -> int | None:
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            return int(loads((self.final / _STATE).read_bytes())["step"])
-        return None
+        state = SavedModel(self.final).state()
+        return int(state["step"]) if state else None
 
     def close(self) -> None:
-        shutil.rmtree(self.sync, ignore_errors=True)
+        if not self.has_moved:
+            shutil.rmtree(self.sync, ignore_errors=True)
         os.close(self._lock)
 
-    def _is_ours(self) -> bool:
+    def _refuse_foreign_files(self) -> None:
         with contextlib.suppress(OSError, ValueError, AttributeError):
-            return bool(loads(self._record.read_bytes()).keys() >= {"format_version", "fingerprint"})
-        return False
+            if loads(self._record.read_bytes()).keys() >= {"format_version", "fingerprint"}:
+                return
+        if any(SavedModel(checkpoint).state() for checkpoint in self.checkpoints()):
+            return
+        files = (self._record, self._metrics, self._failures, self.path / "run_config.yaml", self.final)
+        for path in (*files, *self.checkpoints(), *_numbered(self._episodes, _EPISODES)):
+            if os.path.lexists(path):
+                raise UsageError(f"{path} exists, and no run's record says that we wrote it. Move it, or {_ELSEWHERE}")
+
+    def _damaged(self, damage: str) -> UsageError:
+        *earlier, newest = self.checkpoints()
+        if not earlier:
+            return UsageError(f"{newest} is damaged: {damage}. There is no earlier checkpoint. {_START_AGAIN}")
+        return UsageError(f"{newest} is damaged: {damage}. Move it away to resume from the one before, {earlier[-1]}")
+
+    def _counted_failures(self, step: int, position: Json) -> Iterator[Json]:
+        """Those that a row up to this step has counted. The rollouts of the others will be made again."""
+        validated = {row["step"] for row in self.rows if "val_reward_mean" in row}
+        still_open = position.get("open", [])
+        for failure in _rows_in(self._failures):
+            if failure.get("validation"):
+                if failure["step"] in validated:
+                    yield failure
+            elif failure["step"] < step and [failure.get("draw"), failure.get("source")] not in still_open:
+                yield failure
 
     def _write_whole(self, folder: Path, state: Json, write: Callable[[Path], None]) -> None:
         """Fill a folder elsewhere, and give it its name once all of it is on the disk."""
+        self.stop_if_moved()
         draft = self._scratch / "draft"
         try:
             draft.mkdir(parents=True)
             write(draft)
-            (draft / _STATE).write_bytes(dumps({"format_version": FORMAT_VERSION, **state}))
-            for path in [*draft.rglob("*"), draft]:
-                _flush(path)
-            self._remove(folder)
+            SavedModel(draft).seal(state)
+            self.stop_if_moved()
+            self._discard(folder)
+            folder.parent.mkdir(exist_ok=True)
             draft.rename(folder)
-            _flush(folder.parent)
+            flush(folder.parent)
         except RuntimeError:
             if shutil.disk_usage(self.path).free < 2**20:  # torch says only "iostream error".
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder)) from None
             raise
         finally:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            if not self.has_moved:
+                shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def _remove(self, path: Path) -> None:
-        """Moved away first, so that half of a folder never stands under its name."""
-        if path.is_dir() and not path.is_symlink():
+    def _discard(self, folder: Path) -> None:
+        """Free a saved model's name. It is moved away first, so that half of a folder never stands under that."""
+        if SavedModel(folder).holds_only_our_files():
             shutil.rmtree(old := self._scratch / "old", ignore_errors=True)
             self._scratch.mkdir(exist_ok=True)
-            shutil.rmtree(path.rename(old))
-        else:
-            path.unlink(missing_ok=True)
+            shutil.rmtree(folder.rename(old))
+        elif os.path.lexists(folder):
+            names = (folder.with_name(f"{folder.name}_kept_{number}") for number in itertools.count(1))
+            kept = folder.rename(next(name for name in names if not os.path.lexists(name)))
+            logger.warning("%s holds files that this run did not write, so it is kept as %s", folder, kept)
 
-    def _replace(self, path: Path, data: bytes) -> None:
+    def _append(self, path: Path, row: Json) -> None:
+        self.stop_if_moved()
+        path.touch()
+        size = path.stat().st_size
+        try:
+            with path.open("ab") as file:
+                file.writelines(_lines([row]))
+        except OSError:
+            os.truncate(path, size)  # Or a resumed run would go on in the middle of a line.
+            raise
+
+    def _replace(self, path: Path, chunks: Iterable[bytes]) -> None:
         draft = path.with_name(f".{path.name}.draft")
-        draft.write_bytes(data)
+        with draft.open("wb") as file:
+            file.writelines(chunks)
         draft.replace(path)
 
 
-def _lines(rows: Iterable[Json]) -> bytes:
-    return b"".join(dumps(row) + b"\n" for row in rows)
+def _numbered(folder: Path, pattern: re.Pattern[str]) -> dict[Path, int]:
+    """The entries whose whole name fits, with the step in it, lowest first."""
+    found = {path: int(match[1]) for path in folder.glob("*") if (match := pattern.fullmatch(path.name))}
+    return dict(sorted(found.items(), key=lambda entry: entry[1]))
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _rows_in(path: Path) -> Iterator[Json]:
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for line in file:
+            with contextlib.suppress(ValueError, LookupError, TypeError):  # A kill may have cut the last one.
+                if isinstance((row := loads(line))["step"], int):
+                    yield row
+
+
+def _lines(rows: Iterable[Json]) -> Iterator[bytes]:
+    return (dumps(row) + b"\n" for row in rows)

@@ -1,5 +1,6 @@
 """Runs that are killed, stopped, starved or changed."""
 
+import json
 import os
 import re
 import shutil
@@ -10,7 +11,7 @@ import psutil
 import pytest
 
 from tests.support.project import request, wait_for
-from tests.support.training import held_out, lines, start_training, step_rows, write_task
+from tests.support.training import ENVIRONMENTS, held_out, lines, start_training, step_rows, write_task
 
 pytestmark = pytest.mark.training
 # Kills the trainer once during an update, and once while it writes the checkpoint of step 4.
@@ -96,7 +97,9 @@ def test_an_agent_that_is_gone_for_good_stops_the_run_which_can_be_resumed(proje
     server.process.wait()
     (project.folder / "gone").touch()
     output = training.ends_with(1).stderr
-    assert re.search(r"error: agent: can't be reached.*\nThe same command resumes from run/checkpoints/step_2", output)
+    assert re.search(
+        r"error: agent: can't be reached.*\nThe last checkpoint is run/checkpoints/step_2.\nThe same", output
+    )
     train_with_a_new_agent()[1].ends_with(0)
     assert sorted(task for step in range(1, 6) for task in tasks_of(project, step)) == sorted([*range(30)] * 8)
 
@@ -155,3 +158,31 @@ def test_a_run_of_format_1_is_refused_if_changed_and_else_extended(project):
     written = os.stat(project.folder / "run/final/model.safetensors").st_mtime_ns
     assert "nothing to do" in start_training(project, "+max_steps=3").ends_with(0).stderr
     assert os.stat(project.folder / "run/final/model.safetensors").st_mtime_ns == written
+
+
+def test_unreadable_rows_and_huge_rewards_are_counted_and_a_damaged_checkpoint_is_not_trusted(project, guesser):
+    write_task(project, guesser, max_steps=2, save_every=1, advantage="grpo_no_std", save_episodes="all")
+    huge = "return 1e200 if hasattr(self.task, 'huge') else response"
+    project.write("env.py", ENVIRONMENTS.replace("return response", huge))
+    rows = lines(project.folder / "train.jsonl")[:12]
+    project.write("train.jsonl", [*rows[:3], rows[3] | {"huge": True}, *rows[4:]])
+    project.write("validation.jsonl", "".join(f"{json.dumps(row)}\n" for row in rows[:7]) + '{"prompt": \n')
+    output = start_training(project).ends_with(0).stderr
+    assert "the reward 1e+200 for task 3 of agent is too large" in output
+    validation = lines(project.folder / "run/metrics.jsonl")[0]
+    assert (validation["val_scored"], validation["val_failed"]) == (7, 1)
+    assert validation["val_reward_mean_high"] - validation["val_reward_mean_low"] == pytest.approx(1 / 8)
+    saved = lines(project.folder / "run/episodes/validation_0.jsonl")
+    assert [row["_ng_task_index"] for row in saved] == list(range(7))
+
+    with (project.folder / "run/checkpoints/step_2/model.safetensors").open("r+b") as file:
+        file.seek(-5000, os.SEEK_END)
+        file.write(bytes(5000))
+    refusal = start_training(project, "+max_steps=4").ends_with(2).stderr
+    assert re.search(r"step_2 is damaged: model.safetensors .* the one before, run/checkpoints/step_1", refusal)
+    assert (project.folder / "run/checkpoints/step_1").is_dir()
+
+
+def test_our_example_rows_are_not_trained_on_by_accident(project):
+    refusal = project.run("ng_train", "+config_paths=[configs/train_math.yaml]", status=2)
+    assert "has no train dataset of its own; set train_fpath" in refusal.stderr

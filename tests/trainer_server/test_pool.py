@@ -83,6 +83,22 @@ def test_too_many_failures_stop_the_run_with_the_first_cause(rewards):
         Scene(lambda task: (rewards, 0)).train(1)
 
 
+def test_a_group_with_a_failed_rollout_is_not_trained_on():
+    assert Scene(lambda task: ([1, None] if task == 1 else [0, 1], 0), version=4).train(2) == [[0, 2], [3, 4]]
+    with pytest.raises(RunError, match=r"32 groups in a row had a failed rollout.*env: a bug"):
+        Scene(lambda task: ([1, None], 0), max_failure_rate=0.6).train(1)
+
+
+@pytest.mark.parametrize("bound", [0, 1])
+def test_the_tasks_of_a_step_that_an_outage_stopped_are_drawn_again(bound):
+    first = Scene(lambda task: ([None, None] if task >= 4 else [0, 1], 0), max_staleness=bound)
+    with pytest.raises(RunError, match="max_failure_rate"):
+        first.train(9)
+    second = Scene(state=first.order.state(), version=first.version, max_staleness=bound)
+    assert first.version == 2
+    assert sorted(task for tasks in second.train(4, of=4) for task in tasks) == list(range(4, 12))
+
+
 def test_one_bad_task_does_not_stop_a_resumed_run():
     assert Scene(lambda task: ([None, None] if task == 0 else [0, 1], 0), version=2).train(1) == [[1, 2]]
 

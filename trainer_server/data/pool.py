@@ -14,6 +14,7 @@ from trainer_server.data.sources import Draw, Order, Source
 # The failure rate is taken over this many steps' worth of rollouts, so that one bad task does not stop a run.
 _WINDOW_STEPS = 4
 _MAX_TOO_LONG_IN_A_ROW = 256
+_MAX_INCOMPLETE_IN_A_ROW = 32
 
 
 @dataclass
@@ -23,6 +24,8 @@ class Batch:
     groups: dict[Draw, Outcome] = field(default_factory=dict)
     seen: list[Outcome] = field(default_factory=list)
     refilled: int = 0
+    # Groups that were left out because some of their rollouts had failed.
+    incomplete: int = 0
 
 
 class Pool:
@@ -38,6 +41,9 @@ class Pool:
         self._admitted: dict[Draw, asyncio.Task[Outcome]] = {}
         self._finished: asyncio.Queue[Draw] = asyncio.Queue()
         self._slots = 0
+        # They stay open until their step is finished, so that a run which stops before that draws them again.
+        self._left_out: list[Draw] = []
+        self._incomplete_in_a_row = 0
         self._too_long_in_a_row = Counter[str]()
         group_size = max(source.config.group_size for source in sources.values())
         size = config.groups_per_step * group_size
@@ -52,21 +58,28 @@ class Pool:
             draw = await self._finished.get()
             batch.seen.append(outcome := self._admitted[draw].result())
             self._count(outcome, self._sources[draw.source])
-            if outcome.episodes and not (
-                batch.refilled < config.max_refills and all_equal(t for e in outcome.episodes for t in e.trajectories)
-            ):
-                batch.groups[draw] = outcome
+            trajectories = (trajectory for episode in outcome.episodes for trajectory in episode.trajectories)
+            if not outcome.episodes:
+                self._leave_out(draw)
+            elif outcome.errors:
+                # What fails may depend on the answer, as when only wrong ones reach a judge. The rest would be skewed.
+                batch.incomplete += 1
+                self._leave_out(draw)
+            elif batch.refilled < config.max_refills and all_equal(trajectories):
+                batch.refilled += 1
+                self._leave_out(draw)
             else:
-                batch.refilled += bool(outcome.episodes)
-                self.release(draw)
+                batch.groups[draw] = outcome
         self._stop_if_failing(out_of=len(self._recent))
         batch.groups = dict(sorted(batch.groups.items()))
         return batch
 
     def release(self, *draws: Draw) -> None:
+        """End the step that has learnt from these."""
         for draw in draws:
             del self._admitted[draw]
-            self._order.open.remove(draw)
+        self._order.open.difference_update(draws, self._left_out)
+        self._left_out.clear()
 
     def state(self) -> Json:
         return self._order.state()
@@ -80,6 +93,10 @@ class Pool:
             if not task.cancel() and not task.cancelled():
                 task.exception()  # The first one has been reported.
 
+    def _leave_out(self, draw: Draw) -> None:
+        del self._admitted[draw]
+        self._left_out.append(draw)
+
     def _admit(self) -> None:
         while len(self._admitted) < self._slots:
             draw = self._order.draw()
@@ -92,6 +109,11 @@ class Pool:
         self._recent += [*outcome.errors, *(None for _ in outcome.rows)]
         # Failures tend to come back first, so until the batch is whole they are set against a full window.
         self._stop_if_failing(out_of=self._recent.maxlen or 0)
+        if outcome.episodes:
+            self._incomplete_in_a_row = self._incomplete_in_a_row + 1 if outcome.errors else 0
+        if self._incomplete_in_a_row >= max(_MAX_INCOMPLETE_IN_A_ROW, self._slots):
+            problem = f"{self._incomplete_in_a_row} groups in a row had a failed rollout, so none could be trained on"
+            raise RunError(f"{problem}. The last: {outcome.errors[0]}")
         left_out = outcome.too_long == source.config.group_size
         self._too_long_in_a_row[source.name] = self._too_long_in_a_row[source.name] + 1 if left_out else 0
         if (count := self._too_long_in_a_row[source.name]) >= min(2 * len(source.train), _MAX_TOO_LONG_IN_A_ROW):

@@ -22,6 +22,9 @@ from trainer_server.data.batching import sampling_problem, versions_in
 from trainer_server.data.sources import Source
 from trainer_server.weight_sync.sync import WeightSync
 
+# Beyond this, the square of a gradient's norm may not fit float32.
+_MAX_REWARD = 1e15
+
 
 @dataclass
 class Outcome:
@@ -61,8 +64,9 @@ class Rollouts:
             try:
                 async with self._slots:
                     scored, episode = await self._run(source, row, int.from_bytes(seed[:7]), training)
+                _refuse_huge_rewards(scored, episode, f"task {task} of {source.name}", source.agent)
             except MeshError as error:
-                self._note(error, outcome, place | {"validation": not training})
+                self.note_failure(error, outcome, place | {"validation": not training, "draw": draw})
             else:
                 agent = {"agent_ref": source.config.agent.model_dump() | {"name": outcome.agent}}
                 results[index] = (scored | agent | place, episode)
@@ -100,13 +104,23 @@ class Rollouts:
             raise UsageError(f"'{source.agent}' can't be trained with: {problem}")
         return episode
 
-    def _note(self, error: MeshError, outcome: Outcome, place: Json) -> None:
+    def note_failure(self, error: MeshError, outcome: Outcome, place: Json) -> None:
         if error.type in FATAL_ERRORS:
             raise RunError(str(error))
         if error.type == "context_length_exceeded":
             outcome.too_long += 1
             self._log.warning(error.type, f"a task of {place['source']} is left out: {error.message}")
             return
-        outcome.errors.append(error)
+        # A copy, without the response and the traceback, which holds the row.
+        outcome.errors.append(MeshError(error.type, error.message, server=error.server))
         self._on_failure(place | {"error": error.to_json(), "response": error.partial.get("response")})
         self._log.warning(f"{error.server} {error.type}", f"a rollout failed: {error}")
+
+
+def _refuse_huge_rewards(scored: Json, episode: Episode | None, task: str, agent: str) -> None:
+    rewards = [scored["reward"]]
+    for trajectory in episode.trajectories if episode else ():
+        rewards += [trajectory.reward, *(trajectory.turn_rewards or ())]
+    if abs(largest := max(rewards, key=abs)) > _MAX_REWARD:
+        message = f"the reward {largest:g} for {task} is too large to learn from; the limit is {_MAX_REWARD:g}"
+        raise MeshError("bad_reply", message, server=agent)

@@ -50,9 +50,7 @@ class Source:
         config = self.config
         self.agent = config.agent.name
         self.router = router_of(self.agent, context.directory.instances)
-        files = self._files(config.train_fpath, "train")
-        if not files and (files := self._files(None, "example")):
-            logger.warning("%s has no train dataset, so it trains on its example rows; set train_fpath", self.agent)
+        files = self._files(config.train_fpath, "train") or self._files(None, "example")
         if not files:
             raise UsageError(f"sources.{name}: '{self.agent}' has no train dataset of its own; set train_fpath")
         self.train = Tasks(row for file in files for row in self._rows(file, config, training=True))
@@ -61,6 +59,8 @@ class Source:
             files = self._files(config.train_fpath, "train")
         else:
             files = self._files(config.validation_fpath, "validation")
+        # Why each validation row that could not be read is left out.
+        self.unreadable: list[str] = []
         rows = (row for file in files for row in self._rows(file, options, training=False))
         self.validation = Tasks(islice(rows, config.validation_limit))
         self._epoch, self._order = -1, [0]
@@ -98,6 +98,8 @@ class Source:
         # The rows of a router's agents do not say whose they are.
         owners = [self.agent, *(() if self.router else servers[self.agent].references)]
         entries = [entry for key in owners for entry in servers[key].datasets]
+        # Our own examples are a few rows to try a server with. They are trained on only as a `train_fpath`.
+        entries = [entry for entry in entries if kind != "example" or entry.get("source") != "rollmesh"]
         return [entry["jsonl_fpath"] for entry in entries if entry.get("type", "example") == kind]
 
     def _rows(self, file: str, options: SourceConfig, *, training: bool) -> Iterator[Json]:
@@ -107,6 +109,8 @@ class Source:
             count += 1
             if row.data is None:
                 unreadable, first = unreadable + 1, first or f"line {row.line}: {row.error}"
+                if not training:
+                    self.unreadable.append(f"{file}, line {row.line}: {row.error}")
                 if unreadable <= 5:
                     logger.warning("%s, line %d is left out: %s", file, row.line, row.error)
                 continue

@@ -9,4 +9,4 @@ agents_sdk_agent:
       model_server: policy_model
       resources_server: math
       datasets:
-        - {name: example, type: example, jsonl_fpath: resources_servers/library_judge_math/data/example.jsonl}
+        - {name: example, type: example, source: rollmesh, jsonl_fpath: resources_servers/library_judge_math/data/example.jsonl}

@@ -10,4 +10,4 @@ worker:
       custom_rollout_worker_class_name: MyWorker
       task_name: sums
       datasets:
-        - {name: example, type: example, jsonl_fpath: agent_workspace/example.jsonl}
+        - {name: example, type: example, source: rollmesh, jsonl_fpath: agent_workspace/example.jsonl}

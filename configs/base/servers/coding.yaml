@@ -8,4 +8,4 @@ coding_agent:
       model_server: policy_model
       resources_server: coding
       datasets:
-        - {name: example, type: example, jsonl_fpath: resources_servers/comp_coding/data/example.jsonl}
+        - {name: example, type: example, source: rollmesh, jsonl_fpath: resources_servers/comp_coding/data/example.jsonl}

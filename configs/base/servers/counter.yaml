@@ -7,4 +7,4 @@ counter_agent:
       model_server: policy_model
       resources_server: counter
       datasets:
-        - {name: example, type: example, jsonl_fpath: resources_servers/example_counter/data/example.jsonl}
+        - {name: example, type: example, source: rollmesh, jsonl_fpath: resources_servers/example_counter/data/example.jsonl}

@@ -7,4 +7,4 @@ search_agent:
       model_server: policy_model
       resources_server: search
       datasets:
-        - {name: example, type: example, jsonl_fpath: resources_servers/google_search/data/example.jsonl}
+        - {name: example, type: example, source: rollmesh, jsonl_fpath: resources_servers/google_search/data/example.jsonl}

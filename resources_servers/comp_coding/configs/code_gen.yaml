@@ -9,4 +9,4 @@ code_gen_simple_agent:
       model_server: policy_model
       resources_server: code_gen
       datasets:
-        - {name: example, type: example, jsonl_fpath: resources_servers/comp_coding/data/example.jsonl}
+        - {name: example, type: example, source: rollmesh, jsonl_fpath: resources_servers/comp_coding/data/example.jsonl}

@@ -7,4 +7,4 @@ countdown_simple_agent:
       model_server: policy_model
       resources_server: countdown
       datasets:
-        - {name: example, type: example, jsonl_fpath: resources_servers/countdown/data/example.jsonl}
+        - {name: example, type: example, source: rollmesh, jsonl_fpath: resources_servers/countdown/data/example.jsonl}

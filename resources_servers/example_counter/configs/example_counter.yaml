@@ -7,4 +7,4 @@ example_counter_simple_agent:
       model_server: policy_model
       resources_server: example_counter
       datasets:
-        - {name: example, type: example, jsonl_fpath: resources_servers/example_counter/data/example.jsonl}
+        - {name: example, type: example, source: rollmesh, jsonl_fpath: resources_servers/example_counter/data/example.jsonl}

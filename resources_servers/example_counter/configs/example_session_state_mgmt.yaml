@@ -8,4 +8,4 @@ example_session_state_mgmt_simple_agent:
       model_server: policy_model
       resources_server: example_session_state_mgmt_resources_server
       datasets:
-        - {name: example, type: example, jsonl_fpath: resources_servers/example_counter/data/example.jsonl}
+        - {name: example, type: example, source: rollmesh, jsonl_fpath: resources_servers/example_counter/data/example.jsonl}

@@ -7,4 +7,4 @@ example_simple_weather_simple_agent:
       model_server: policy_model
       resources_server: example_simple_weather
       datasets:
-        - {name: example, type: example, jsonl_fpath: resources_servers/example_simple_weather/data/example.jsonl}
+        - {name: example, type: example, source: rollmesh, jsonl_fpath: resources_servers/example_simple_weather/data/example.jsonl}

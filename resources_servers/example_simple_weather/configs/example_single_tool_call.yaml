@@ -8,4 +8,4 @@ example_single_tool_call_simple_agent:
       model_server: policy_model
       resources_server: example_single_tool_call
       datasets:
-        - {name: example, type: example, jsonl_fpath: resources_servers/example_simple_weather/data/example.jsonl}
+        - {name: example, type: example, source: rollmesh, jsonl_fpath: resources_servers/example_simple_weather/data/example.jsonl}

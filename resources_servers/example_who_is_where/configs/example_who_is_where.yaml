@@ -9,4 +9,4 @@ who_is_where_agent:
       datasets:
         - {name: train, type: train, jsonl_fpath: resources_servers/example_who_is_where/data/train.jsonl}
         - {name: held_out, type: validation, jsonl_fpath: resources_servers/example_who_is_where/data/validation.jsonl}
-        - {name: example, type: example, jsonl_fpath: resources_servers/example_who_is_where/data/example.jsonl}
+        - {name: example, type: example, source: rollmesh, jsonl_fpath: resources_servers/example_who_is_where/data/example.jsonl}

@@ -8,4 +8,4 @@ google_search_simple_agent:
       model_server: policy_model
       resources_server: google_search
       datasets:
-        - {name: example, type: example, jsonl_fpath: resources_servers/google_search/data/example.jsonl}
+        - {name: example, type: example, source: rollmesh, jsonl_fpath: resources_servers/google_search/data/example.jsonl}

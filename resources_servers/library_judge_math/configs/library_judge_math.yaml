@@ -7,4 +7,4 @@ library_judge_math_simple_agent:
       model_server: policy_model
       resources_server: library_judge_math
       datasets:
-        - {name: example, type: example, jsonl_fpath: resources_servers/library_judge_math/data/example.jsonl}
+        - {name: example, type: example, source: rollmesh, jsonl_fpath: resources_servers/library_judge_math/data/example.jsonl}

@@ -8,4 +8,4 @@ math_with_judge_simple_agent:
       model_server: policy_model
       resources_server: math_with_judge
       datasets:
-        - {name: example, type: example, jsonl_fpath: resources_servers/library_judge_math/data/example.jsonl}
+        - {name: example, type: example, source: rollmesh, jsonl_fpath: resources_servers/library_judge_math/data/example.jsonl}

@@ -9,4 +9,4 @@ llm_judge_simple_agent:
       model_server: policy_model
       resources_server: llm_judge
       datasets:
-        - {name: example, type: example, jsonl_fpath: resources_servers/llm_judge/data/example.jsonl}
+        - {name: example, type: example, source: rollmesh, jsonl_fpath: resources_servers/llm_judge/data/example.jsonl}

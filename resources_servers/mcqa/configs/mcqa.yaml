@@ -7,4 +7,4 @@ mcqa_simple_agent:
       model_server: policy_model
       resources_server: mcqa
       datasets:
-        - {name: example, type: example, jsonl_fpath: resources_servers/mcqa/data/example.jsonl}
+        - {name: example, type: example, source: rollmesh, jsonl_fpath: resources_servers/mcqa/data/example.jsonl}

@@ -13,4 +13,4 @@ terminal_agent:
       resources_server: terminal_bench
       max_turns: 10
       datasets:
-        - {name: example, type: example, jsonl_fpath: resources_servers/terminal_bench/data/tasks}
+        - {name: example, type: example, source: rollmesh, jsonl_fpath: resources_servers/terminal_bench/data/tasks}

@@ -1,0 +1,126 @@
+"""What a run deletes, replaces and trusts in its folder."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from ng_core.protocol.errors import RunError, UsageError
+from tests.support.training import lines
+from trainer_server.run_folder import RunFolder
+
+STORED = Path(__file__).with_name("format_1") / "run"
+
+
+def write(folder):
+    (folder / "model.safetensors").write_bytes(b"weights" * 100)
+    (folder / "model.safetensors").chmod(0o600)
+
+
+def save(run, *steps, keep_last=2):
+    for step in steps:
+        run.save_checkpoint({"step": step, "id": "x", "data": {}, "fingerprint": {}}, write, keep_last)
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+@pytest.fixture
+def run(tmp_path):
+    run = RunFolder(tmp_path / "run")
+    run.begin(None, {}, None)
+    yield run
+    run.close()
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        lambda file: file.write_bytes(b"weights" * 50 + bytes(350)),
+        lambda file: os.truncate(file, 100),
+        lambda file: file.unlink(),
+        lambda file: file.with_name("trainer_state.json").write_text("{"),
+    ],
+)
+def test_a_damaged_checkpoint_is_named_with_the_one_before(run, harm):
+    save(run, 1, 2)
+    assert run.verified_checkpoint().name == "step_2"
+    harm(run.path / "checkpoints/step_2/model.safetensors")
+    with pytest.raises(UsageError, match=r"step_2 is damaged: .* the one before, .*step_1"):
+        run.verified_checkpoint()
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "optimizer.pt"])
+def test_a_checkpoint_of_format_1_is_checked_as_far_as_it_can_be_and_never_pruned(tmp_path, file):
+    run = RunFolder(shutil.copytree(STORED, tmp_path / "run"))
+    os.truncate(run.verified_checkpoint() / file, 5000)
+    with pytest.raises(UsageError, match=f"{file} is not whole. There is no earlier"):
+        run.verified_checkpoint()
+    save(run, 3, 4, keep_last=1)
+    run.save_final(4, write)
+    assert names(run.path / "checkpoints") == ["step_2", "step_4"]
+    run.begin(None, {}, None)
+    assert names(run.path / "checkpoints") == []
+    assert not list(run.path.glob("final*"))
+
+
+def test_nothing_that_the_user_has_put_there_is_deleted(run):
+    save(run, 1, 2, 3, keep_last=9)
+    run.save_final(3, write)
+    run.save_episodes("step_3", [{}])
+    shutil.copytree(run.path / "checkpoints/step_3", run.path / "checkpoints/best")
+    (run.path / "checkpoints/liked").symlink_to("step_2")
+    for name in ("checkpoints/step_1/scores.txt", "final/README.md", "episodes/mine_7.jsonl"):
+        (run.path / name).write_text("mine")
+
+    save(run, 4, keep_last=1)
+    run.save_final(4, write)
+    assert names(run.path / "checkpoints") == ["best", "liked", "step_1", "step_2", "step_4"]
+    assert (run.final_step(), (run.path / "final_kept_1/README.md").read_text()) == (4, "mine")
+
+    run.begin(None, {}, None)
+    assert names(run.path / "checkpoints") == ["best", "liked", "step_1_kept_1"]
+    assert names(run.path / "episodes") == ["mine_7.jsonl"]
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "run.json", "final/model.safetensors", "checkpoints/step_5/a.pt"])
+def test_a_folder_with_another_programs_files_is_refused(tmp_path, name):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(UsageError, match="no run's record says that we wrote it"):
+        RunFolder(tmp_path)
+
+
+def test_a_run_whose_folder_has_moved_leaves_its_successor_alone(run):
+    run.path.rename(run.path.with_name("moved"))
+    other = RunFolder(run.path)
+    other.begin(None, {}, None)
+    save(other, 7)
+    other.save_final(7, write)
+    for action in (lambda: run.save_final(1, write), lambda: save(run, 8), lambda: run.add_row({"step": 1})):
+        with pytest.raises(RunError, match="has been moved"):
+            action()
+    assert (other.final_step(), names(other.path / "checkpoints"), other.saved_rows(9)) == (7, ["step_7"], [])
+    assert run.checkpoints() == []
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o007, 0o660)])
+def test_weights_are_as_readable_as_the_umask_says(run, umask, mode):
+    before = os.umask(umask)
+    try:
+        run.save_final(1, write)
+    finally:
+        os.umask(before)
+    assert (run.final / "model.safetensors").stat().st_mode & 0o777 == mode
+
+
+def test_a_resumed_run_keeps_only_the_failures_that_its_rows_have_counted(run):
+    counted = [{"step": 0, "validation": True}, {"step": 1, "source": "a", "draw": 2}]
+    redone = [{"step": 1, "source": "a", "draw": 5}, {"step": 2, "validation": True}, {"step": 2, "draw": 6}]
+    for failure in counted + redone:
+        run.add_failure(failure)
+    run.add_row({"step": 0, "val_reward_mean": 1})
+    run.begin(2, {}, {"open": [[5, "a"]]})
+    assert lines(run.path / "failures.jsonl") == counted
