@@ -61,13 +61,15 @@ class TerminalDisplay:
 
             yield redraw
 
+    def stopped(self) -> None:
+        self._terminal.note(f"Stopped. {self._terminal.how_to_resume}", "yellow")
+
     def summary(self, metrics: Json, files: RunFiles) -> None:
-        error = metrics["mean_reward_stderr"]
         rows: list[tuple[str, object]] = [
             ("Agent", ", ".join(metrics["agents"])),
             *((name.capitalize(), metrics[name]) for name in ("expected", "scored", "failed")),
             *([("Not run", metrics["missing"])] if metrics["missing"] else []),
-            ("Mean reward", _number(metrics["mean_reward"]) + ("" if error is None else f" +/- {error:.3f}")),
+            ("Mean reward", _mean(metrics, with_error=True)),
             *((f"pass@{k}", _number(value)) for k, value in metrics["pass_at_k"].items()),
             *((name, _number(value)) for name, value in metrics["metrics"].items()),
             ("Endings", ", ".join(f"{count} {name}" for name, count in metrics["terminations"].items()) or "-"),
@@ -81,12 +83,19 @@ class TerminalDisplay:
         self._terminal.table(("", ""), rows, header=False)
         if len(agents := metrics["agents"]) > 1:
             self._terminal.say("")
-            each = [(key, own["scored"], own["failed"], _number(own["mean_reward"])) for key, own in agents.items()]
+            each = [(key, own["scored"], own["failed"], _mean(own, with_error=False)) for key, own in agents.items()]
             self._terminal.table(("Agent", "Scored", "Failed", "Mean reward"), each)
         if causes := metrics["failure_causes"]:
             self._terminal.say("")
             rows_of_causes = [(c["count"], c["server"] or "input", c["type"], c["message"]) for c in causes]
             self._terminal.table(("Failed", "Where", "Cause", "First message"), rows_of_causes)
+
+
+def _mean(metrics: Json, *, with_error: bool) -> str:
+    mean, error = _number(metrics["mean_reward"]), metrics["mean_reward_stderr"]
+    if bounds := metrics.get("mean_reward_range"):
+        return f"{mean} of those scored; {bounds[0]:.3f} to {bounds[1]:.3f} with the failed ones"
+    return f"{mean} +/- {error:.3f}" if with_error and error is not None else mean
 
 
 def _number(value: float | None) -> str:

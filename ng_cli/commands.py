@@ -1,8 +1,9 @@
 """The ng_* commands. Each imports what it needs only when it runs, so that none is slow to start."""
 
+import dataclasses
 import os
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,15 +11,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from pydantic import BaseModel
 
+from ng_cli.command_line import CommandLine
 from ng_core.config import settings
-from ng_core.config.load import MeshConfig, load_config
+from ng_core.config.load import MeshConfig
 from ng_core.datasets.options import DatasetOptions
-from ng_core.protocol.errors import MeshError, RunError, UsageError
+from ng_core.protocol.errors import MeshError, ResumableError, RunError, UsageError
 from ng_core.scrubbing import printable
 
 if TYPE_CHECKING:
     from ng_cli.console import Terminal
 
+Group = type[BaseModel] | str
 Arguments = Annotated[
     list[str] | None,
     typer.Argument(
@@ -30,16 +33,14 @@ Arguments = Annotated[
 
 
 def _command(
-    summary: str, example: str, *groups: type[BaseModel] | str, first: str = ""
-) -> Callable[[Callable[..., int]], typer.Typer]:
+    summary: str, example: str, *groups: Group, also: Iterable[Group] = (), first: str = ""
+) -> Callable[[Callable[[CommandLine], int]], typer.Typer]:
     """Make a program of a function. Its help lists `groups`, each a model of settings or one setting's name.
 
-    With `first`, the function also gets a first argument that is no setting.
+    It reads those of `also` too, and refuses any other. With `first`, it needs an argument that is no setting.
     """
     lines = []
-    for name in dict.fromkeys(
-        n for group in groups for n in ([group] if isinstance(group, str) else group.model_fields)
-    ):
+    for name in _names_in(groups):
         field = settings.Settings.model_fields[name]
         shown = isinstance(field.default, int | float | str | Path)
         default = f" [{str(field.default).lower()}]" if shown else ""
@@ -48,7 +49,7 @@ def _command(
     listed = ["\b\nSettings:\n" + "\n".join(lines)] if lines else []
     text = "\n\n".join([summary, f"\b\nExample:\n  {example}", *listed, _EXIT_STATUS])
 
-    def make(function: Callable[..., int]) -> typer.Typer:
+    def make(function: Callable[[CommandLine], int]) -> typer.Typer:
         app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
         usage = f"[OPTIONS] {first}".strip()
@@ -56,18 +57,23 @@ def _command(
         @app.command(help=text, options_metavar=usage, context_settings={"help_option_names": ["-h", "--help"]})
         def main(arguments: Arguments = None) -> None:
             given = arguments or []
-            if not first:
-                raise typer.Exit(function(given))
-            plain = next((word for word in given if not _is_override(word)), None)
-            if plain is None:
+            paths = [word for word in given if not _is_override(word)][:1] if first else []
+            if first and not paths:
                 print(f"error: {first} is missing, as in: {example}", file=sys.stderr)
                 raise typer.Exit(2)
-            given.remove(plain)
-            raise typer.Exit(function(plain, given))
+            for path in paths:
+                given.remove(path)
+            used = _names_in([*groups, *also, settings.LoadSettings, "log_level"])
+            raise typer.Exit(function(CommandLine(function.__name__, paths, given, used)))
 
         return app
 
     return make
+
+
+def _names_in(groups: Iterable[Group]) -> list[str]:
+    names = (name for group in groups for name in ([group] if isinstance(group, str) else group.model_fields))
+    return list(dict.fromkeys(names))
 
 
 def _is_override(word: str) -> bool:
@@ -86,10 +92,10 @@ _EXIT_STATUS = "Exit status: 0 all done; 1 failed rollouts, or the run broke; 2 
     settings.LoadSettings,
     settings.LaunchSettings,
 )
-def ng_run(arguments: list[str]) -> int:
+def ng_run(line: CommandLine) -> int:
     from ng_cli.running import run
 
-    return _execute(run, load_config(arguments), when_stopped=0)
+    return _execute(run, line, when_stopped=0)
 
 
 @_command(
@@ -99,21 +105,22 @@ def ng_run(arguments: list[str]) -> int:
     settings.LoadSettings,
     settings.LaunchSettings,
 )
-def ng_serve(arguments: list[str]) -> int:
+def ng_serve(line: CommandLine) -> int:
     from ng_cli.running import serve
 
-    return _execute(serve, load_config(arguments), when_stopped=0)
+    return _execute(serve, line, when_stopped=0)
 
 
 @_command(
     "Show the servers of the running mesh. Exits with 0 only if all are ready.",
     "ng_status +head_server.url=http://127.0.0.1:11000",
     settings.HeadAccess,
+    also=[settings.LaunchSettings],
 )
-def ng_status(arguments: list[str]) -> int:
+def ng_status(line: CommandLine) -> int:
     from ng_cli.running import status
 
-    return _execute(status, load_config(arguments, may_attach=True), when_stopped=1)
+    return _execute(status, line, may_attach=True, when_stopped=1)
 
 
 @_command(
@@ -125,10 +132,10 @@ def ng_status(arguments: list[str]) -> int:
     settings.LoadSettings,
     settings.LaunchSettings,
 )
-def ng_collect_rollouts(arguments: list[str]) -> int:
+def ng_collect_rollouts(line: CommandLine) -> int:
     from ng_cli.collecting import collect
 
-    return _execute(collect, load_config(arguments, may_attach=True), when_stopped=1)
+    return _execute(collect, line, may_attach=True, when_stopped=1)
 
 
 @_command(
@@ -141,10 +148,10 @@ def ng_collect_rollouts(arguments: list[str]) -> int:
     settings.LoadSettings,
     settings.LaunchSettings,
 )
-def ng_train(arguments: list[str]) -> int:
+def ng_train(line: CommandLine) -> int:
     from ng_cli.training import train
 
-    return _execute(train, load_config(arguments), when_stopped=1)
+    return _execute(train, line, when_stopped=1)
 
 
 @_command(
@@ -153,13 +160,14 @@ def ng_train(arguments: list[str]) -> int:
     "ng_view results/rollouts.jsonl [results/other.jsonl]",
     settings.ViewSettings,
     settings.HeadAccess,
+    also=[settings.LaunchSettings],
 )
-def ng_view(arguments: list[str]) -> int:
+def ng_view(line: CommandLine) -> int:
     from ng_cli.viewer.command import view
 
-    paths = [word for word in arguments if not _is_override(word)]
-    config = load_config([word for word in arguments if word not in paths], may_attach=True)
-    return _execute(lambda config, terminal: view(config, terminal, paths), config, when_stopped=0)
+    paths = [word for word in line.overrides if not _is_override(word)]
+    line = dataclasses.replace(line, paths=paths, overrides=[word for word in line.overrides if word not in paths])
+    return _execute(lambda config, terminal: view(config, terminal, paths), line, may_attach=True, when_stopped=0)
 
 
 @_command(
@@ -167,15 +175,16 @@ def ng_view(arguments: list[str]) -> int:
     'ng_dump_config "+config_paths=[configs/quickstart.yaml]" +explain=true',
     settings.DumpSettings,
     settings.LoadSettings,
+    also=[settings.Settings],
 )
-def ng_dump_config(arguments: list[str]) -> int:
+def ng_dump_config(line: CommandLine) -> int:
     from ng_core.config.dump import to_explained_yaml, to_yaml
 
-    config = load_config(arguments)
+    config = line.load()
     # Not `settings.explain`: a bad setting beside it leaves all of them at their defaults.
     explain = config.settings.explain or config.public.get("explain") is True
     sys.stdout.write(to_explained_yaml(config.public, config.tree) if explain else to_yaml(config.public))
-    sys.stdout.writelines(f"# {line}\n" for line in (config.placement.lines() if config.placement else ()))
+    sys.stdout.writelines(f"# {text}\n" for text in (config.placement.lines() if config.placement else ()))
     sys.stdout.flush()
     for spec in config.servers.values():
         for problem in spec.missing_extras:
@@ -188,13 +197,12 @@ def ng_dump_config(arguments: list[str]) -> int:
     'ng_compose "+config_paths=[configs/quickstart.yaml]" +compose.gpus=true',
     settings.ComposeSettings,
     settings.LoadSettings,
+    also=[settings.LaunchSettings],
 )
-def ng_compose(arguments: list[str]) -> int:
+def ng_compose(line: CommandLine) -> int:
     from ng_cli.compose.command import compose
 
-    return _execute(
-        lambda config, terminal: compose(config, terminal, arguments), load_config(arguments), when_stopped=1
-    )
+    return _execute(lambda config, terminal: compose(config, terminal, line.overrides), line, when_stopped=1)
 
 
 @_command(
@@ -202,10 +210,10 @@ def ng_compose(arguments: list[str]) -> int:
     "ng_init my_env",
     first="NAME",
 )
-def ng_init(name: str, arguments: list[str]) -> int:
+def ng_init(line: CommandLine) -> int:
     from ng_cli.starter.command import init
 
-    return _execute(lambda _, terminal: init(name, terminal), load_config(arguments, may_attach=True), when_stopped=1)
+    return _execute(lambda _, terminal: init(line.paths[0], terminal), line, may_attach=True, when_stopped=1)
 
 
 @_command(
@@ -216,12 +224,17 @@ def ng_init(name: str, arguments: list[str]) -> int:
     *("overwrite", "limit", "num_samples_in_parallel", "max_cost"),
     settings.LoadSettings,
     settings.LaunchSettings,
+    also=[
+        DatasetOptions,
+        *("input_jsonl_fpath", "output_jsonl_fpath", "agent_name"),
+        *("max_attempts", "max_consecutive_failures", "resume_from_cache"),
+    ],
     first="X.jsonl",
 )
-def ng_reverify(path: str, arguments: list[str]) -> int:
+def ng_reverify(line: CommandLine) -> int:
     from ng_cli.reverifying import reverify_and_compare
 
-    return _execute(partial(reverify_and_compare, Path(path)), load_config(arguments, may_attach=True), when_stopped=1)
+    return _execute(partial(reverify_and_compare, Path(line.paths[0])), line, may_attach=True, when_stopped=1)
 
 
 @_command(
@@ -230,12 +243,13 @@ def ng_reverify(path: str, arguments: list[str]) -> int:
     "ng_export results/rollouts.jsonl +export.format=preference",
     settings.ExportSettings,
     "overwrite",
+    also=["output_jsonl_fpath", "max_body_bytes"],
     first="X.jsonl",
 )
-def ng_export(path: str, arguments: list[str]) -> int:
+def ng_export(line: CommandLine) -> int:
     from ng_cli.exporting import export_and_report
 
-    return _execute(partial(export_and_report, Path(path)), load_config(arguments, may_attach=True), when_stopped=1)
+    return _execute(partial(export_and_report, Path(line.paths[0])), line, may_attach=True, when_stopped=1)
 
 
 def _report_problems(config: MeshConfig) -> int:
@@ -245,9 +259,14 @@ def _report_problems(config: MeshConfig) -> int:
 
 
 def _execute(
-    command: Callable[[MeshConfig, "Terminal"], Coroutine[Any, Any, int]], config: MeshConfig, *, when_stopped: int
+    command: Callable[[MeshConfig, "Terminal"], Coroutine[Any, Any, int]],
+    line: CommandLine,
+    *,
+    may_attach: bool = False,
+    when_stopped: int,
 ) -> int:
     """Run a command until it ends or a signal stops it, and turn its errors into a message and a status."""
+    config = line.load(may_attach=may_attach)
     if _report_problems(config):
         return 2
 
@@ -258,7 +277,7 @@ def _execute(
 
     from ng_cli.console import Terminal
 
-    terminal = Terminal(config.scrub, config.settings.log_level)
+    terminal = Terminal(config.scrub, config.settings.log_level, line.how_to_resume(config))
 
     async def stoppable() -> int:
         task = asyncio.create_task(command(config, terminal))
@@ -272,4 +291,6 @@ def _execute(
         return uvloop.run(stoppable())
     except (UsageError, RunError, MeshError) as error:
         terminal.note(f"error: {error}", "red")
+        if isinstance(error, ResumableError):
+            terminal.note(terminal.how_to_resume)
         return 2 if isinstance(error, UsageError) else 1

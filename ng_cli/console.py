@@ -42,9 +42,9 @@ def _console(stderr: bool) -> Console:
 class Terminal(logging.Handler):
     """Results go to stdout; progress and logs, this process's included, to stderr."""
 
-    def __init__(self, scrub: Scrubber, log_level: str) -> None:
+    def __init__(self, scrub: Scrubber, log_level: str, how_to_resume: str) -> None:
         super().__init__()
-        self.scrub = scrub
+        self.scrub, self.how_to_resume = scrub, how_to_resume
         self.out, self.err = _console(stderr=False), _console(stderr=True)
         logging.basicConfig(handlers=[self], format="%(message)s", level=log_level.upper(), force=True)
 

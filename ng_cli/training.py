@@ -10,7 +10,7 @@ from ng_core.client.addresses import reached_from
 from ng_core.config.dump import to_yaml
 from ng_core.config.load import MeshConfig
 from ng_core.jsontext import Json
-from ng_core.protocol.errors import MeshError, RunError, UsageError
+from ng_core.protocol.errors import MeshError, ResumableError, RunError, UsageError
 from rollmesh.launch.choice import launcher_for
 from rollmesh.launch.layout import instances_of
 from rollmesh.launch.local import Launcher
@@ -77,7 +77,7 @@ async def follow(config: MeshConfig, key: str, launcher: Launcher, terminal: Ter
                 logger.warning("Saving the last finished step. Press Ctrl-C again to stop at once.")
                 await launcher.during(mesh.call(key, "/stop", b"{}"))
                 await launcher.during(table.follow(until=_ENDINGS))
-            logger.warning("Stopped. The same command resumes the run.")
+            terminal.note(f"Stopped. {terminal.how_to_resume}", "yellow")
             raise
     return table.status
 
@@ -86,10 +86,11 @@ def conclude(status: Json, config: MeshConfig, key: str, terminal: Terminal) -> 
     if error := status["error"]:
         if error["type"] == "bad_config":
             raise UsageError(error["message"])
-        resumes = f"\nThe same command resumes from {status['checkpoint']}." if status["checkpoint"] else ""
-        raise RunError(error["message"] + resumes)
+        if status["checkpoint"]:
+            raise ResumableError(f"{error['message']}\nThe last checkpoint is {status['checkpoint']}.")
+        raise RunError(error["message"])
     if status["state"] == "stopped":
-        terminal.say(f"Stopped after step {status['step']}. The same command resumes the run.")
+        terminal.say(f"Stopped after step {status['step']}. {terminal.how_to_resume}")
         return 1
     is_check = getattr(config.servers[key].valid, "check", False)
     terminal.say("The check has passed." if is_check else f"Done. The model is in {status['folder']}/final")

@@ -89,6 +89,8 @@ async def _serving(server: Server, options: ViewerOptions, terminal: Terminal) -
 def _summarise(run: Run, terminal: Terminal) -> None:
     table, _ = queries.rollouts(run.entries(), queries.Query())
     mean = "" if table["mean_reward"] is None else f", mean reward {table['mean_reward']:.4g}"
+    if bounds := table["mean_reward_range"]:
+        mean += f" ({bounds[0]:.4g} to {bounds[1]:.4g} with the failed ones)"
     unscored = table["total"] - table["scored"] - table["failed"]
     counts = f"{table['scored']} scored, {table['failed']} failed" + f", {unscored} without a reward" * bool(unscored)
     terminal.say(f"{run.path}: {counts}{mean}")

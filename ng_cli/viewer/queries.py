@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, FiniteFloat
 
 from ng_cli.viewer.index import Entry
 from ng_core.jsontext import Json
+from ng_core.rewards import mean_range
 from rollmesh.results.rows import PASS
 
 PAGE_ROWS = 50
@@ -70,10 +71,14 @@ def rollouts(entries: list[Entry], query: Query) -> tuple[Json, list[Entry]]:
     chosen = select(entries, query)
     column = query.sort.lstrip("-")
     paging, rows = _page(chosen, query, attrgetter(column) if column in COLUMNS else None)
+    rewards = _values(chosen, "reward")
+    failed = sum(map(bool, map(attrgetter("failure"), chosen)))
+    bounds = mean_range(sum(rewards), len(rewards), min(rewards), max(rewards), failed) if rewards and failed else None
     return paging | {
-        "scored": len(rewards := _values(chosen, "reward")),
-        "failed": sum(map(bool, map(attrgetter("failure"), chosen))),
+        "scored": len(rewards),
+        "failed": failed,
         "mean_reward": _mean(rewards),
+        "mean_reward_range": bounds,
         "mean_tokens": _mean(_values(chosen, "tokens")),
         "median_seconds": median_low(seconds) if (seconds := _values(chosen, "seconds")) else None,
         "histogram": histogram(_values(select(entries, query, "reward"), "reward")),

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+import shlex
 import time
 from pathlib import Path
 
@@ -122,7 +123,8 @@ def _check(path: Path) -> None:
                 *path.glob("*.jsonl"),
                 *(record.parent for n in (1, 2) for record in path.glob("*/" * n + "run.json")),
             ]
-            listed = "".join(f"\n  ng_view {run}" for run in sorted(runs)[:20] if not run.stem.endswith("_failures"))
+            named = [run for run in sorted(runs) if not run.stem.endswith("_failures")][:20]
+            listed = "".join(f"\n  {shlex.join(['ng_view', str(run)])}" for run in named)
             raise UsageError(f"{path} is no training folder. Name one, or a rollouts file{':' * bool(listed)}{listed}")
     elif not path.exists():
         raise UsageError(f"{path} does not exist" + did_you_mean(str(path), map(str, path.parent.glob("*.jsonl"))))

@@ -1,4 +1,4 @@
-"""Top-level keys that are not servers. Every command accepts all of them."""
+"""Top-level keys that are not servers. A file may hold those of any command."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -177,7 +177,7 @@ class ExportOptions(Section):
 class ExportSettings(Section):
     export: ExportOptions = Field(
         default_factory=ExportOptions,
-        description="Its .format (sft, or preference), .min_reward (for sft, 1) and .terminations (all).",
+        description="Its .format (sft, or preference), .min_reward (for sft, 1) and .terminations (the uncut).",
     )
 
 

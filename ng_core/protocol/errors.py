@@ -1,4 +1,4 @@
-"""The three kinds of error, and the wording that they share."""
+"""The kinds of error, and the wording that they share."""
 
 import difflib
 from collections.abc import Iterable, Sequence
@@ -13,6 +13,10 @@ class UsageError(Exception):
 
 class RunError(Exception):
     """The run broke. A command prints the message and exits with 1."""
+
+
+class ResumableError(RunError):
+    """The run stopped early, and what it has saved can be continued. A command adds how."""
 
 
 class MeshError(Exception):

@@ -11,11 +11,11 @@ from ng_core.client.runner import FATAL_ERRORS, Runner, kept_episode
 from ng_core.datasets.reader import Row
 from ng_core.jsontext import Json
 from ng_core.logs import ThrottledLog
-from ng_core.protocol.errors import MeshError, RunError, UsageError
+from ng_core.protocol.errors import MeshError, ResumableError, UsageError
 from ng_core.protocol.usage import Usage
 from ng_core.protocol.wire import keep_aside
 from rollmesh.collect.display import Display
-from rollmesh.collect.files import Index, RunFiles, write_json
+from rollmesh.collect.files import Index, RunFiles
 from rollmesh.collect.plan import FORMAT_VERSION, Plan
 from rollmesh.collect.spending import Spending, can_afford
 from rollmesh.collect.tally import Tally
@@ -84,7 +84,7 @@ class Collection:
             update_time()
             await self._count_spending()
         if stop:
-            raise RunError(stop)
+            raise ResumableError(stop)
 
     def metrics(self, *, complete: bool = True) -> Json:
         """The full statistics take a pass over all tasks, so they wait for the end."""
@@ -188,13 +188,13 @@ class Collection:
 
     def _stop_if_hopeless(self, error: MeshError, *, failed_before: bool) -> None:
         if error.type in FATAL_ERRORS:
-            raise RunError(f"stopped early: {error}\nThe same command resumes the run.")
+            raise ResumableError(f"stopped early: {error}")
         outage = error.retryable or error.type.startswith("upstream_")
         # Rows that always fail come first in a resumed run, and must not keep it from going on.
         self._failures_in_a_row += not failed_before and (outage or not self.tally.scored)
         if self._failures_in_a_row >= self.settings.max_consecutive_failures and not self._stop:
             count = f"{self._failures_in_a_row} failures in a row (max_consecutive_failures)"
-            self._stop = f"stopped early after {count}: {error}\nThe same command resumes the run."
+            self._stop = f"stopped early after {count}: {error}"
 
     async def _wait_for_budget(self, max_cost: float) -> str | None:
         while True:
@@ -206,7 +206,7 @@ class Collection:
             if unpriced := self.spending.unpriced():
                 return f"stopped: {unpriced[0]} does not report its token usage, so max_cost can't be kept"
             if cost >= max_cost:
-                return f"stopped at max_cost ({max_cost:g}). Raise it, and the same command resumes the run."
+                return f"stopped at max_cost ({max_cost:g}); raise it to go on"
             # One that finished while we asked may not be in the count yet.
             uncounted = self._running + self._finished - finished
             if can_afford(max_cost - cost, cost - self._cost_at_start, finished, uncounted):
@@ -228,4 +228,4 @@ class Collection:
             await self._count_spending()
             # Saved as it goes, so that what a killed collector had spent still counts.
             update_time()
-            write_json(self.files.metrics, self.metrics(complete=False))
+            self.files.save_metrics(self.metrics(complete=False))

@@ -19,7 +19,7 @@ from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, RunError, UsageError
 from rollmesh.collect.collection import Collection
 from rollmesh.collect.display import Display
-from rollmesh.collect.files import START_AGAIN, RunFiles, write_json
+from rollmesh.collect.files import START_AGAIN, RunFiles
 from rollmesh.collect.plan import Fingerprint, Plan, differences, make_plan
 from rollmesh.launch.choice import launcher_for
 from rollmesh.launch.head import client_of_head
@@ -123,7 +123,7 @@ async def _collect(
             metrics = collection.metrics()
             display.summary(metrics, files)
             files.finish()
-            write_json(files.metrics, metrics)
+            files.save_metrics(metrics)
 
         async def work(mesh: "Mesh") -> None:
             await collection.prepare(mesh)
@@ -134,7 +134,7 @@ async def _collect(
             try:
                 await collection.run()
             except asyncio.CancelledError:
-                logger.warning("Stopped. The same command resumes the run.")
+                display.stopped()
                 raise
             finally:
                 report()

@@ -19,5 +19,8 @@ class Display(Protocol):
     def progress(self, tally: Tally) -> AbstractContextManager[Callable[[Usage], None]]:
         """The context lasts while rollouts run. It yields a function that redraws, given the usage so far."""
 
+    def stopped(self) -> None:
+        """Say that the run was cancelled, and how to go on with it."""
+
     def summary(self, metrics: Json, files: RunFiles) -> None:
         """Show the outcome, also of a run that was stopped or has failed."""

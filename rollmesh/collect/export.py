@@ -20,13 +20,13 @@ from ng_core.protocol.errors import MeshError, RunError, UsageError
 from rollmesh.results.rows import PASS, failure_of
 from rollmesh.results.saved_rollouts import SavedRollouts
 
+_UNCUT = ("completed", "unknown")
+
 
 class Exported(NamedTuple):
     path: Path
     # How many rollouts were read, written, and left out for each reason.
     counts: Counter[str]
-    # How many of the replies to imitate were ended by a limit.
-    unfinished: int
 
 
 async def export(source: Path, config: MeshConfig) -> Exported:
@@ -39,7 +39,7 @@ async def export(source: Path, config: MeshConfig) -> Exported:
             raise UsageError(f"{target} exists; pass +overwrite=true, or choose another +output_jsonl_fpath")
         selection = Selection(saved, options)
         await _write(target, selection.pairs() if options.format == "preference" else selection.examples())
-    return Exported(target, selection.counts, selection.unfinished)
+    return Exported(target, selection.counts)
 
 
 class Selection:
@@ -48,7 +48,6 @@ class Selection:
     def __init__(self, saved: SavedRollouts, options: ExportOptions) -> None:
         self._saved, self._options = saved, options
         self.counts: Counter[str] = Counter({"Rollouts": 0})
-        self.unfinished = 0
 
     def examples(self) -> Iterator[Json | None]:
         least = PASS if self._options.min_reward is None else self._options.min_reward
@@ -80,14 +79,14 @@ class Selection:
         self._require_some()
 
     def _usable(self) -> Iterator[tuple[int, Json, Json | None]]:
-        wanted = self._options.terminations
+        wanted = _UNCUT if self._options.terminations is None else self._options.terminations
         for _, offset, record in self._saved:
             self.counts["Rollouts"] += 1
             try:
                 if failure_of(record):
                     raise UsageError("marked as failed, so its reward is no score")
-                if wanted is not None and record.get("termination", "unknown") not in wanted:
-                    raise UsageError("not among export.terminations")
+                if (ending := _termination_of(record)) not in wanted:
+                    raise UsageError(f"ended by {ending}, which is not among export.terminations")
                 yield offset, record, _chat(record)
             except (MeshError, UsageError) as error:
                 self.counts[f"Left out: {str(error).partition(', through which')[0][:100]}"] += 1
@@ -98,7 +97,6 @@ class Selection:
             self.counts[f"Reward below {least:g} (export.min_reward)"] += 1
             return False
         self.counts["Written"] += 1
-        self.unfinished += record.get("termination") not in ("completed", "unknown", None)
         return True
 
     def _require_some(self) -> None:
@@ -106,6 +104,15 @@ class Selection:
             counts = "".join(f"\n  {name}: {count}" for name, count in self.counts.items())
             hint = "\nPairs need several rollouts of a task: collect with +num_repeats=4."
             raise RunError(f"there is nothing to export{counts}{hint * (self._options.format == 'preference')}")
+
+
+def _termination_of(record: Json) -> str:
+    """Another system's agent does not say, but its response may."""
+    ending, response = record.get("termination") or "unknown", record["response"]
+    if ending == "unknown" and (response.get("status") == "incomplete" or response.get("incomplete_details")):
+        reason = (response.get("incomplete_details") or {}).get("reason")
+        return "content_filter" if reason == "content_filter" else "max_output_tokens"
+    return str(ending)
 
 
 def _chat(record: Json) -> Json:

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Self
 
 from ng_core.jsontext import Json, dumps, loads
-from ng_core.locks import try_lock
-from ng_core.protocol.errors import RunError, UsageError
+from ng_core.locks import is_open_as, try_lock
+from ng_core.protocol.errors import ResumableError, RunError, UsageError
+from rollmesh.collect.ownership import refuse_foreign_files
 from rollmesh.collect.plan import FORMAT_VERSION, RunRecord
 
 Index = tuple[int, int]
@@ -39,6 +40,7 @@ class RunFiles:
 
     def __enter__(self) -> Self:
         try:
+            refuse_foreign_files(*self.paths)
             self.rollouts.parent.mkdir(parents=True, exist_ok=True)
             self.existed = self.rollouts.exists()
             self._fd = os.open(self.rollouts, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
@@ -51,7 +53,7 @@ class RunFiles:
 
     def __exit__(self, *_: object) -> None:
         # Left empty, it would bring back the other files of a run that was given up by deleting this one.
-        if not self.existed and self._record is None:
+        if not self.existed and self._record is None and is_open_as(self.rollouts, self._fd):
             self.rollouts.resolve().unlink(missing_ok=True)
         os.close(self._fd)
 
@@ -90,6 +92,7 @@ class RunFiles:
                     raise UsageError(self._damaged(path, number, "is no rollout of this run, or repeats one")) from None
 
     def begin(self, record: Json, *, afresh: bool) -> None:
+        self._stop_if_moved()
         with _writing(self.run):
             if afresh:
                 # In this order, so that old lines never stand under a new fingerprint.
@@ -97,14 +100,19 @@ class RunFiles:
                 self.failures.unlink(missing_ok=True)
                 self.metrics.unlink(missing_ok=True)
             self.failures.open("ab").close()
-        self._record = record
-        write_json(self.run, record)
+        self._record = record | {"suffix": self.rollouts.suffix}
+        _write_json(self.run, self._record)
 
     def mark_as_mixed(self, servers: str) -> None:
         """No config continues the run after this, not even the one that began it."""
         if self._record:
             self._record["fingerprint"]["experiment"]["what changed during the run"] = servers
-            write_json(self.run, self._record)
+            self._stop_if_moved()
+            _write_json(self.run, self._record)
+
+    def save_metrics(self, metrics: Json) -> None:
+        self._stop_if_moved()
+        _write_json(self.metrics, metrics)
 
     def add_rollout(self, record: Json) -> None:
         with _writing(self.rollouts):
@@ -112,6 +120,7 @@ class RunFiles:
         self.failed.pop(index_of(record), None)
 
     def add_failure(self, record: Json) -> None:
+        self._stop_if_moved()
         with _writing(self.failures), self.failures.open("ab", buffering=0) as file:
             offset = file.tell()
             _append(file.fileno(), record)
@@ -129,8 +138,15 @@ class RunFiles:
         """Leave only what is still failed in the failures file."""
         with _writing(self.rollouts):
             os.fsync(self._fd)
+        self._stop_if_moved()
         if self._failure_lines != len(self.failed):
             _replace(self.failures, (dumps(self.failure(index)) + b"\n" for index in sorted(self.failed)))
+
+    def _stop_if_moved(self) -> None:
+        """Another run may have taken these names."""
+        if not is_open_as(self.rollouts, self._fd):
+            fix = "To go on, keep its files together and name their new place with +output_jsonl_fpath"
+            raise RunError(f"{self.rollouts} has been moved or deleted during the run. {fix}")
 
     def _lines(self, path: Path, *, mend: bool) -> Iterator[tuple[int, int, Json]]:
         """Each line's number, offset and record. A last line that a kill cut short is dropped."""
@@ -158,7 +174,7 @@ class RunFiles:
         return f"{path}: line {line} {what}. Delete that line and run the same command again."
 
 
-def write_json(path: Path, value: Json) -> None:
+def _write_json(path: Path, value: Json) -> None:
     data = json.dumps(value, indent=2).encode() + b"\n"
     if not (path.is_file() and path.read_bytes() == data):
         _replace(path, [data])
@@ -201,4 +217,4 @@ def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RunError(f"can't write {path}: {error.strerror}. The same command resumes the run.") from None
+        raise ResumableError(f"can't write {path}: {error.strerror}") from None

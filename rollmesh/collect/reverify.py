@@ -19,11 +19,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ng_core.client.addresses import ServerInstance, reached_from
 from ng_core.config.load import MeshConfig
-from ng_core.config.settings import Settings
+from ng_core.config.settings import POLICY_VARIABLES, Settings
 from ng_core.datasets.options import DatasetOptions
 from ng_core.datasets.reader import Row
 from ng_core.jsontext import Json
-from ng_core.locks import try_lock
 from ng_core.protocol.errors import MeshError, UsageError
 from ng_core.protocol.wire import ErrorReply, Response, without_nulls
 from ng_core.routing import MULTI_TASK_AGENT
@@ -43,8 +42,8 @@ _CHANGES_SHOWN = 10
 _COLLECT_AGAIN = "Collect again with ng_collect_rollouts."
 # They are in no fingerprint, because the rows' digests cover them.
 _READING_SETTINGS = ("dataset_split", "dataset_subset", "dataset_encoding")
-# The saved responses were sampled with these.
-_FIXED_SETTINGS = ("num_repeats", "seed", "responses_create_params")
+# After the key of a policy in a record, if that key now names a judge.
+_SAMPLED = " (when it sampled)"
 
 
 class Change(NamedTuple):
@@ -93,11 +92,10 @@ class EarlierRun:
     def __init__(self, source: Path, settings: Settings, stack: contextlib.ExitStack) -> None:
         self._scored = stack.enter_context(SavedRollouts(source, settings))
         self.files = RunFiles(source)
-        if not try_lock(self._scored.file.fileno(), shared=True):
-            raise UsageError(f"a collector is still writing {source}")
         try:
             if record := self.files.saved_record():
                 self.made, self.settings = record.fingerprint, _settings_in(record)
+                self.policies = _policies_in(record)
                 # Where each rollout's line starts, among the scored and among the failures.
                 self._offsets = {self._scored: array("q", [-1]) * (self.made.tasks * self.made.num_repeats)}
         except (UsageError, ValueError, MemoryError, OverflowError):
@@ -150,16 +148,28 @@ def _settings_in(record: RunRecord) -> Json:
     return {name: getattr(valid, name) for name in saved}
 
 
+def _policies_in(record: RunRecord) -> Json:
+    """The parts of the config that say which models sampled the responses."""
+    references = (value for name, value in record.fingerprint.experiment.items() if name.endswith(".model_server"))
+    keys = {reference.get("name") for reference in references if isinstance(reference, dict)}
+    sampled = {f"{key}{_SAMPLED}" for key in keys} & record.config.keys()
+    as_judges = {key.removesuffix(_SAMPLED): record.config[key] for key in sampled}
+    return {key: block for key, block in record.config.items() if key in keys or key in POLICY_VARIABLES} | as_judges
+
+
 @dataclasses.dataclass
 class Replan(Plan):
     earlier_digest: str = ""
+    policies: Json = dataclasses.field(default_factory=dict)
     # Each agent's verifier.
     verifiers: dict[str, str] = dataclasses.field(default_factory=dict)
     changed_tasks: set[int] = dataclasses.field(default_factory=set)
 
     def record(self, public_config: Json, scrub: Scrubber) -> Json:
         reading = {name: getattr(self.settings, name) for name in _READING_SETTINGS}
-        record = super().record(public_config | reading, scrub)
+        config = {key: block for key, block in public_config.items() if key not in POLICY_VARIABLES}
+        config |= {key + _SAMPLED if key in self.servers else key: block for key, block in self.policies.items()}
+        record = super().record(config | reading, scrub)
         record["fingerprint"]["experiment"]["saved rollouts (SHA-256)"] = self.earlier_digest
         return record
 
@@ -170,7 +180,7 @@ async def _plan(earlier: EarlierRun, typed: Json, config: MeshConfig, instances:
         # One agent may have been renamed, but the only one that is left must not get the others' rows.
         mixed = earlier.made.experiment.get(f"{agent}.implementation", MULTI_TASK_AGENT) == MULTI_TASK_AGENT
         update["agent_name"] = MULTI_TASK_AGENT if mixed else config.settings.agent_name
-    update |= {name: value for name, value in typed.items() if name not in _FIXED_SETTINGS}
+    update |= typed
     update["limit"] = min(typed.get("limit") or earlier.made.tasks, earlier.made.tasks)
     if os.path.isabs(tasks := update["input_jsonl_fpath"] or "") and not os.path.exists(tasks):
         raise UsageError(f"the run's tasks were in {tasks}, which is gone; name that dataset with +input_jsonl_fpath")
@@ -185,7 +195,13 @@ async def _plan(earlier: EarlierRun, typed: Json, config: MeshConfig, instances:
     # Not the policy, unless it is the judge too.
     keys = [*verifiers, *(key for verifier in verifiers.values() for key in reached_from(verifier, instances))]
     plan.servers = {key: by_key[key] for key in keys}
-    return Replan(**vars(plan), earlier_digest=earlier.digest, verifiers=verifiers, changed_tasks=changed)
+    return Replan(
+        **vars(plan),
+        earlier_digest=earlier.digest,
+        policies=earlier.policies,
+        verifiers=verifiers,
+        changed_tasks=changed,
+    )
 
 
 def _verifier_of(agent: ServerInstance, servers: dict[str, ServerInstance]) -> str:

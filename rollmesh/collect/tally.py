@@ -6,6 +6,7 @@ from collections import Counter
 
 from ng_core.jsontext import Json
 from ng_core.protocol.wire import metrics_in
+from ng_core.rewards import mean_range
 from rollmesh.results.rows import PASS
 
 _CAUSES_SHOWN = 10
@@ -20,6 +21,7 @@ class Tally:
         self.scored = 0
         self.failures: dict[tuple[int, int], Json] = {}
         self._total = 0.0
+        self._lowest, self._highest = math.inf, -math.inf
         self._done = bytearray(tasks * repeats)
         self._counts, self._passes, self._sums = (array(code, [0]) * tasks for code in "IId")
         self._terminations: Counter[str] = Counter()
@@ -44,6 +46,8 @@ class Tally:
         self._passes[task] += reward >= PASS
         self._done[task * self.repeats + repeat] = 1
         self._total += reward
+        self._lowest = min(self._lowest, reward)
+        self._highest = max(self._highest, reward)
         self.scored += 1
         self._terminations[str(record.get("termination"))] += 1
         for name, value in metrics_in(record).items():
@@ -62,7 +66,11 @@ class Tally:
         failed = len(self.failures)
         missing = self.expected - self.scored - failed
         counts = {"expected": self.expected, "scored": self.scored, "failed": failed, "missing": missing}
-        return counts | {"mean_reward": self.mean_reward}
+        counts_and_mean: Json = counts | {"mean_reward": self.mean_reward}
+        if self.scored and failed:
+            bounds = mean_range(self._total, self.scored, self._lowest, self._highest, failed)
+            counts_and_mean["mean_reward_range"] = list(bounds)
+        return counts_and_mean
 
     def statistics(self) -> Json:
         return self.counts() | {

@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-import secrets
-import shutil
 from collections.abc import Awaitable, Callable, Collection, Coroutine
 from contextlib import AsyncExitStack
 from functools import partial
@@ -15,6 +13,7 @@ from ng_core.config.load import MeshConfig
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import UsageError
 from ng_core.scrubbing import Scrubber
+from rollmesh.launch import state_folder
 from rollmesh.launch.layout import bind, host_of, is_exposed, label, needs_token
 from rollmesh.launch.log_sink import LogSink
 from rollmesh.launch.orders import Orders
@@ -53,7 +52,7 @@ class Launcher:
             raise UsageError("\n".join(missing))
         self.token = mesh_token(config.settings, create=self.always_exposed or needs_token(config))
         log_sink.scrub = Scrubber({*config.scrub.secrets, self.token or ""})
-        self.state_dir = log_dir.resolve() / f".state_{secrets.token_hex(6)}"
+        self.state_dir = state_folder.new_name(log_dir)
         self._local_urls: dict[str, str] = {}
         self._held = AsyncExitStack()
         self._replicas: list[Replica] = []
@@ -61,13 +60,14 @@ class Launcher:
 
     async def __aenter__(self) -> Self:
         raise_open_file_limit()
-        try:
-            self._log_dir.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UsageError(f"can't make the log folder {self._log_dir}: {error.strerror}") from None
         if placement := self._config.placement:
             logger.info("%s", "\n".join(placement.lines()))
         async with AsyncExitStack() as held:
+            try:
+                self._log_dir.mkdir(parents=True, exist_ok=True)
+                held.enter_context(state_folder.holding(self.state_dir))
+            except OSError as error:
+                raise UsageError(f"can't make the log folder {self._log_dir}: {error.strerror}") from None
             self._replicas = await self._prepare(held)
             self._held = held.pop_all()
         self._tasks = [asyncio.create_task(replica.supervise()) for replica in self._replicas]
@@ -80,7 +80,6 @@ class Launcher:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._held.aclose()
-        shutil.rmtree(self.state_dir, ignore_errors=True)
 
     async def during(self, work: Coroutine[Any, Any, Result]) -> Result:
         """Await `work`, unless a server is given up first."""

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import re
-import shutil
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
@@ -45,9 +44,6 @@ class RayLauncher(Launcher):
             logger.warning("no server sees the cluster's GPUs until cluster.component_placement hands them out")
         self._add_further_nodes()
         await self._serve_addresses(here, held)
-        # A node that sees this folder shares our disk.
-        self.state_dir.mkdir()
-        held.callback(shutil.rmtree, self.state_dir, ignore_errors=True)
 
         nodes = sorted({slot.node for instance in self.own for slot in self._slots_of(instance)})
         planned = Host.of_plan(placement.cluster, nodes) if placement and nodes else {}

@@ -8,6 +8,7 @@ from typing import Self
 
 from ng_core.config.settings import Settings
 from ng_core.jsontext import Json, loads_within
+from ng_core.locks import try_lock
 from ng_core.protocol.errors import MeshError, UsageError
 from ng_core.protocol.wire import ErrorReply, RunRequest, VerifyRequest, check, check_score
 
@@ -28,6 +29,9 @@ class SavedRollouts:
             self.file = self.path.open("rb")
         except OSError as error:
             raise UsageError(f"{self.path}: can't be read: {error.strerror}") from None
+        if not try_lock(self.file.fileno(), shared=True):
+            self.file.close()
+            raise UsageError(f"a collector is still writing {self.path}")
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -149,7 +149,7 @@ class Collection:
         with disk.full():
             # The second one starts on a disk that is full already.
             for start in (lambda: self.collector, self.start):
-                assert "No space left on device. The same command resumes" in start().ends_with(1).stderr
+                assert "No space left on device\nThe same command resumes" in start().ends_with(1).stderr
         self.start()
 
     def wait_until_through(self, count):

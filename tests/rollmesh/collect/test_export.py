@@ -44,7 +44,7 @@ def test_what_is_left_out_is_counted(project):
     rows += [rollout(0, 1, "", [{"type": "<script>\x1b[2J"}]), rollout(0, 1, "cut", termination="max_output_tokens")]
     path = project.write("out.jsonl", rows)
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\n") + b'{"responses_cr')
-    shown = export(project, "+export.min_reward=0.5").output
+    shown = export(project, "+export.min_reward=0.5", "+export.terminations=[completed,max_output_tokens]").output
     assert [row["messages"][1]["content"] for row in lines(project.folder / "out_sft.jsonl")] == [
         "<script>\x1b[2J?",
         "cut",
@@ -54,7 +54,6 @@ def test_what_is_left_out_is_counted(project):
         "results were not saved",
         r"'<script>\x1b[2J'",
         "line 11 is cut short",
-        "1 of the",
     ):
         assert text in shown
     assert "\x1b" not in shown
@@ -62,6 +61,14 @@ def test_what_is_left_out_is_counted(project):
         "nothing to export" in export(project, "+export.terminations=[completed]", "+overwrite=true", status=1).stderr
     )
     assert len(lines(project.folder / "out_sft.jsonl")) == 2
+
+
+def test_a_cut_reply_is_left_out_unless_it_is_asked_for(project):
+    foreign = rollout(0, 1, "cut elsewhere", termination="unknown")
+    foreign["response"] |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+    project.write("out.jsonl", [rollout(0, 1, "cut", termination="context_length"), foreign, rollout(0, 1, "whole")])
+    assert "ended by context_length, which is not among export.terminations" in export(project).stdout
+    assert [row["messages"][1]["content"] for row in lines(project.folder / "out_sft.jsonl")] == ["whole"]
 
 
 def test_pairs_are_each_tasks_best_and_worst(project):

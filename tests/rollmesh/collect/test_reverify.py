@@ -165,3 +165,10 @@ def test_a_file_that_is_not_its_runs(run):
     assert "twice_run.json is damaged" in run.run(*command, status=2).stderr
     run.write("twice_run.json", (run.folder / "out_run.json").read_text())
     assert "line 3 is no rollout of this run, or repeats one" in run.run(*command, status=2).stderr
+
+
+def test_the_record_names_the_model_that_sampled(project):
+    collected(project, OLD, 2, "+model.model_name=the-real-one", status=0)
+    reverify(project)
+    record = json.loads((project.folder / "out_reverified_run.json").read_text())
+    assert record["config"]["model"]["responses_api_models"]["mock_model"]["model_name"] == "the-real-one"

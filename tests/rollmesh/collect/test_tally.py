@@ -39,4 +39,16 @@ def test_a_failure_enters_no_mean():
     tally = Tally(2, 1)
     tally.add_score((0, 0), {"reward": 1})
     tally.add_failure((1, 0), {"error": {"type": "t", "server": "s", "message": "m"}})
-    assert tally.counts() == {"expected": 2, "scored": 1, "failed": 1, "missing": 0, "mean_reward": 1}
+    counts = {"expected": 2, "scored": 1, "failed": 1, "missing": 0}
+    assert tally.counts() == counts | {"mean_reward": 1, "mean_reward_range": [0.5, 1]}
+
+
+@pytest.mark.parametrize(("rewards", "expected"), [([1, 1], [0.5, 1]), ([-2, 4], [-0.5, 2.5])])
+def test_failures_give_the_range_that_the_mean_could_have(rewards, expected):
+    tally = Tally(4, 1)
+    for task, reward in enumerate(rewards):
+        tally.add_score((task, 0), {"reward": reward})
+    assert "mean_reward_range" not in tally.statistics()
+    for task in (2, 3):
+        tally.add_failure((task, 0), {"error": {"type": "judge_failed", "server": "judge", "message": ""}})
+    assert tally.statistics()["mean_reward_range"] == expected
