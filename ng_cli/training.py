@@ -67,8 +67,10 @@ async def follow(config: MeshConfig, key: str, launcher: Launcher, terminal: Ter
             )
             if table.status["state"] not in _ENDINGS:
                 terminal.say(f"The trainer is at {mesh.book[key][0].url}, and writes to {folder}")
-                if getattr(trainer, "feedback", None):
-                    policy = mesh.book[config.servers[key].references[0]][0].url
+                policy = mesh.book[config.servers[key].references[0]][0].url
+                if not getattr(trainer, "feedback", None):
+                    terminal.say(f"The policy is at {policy}")
+                else:
                     terminal.say(f"Ask for completions at {policy}/v1, and report on them to the trainer's /feedback")
                 (folder / "run_config.yaml").write_text(to_yaml(config.public), errors="backslashreplace")
                 await launcher.during(table.follow(until=_ENDINGS))

@@ -44,7 +44,8 @@ async def train(run: Run) -> None:
             logger.warning("step %d: %d updates were skipped, as their gradients were not finite", run.step, skipped)
         non_finite_steps = non_finite_steps + 1 if update["updates_skipped"] == len(samples) else 0
         if non_finite_steps == _MAX_NON_FINITE_STEPS:
-            raise RunError(f"the loss or its gradient was not finite in {non_finite_steps} steps in a row")
+            hint = "; the model may overflow in float16, which bfloat16 avoids" if config.dtype == "float16" else ""
+            raise RunError(f"the loss or its gradient was not finite in {non_finite_steps} steps in a row{hint}")
         if run.step % config.save_every == 0 or run.step == config.max_steps:
             await run.checkpoint()
         await _validate_if_due(run)

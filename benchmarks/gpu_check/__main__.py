@@ -112,6 +112,8 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries this script out")
     parser.add_argument("--logs", type=Path, default=HOME, help="where each run gets a new folder")
     args = parser.parse_args()
+    if args.minutes <= 0:
+        parser.error("--minutes must be above 0")
     args.logs.mkdir(parents=True, exist_ok=True)
     check = Check(args.minutes, args.device, Path(tempfile.mkdtemp(dir=args.logs.resolve(), prefix="run_")))
     try:
@@ -127,7 +129,9 @@ def main() -> None:
         check.run_tests()
     for key in dict.fromkeys(args.workloads):
         if time.monotonic() > check.deadline:
-            check.problems.append(f"no time was left for {key}; pass --workloads {key} --skip tests")
+            check.problems.append(
+                f"no time was left for {key}; raise --minutes, or pass --workloads {key} --skip tests"
+            )
             continue
         model = check.logs / "model"
         try:

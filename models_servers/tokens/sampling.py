@@ -52,7 +52,8 @@ async def sample(
             cached = chunk.cached_tokens if cached is None else cached
             for token in chunk.tokens:
                 if not math.isfinite(token.logprob):
-                    raise MeshError("engine_error", "the engine gave a log-prob that is not finite", status=502)
+                    message = "the engine gave a log-prob that is not finite, as when a model overflows in float16"
+                    raise MeshError("engine_error", message, status=502)
                 tokens.append(token)
                 if token.id in end_tokens:
                     return Sample(tokens, _decode(tokenizer, tokens[:-1]), cut=False, cached_tokens=cached)

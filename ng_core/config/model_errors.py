@@ -1,5 +1,6 @@
 """Turn pydantic's complaints about a block into messages that name the fix and never quote a value."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, get_args
 
@@ -9,8 +10,23 @@ from ng_core.config.settings import NOT_BUILT
 from ng_core.config.tree import KeyPath, leaves
 from ng_core.protocol.errors import did_you_mean
 
+# How pydantic names one alternative of a union, at the end of a path.
+_ALTERNATIVE = re.compile(r"(literal|list|dict|function-\w+)\[.*|(constrained-)?(bool|int|float|str)")
+
 
 def explain(error: ValidationError, model: type[BaseModel]) -> Iterator[tuple[KeyPath, str]]:
+    """A value that fits none of a union's alternatives is one problem."""
+    alternatives: dict[KeyPath, list[str]] = {}
+    for path, message in _each_problem(error, model):
+        if len(path) > 1 and _ALTERNATIVE.fullmatch(str(path[-1])) and message.startswith(("should", "must")):
+            alternatives.setdefault(path[:-1], []).append(message.partition(", unable to")[0])
+        else:
+            yield path, message
+    for path, messages in alternatives.items():
+        yield path, ", or ".join(dict.fromkeys(messages))
+
+
+def _each_problem(error: ValidationError, model: type[BaseModel]) -> Iterator[tuple[KeyPath, str]]:
     for problem in error.errors(include_url=False):
         path, kind = problem["loc"], problem["type"]
         if kind == "extra_forbidden":

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ng_core.modeling.attention import attention_of
+from ng_core.protocol.errors import UsageError
 
 # What rounding explains: in one kernel's output, as a share of its size, and in a whole model's log-probs.
 _KERNEL_TOLERANCES = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
@@ -20,6 +21,20 @@ def plain_logits(model: Any, ids: list[int]) -> torch.Tensor:
     with attention_of(model, "eager"), torch.no_grad():
         logits: torch.Tensor = model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits[0]
     return logits
+
+
+def refuse_overflow(model: Any, dtype: torch.dtype) -> None:
+    """No path can compute a model whose activations pass float16's range, so the checks would blame the wrong thing."""
+    if dtype != torch.float16:
+        return
+    with torch.autocast(model.device.type, dtype, enabled=model.dtype != dtype):
+        logits = plain_logits(model, [3, 4, 5, 6, 7])
+    if logits.float().log_softmax(dim=1).isnan().any():
+        raise UsageError("this model overflows in float16; set its dtype to bfloat16 or float32")
+
+
+def describe_failure(error: Exception) -> str:
+    return (str(error) if isinstance(error, Differs) else f"{type(error).__name__}: {error}")[:1000]
 
 
 def require_same_logits(found: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> None:

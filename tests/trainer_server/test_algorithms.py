@@ -147,7 +147,9 @@ def test_a_side_call_gets_its_own_reward(parents, expected):
     calls = [Exchange(parent=at, added_ids=[9], sampled_ids=[n], versions=[0], **draw) for n, at in enumerate(parents)]
     [tokens] = claim(Trace(has_tokens=True, exchanges=calls), [None])
     rewards = [1, 20, 300, 4000][: len(parents)]
-    [samples] = batches([[[Trajectory(role="policy", reward=0, turn_rewards=rewards, payload=tokens)]]], "raw", advantage="raw")
+    [samples] = batches(
+        [[[Trajectory(role="policy", reward=0, turn_rewards=rewards, payload=tokens)]]], "raw", advantage="raw"
+    )
     returns = {s.ids[at]: value for s in samples for at, value in zip(s.positions, s.advantages, strict=True)}
     assert returns == dict(enumerate(expected))
 

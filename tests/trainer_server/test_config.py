@@ -91,7 +91,7 @@ def test_files_of_another_program_in_the_run_folder_are_not_touched(project):
     write_task(project, "never-loaded")
     theirs = project.write("run/metrics.jsonl", "theirs")
     project.write("run/run.json", '{"note": "theirs too"}')
-    assert "run/metrics.jsonl exists, but there is no checkpoint" in start_training(project).ends_with(2).stderr
+    assert "run/run.json exists, and no run's record" in start_training(project).ends_with(2).stderr
     assert theirs.read_text() == "theirs"
 
 

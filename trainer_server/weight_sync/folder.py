@@ -12,17 +12,18 @@ from trainer_server.weight_sync.source import WeightSource
 from trainer_server.weight_sync.transport import Destination, Transport
 
 logger = logging.getLogger(__name__)
+_BY_HTTP = "through files sent over HTTP"
 _PIECE_BYTES = 8 * 1024 * 1024
 
 
 class FolderTransport(Transport):
-    name = "through files"
     is_durable = True
 
     def __init__(self, source: WeightSource, destination: Destination, root: Path, *, shared: bool | None) -> None:
         """`shared` says whether the sampler can read `root`. With None, the first push finds out."""
         self._source, self._destination, self._shared = source, destination, shared
         self._root = self._folder = root.resolve()
+        self.name = _BY_HTTP if shared is False else "through files"
 
     async def stage(self) -> None:
         # A new name each time: a restarted model server reads the last folder again, so that one can't change.
@@ -37,7 +38,7 @@ class FolderTransport(Transport):
             if not (self._shared is None and error.type == "weights_not_found"):
                 raise
             logger.info("%s can't read the run's folder, so weights go to it over HTTP", self._destination.key)
-            self._shared = False
+            self._shared, self.name = False, _BY_HTTP
             await self.push(version)
         for old in set(self._root.iterdir()) - {self._folder}:
             await asyncio.to_thread(shutil.rmtree, old, ignore_errors=True)

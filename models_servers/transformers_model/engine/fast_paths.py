@@ -16,7 +16,14 @@ from models_servers.transformers_model.engine.paged_runner import PagedRunner
 from models_servers.transformers_model.engine.sampler import Sampler
 from models_servers.transformers_model.engine.step import Run, Sequence, Step
 from ng_core.modeling.attention import AttentionShape, survey
-from ng_core.modeling.checks import Differs, plain_logits, require_close, require_same_logits
+from ng_core.modeling.checks import (
+    Differs,
+    describe_failure,
+    plain_logits,
+    refuse_overflow,
+    require_close,
+    require_same_logits,
+)
 
 logger = logging.getLogger(__name__)
 # Two prompts that begin alike, and what follows each. No vocabulary is too small for these ids.
@@ -26,6 +33,7 @@ _REPLY = [10, 11, 5]
 
 def paged_runner(model: Any, max_rows: int, max_cache_tokens: int | None) -> PagedRunner | None:
     """If it gives this model's own logits."""
+    refuse_overflow(model, model.dtype)
     original, found = model.config._attn_implementation, list[PagedRunner]()
 
     def check() -> None:
@@ -74,6 +82,7 @@ def try_compiling_and_graphs(runner: PagedRunner, compiles: bool) -> None:
         require_same_logits(probe(runner), expected, runner.store.dtype)
 
     if compiles:
+        logger.info("compiling the layers; a first run takes minutes")
         runner.compile_layers(True)
         runner.compile_layers(_passes(check, "the layers are not compiled, which is slower"))
     if has_graphs:
@@ -150,6 +159,6 @@ def _passes(check: Callable[[], None], otherwise: str) -> bool:
     try:
         check()
     except Exception as error:
-        logger.warning("%s: %s: %s", otherwise, type(error).__name__, str(error)[:1000])
+        logger.warning("%s: %s", otherwise, describe_failure(error))
         return False
     return True

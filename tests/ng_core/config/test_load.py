@@ -358,3 +358,18 @@ def test_the_fingerprint_holds_what_changes_results_and_nothing_else(project):
     assert fingerprint(*same, "+policy_api_key=second-key") == fingerprint()
     for change in ("+model.model_name=n", "+agent.max_steps=2", "+model.extra_body.top_k=5"):
         assert fingerprint(change) != fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        (
+            "+policy_model.max_cache_tokens=0",
+            "max_cache_tokens: should be greater than or equal to 1, or should be 'auto'",
+        ),
+        ("+trainer.compile=maybe", "trainer.compile: should be a valid boolean, or should be 'auto'"),
+    ],
+)
+def test_a_value_that_fits_no_alternative_is_one_error(project, argument, message):
+    [error] = load_config(["+config_paths=[configs/train_gpu.yaml]", argument]).errors
+    assert str(error).endswith(message)

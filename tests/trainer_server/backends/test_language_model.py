@@ -76,7 +76,7 @@ def test_lora_on_experts_and_its_mistakes(learner_of, tmp_path):
     learner = learner_of("qwen3_moe", {"num_experts": 2, "num_experts_per_tok": 1}, lora=True)
     learner.write(tmp_path / "export", Form())
     check_weights(tmp_path / "export", shapes_in(tmp_path / "model"), tied_embeddings=False)
-    with pytest.raises(UsageError, match="no linear layer 'v_prj'; did you mean 'v_proj'"):
+    with pytest.raises(UsageError, match=r"no linear layer 'v_prj'. Its experts are fused.*did you mean 'v_proj'"):
         learner_of(lora={"target_modules": ["q_proj", "v_prj"]})
     learner.save(tmp_path / "checkpoint")
     learner.update([random_samples()[:3]], 1e-2, 0)
@@ -111,6 +111,18 @@ def test_the_final_model_keeps_all_that_an_adapter_has_learnt_in_16_bits(learner
     final = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "final", dtype="auto").get_submodule(name)
     learnt = trained.get_delta_weight("default")
     assert (final.weight - trained.base_layer.weight.float() - learnt).norm() < 0.01 * learnt.norm()
+
+
+def test_a_model_that_overflows_in_float16_is_refused_by_trainer_and_engine(learner_of, tmp_path):
+    from models_servers.transformers_model.engine.fast_paths import paged_runner
+
+    model = learner_of().backend.weights.model
+    model.model.layers[0].post_attention_layernorm.weight.data.fill_(5e4)
+    model.save_pretrained(tmp_path / "model")
+    learner_of(dtype="bfloat16")
+    for start in (lambda: learner_of(dtype="float16"), lambda: paged_runner(model.half(), 2, None)):
+        with pytest.raises(UsageError, match="overflows in float16; set its dtype to bfloat16"):
+            start()
 
 
 def test_a_later_mini_batch_is_clipped_against_the_steps_starting_weights(learner_of):

@@ -7,7 +7,14 @@ from collections.abc import Callable
 import torch
 
 from ng_core.modeling.attention import AttentionShape, survey
-from ng_core.modeling.checks import Differs, plain_logits, require_close, require_same_logits
+from ng_core.modeling.checks import (
+    Differs,
+    describe_failure,
+    plain_logits,
+    refuse_overflow,
+    require_close,
+    require_same_logits,
+)
 from trainer_server.backends.torch.language_model.micro_batch import MicroBatch
 from trainer_server.backends.torch.language_model.packing import Pack, packs
 from trainer_server.backends.torch.language_model.scorer import Scorer
@@ -23,6 +30,7 @@ _GRADIENT_TOLERANCES = {torch.float32: 1e-2, torch.float16: 0.1, torch.bfloat16:
 def try_trees(scorer: Scorer) -> None:
     """Before the model is sharded."""
     model = scorer.model
+    refuse_overflow(model, scorer.dtype)
     original = model.config._attn_implementation
     first, second = [3, 4, 5, 6, 7], [3, 4, 8, 9, 10, 11]
 
@@ -75,7 +83,9 @@ def try_compiling(scorer: Scorer, device: torch.device, loss_scale: float) -> No
         if not (found - expected).norm() <= _GRADIENT_TOLERANCES[scorer.dtype] * expected.norm():
             raise Differs("its gradient differs")
 
-    scorer.is_compiled = bool(scorer.tree) and _passes(check, "the layers are not compiled, which is slower")
+    if scorer.tree:
+        logger.info("compiling the layers; a first run takes minutes")
+        scorer.is_compiled = _passes(check, "the layers are not compiled, which is slower")
 
 
 def _passes(check: Callable[[], None], otherwise: str) -> bool:
@@ -84,9 +94,9 @@ def _passes(check: Callable[[], None], otherwise: str) -> bool:
         check()
         problem = None
     except Exception as error:
-        problem = f"{type(error).__name__}: {error}"
+        problem = describe_failure(error)
     if problems := list(filter(None, sharding.from_all(problem))):
-        logger.warning("%s: %s", otherwise, problems[0][:1000])
+        logger.warning("%s: %s", otherwise, problems[0])
     return not problems
 
 

@@ -125,6 +125,8 @@ def _targets(model: Any, lora: Lora) -> str:
         for target in lora.target_modules:
             if not (found := [name for name in linear if f".{name}".endswith(f".{target}")]):
                 hint = did_you_mean(target, {name.rpartition(".")[2] for name in linear})
+                if any(parameter.dim() == 3 and ".experts." in name for name, parameter in model.named_parameters()):
+                    hint = f". Its experts are fused, and LoRA can't adapt those{hint}"
                 raise UsageError(f"lora.target_modules: the model has no linear layer '{target}'{hint}")
             names += found
     return "|".join(map(re.escape, names))
