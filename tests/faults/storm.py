@@ -86,7 +86,9 @@ class Storm:
             return [line for line in lines if line[1].removeprefix("ng_") in HELD and float(line[2])]
 
         def connections():
-            return [(key, c.status) for key, p in processes.items() for c in p.net_connections() if c.raddr]
+            found = sorted((key, c.status) for key, p in processes.items() for c in p.net_connections() if c.raddr)
+            # A trainer asks its sampler every second whether that still has the weights.
+            return [] if found == [("model", "ESTABLISHED"), ("trainer", "ESTABLISHED")] else found
 
         for leftovers in (held, connections):
             with contextlib.suppress(AssertionError):
