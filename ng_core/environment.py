@@ -1,5 +1,6 @@
 """The one-file API for tools and verifiers. `resources_servers.server` serves it over HTTP."""
 
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
 
 from ng_core.config.schema import (
     DefinitionError,
+    FurtherFiles,
     Implementation,
     ModelRef,
     Operational,
@@ -53,7 +55,8 @@ class McpServer(Section):
     command: str | None = None
     args: list[str] = Field(default_factory=list)
     env: dict[str, SecretStr] = Field(default_factory=dict)
-    cwd: Path | None = None
+    # Of what it holds, only the programs that `args` name are in a fingerprint.
+    cwd: Annotated[Path | None, Operational] = None
     url: Url | None = None
     headers: dict[str, SecretStr] = Field(default_factory=dict)
     tools: list[str] | None = None
@@ -77,6 +80,15 @@ class EnvironmentConfig(ServerConfig):
         default=600, description="Seconds that an orphaned session lives."
     )
     mcp_servers: dict[str, McpServer] = Field(default_factory=dict, description="Their tools are offered too.")
+
+    def further_files(self, fields: Json) -> FurtherFiles:
+        programs = {}
+        for name, server in self.mcp_servers.items():
+            folder = Path(fields.get("mcp_servers", {}).get(name, {}).get("cwd") or "")
+            for word in (server.command or "", *server.args):
+                if word.endswith((".py", ".js", ".mjs", ".ts", ".sh")) and os.path.isfile(folder / word):
+                    programs[f"mcp_servers.{name}: {Path(word).name}"] = (folder / word).resolve()
+        return FurtherFiles(programs)
 
 
 def tool(method: Method) -> Method:

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ng_core.client.addresses import reached_from
 from ng_core.client.runner import Runner
 from ng_core.config.implementations import load_function
-from ng_core.config.tree import map_leaves
-from ng_core.jsontext import Json, dumps, loads
+from ng_core.fingerprint import Fingerprint
+from ng_core.jsontext import Json
 from ng_core.modeling.devices import prefer_huge_pages
 from ng_core.protocol.episode import Episode
 from ng_core.protocol.errors import MeshError, RunError, UsageError
@@ -59,8 +59,9 @@ class Run:
     def __init__(self, config: TrainerConfig, context: Context, mesh: "Mesh", *, afresh: bool) -> None:
         self.config = config
         self.sources = {name: Source(name, config, context) for name in config.sources}
-        self.folder, self._fingerprint = RunFolder(config.folder), self._take_fingerprint(context)
-        state = None if afresh else self.folder.saved_state(self._fingerprint)
+        self.folder, fingerprint = RunFolder(config.folder), self._take_fingerprint(context)
+        state = None if afresh else self.folder.saved_state(fingerprint)
+        self._fingerprint = fingerprint.after(state["fingerprint"] if state else {})
         self.step: int = state["step"] if state else 0
         if self.step > config.max_steps:
             raise UsageError(f"max_steps is {config.max_steps}, but {config.folder} is already at step {self.step}")
@@ -223,10 +224,9 @@ class Run:
     def _add_failure(self, failure: Json) -> None:
         self.folder.add_failure({"step": self.step, **failure})
 
-    def _take_fingerprint(self, context: Context) -> Json:
+    def _take_fingerprint(self, context: Context) -> Fingerprint:
         instances = context.directory.instances
         reached = reached_from(context.key, instances)
-        parts = {i.process_name: i.fingerprint for i in instances if i.process_name in reached}
-        parts |= {f"sources.{name}": source.fingerprint() for name, source in self.sources.items()}
-        flat = {f"{key}.{name}": value for key, part in parts.items() for name, value in part.items()}
-        return loads(dumps(map_leaves(flat, lambda _, v: context.scrub(v) if isinstance(v, str) else v)))  # type: ignore[no-any-return]
+        parts = {f"{i.process_name}.": i.fingerprint for i in instances if i.process_name in reached}
+        parts |= {f"sources.{name}.": source.fingerprint() for name, source in self.sources.items()}
+        return Fingerprint.of_parts(parts, context.scrub)

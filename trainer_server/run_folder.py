@@ -13,7 +13,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from ng_core.config.fingerprint import changes
+from ng_core.fingerprint import Fingerprint
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.locks import is_open_as, try_lock
 from ng_core.protocol.errors import RunError, UsageError
@@ -55,7 +55,7 @@ class RunFolder:
         """Oldest first. One gets its name only when it is whole."""
         return [] if self.has_moved else list(_numbered(self._checkpoints, _CHECKPOINT))
 
-    def saved_state(self, fingerprint: Json) -> Json | None:
+    def saved_state(self, fingerprint: Fingerprint) -> Json | None:
         """The state of the newest checkpoint, if this run may continue it; None if there is nothing to lose."""
         if not (checkpoints := self.checkpoints()):
             if self.final.exists():
@@ -64,7 +64,7 @@ class RunFolder:
         state = SavedModel(checkpoints[-1]).state()
         if not (state and state.keys() >= {"id", "data", "fingerprint"}):
             raise self._damaged("its state can't be read")
-        if reasons := changes(state["fingerprint"], fingerprint):
+        if reasons := fingerprint.changes_from(state["fingerprint"]):
             listed = "".join(f"\n  {reason}" for reason in reasons)
             raise UsageError(f"{self.path} holds a run that this one can't continue:{listed}\n{_START_AGAIN}")
         return state

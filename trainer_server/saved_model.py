@@ -3,10 +3,9 @@
 import os
 import shutil
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ng_core.digests import file_digest
+from ng_core.digests import file_digests
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.protocol.errors import UsageError
 
@@ -73,8 +72,7 @@ class SavedModel:
         return sorted({str(path.relative_to(self.path)) for path in files} - {_STATE})
 
     def _digests(self, names: list[str]) -> list[str]:
-        with ThreadPoolExecutor(4) as readers:
-            return list(readers.map(file_digest, (self.path / name for name in names)))
+        return file_digests([self.path / name for name in names])
 
     def _format_1_files(self) -> list[str]:
         # peft writes a card beside each adapter.

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import hashlib
 import logging
+import os
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -27,6 +28,7 @@ from models_servers.usage import Prices
 from ng_core.background import together
 from ng_core.config.schema import Count, Operational, Positive, Whole
 from ng_core.jsontext import Json, dumps
+from ng_core.modeling.identity import folder_digest, hub_commit
 from ng_core.protocol.apis.bodies import TOKEN_FIELDS, chat_choice, completion, refusing_malformed
 from ng_core.protocol.episode import Exchange
 from ng_core.protocol.errors import MeshError, bad_request
@@ -64,8 +66,23 @@ class TokenConfig(ModelConfig):
         """The Hub name or folder that has the tokenizer."""
         return self.model_name
 
+    @property
+    def weights_name(self) -> str:
+        """The Hub name or folder that has the weights, as far as we know."""
+        return self.model_name
+
     def gives_token_ids(self) -> bool:
         return True
+
+    def digests_of_fields(self) -> dict[str, str | None]:
+        if not self.gives_token_ids():
+            return {}
+        names = {"tokenizer's folder": self.model_files, "model's folder": self.weights_name}
+        local = {what: name for what, name in names.items() if os.path.isdir(name)}
+        if self.model_files == self.weights_name:
+            local.pop("tokenizer's folder", None)
+        commit = None if "model's folder" in local else hub_commit(self.weights_name, self.revision)
+        return {what: folder_digest(Path(name)) for what, name in local.items()} | {"revision": commit}
 
 
 @dataclass(frozen=True)

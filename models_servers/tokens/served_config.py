@@ -1,5 +1,6 @@
 """The config of a model server whose engine is an HTTP server of its own."""
 
+import os
 import re
 from typing import Annotated, ClassVar
 from urllib.parse import urlsplit
@@ -43,6 +44,10 @@ class ServedConfig(TokenConfig, EndpointConfig):
     @property
     def model_files(self) -> str:
         return self.tokenizer or self.model_name
+
+    @property
+    def weights_name(self) -> str:
+        return self.model_name if self.launch or os.path.isdir(self.model_name) else self.model_files
 
     @property
     def lora(self) -> Lora | None:

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ConfigDict, Field
 
 from ng_core.config.settings import LOOPBACK, HeadAccess, LaunchSettings
+from ng_core.fingerprint import Fingerprint
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import UsageError
 
@@ -46,7 +47,7 @@ class ServerInstance(BaseModel):
     timeout: float | None = None
     references: list[str] = Field(default_factory=list)
     datasets: list[Json] = Field(default_factory=list)
-    fingerprint: Json = Field(default_factory=dict)
+    fingerprint: Fingerprint = Field(default_factory=Fingerprint)
     # Of an agent: whether it serves `/run`, and for a multi_task_agent the agent that it is told each source goes to.
     scores: bool = True
     data_sources: dict[str, str] | None = None

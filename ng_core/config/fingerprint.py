@@ -1,56 +1,107 @@
 """What decides a server's results, so that a resumed run can't mix two different experiments."""
 
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 
+from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from ng_core.config.load import MeshConfig
 from ng_core.config.schema import File, Operational, ServerConfig
 from ng_core.config.secrets import is_secret_name
 from ng_core.config.servers import ServerSpec
-from ng_core.config.tree import leaves
-from ng_core.jsontext import Json, dumps
+from ng_core.config.tree import KeyPath, leaves
+from ng_core.config.user_modules import imported_by
+from ng_core.digests import path_digest
+from ng_core.fingerprint import DIGEST, NOT_THERE, Fingerprint
+from ng_core.jsontext import Json
+from ng_core.protocol.errors import dotted
 from ng_core.scrubbing import MASK
 
 
-def server_fingerprint(spec: ServerSpec, config: MeshConfig) -> Json:
-    """Fields at their default and our own source stay out, so that a run resumes after an upgrade."""
-    fingerprint: Json = {"implementation": spec.source.name if spec.source else spec.implementation}
+def server_fingerprint(spec: ServerSpec, config: MeshConfig) -> Fingerprint:
+    """Our own source and installed libraries stay out, so that a run resumes after an upgrade."""
+    code: Json = {"implementation": spec.source.name if spec.source else spec.implementation}
     if spec.source and spec.source.file:
-        fingerprint["entrypoint (SHA-256)"] = _digest(Path(spec.source.file).read_bytes())
-    public = config.public[spec.key][spec.kind][spec.implementation]
-    declared = spec.config_type.model_fields
-    for name, value in spec.valid.model_dump(exclude_defaults=True).items():
-        info = declared.get(name)
-        inherited = name in ServerConfig.model_fields and name not in spec.config_type.own_fields()
-        if inherited or (info and Operational in info.metadata):
+        code["entrypoint (SHA-256)"] = _digest(Path(spec.source.file).read_bytes())
+    chosen = _settings(spec, config, spec.valid.model_dump(exclude_defaults=True))
+    values = _settings(spec, config, spec.valid.model_dump())
+    for name, digest in spec.valid.digests_of_fields().items():
+        values.pop(name, None)
+        values |= {name + DIGEST: digest} if digest else {}
+    return Fingerprint(values=code | values | _file_digests(spec, config), chosen=code | chosen)
+
+
+def _settings(spec: ServerSpec, config: MeshConfig, fields: Json) -> Json:
+    public, settings = config.public[spec.key][spec.kind][spec.implementation], {}
+    for name, value in fields.items():
+        if not _is_decisive(spec, name):
             continue
         shown = public.get(spec.written_as.get(name, name))
         if spec.unread and not is_secret_name(name):
             # Masked only for want of its type, so it must still count.
-            fingerprint[f"{name} (SHA-256)"] = _digest(repr(value).encode())
-            continue
-        if isinstance(named := getattr(spec.valid, name, None), File):
+            settings[f"{name} (SHA-256)"] = _digest(repr(value).encode())
+        elif isinstance(named := getattr(spec.valid, name, None), File):
             file, member = type(named)(spec.found_paths[name,]).parts()
             digest = _digest(Path(file).read_bytes() if Path(file).is_file() else b"")
-            fingerprint[name] = (member and f"{member} in ") + f"a file with the SHA-256 {digest}"
-            continue
-        if shown == MASK:
-            continue
-        has_secret = any(MASK in leaf for _, leaf in leaves(shown) if isinstance(leaf, str))
-        fingerprint[name] = shown if has_secret else to_jsonable_python(_ordered(value), fallback=repr)
-    return fingerprint
+            settings[name] = (member and f"{member} in ") + f"a file with the SHA-256 {digest}"
+        elif name not in spec.fields and (is_secret_name(name) or isinstance(value, Path)):
+            continue  # A default path depends on where the code is installed, and its digest stands for it.
+        elif shown != MASK:
+            has_secret = any(MASK in leaf for _, leaf in leaves(shown) if isinstance(leaf, str))
+            settings[name] = shown if has_secret else to_jsonable_python(_ordered(value), fallback=repr)
+    return settings
 
 
-def changes(old: Json, new: Json) -> list[str]:
-    """How two flat fingerprints differ, in words."""
+def _is_decisive(spec: ServerSpec, name: str) -> bool:
+    info = spec.config_type.model_fields.get(name)
+    inherited = name in ServerConfig.model_fields and name not in spec.config_type.own_fields()
+    return not (inherited or (info and Operational in info.metadata))
 
-    def shown(fingerprint: Json, name: str) -> str:
-        return dumps(fingerprint[name]).decode()[:120] if name in fingerprint else "unset"
 
-    changed = (name for name in old | new if old.get(name, ...) != new.get(name, ...))
-    return [f"{name} was {shown(old, name)} and is now {shown(new, name)}" for name in changed]
+def _file_digests(spec: ServerSpec, config: MeshConfig) -> dict[str, str]:
+    """Of the data that its fields name, and of the user's modules that its code imports."""
+    if spec.source is None:
+        return {}
+    data: dict[str, Path | None] = {}
+    code = [Path(spec.source.file)] if spec.source.file else []
+    for path, value in _paths_in(spec.valid, ()):
+        if _is_decisive(spec, str(path[0])):
+            found = spec.found_paths.get(path)
+            file = Path(type(value)(found).parts()[0] if isinstance(value, File) else found) if found else None
+            code += [file] if file and file.suffix == ".py" else []
+            # The settings have the contents of such a field already.
+            data |= {} if isinstance(value, File) and len(path) == 1 else {dotted(path): file}
+    further = spec.valid.further_files(spec.launch_fields())
+    code += [file for file in further.files.values() if file.suffix == ".py"]
+    folders = [*dict.fromkeys(file.parent for file in code), *further.import_folders, Path.cwd()]
+    modules = spec.loaded_modules | imported_by(code, folders)
+    data |= further.files | {f"imported module {name}": file for name, file in modules.items()}
+    # A field may name a folder that also takes the run's results.
+    results = config.settings.output_dir.resolve()
+    output = config.settings.output_jsonl_fpath and config.settings.output_jsonl_fpath.resolve()
+    endings = ("failures.jsonl", "metrics.json", "run.json", "logs")
+    output_names = {f"{output.stem}_{ending}" for ending in endings} if output else set()
+
+    def is_result(entry: Path) -> bool:
+        if output and entry.parent == output.parent:
+            return entry in (output, results) or entry.name in output_names
+        return entry == results
+
+    return {name + DIGEST: path_digest(file, is_result) if file else NOT_THERE for name, file in data.items()}
+
+
+def _paths_in(value: object, path: KeyPath) -> Iterator[tuple[KeyPath, Path | File]]:
+    if isinstance(value, Path | File):
+        yield path, value
+    elif isinstance(value, BaseModel):
+        for name, info in type(value).model_fields.items():
+            if Operational not in info.metadata:
+                yield from _paths_in(getattr(value, name), (*path, name))
+    elif isinstance(value, dict | list):
+        for key, member in enumerate(value) if isinstance(value, list) else value.items():
+            yield from _paths_in(member, (*path, key))
 
 
 def _digest(data: bytes) -> str:
@@ -58,4 +109,7 @@ def _digest(data: bytes) -> str:
 
 
 def _ordered(value: object) -> object:
+    """A set has another order in each process."""
+    if isinstance(value, dict):
+        return {key: _ordered(member) for key, member in value.items()}
     return sorted(value, key=repr) if isinstance(value, set | frozenset) else value

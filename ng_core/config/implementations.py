@@ -17,6 +17,7 @@ from ng_core.config.kinds import FOLDERS, KIND_NAMES, RENAMED
 from ng_core.config.paths import PACKAGE_ROOT, find_path, not_found
 from ng_core.config.schema import Implementation, ServerConfig
 from ng_core.config.tree import Origin, display
+from ng_core.config.user_modules import loaded_since
 from ng_core.protocol.errors import UsageError, did_you_mean, missing_extra
 from ng_core.protocol.wire import Kind
 
@@ -135,6 +136,8 @@ def claim_package_names() -> None:
 
 
 _user_folders: list[str] = []
+# For each file that has been imported, the user's other modules that came with it.
+modules_loaded_by: dict[str, dict[str, Path]] = {}
 
 
 def _import_file(file: Path) -> ModuleType:
@@ -145,15 +148,19 @@ def _import_file(file: Path) -> ModuleType:
         _user_folders.append(str(file.parent))
     # With a parent module, pickle can find the file's classes, and one logger setting covers them all.
     sys.modules.setdefault(USER_PACKAGE, ModuleType(USER_PACKAGE))
+    name = f"{USER_PACKAGE}.file_{zlib.crc32(bytes(file)):x}"
+    before = {name, *sys.modules}
     try:
         # ng_dump_config's stdout must stay YAML, whatever the file prints.
         with contextlib.redirect_stdout(sys.stderr):
-            return _execute(f"{USER_PACKAGE}.file_{zlib.crc32(bytes(file)):x}", file)
+            module = _execute(name, file)
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
         where = f"{display(file)}:{lines[-1]}" if lines else display(file)
         kind = MissingImport if isinstance(error, ImportError) else UsageError
         raise kind(f"importing {where} failed: {type(error).__name__}: {error}") from None
+    modules_loaded_by.setdefault(str(file), {}).update(loaded_since(before))
+    return module
 
 
 def _forget_user_folder() -> None:

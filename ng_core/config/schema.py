@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 from urllib.parse import urlsplit
@@ -141,6 +142,15 @@ class DatasetEntry(Section):
     huggingface_identifier: Any = None
 
 
+@dataclass(frozen=True)
+class FurtherFiles:
+    """Files that a server reads although no field of a path's type names them, each under a name for messages."""
+
+    files: dict[str, Path] = field(default_factory=dict)
+    # Where the Python files among them find their modules.
+    import_folders: list[Path] = field(default_factory=list)
+
+
 class ServerConfig(Section):
     """Where and how a server runs. None of these fields enters a run's fingerprint as it is."""
 
@@ -193,6 +203,14 @@ class ServerConfig(Section):
 
         `fields` has this server's own, with paths as they were found.
         """
+        return {}
+
+    def further_files(self, fields: Json) -> FurtherFiles:
+        """For the fingerprint. `fields` has this server's own, with paths as they were found."""
+        return FurtherFiles()
+
+    def digests_of_fields(self) -> dict[str, str | None]:
+        """For the fingerprint: what stands there in place of a field, or beside the fields. None if it is unknown."""
         return {}
 
     def when_trained_by(self, trainer: Json) -> Json:

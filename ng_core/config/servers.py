@@ -10,7 +10,15 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from ng_core.config.implementations import MissingImport, Source, built_ins, load_class, locate, missing_extras
+from ng_core.config.implementations import (
+    MissingImport,
+    Source,
+    built_ins,
+    load_class,
+    locate,
+    missing_extras,
+    modules_loaded_by,
+)
 from ng_core.config.kinds import FOLDERS, KIND_NAMES
 from ng_core.config.model_errors import explain, nested_model
 from ng_core.config.paths import find_path, not_found
@@ -41,6 +49,8 @@ class ServerSpec:
     config: ServerConfig | None = None
     references: list[str] = field(default_factory=list)
     found_paths: dict[KeyPath, str] = field(default_factory=dict)
+    # The user's modules that importing its entrypoint has loaded.
+    loaded_modules: dict[str, Path] = field(default_factory=dict)
     missing_extras: list[str] = field(default_factory=list)
 
     @property
@@ -151,6 +161,7 @@ class ServerValidator:
             spec.source, spec.unread = None if elsewhere else source, bool(source.file)
             # Also for a server that runs elsewhere: its class may have meant `url` as a field of its own.
             implementation = load_class(source)
+            spec.loaded_modules = modules_loaded_by.get(source.file or "", {})
             config_type = implementation.config_type()
             implementation.check_definition()
             if not elsewhere:

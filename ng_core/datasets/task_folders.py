@@ -1,5 +1,6 @@
 """A folder of Terminal-Bench or Harbor tasks, as rows."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,13 +8,16 @@ from pathlib import Path
 import yaml
 
 from ng_core.datasets.records import Record, too_long
+from ng_core.digests import path_digest
+from ng_core.fingerprint import DIGEST
+from ng_core.jsontext import Json
 
 # Harbor's instructions may begin with comments that mark them as benchmark data.
 _CANARY = re.compile(r"\A(\s*(<!--|#).*canary.*\n)+\s*", re.IGNORECASE)
 
 
 def read_task_folders(folder: Path, max_bytes: int) -> Iterator[Record]:
-    tasks = [folder] if _is_task(folder) else sorted(filter(_is_task, folder.iterdir()))
+    tasks = [folder] if is_task(folder) else sorted(filter(is_task, folder.iterdir()))
     if not tasks:
         raise ValueError("this is a folder, and no folder in it has a task.yaml or a task.toml; name one file in it")
     for number, task in enumerate(tasks, 1):
@@ -34,5 +38,13 @@ def read_task_folders(folder: Path, max_bytes: int) -> Iterator[Record]:
             )
 
 
-def _is_task(folder: Path) -> bool:
+def is_task(folder: Path) -> bool:
     return (folder / "task.yaml").exists() or (folder / "task.toml").exists()
+
+
+def task_digest(row: Json) -> Json:
+    """For a fingerprint. A row has only the instruction, and the tests and the image decide its reward."""
+    path = row.get("task_path")
+    if isinstance(path, str) and os.path.isdir(path) and is_task(Path(path)):
+        return {f"the task in {path}{DIGEST}": path_digest(Path(path))}
+    return {}

@@ -1,5 +1,6 @@
 """Reads a NexAU agent file and its tool files. A key that we would not honour is refused by name."""
 
+import contextlib
 import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -8,9 +9,10 @@ import jinja2.sandbox
 from pydantic import AliasChoices, Field, ValidationError
 
 from ng_core.config.model_errors import explain
-from ng_core.config.schema import Count, Section
+from ng_core.config.schema import Count, FurtherFiles, Section
 from ng_core.config.settings import LoadSettings
 from ng_core.config.tree import Origin, Problem, Unreadable, display
+from ng_core.config.user_modules import find_module
 from ng_core.config.yaml_reader import read_yaml
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import UsageError
@@ -77,6 +79,21 @@ def read_agent(file: Path) -> AgentFile:
     except Exception as error:
         raise UsageError(f"{display(file)}: system_prompt: {error}; it can use date and agent_name") from None
     return agent.model_copy(update={"system_prompt": prompt})
+
+
+def files_of_agent(file: Path, workspace: Path) -> FurtherFiles:
+    """Its prompt, its tools' files, and the modules in the workspace that they are bound to."""
+    files: dict[str, Path] = {}
+    with contextlib.suppress(UsageError):  # The server says what is wrong.
+        agent = read_file(file, AgentFile)
+        if agent.system_prompt_type != "string":
+            files["system_prompt"] = file.parent / agent.system_prompt
+        for entry in agent.tools:
+            described = files[f"tool {entry.name}"] = file.parent / entry.yaml_path
+            module = (entry.binding or read_file(described, ToolFile).binding or "").partition(":")[0]
+            if found := find_module(module, [workspace]):
+                files[f"imported module {module}"] = found
+    return FurtherFiles(files, [workspace])
 
 
 def read_file(file: Path, model: type[Model]) -> Model:

@@ -6,12 +6,13 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from ng_core import Environment, EnvironmentConfig, EvaluationRunResult, EvaluationTarget, Evaluator, Response, Verdict
 from ng_core.config.implementations import instance_of
-from ng_core.config.schema import CodeName, FileName, Operational
+from ng_core.config.schema import CodeName, FileName, FurtherFiles, Operational
 from ng_core.interop.nexrl import enter_workspace
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import UsageError
@@ -29,6 +30,16 @@ class WorkspaceConfig(EnvironmentConfig):
 
     def extras(self) -> dict[str, str]:
         return {"nexau": "jinja2 jsonschema"}
+
+    def further_files(self, fields: Json) -> FurtherFiles:
+        programs = super().further_files(fields)
+        if not find_spec("jinja2"):  # The launcher names the missing extra.
+            return programs
+        from ng_core.interop.nexau import files_of_agent
+
+        file = Path(fields["nexau_agent_config_path"])
+        own = files_of_agent(file, Path(fields.get("nexau_agent_workspace") or file.parent))
+        return FurtherFiles(programs.files | own.files, own.import_folders)
 
 
 @dataclass

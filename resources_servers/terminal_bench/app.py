@@ -10,7 +10,8 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field
 
 from ng_core import Environment, Response, ToolError, Verdict, tool
-from ng_core.config.schema import Count, Operational, Positive
+from ng_core.config.schema import Count, FurtherFiles, Operational, Positive
+from ng_core.datasets.task_folders import is_task
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError
 from ng_core.protocol.wire import as_items, text_of
@@ -35,6 +36,11 @@ class TerminalConfig(SandboxedConfig):
     keep_services: bool | None = None
     turn_discount: Annotated[float, Field(ge=0, le=1)] = 0.9
     oracle: bool = False
+
+    def further_files(self, fields: Json) -> FurtherFiles:
+        base = fields.get("tasks_base_path")
+        tasks = {f"task {task.name}": task for task in Path(base).glob("*") if is_task(task)} if base else {}
+        return FurtherFiles(super().further_files(fields).files | tasks)
 
 
 class Task(BaseModel):

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, NamedTuple
 from ng_core.background import alongside
 from ng_core.client.addresses import RAY_DETECTION_SECONDS, ServerInstance
 from ng_core.config.load import MeshConfig
-from ng_core.config.settings import Settings
 from ng_core.config.tree import Origin
 from ng_core.config.yaml_reader import read_yaml
+from ng_core.fingerprint import Fingerprint
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, RunError, UsageError
 from rollmesh.collect.collection import Collection
 from rollmesh.collect.display import Display
 from rollmesh.collect.files import START_AGAIN, RunFiles
-from rollmesh.collect.plan import Fingerprint, Plan, differences, make_plan
+from rollmesh.collect.plan import Plan, RunRecord, differences, make_plan
 from rollmesh.launch.choice import launcher_for
 from rollmesh.launch.head import client_of_head
 from rollmesh.launch.layout import instances_of
@@ -113,9 +113,12 @@ async def _collect(
     with_mesh: Callable[[Work], Awaitable[None]],
     job: Job,
 ) -> int:
-    record = plan.record(public, display.log_sink.scrub)
+    scrub = display.log_sink.scrub
+    experiment = plan.experiment(scrub)
     with files:
-        resuming = _continues(files, record, plan.settings)
+        continued = _continued_run(files, plan, experiment)
+        resuming = continued is not None
+        record = plan.record(public, experiment.after(continued.fingerprint.experiment if continued else {}), scrub)
         collection = job.collection(plan, files, display, resuming=resuming)
         tally = collection.tally
 
@@ -158,19 +161,20 @@ def _files_of(plan: Plan) -> RunFiles:
     return files
 
 
-def _continues(files: RunFiles, record: Json, settings: Settings) -> bool:
-    """Whether this run continues the one on disk. If it can't, and that one holds work, it is refused."""
+def _continued_run(files: RunFiles, plan: Plan, experiment: Fingerprint) -> RunRecord | None:
+    """The run on disk, if this one continues it. If it can't, and that one holds work, it is refused."""
+    settings = plan.settings
     if settings.overwrite or not files.existed:
-        return False
+        return None
     if (saved := files.saved_record()) is None:
         reasons = [f"{files.run} is missing, so it is unknown how it was made"]
     else:
-        reasons = differences(saved.fingerprint, Fingerprint.model_validate(record["fingerprint"]))
+        reasons = differences(saved, plan, experiment)
         reasons += [] if settings.resume_from_cache else ["resume_from_cache is false"]
     if reasons and files.holds_work():
         listed = "".join(f"\n  {reason}" for reason in reasons)
         raise UsageError(f"{files.rollouts} holds a run that this one can't continue:{listed}\n{START_AGAIN}")
-    return not reasons
+    return None if reasons else saved
 
 
 async def _find_head(mesh: "Mesh") -> None:

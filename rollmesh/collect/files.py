@@ -69,9 +69,8 @@ class RunFiles:
         record = _read_json(self.run)
         if isinstance(version := record.get("format_version"), int) and version > FORMAT_VERSION:
             raise UsageError(f"{self.run} has format_version {version}, from a newer Rollmesh; upgrade to resume it")
-        if version == FORMAT_VERSION:
-            with contextlib.suppress(ValueError):
-                return RunRecord.model_validate(record)
+        with contextlib.suppress(ValueError):
+            return RunRecord.model_validate(record)
         raise UsageError(f"{self.run} is damaged, so the run can't be resumed. {START_AGAIN}")
 
     def saved_metrics(self) -> Json:

@@ -13,26 +13,27 @@ from itertools import islice
 from pydantic import Base64Bytes, PositiveInt
 
 from ng_core.client.addresses import ServerInstance, reached_from
-from ng_core.config.fingerprint import changes
 from ng_core.config.load import MeshConfig
 from ng_core.config.paths import find_path
 from ng_core.config.settings import Settings
-from ng_core.config.tree import Origin, map_leaves
+from ng_core.config.tree import Origin
 from ng_core.datasets.reader import Row, read_rows
-from ng_core.jsontext import Json, dumps, loads
+from ng_core.datasets.task_folders import task_digest
+from ng_core.fingerprint import Fingerprint
+from ng_core.jsontext import Json, dumps
 from ng_core.protocol.errors import MeshError, RunError, UsageError, did_you_mean
 from ng_core.protocol.wire import Body
 from ng_core.routing import MULTI_TASK_AGENT, Router, router_of
 from ng_core.scrubbing import Scrubber
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _DIGEST_BYTES = 6
 # The digest of a row that could not be read. It was never run, so it may be mended.
 _UNREADABLE = bytes(_DIGEST_BYTES)
 _SAMPLING_SETTINGS = ("seed", "prompt_column", "answer_column", "prompt_template")
 
 
-class Fingerprint(Body):
+class StoredFingerprint(Body):
     experiment: Json
     num_repeats: PositiveInt
     limit: int | None
@@ -51,9 +52,10 @@ class Fingerprint(Body):
 class RunRecord(Body):
     """`X_run.json`, as it is read back."""
 
+    format_version: PositiveInt
     input: str
     config: Json
-    fingerprint: Fingerprint
+    fingerprint: StoredFingerprint
 
 
 @dataclass
@@ -67,6 +69,7 @@ class Plan:
     # The agents that are called and all that they reach, by key.
     servers: dict[str, ServerInstance] = field(default_factory=dict)
     digests: bytearray = field(default_factory=bytearray)
+    task_digests: Json = field(default_factory=dict)
     tasks_by_agent: Counter[str] = field(default_factory=Counter)
     # The input file's, from before it was counted.
     stamp: tuple[int, ...] | None = None
@@ -98,17 +101,19 @@ class Plan:
         if task + 1 < self.tasks:
             raise RunError(f"{self.source} became shorter while it was being read")
 
-    def record(self, public_config: Json, scrub: Scrubber) -> Json:
-        """The contents of `X_run.json`."""
-        experiment = {
+    def experiment(self, scrub: Scrubber) -> Fingerprint:
+        settings = {
             "agent_name": self.agent,
             **{name: value for name in _SAMPLING_SETTINGS if (value := getattr(self.settings, name)) is not None},
             **{f"responses_create_params.{name}": value for name, value in self.overrides.items()},
-            **{f"{key}.{name}": value for key, i in self.servers.items() for name, value in i.fingerprint.items()},
         }
-        experiment = map_leaves(experiment, lambda _, value: scrub(value) if isinstance(value, str) else value)
+        parts = {"": Fingerprint(values=settings | self.task_digests, chosen=settings)}
+        return Fingerprint.of_parts(parts | {f"{key}.": i.fingerprint for key, i in self.servers.items()}, scrub)
+
+    def record(self, public_config: Json, experiment: Json, scrub: Scrubber) -> Json:
+        """The contents of `X_run.json`."""
         fingerprint = {
-            "experiment": loads(dumps(experiment)),
+            "experiment": experiment,
             "num_repeats": self.repeats,
             "limit": self.settings.limit,
             "row_digests": base64.b64encode(self.digests).decode(),
@@ -143,6 +148,7 @@ async def make_plan(config: MeshConfig, instances: list[ServerInstance]) -> Plan
     first_error = None
     for count, row in enumerate(plan._read()):
         plan.digests += _digest(row)
+        plan.task_digests |= task_digest(row.data or {})
         first_error = first_error or (row.error and f"line {row.line}: {row.error}")
         if key := plan.agent_for(row):
             plan.tasks_by_agent[key] += 1
@@ -157,19 +163,21 @@ async def make_plan(config: MeshConfig, instances: list[ServerInstance]) -> Plan
     return plan
 
 
-def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
+def differences(saved: RunRecord, plan: Plan, experiment: Fingerprint) -> list[str]:
     """What keeps the new run from continuing the old one. More rows under a higher limit, or more repeats, do not."""
+    old = saved.fingerprint
     # Further rows of a mixed dataset may bring further servers. Any other new server shows in a changed reference.
-    added = {n.partition(".")[0] for n in new.experiment.keys() - old.experiment if n.endswith(".implementation")}
-    found = changes(old.experiment, {k: v for k, v in new.experiment.items() if k.partition(".")[0] not in added})
-    if new.num_repeats < old.num_repeats:
-        found.append(f"num_repeats was {old.num_repeats} and is now lower, {new.num_repeats}")
-    had, has = old.tasks, new.tasks
-    if has < had and has == new.limit:
+    added = {key for key in plan.servers if f"{key}.implementation" not in old.experiment}
+    chosen = {name: value for name, value in experiment.chosen.items() if name.partition(".")[0] not in added}
+    found = Fingerprint(values=experiment.values, chosen=chosen).changes_from(old.experiment)
+    if plan.repeats < old.num_repeats:
+        found.append(f"num_repeats was {old.num_repeats} and is now lower, {plan.repeats}")
+    had, has = old.tasks, plan.tasks
+    if has < had and has == plan.settings.limit:
         found.append(f"limit is {has}, but the run already covers {had} rows")
     elif has < had or (has > had and had != old.limit):
         found.append(f"the input had {had} rows and now has {has}")
-    if changed := old.changed_rows(new.row_digests):
+    if changed := old.changed_rows(plan.digests):
         more = f" and {len(changed) - 5} more" if len(changed) > 5 else ""
         found.append(f"input rows differ (counting from 1): {', '.join(str(n + 1) for n in changed[:5])}{more}")
     return found

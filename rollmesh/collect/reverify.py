@@ -22,6 +22,7 @@ from ng_core.config.load import MeshConfig
 from ng_core.config.settings import POLICY_VARIABLES, Settings
 from ng_core.datasets.options import DatasetOptions
 from ng_core.datasets.reader import Row
+from ng_core.fingerprint import Fingerprint
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, UsageError
 from ng_core.protocol.wire import ErrorReply, Response, without_nulls
@@ -165,13 +166,15 @@ class Replan(Plan):
     verifiers: dict[str, str] = dataclasses.field(default_factory=dict)
     changed_tasks: set[int] = dataclasses.field(default_factory=set)
 
-    def record(self, public_config: Json, scrub: Scrubber) -> Json:
+    def experiment(self, scrub: Scrubber) -> Fingerprint:
+        own, saved = super().experiment(scrub), {"saved rollouts (SHA-256)": self.earlier_digest}
+        return Fingerprint(values=own.values | saved, chosen=own.chosen | saved)
+
+    def record(self, public_config: Json, experiment: Json, scrub: Scrubber) -> Json:
         reading = {name: getattr(self.settings, name) for name in _READING_SETTINGS}
         config = {key: block for key, block in public_config.items() if key not in POLICY_VARIABLES}
         config |= {key + _SAMPLED if key in self.servers else key: block for key, block in self.policies.items()}
-        record = super().record(config | reading, scrub)
-        record["fingerprint"]["experiment"]["saved rollouts (SHA-256)"] = self.earlier_digest
-        return record
+        return super().record(config | reading, experiment, scrub)
 
 
 async def _plan(earlier: EarlierRun, typed: Json, config: MeshConfig, instances: list[ServerInstance]) -> Plan:

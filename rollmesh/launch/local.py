@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from ng_core.client.addresses import Directory, ServerInstance, directory, http_url, mesh_token, reached_from, with_host
 from ng_core.config.load import MeshConfig
+from ng_core.fingerprint import Fingerprint
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import UsageError
 from ng_core.scrubbing import Scrubber
@@ -103,7 +104,8 @@ class Launcher:
         urls = ((instance, self._local_urls.get(label(instance), instance.url)) for instance in self.instances)
         tokens = {key: servers[key].valid.token for caller in callers for key in reached_from(caller, self.instances)}
         # Only a trainer compares fingerprints.
-        blank: Json = {} if any(servers[key].kind == "trainer_server" for key in callers) else {"fingerprint": {}}
+        compares = any(servers[key].kind == "trainer_server" for key in callers)
+        blank: Json = {} if compares else {"fingerprint": Fingerprint()}
         return directory(
             self._config.settings,
             instances=[

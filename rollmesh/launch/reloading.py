@@ -13,6 +13,7 @@ from ng_core.config.fingerprint import server_fingerprint
 from ng_core.config.kinds import FOLDERS
 from ng_core.config.paths import PACKAGE_ROOT
 from ng_core.config.servers import ServerSpec
+from ng_core.fingerprint import Fingerprint
 from ng_core.protocol.errors import RunError, UsageError
 from rollmesh.launch.layout import label
 from rollmesh.launch.local import Launcher
@@ -30,7 +31,7 @@ class ReloadedReplica(Replica):
     """Each version of its code is supervised afresh, so a reload is no crash."""
 
     # The fingerprint of each version that has been saved.
-    saves: asyncio.Queue[dict[str, object]]
+    saves: asyncio.Queue[Fingerprint]
 
     async def supervise(self) -> None:
         reloading = False
@@ -69,7 +70,7 @@ class ReloadedReplica(Replica):
 
 class ReloadingLauncher(Launcher):
     async def __aenter__(self) -> "ReloadingLauncher":
-        self._saves: dict[str, list[asyncio.Queue[dict[str, object]]]] = {}
+        self._saves: dict[str, list[asyncio.Queue[Fingerprint]]] = {}
         servers = self._config.servers
         # A trainer's code is part of its run.
         own = {key: _code_of(spec) for key, spec in servers.items() if spec.kind != "trainer_server"}

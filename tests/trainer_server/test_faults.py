@@ -142,8 +142,12 @@ def test_failures_stop_a_run_and_a_check_leaves_it_alone(project, guesser):
     assert lines(project.folder / "run/failures.jsonl") == failures
 
 
-def test_a_run_of_format_1_is_refused_if_changed_and_else_extended(project):
+@pytest.mark.parametrize("sample", ["format_1", "format_2"])
+def test_a_stored_run_is_refused_if_changed_and_else_extended(project, sample):
+    # Both were made from the same model, data and config.
     shutil.copytree(Path(__file__).with_name("format_1"), project.folder, dirs_exist_ok=True)
+    shutil.rmtree(project.folder / "run")
+    shutil.copytree(Path(__file__).with_name(sample) / "run", project.folder / "run")
     before = step_rows(project)
     refusal = start_training(project, "+trainer.group_size=3", "+model.max_new_tokens=2").ends_with(2).stderr
     assert "sources.agent.group_size was 8 and is now 3" in refusal

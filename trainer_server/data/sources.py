@@ -12,7 +12,9 @@ from itertools import islice
 from pathlib import Path
 
 from ng_core.datasets.reader import read_rows
+from ng_core.datasets.task_folders import task_digest
 from ng_core.datasets.tasks import PARAMS
+from ng_core.fingerprint import Fingerprint
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.protocol.errors import MeshError, UsageError
 from ng_core.routing import router_of
@@ -53,6 +55,7 @@ class Source:
         files = self._files(config.train_fpath, "train") or self._files(None, "example")
         if not files:
             raise UsageError(f"sources.{name}: '{self.agent}' has no train dataset of its own; set train_fpath")
+        self._task_digests: Json = {}
         self.train = Tasks(row for file in files for row in self._rows(file, config, training=True))
         options = config.model_copy(update={"dataset_split": config.validation_split})
         if config.validation_split and not config.validation_fpath:
@@ -86,10 +89,11 @@ class Source:
             return self.router.agent_for(row) if self.router else self.agent
         return self.agent
 
-    def fingerprint(self) -> Json:
+    def fingerprint(self) -> Fingerprint:
         decisive = {"weight", "group_size", "max_prompt_tokens", "max_sequence_tokens"}
         rows = f"{len(self.train)} rows with the digest {self.train.digest}"
-        return self.config.model_dump(include=decisive) | {"agent": self.agent, "data": rows} | self.config.sampling
+        chosen = self.config.model_dump(include=decisive) | {"agent": self.agent, "data": rows} | self.config.sampling
+        return Fingerprint(values=chosen | self._task_digests, chosen=chosen)
 
     def _files(self, named: Path | str | None, kind: str) -> list[str]:
         if named:
@@ -118,6 +122,7 @@ class Source:
             if training and (problem := untrainable(row.data[PARAMS])):
                 fix = f"To switch it off in every row, set it to null in the trainer's {PARAMS}"
                 raise UsageError(f"{file}, line {row.line}: {problem}. {fix}")
+            self._task_digests |= task_digest(row.data) if training else {}
             yield row.data
         if unreadable > self._trainer.max_failure_rate * count:
             raise UsageError(f"{file}: {unreadable} of {count} rows can't be read (max_failure_rate); {first}")

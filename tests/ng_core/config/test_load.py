@@ -268,7 +268,9 @@ def test_an_environments_own_fields_are_in_its_fingerprint_whatever_their_names(
     project.write("env.py", ENVIRONMENT.replace("words: Path", "value: float; answer_token: str"))
     project.write("mesh.yaml", mesh(resources={"mine": {"entrypoint": "env.py", "value": 2, "answer_token": "A:"}}))
     config = load()
-    assert server_fingerprint(config.servers["env"], config).items() >= {"value": 2, "answer_token": "A:"}.items()
+    assert (
+        server_fingerprint(config.servers["env"], config).values.items() >= {"value": 2, "answer_token": "A:"}.items()
+    )
 
 
 def test_the_fields_of_a_class_that_we_can_not_import_are_masked_but_still_count(project):

@@ -39,7 +39,7 @@ def test_the_four_files(project):
     assert (metrics["mean_reward"], metrics["pass_at_k"]) == (1, {"1": 1, "2": 1})
     assert (metrics["agents"]["agent"]["scored"], metrics["models"]["model"]["calls"]) == (6, 12)
     run = json.loads((project.folder / "out_run.json").read_text())
-    assert (run["format_version"], run["config"]["agent"]) == (1, mesh()["agent"])
+    assert (run["format_version"], run["config"]["agent"]) == (2, mesh()["agent"])
     assert "Mean reward   1.000" in result.stdout
 
 

@@ -45,7 +45,7 @@ COUNTING = mesh(
     {"holding_counter": {"entrypoint": "holding.py"}},
 )
 COUNT = {"initial_count": 1, "expected_count": 5}
-SAMPLE = REPOSITORY / "tests/ng_cli/collector/format_1"
+SAMPLES = REPOSITORY / "tests/ng_cli/collector"
 
 
 def snapshot(project):
@@ -150,14 +150,14 @@ def test_a_file_of_unknown_origin_is_not_touched(project):
 
 
 def test_a_damaged_run_file_is_named(project):
-    shutil.copytree(SAMPLE, project.folder, dirs_exist_ok=True)
+    shutil.copytree(SAMPLES / "format_1", project.folder, dirs_exist_ok=True)
     for old, new in [('"row_digests": "', '"row_digests": "A'), ('"experiment"', '"other"')]:
-        project.write("out_run.json", (SAMPLE / "out_run.json").read_text().replace(old, new))
+        project.write("out_run.json", (SAMPLES / "format_1" / "out_run.json").read_text().replace(old, new))
         assert "out_run.json is damaged" in project.collect(status=2).stderr
 
 
 def test_a_deleted_run_stays_given_up_when_the_next_one_is_refused(project):
-    shutil.copytree(SAMPLE, project.folder, dirs_exist_ok=True)
+    shutil.copytree(SAMPLES / "format_1", project.folder, dirs_exist_ok=True)
     (project.folder / "out.jsonl").unlink()
     assert "max_cost needs the prices" in project.collect("+max_cost=1", "+model.prices=null", status=2).stderr
     project.write("reward.txt", "1")
@@ -235,9 +235,10 @@ def test_rows_that_always_fail_do_not_block_a_resumed_run(project, upstream):
     assert project.counts() == (20, 10, 10)
 
 
-def test_a_run_in_format_1_resumes(project):
-    shutil.copytree(SAMPLE, project.folder, dirs_exist_ok=True)
-    before = (SAMPLE / "out.jsonl").read_bytes()
+@pytest.mark.parametrize("sample", ["format_1", "format_2"])
+def test_a_stored_run_resumes(project, sample):
+    shutil.copytree(SAMPLES / sample, project.folder, dirs_exist_ok=True)
+    before = (project.folder / "out.jsonl").read_bytes()
     project.write("reward.txt", "1")
     project.collect("+num_repeats=2")
     project.assert_each_scored_once(3, repeats=2)

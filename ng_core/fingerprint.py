@@ -1,0 +1,70 @@
+"""What decides a run's results, and whether a stored run had the same. No I/O."""
+
+from collections.abc import Iterator
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ng_core.config.tree import map_leaves
+from ng_core.jsontext import Json, dumps, loads
+from ng_core.scrubbing import Scrubber
+
+# Ends the name of an entry that stands for files. A start may find only some of them, such as the tasks within a limit.
+DIGEST = " (digest)"
+# The digest of a path with nothing behind it. What appears there later is the run's own output.
+NOT_THERE = "not there"
+
+
+class Fingerprint(BaseModel):
+    model_config = ConfigDict(defer_build=True, frozen=True)
+
+    # Settings with their defaults, and digests. A run stores these.
+    values: Json = Field(default_factory=dict)
+    # The settings that are not at their defaults, without the defaults inside them.
+    chosen: Json = Field(default_factory=dict)
+
+    @classmethod
+    def of_parts(cls, parts: dict[str, "Fingerprint"], scrub: Scrubber) -> Self:
+        """Each part's entries with its key before them, as they are read back from a file."""
+
+        def joined(form: str) -> Json:
+            flat = {key + name: value for key, part in parts.items() for name, value in getattr(part, form).items()}
+            return dict(loads(dumps(map_leaves(flat, lambda _, v: scrub(v) if isinstance(v, str) else v))))
+
+        return cls(values=joined("values"), chosen=joined("chosen"))
+
+    def changes_from(self, stored: Json) -> list[str]:
+        """In words. A setting that the stored run does not name was at its default.
+
+        That is how format 1 is read, which held only what was chosen, and also a run from before a setting existed.
+        """
+        return list(_changes("", stored, self.values, self.chosen))
+
+    def after(self, stored: Json) -> Json:
+        """What a run that continues the stored one must store."""
+        return self.values | {name: digest for name, digest in stored.items() if name.endswith(DIGEST)}
+
+
+def _changes(prefix: str, stored: Json, values: Json, chosen: Json) -> Iterator[str]:
+    for name in stored | values:
+        # A digest may have taken a chosen setting's place among the values.
+        old, new = stored.get(name, ...), values.get(name, chosen.get(name, ...))
+        if old == new or (name not in stored and name not in chosen):
+            continue
+        if name.endswith(DIGEST):
+            if name in values and old != NOT_THERE:
+                yield f"{prefix}{name.removesuffix(DIGEST)} has changed; its digest was {old}"
+        elif type(old) is type(new) is dict or (type(old) is type(new) is list and len(old) == len(new)):
+            yield from _changes(f"{prefix}{name}.", _members(old), _members(new), _members(chosen.get(name)))
+        else:
+            yield f"{prefix}{name} was {_shown(old)} and is now {_shown(new)}"
+
+
+def _members(value: object) -> Json:
+    if isinstance(value, list):
+        return {str(index): member for index, member in enumerate(value)}
+    return value if isinstance(value, dict) else {}
+
+
+def _shown(value: object) -> str:
+    return "unset" if value is ... else dumps(value).decode()[:120]
