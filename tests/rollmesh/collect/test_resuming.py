@@ -127,7 +127,7 @@ def test_any_other_difference_is_refused_by_name(project):
         assert snapshot(project) == before
         return message
 
-    assert "agent.max_steps was unset and is now 3" in refusal("+agent.max_steps=3")
+    assert "agent.max_steps was 50 and is now 3" in refusal("+agent.max_steps=3")
     assert "responses_create_params.temperature" in refusal("+responses_create_params.temperature=0.5")
     assert "num_repeats was 2" in refusal("+num_repeats=1")
     assert "limit is 4" in refusal("+limit=4")

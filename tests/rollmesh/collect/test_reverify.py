@@ -74,7 +74,7 @@ def test_it_resumes_with_a_judge_and_never_calls_the_policy(project):
     config["model"] = {"responses_api_models": {"mock_model": {"replies": [{"error": "was_called"}]}}}
     running = project.start_mesh(config)
     command = ("ng_reverify", "out.jsonl", f"+head_server.url={running.head}")
-    assert "judge.replies was" in project.run(*command, status=2).stderr
+    assert "judge.replies.0.text was" in project.run(*command, status=2).stderr
     project.run(*command, "+overwrite=true", "+limit=1")
     assert "Resuming: 1 of 2" in project.run(*command).stderr
     records = project.records("out_reverified.jsonl")
