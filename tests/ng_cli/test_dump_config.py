@@ -71,7 +71,7 @@ def test_validation_imports_nothing_heavy(project):
     code = (
         "import sys, ng_cli.commands as c\n"
         "arguments = ['+config_paths=[configs/prod.yaml]', '+m.models_servers.openai_model.model=m']\n"
-        "assert not c.load_config(arguments).errors\n"
+        "assert not c.CommandLine('ng_run', [], arguments, ['config_paths']).load().errors\n"
         "print(*{'torch', 'transformers', 'sympy', 'pyarrow', 'fastapi', 'aiohttp'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []

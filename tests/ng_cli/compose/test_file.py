@@ -169,12 +169,12 @@ ENGINE = {"model_name": "m", "launch": True}
 @pytest.mark.parametrize(
     ("config", "argument", "message"),
     [
-        ({}, "+seed=0", "there are no servers to run"),
+        ({}, "+log_level=info", "there are no servers to run"),
         (mesh({"openai_model": {"model_name": "m"}}), "+policy_api_key=abc", "+policy_api_key would put a secret"),
         (mesh(), "+mesh_token=my-own-token", "+mesh_token would put a secret"),
-        (mesh({"sglang_model": ENGINE}), "+model.engine_env.HF_TOKEN=${seed}", "would put a secret"),
-        (mesh(agent={"python": "python3"}), "+seed=0", "pass ~agent.python"),
-        (mesh(Env=mesh()["env"]), "+seed=0", "two services would be named 'env'"),
+        (mesh({"sglang_model": ENGINE}), "+model.engine_env.HF_TOKEN=${log_level}", "would put a secret"),
+        (mesh(agent={"python": "python3"}), "+log_level=info", "pass ~agent.python"),
+        (mesh(Env=mesh()["env"]), "+log_level=info", "two services would be named 'env'"),
         (mesh(), "+compose.file=mesh.yaml", "mesh.yaml exists and is not from ng_compose"),
         (mesh(), "+compose.gpu=true", "did you mean 'gpus'"),
         (mesh(), "+output_dir=mesh.yaml/out", "can't write"),
@@ -183,7 +183,7 @@ ENGINE = {"model_name": "m", "launch": True}
     ],
 )
 def test_refusals(project, compose, config, argument, message):
-    assert message in compose(config, "+seed=12345", argument, status=2)
+    assert message in compose(config, "+log_level=debug", argument, status=2)
     assert not (project.folder / "compose.yaml").exists()
 
 
