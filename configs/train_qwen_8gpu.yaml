@@ -1,5 +1,5 @@
 # Qwen3-8B on eight GPUs: four SGLang engines sample while four FSDP2 ranks train, on maths and terminal tasks.
-# Name your data with +math_fpath=train.jsonl +terminal_fpath=tasks/; without that it trains on the example rows.
+# Name your data with +math_fpath=train.jsonl +terminal_fpath=tasks/.
 config_paths:
   - base/servers/math.yaml
   - resources_servers/terminal_bench/configs/terminal_bench.yaml

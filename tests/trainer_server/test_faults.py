@@ -166,10 +166,10 @@ def test_a_stored_run_is_refused_if_changed_and_else_extended(project, sample):
 
 def test_unreadable_rows_and_huge_rewards_are_counted_and_a_damaged_checkpoint_is_not_trusted(project, guesser):
     write_task(project, guesser, max_steps=2, save_every=1, advantage="grpo_no_std", save_episodes="all")
-    huge = "return 1e200 if hasattr(self.task, 'huge') else response"
+    huge = "return 1e200 if self.task.colour == 'huge' else response"
     project.write("env.py", ENVIRONMENTS.replace("return response", huge))
     rows = lines(project.folder / "train.jsonl")[:12]
-    project.write("train.jsonl", [*rows[:3], rows[3] | {"huge": True}, *rows[4:]])
+    project.write("train.jsonl", [*rows[:3], rows[3] | {"colour": "huge"}, *rows[4:]])
     project.write("validation.jsonl", "".join(f"{json.dumps(row)}\n" for row in rows[:7]) + '{"prompt": \n')
     output = start_training(project).ends_with(0).stderr
     assert "the reward 1e+200 for task 3 of agent is too large" in output

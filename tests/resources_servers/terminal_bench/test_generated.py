@@ -42,7 +42,8 @@ def test_training_on_a_mix_of_maths_and_terminal_tasks(project, guesser):
     require("bubblewrap")
     generate(project, "--train=5", "--validation=2").ends_with(0)
     terminal = {"train_fpath": "made/train", "validation_fpath": "made/validation"}
-    trainer = {"sources": {"math_agent": {}, "terminal_agent": terminal}, "groups_per_step": 2, "group_size": 2}
+    maths = {"train_fpath": "resources_servers/library_judge_math/data/example.jsonl"}
+    trainer = {"sources": {"math_agent": maths, "terminal_agent": terminal}, "groups_per_step": 2, "group_size": 2}
     includes = ["configs/train_math.yaml", "resources_servers/terminal_bench/configs/terminal_bench.yaml"]
     own = {"model_name": str(guesser), "policy_model": {"max_new_tokens": 3}, "trainer": trainer}
     project.write("mix.yaml", {"config_paths": includes, **own})
