@@ -9,7 +9,7 @@ import pytest
 from ng_core.config.load import load_config
 from tests.support.backends import save_random_model
 from tests.support.models import SMOL, Reference, engine_fields
-from tests.support.project import alive, wait_for
+from tests.support.project import REPOSITORY, alive, wait_for
 from tests.support.sandboxes import require
 from tests.support.training import lines, step_rows
 
@@ -39,6 +39,8 @@ def start_scaled_down(project, *more, lora_rank=None):
     blocks["cluster"] = {"n_gpus_per_node": 0, "component_placement": {"trainer": "0", "policy_model": "0"}}
     overrides = [f"+{key}.{name}={json.dumps(v)}" for key, block in blocks.items() for name, v in block.items()]
     overrides += [f"+model_name={model}", f"+max_steps={STEPS}", "+output_dir=run"]
+    overrides.append(f"+math_fpath={REPOSITORY}/resources_servers/library_judge_math/data/example.jsonl")
+    overrides.append(f"+terminal_fpath={REPOSITORY}/resources_servers/terminal_bench/data/tasks")
     return project.start("ng_train", RECIPE, *overrides, *more)
 
 
