@@ -102,6 +102,13 @@ def test_the_modules_of_an_agents_function_and_of_another_interpreter_count(proj
         assert "imported module helper has changed" in changes_by(lambda: edit(helper), key)
 
 
+def test_a_secret_may_be_given_later(project, monkeypatch):
+    def give():
+        monkeypatch.setenv("DEV_NODE_TOKEN", "the-nodes-token")
+
+    assert changes_by(give, "terminal_bench", files="configs/check_tasks.yaml") == ""
+
+
 def test_a_nexau_tool_counts(project):
     source = REPOSITORY / "agent_servers/rollout_worker/configs"
     shutil.copytree(source / "agent_workspace", project.folder / "agent_workspace")
