@@ -25,7 +25,7 @@ def test_a_checkpoint_names_the_cause(disk):
 
     with pytest.raises(OSError, match="No space left on device"):
         RunFolder(disk.folder).save_checkpoint({"step": 1}, lambda to: torch.save(torch.zeros(2**20), to / "a.pt"), 1)
-    assert list((disk.folder / "checkpoints").iterdir()) == []
+    assert [path.name for path in disk.folder.iterdir()] == [".lock"]
 
 
 def test_a_failure_that_is_cut_short_does_not_spoil_the_next(disk):
