@@ -49,11 +49,12 @@ async function rollouts(signal, runs, run) {
   const data = await get("api/rollouts", pick(QUERY), signal);
   // What the collector has worked out holds only for the whole file.
   const whole = !Object.keys(pick(FILTERS)).length && run.metrics.scored === data.scored, saved = whole ? run.metrics : {};
+  const spread = typeof saved.mean_reward_stderr === "number" && `± ${number(saved.mean_reward_stderr, 2)}`;
   const range = data.mean_reward_range && `${data.mean_reward_range.map((bound) => number(bound)).join(" to ")} with the failed`;
   const passes = Object.entries(isObject(saved.pass_at_k) ? saved.pass_at_k : {}), has = (name) => data.rows.some((row) => row[name]);
   return () => {
     fill($("summary"),
-      tile("Mean reward", number(data.mean_reward, Math.abs(data.mean_reward) < 10 ? 3 : 4), range || (typeof saved.mean_reward_stderr === "number" && `± ${number(saved.mean_reward_stderr, 2)}`)),
+      tile("Mean reward", number(data.mean_reward, Math.abs(data.mean_reward) < 10 ? 3 : 4), [spread, range].filter(Boolean).join(", ")),
       passes.length > 1 && tile(`pass@${passes.at(-1)[0]}`, percent(passes.at(-1)[1]), `pass@1 ${percent(passes[0][1])}`),
       tile("Scored", number(data.scored), [h(data.failed ? "span.bad" : "span", `${number(data.failed)} failed`), run.metrics.missing > 0 && `, ${number(run.metrics.missing)} to go`]),
       data.mean_tokens !== null && tile("Mean tokens", number(data.mean_tokens), "sampled"),

@@ -70,7 +70,7 @@ def test_a_collected_run(project, page):
     project.prompts(6)
     project.collect("+num_repeats=2", status=1)
     page.goto(start_viewer(project, "out.jsonl").address + "#sort=task")
-    expect(page.locator("#summary")).to_contain_text("Mean reward0.4± 0.24")
+    expect(page.locator("#summary")).to_contain_text("Mean reward0.4± 0.24, 0.333 to 0.5 with the failed")
     expect(page.locator("#summary")).to_contain_text("Scored102 failed")
 
     page.locator(".histogram .point").last.click(force=True)
