@@ -7,7 +7,9 @@ from pathlib import Path
 REPOSITORY = Path(__file__).parents[2]
 OLDEST = ("torch", "transformers", "peft")
 # torch requires its own version of triton.
-UNPINNED = (*OLDEST, "triton")
+UNPINNED = (*OLDEST, "triton", "numpy")
+# That triton's interpreter calls int() on an array of one element, which later versions refuse. Compiled kernels don't.
+NUMPY = "numpy<2.4"
 
 
 def lower_bound(package: str) -> str:
@@ -22,7 +24,7 @@ def lower_bound(package: str) -> str:
 def constraints() -> list[str]:
     pinned = (REPOSITORY / "constraints.txt").read_text().splitlines()
     kept = [line for line in pinned if "==" in line and line.partition("==")[0] not in UNPINNED]
-    return [f"{package}=={lower_bound(package)}" for package in OLDEST] + kept
+    return [f"{package}=={lower_bound(package)}" for package in OLDEST] + [NUMPY, *kept]
 
 
 if __name__ == "__main__":
