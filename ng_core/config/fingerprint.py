@@ -9,7 +9,7 @@ from pydantic_core import to_jsonable_python
 
 from ng_core.config.load import MeshConfig
 from ng_core.config.schema import File, Operational, ServerConfig
-from ng_core.config.secrets import is_secret_field, is_secret_name
+from ng_core.config.secrets import is_secret_name, is_typed_secret
 from ng_core.config.servers import ServerSpec
 from ng_core.config.tree import KeyPath, leaves
 from ng_core.config.user_modules import imported_by
@@ -26,10 +26,9 @@ def server_fingerprint(spec: ServerSpec, config: MeshConfig) -> Fingerprint:
     if spec.source and spec.source.file:
         code["entrypoint (SHA-256)"] = _digest(Path(spec.source.file).read_bytes())
     chosen = _settings(spec, config, spec.valid.model_dump(exclude_defaults=True))
-    fields = spec.valid.model_dump()
-    values = _settings(
-        spec, config, {name: fields[name] for name in fields if not _is_secret(spec, name, fields[name])}
-    )
+    # Unset secrets stay out too, so that a run goes on once it is given the key that it lacked.
+    fields = {name: value for name, value in spec.valid.model_dump().items() if not _is_one_secret(spec, name, value)}
+    values = _settings(spec, config, fields)
     for name, digest in spec.valid.digests_of_fields().items():
         values.pop(name, None)
         values |= {name + DIGEST: digest} if digest else {}
@@ -57,10 +56,12 @@ def _settings(spec: ServerSpec, config: MeshConfig, fields: Json) -> Json:
     return settings
 
 
-def _is_secret(spec: ServerSpec, name: str, value: object) -> bool:
-    """Also while it is unset, so that a run goes on once the key that it lacked is given."""
-    is_typed = name in spec.config_type.model_fields and is_secret_field(spec.config_type, name)
-    return (is_typed or is_secret_name(name)) and not isinstance(value, dict | list | bool)
+def _is_one_secret(spec: ServerSpec, name: str, value: object) -> bool:
+    """Whether the field is for a single secret, such as an API key."""
+    # A switch hides nothing, and a collection such as `headers` is masked entry by entry.
+    if isinstance(value, bool | dict | list):
+        return False
+    return is_secret_name(name) or is_typed_secret(spec.config_type, (name,))
 
 
 def _is_decisive(spec: ServerSpec, name: str) -> bool:

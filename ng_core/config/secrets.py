@@ -46,7 +46,7 @@ def hide_secrets(written: Json, resolved: Json, servers: Iterable[ServerSpec]) -
         for path, value in leaves(spec.fields):
             # Without its class we can't tell which of a server's own fields are typed as secret.
             unknown = spec.unread and path[0] not in spec.config_type.model_fields and path[-1] not in ("name", "type")
-            certain = is_secret_field(spec.config_type, str(path[0])) or _is_typed_secret(spec.config_type, path)
+            certain = _is_secret_field(spec.config_type, str(path[0])) or is_typed_secret(spec.config_type, path)
             if _holds_something(value) and (certain or (unknown and isinstance(value, str))):
                 typed.add(spec.path(*path))
                 secrets |= {str(value)} if certain or len(value) >= _LIKELY_KEY_LENGTH else set()
@@ -79,13 +79,13 @@ def _mentions_secret(annotation: Any) -> bool:
     return annotation is SecretStr or any(map(_mentions_secret, get_args(annotation)))
 
 
-def is_secret_field(model: type[BaseModel], name: str) -> bool:
+def _is_secret_field(model: type[BaseModel], name: str) -> bool:
     """A misspelt secret field counts too: the dump is printed in spite of the error."""
     known = name if name in model.model_fields else nearest(name, model.model_fields, cutoff=0.8)
     return known is not None and _mentions_secret(model.model_fields[known].annotation)
 
 
-def _is_typed_secret(model: type[BaseModel] | None, path: KeyPath) -> bool:
+def is_typed_secret(model: type[BaseModel] | None, path: KeyPath) -> bool:
     for name in path:
         if model and (field := model.model_fields.get(str(name))):
             if _mentions_secret(field.annotation):
