@@ -15,10 +15,11 @@ from pydantic import FiniteFloat, model_validator
 from models_servers.hosted.upstream import Endpoint, UpstreamError
 from models_servers.tokens.engine import Job, Token, Weights
 from models_servers.tokens.engine_orders import READER_MODULE
-from models_servers.tokens.served import DTYPES, Piece, ServedEngine, Setup
+from models_servers.tokens.served import ServedEngine
 from models_servers.tokens.served_config import ServedConfig, flag_values
 from models_servers.tokens.served_lora import PROJECTIONS, AdapterShape, LoraSupport, unfused
 from models_servers.tokens.served_model import ServedModel
+from models_servers.tokens.served_routes import DTYPES, Piece, Setup
 from ng_core.client.addresses import is_loopback
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, bad_request
@@ -187,12 +188,12 @@ class SGLang(ServedEngine):
 
     async def release(self, endpoint: Endpoint, *, for_adapter: bool) -> None:
         # On the CPU it has nothing to free, and dies if it is asked to.
-        if self._setups[endpoint].on_gpu:
+        if self.survey.setups[endpoint].on_gpu:
             await endpoint.call("release_memory_occupation", {}, None)
 
     async def begin_change(self, endpoint: Endpoint, *, is_released: bool) -> None:
         # It dies if it is asked for memory that it has not released, as after a restart.
-        if is_released and self._setups[endpoint].on_gpu:
+        if is_released and self.survey.setups[endpoint].on_gpu:
             await endpoint.call("resume_memory_occupation", {}, None)
 
     async def load_folder(self, endpoint: Endpoint, folder: str) -> None:
@@ -255,7 +256,7 @@ class SGLang(ServedEngine):
         await self._switch_all(weights, list(infos), join)
 
     async def _infos(self) -> dict[Endpoint, _ServerInfo]:
-        return {endpoint: await self._info(endpoint) for endpoint in await self._answering()}
+        return {endpoint: await self._info(endpoint) for endpoint in await self.survey.answering()}
 
     async def _info(self, endpoint: Endpoint) -> _ServerInfo:
         return _ServerInfo.model_validate(await endpoint.call("server_info", None, _ServerInfo))

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, ClassVar
 from models_servers.tokens.engine_orders import WeightOrders
 from models_servers.tokens.engine_process import EngineProcess, device_slices
 from models_servers.tokens.model import TokenModel
-from models_servers.tokens.served import Launch, ServedEngine
+from models_servers.tokens.served import ServedEngine
 from models_servers.tokens.served_config import ServedConfig
 from models_servers.tokens.served_lora import AdapterShape
+from models_servers.tokens.served_survey import Launch
 
 if TYPE_CHECKING:
     from ng_core.modeling.language_model import Description

@@ -10,10 +10,11 @@ from models_servers.hosted.model import HostedModel
 from models_servers.hosted.upstream import Endpoint, Upstream, UpstreamError
 from models_servers.server import ModelServer
 from models_servers.tokens.engine import Job, Token
-from models_servers.tokens.served import DTYPES, Piece, ServedEngine, Setup
+from models_servers.tokens.served import ServedEngine
 from models_servers.tokens.served_config import ServedConfig, flag_values
 from models_servers.tokens.served_lora import AdapterShape
 from models_servers.tokens.served_model import ServedModel
+from models_servers.tokens.served_routes import DTYPES, Piece, Setup
 from models_servers.usage import Prices
 from models_servers.vllm_model.setups import (
     EXTENSION,
@@ -170,7 +171,7 @@ class Vllm(ServedEngine):
         return bool((await endpoint.call("reset_prefix_cache", {}, Body)).get("success"))
 
     async def release(self, endpoint: Endpoint, *, for_adapter: bool) -> None:
-        if self._setups[endpoint].frees_memory is None and endpoint not in self._warned:
+        if self.survey.setups[endpoint].frees_memory is None and endpoint not in self._warned:
             self._warned.add(endpoint)
             logger.warning("%s does not say if it has %s, without which it frees no memory", endpoint.url, SLEEP_FLAG)
         # Level 1 moves the weights to the host, and level 2 drops them.

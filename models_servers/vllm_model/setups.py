@@ -5,9 +5,9 @@ import math
 from pydantic import Field
 
 from models_servers.tokens.engine_orders import READER_MODULE
-from models_servers.tokens.served import DTYPES, Setup
 from models_servers.tokens.served_config import flag_values
 from models_servers.tokens.served_lora import PROJECTIONS, LoraSupport, unfused
+from models_servers.tokens.served_routes import DTYPES, Setup
 from ng_core.protocol.wire import Body
 
 SLEEP_FLAG = "--enable-sleep-mode"
