@@ -104,15 +104,16 @@ class CompCoding(Environment[Task]):
         """How many pass before the first that does not, and why that one does not."""
         tests, seconds = self.task.unit_tests, self.config.unit_test_timeout_secs
         start = f"ulimit -t {math.ceil(seconds) + 1}; ulimit -S -t {math.ceil(seconds)} -s 262144; exec python3 run.py"
+        clock = _CLOCK_FACTOR * seconds + _CLOCK_SLACK
         # APPS puts each of a function's results in a list of one.
         wrapped = all(isinstance(output, list) and len(output) == 1 for output in tests.outputs)
         for number, expected in enumerate(tests.outputs):
             command = f"{{ ({start} {tests.fn_name or ''}) <{number}.in; }} 2>/dev/null"
             room = min(2**25, 2**16 + 4 * len(json.dumps(expected)))
             try:
-                outcome = await sandbox.run(
-                    command, timeout=_CLOCK_FACTOR * seconds + _CLOCK_SLACK, max_output_bytes=room
-                )
+                outcome = await sandbox.run(command, timeout=clock, max_output_bytes=room)
+                if outcome.crowded:
+                    outcome = await sandbox.run(command, timeout=clock, max_output_bytes=room, admission="alone")
             except MeshError as error:
                 if error.type != BROKEN:
                     raise

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import copy
 import hashlib
 import os
 from collections.abc import AsyncIterator, Mapping
@@ -18,7 +19,7 @@ from ng_core.environment import Environment, EnvironmentConfig
 from ng_core.jsontext import MAX_BODY_BYTES, Json, dumps
 from ng_core.protocol.errors import MeshError
 from ng_core.protocol.rollout import Rollout
-from resources_servers.hosting.sandbox_wire import Outcome, Spec, archive
+from resources_servers.hosting.sandbox_wire import Examined, Outcome, Spec, archive
 
 if TYPE_CHECKING:
     from ng_core.client.mesh import Mesh
@@ -71,11 +72,12 @@ class Sandbox:
         self._mesh, self._rollout = node or owner._mesh(), Rollout(owner._rollout.id)
         self._key = config.sandbox_server.name if config.sandbox_server else _DEV_NODE
         self._id = ""
+        self._beside: str | None = None
         self._renewal: asyncio.Task[None] | None = None
 
     async def open(self, spec: Spec, context: bytes | None = None) -> None:
         digest = context and hashlib.sha256(context).hexdigest()
-        body = dumps(spec.model_dump() | {"context": digest})
+        body = dumps(spec.model_dump() | {"context": digest, "beside": self._beside})
         try:
             reply = await self._call("/create", body)
         except MeshError as error:
@@ -98,6 +100,24 @@ class Sandbox:
     async def download(self, path: str) -> bytes | None:
         content = (await self.ask("/download", path=path))["content"]
         return None if content is None else base64.b64decode(content)
+
+    def companion(self) -> "Sandbox":
+        """Another, not yet open, that shares this one's slot."""
+        other = copy.copy(self)
+        other._id, other._beside, other._renewal = "", self._id, None
+        return other
+
+    @contextlib.asynccontextmanager
+    async def examined(self, **examination: Any) -> AsyncIterator[tuple["Sandbox", Examined]]:
+        """A sandbox for tests, with this one's files. It lives on this one's lease."""
+        examined = Examined.model_validate(await self.ask("/examine", **examination))
+        tests = self.companion()
+        tests._id = examined.id
+        try:
+            yield tests, examined
+        finally:
+            with contextlib.suppress(MeshError):  # Then it ends with this one.
+                await self._call("/close", dumps({"id": examined.id}), wait=False)
 
     async def ask(self, route: str, **fields: Any) -> Json:
         return await self._call(route, dumps({"id": self._id, **fields}))

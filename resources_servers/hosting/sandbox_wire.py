@@ -5,7 +5,7 @@ import io
 import tarfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -18,6 +18,8 @@ BROKEN = "sandbox_broken"
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 Absolute = Annotated[str, Field(pattern=r"^/[^\x00]*$")]
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+# The kinds of change that could steer a task's tests, so that they don't get them unless the task needs that.
+Kind = Literal["programs", "python", "pytest", "shell", "installers", "folders"]
 # The same files give the same archive, and so the same image.
 _FILE_TIME = 1_700_000_000
 
@@ -43,6 +45,12 @@ class Spec(Message):
     network: bool = False
     network_build: bool = False
     build_timeout: Positive | None = None
+    # Whether `/examine` will be asked of it.
+    examined: bool = False
+    # A sandbox whose slot it shares, because that one's holder waits for it. A slot of its own might never come.
+    beside: str | None = None
+    # Folders of the client's machine that it must not see, in case that is the server's too.
+    hidden: list[Absolute] = Field(default_factory=list)
 
 
 class Handle(Message):
@@ -58,6 +66,9 @@ class Command(Handle):
     bashrc: bool = False
     timeout: Positive = 30
     max_output_bytes: Annotated[int, Field(ge=2, le=2**25)] = 10_000
+    # `shared` waits until its sandbox's CPUs are free of other such commands. `alone` waits until all are, and gets
+    # as much more time as the machine's remaining load makes necessary.
+    admission: Literal["shared", "alone"] | None = None
 
 
 class Outcome(Message):
@@ -66,6 +77,27 @@ class Outcome(Message):
     exit_code: int | None
     # The next command starts a new shell.
     shell_ended: bool = False
+    # It ran out of time while the machine had no CPU to spare.
+    crowded: bool = False
+
+
+class Examination(Handle):
+    """Asks for a second sandbox, for tests. The last four fields say where the tests' own tools come from."""
+
+    network: bool = False
+    user: str | None = None
+    trusted: list[Kind] = Field(default_factory=list)
+    made_by_tests: list[Text] = Field(default_factory=list)
+    tool_folders: list[Text] = Field(default_factory=list)
+    loads_from_workdir: bool = False
+    pytest_elsewhere: bool = False
+
+
+class Examined(Handle):
+    # Whether a service is up in the agent's sandbox.
+    live: bool
+    # The first few paths of each kind of change that the tests did not get.
+    withheld: dict[Kind, list[str]]
 
 
 class EndShell(Handle):

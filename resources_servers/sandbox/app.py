@@ -5,6 +5,7 @@ import base64
 import contextlib
 import io
 import logging
+import math
 import secrets
 import tarfile
 import time
@@ -22,13 +23,15 @@ from resources_servers.hosting.sandbox_wire import (
     BROKEN,
     Command,
     EndShell,
+    Examination,
+    Examined,
     Handle,
     Network,
-    Outcome,
     Place,
     Spec,
     broken,
 )
+from resources_servers.sandbox.admission import Admission, LoadWatch, slowdown, usable_cpus
 from resources_servers.sandbox.box import Box
 from resources_servers.sandbox.config import SandboxConfig
 from resources_servers.sandbox.providers import Providers
@@ -42,10 +45,15 @@ _TAR_OVERHEAD = 20480
 class Lease:
     box: Box
     shells: Shells
+    spec: Spec
+    # A sandbox for tests has the slot and the lease of the agent's, and ends before that.
+    agent: "Lease | None" = None
+    examiners: list["Lease"] = field(default_factory=list)
     renewed: float = field(default_factory=time.monotonic)
     one_at_a_time: asyncio.Lock = field(default_factory=asyncio.Lock)
     # Why it can't be used any more.
     fault: MeshError | None = None
+    starting: asyncio.Task[None] | None = None
     removal: asyncio.Task[None] | None = None
 
 
@@ -59,6 +67,7 @@ class SandboxServer(Server):
         self._slots, self._running, self._queued = asyncio.Semaphore(self.config.max_containers), 0, 0
         self._leases: dict[str, Lease] = {}
         self._background = Background()
+        self._admission = Admission(len(usable_cpus()))
         await self._providers.find()
         try:
             yield
@@ -72,7 +81,8 @@ class SandboxServer(Server):
         return [
             Route("POST", "/contexts", self._store_context, summary="A tar archive of the files that a build needs"),
             Route("POST", "/create", self._create, Spec, summary="Wait for a slot, and start a sandbox"),
-            on_sandbox("/exec", Command, _execute, "Run a command in one of its shells"),
+            on_sandbox("/exec", Command, self._execute, "Run a command in one of its shells"),
+            on_sandbox("/examine", Examination, self._examine, "Start a sandbox for tests, with this one's files"),
             on_sandbox("/end_shell", EndShell, _end_shell, "End a shell, and perhaps all that it started"),
             on_sandbox("/upload", Place, _upload, "Unpack the body, a gzipped tar archive, into ?id&path"),
             on_sandbox("/download", Place, _download, "A file's content in base64, or null"),
@@ -96,20 +106,51 @@ class SandboxServer(Server):
         self._queued += 1
         try:
             box = await self._providers.prepare(spec)
-            await self._slots.acquire()
+            if spec.beside is None:
+                await self._slots.acquire()
+                self._running += 1
+            else:
+                self._lease(spec.beside)
         finally:
             self._queued -= 1
-        self._running += 1
-        id, lease, starting = secrets.token_hex(12), Lease(box, Shells(box)), asyncio.create_task(box.start())
+        return {"id": await self._start(Lease(box, Shells(box), spec)), "lease": self.config.lease}
+
+    async def _examine(self, agent: Lease, order: Examination, call: Call) -> Json:
+        if not agent.spec.examined or agent.agent:
+            raise bad_request("only a sandbox that was created with `examined` can be examined")
+        if not all(examiner.removal for examiner in agent.examiners):
+            raise bad_request("close its last sandbox for tests first")
+        live = await agent.shells.has_services()
+        box = self._providers.examiner(agent.box, order, live)
+        lease = Lease(box, Shells(box), agent.spec, agent)
+        agent.examiners.append(lease)
+        id = await self._start(lease)
+        return Examined.model_validate({"id": id, "live": live, "withheld": box.report.withheld}).model_dump()
+
+    async def _execute(self, lease: Lease, order: Command, call: Call) -> Json:
+        if "\0" in order.command:
+            raise bad_request("a command can't hold a zero byte")
+        alone = order.admission == "alone"
+        cpus = math.inf if alone else lease.spec.cpus or self.config.cpus
+        async with self._admission.of(cpus) if order.admission else contextlib.nullcontext():
+            if alone:
+                order.timeout *= await asyncio.to_thread(slowdown)
+            with LoadWatch() as load:
+                outcome = await lease.shells.run(order)
+            outcome.crowded = outcome.exit_code is None and load.was_crowded()
+        return outcome.model_dump()
+
+    async def _start(self, lease: Lease) -> str:
+        id = secrets.token_hex(12)
+        starting = lease.starting = asyncio.create_task(lease.box.start())
         try:
-            # Docker goes on when a caller hangs up, so the removal must wait for it.
             await asyncio.shield(starting)
         except BaseException:
-            starting.add_done_callback(lambda _: self._remove(lease, starting.exception()))
+            self._remove(lease, None)
             raise
         lease.renewed, self._leases[id] = time.monotonic(), lease
         self._background.start(self._watch(id, lease))
-        return {"id": id, "lease": self.config.lease}
+        return id
 
     async def _use(self, body: type[Handle], work: Callable[[Lease, Any, Call], Awaitable[Any]], call: Call) -> Any:
         order = check(body, call.query or call.json())
@@ -143,7 +184,9 @@ class SandboxServer(Server):
     async def _watch(self, id: str, lease: Lease) -> None:
         while id in self._leases:
             await asyncio.sleep(1)
-            if time.monotonic() - lease.renewed > self.config.lease and not lease.one_at_a_time.locked():
+            holder = lease.agent or lease
+            is_busy = any(each.one_at_a_time.locked() for each in (holder, *holder.examiners))
+            if time.monotonic() - holder.renewed > self.config.lease and not is_busy:
                 await self._end(id)
             with contextlib.suppress(MeshError):
                 if not lease.fault and (reason := await lease.box.over_limit()):
@@ -153,28 +196,25 @@ class SandboxServer(Server):
         if lease := self._leases.pop(id, None):
             await asyncio.shield(self._remove(lease, state_lost("the sandbox was closed")))
 
-    def _remove(self, lease: Lease, reason: BaseException | None) -> asyncio.Task[None]:
+    def _remove(self, lease: Lease, reason: MeshError | None) -> asyncio.Task[None]:
         async def remove() -> None:
             lease.shells.close()
+            # Docker goes on when a caller hangs up, so the removal must wait for the start.
+            await asyncio.gather(*filter(None, [lease.starting]), *examiners, return_exceptions=True)
             try:
                 await lease.box.remove()
             except MeshError as error:
                 logger.warning("a sandbox is left until this server ends: %s", error)
             finally:
-                self._running -= 1
-                self._slots.release()
+                if lease.agent is None and lease.spec.beside is None:
+                    self._running -= 1
+                    self._slots.release()
 
         if lease.removal is None:
-            lease.fault = reason if isinstance(reason, MeshError) else None
+            examiners = [self._remove(examiner, reason) for examiner in lease.examiners]
+            lease.fault = reason
             lease.removal = self._background.start(remove())
         return lease.removal
-
-
-async def _execute(lease: Lease, order: Command, call: Call) -> Json:
-    if "\0" in order.command:
-        raise bad_request("a command can't hold a zero byte")
-    outcome: Outcome = await lease.shells.run(order)
-    return outcome.model_dump()
 
 
 async def _end_shell(lease: Lease, order: EndShell, call: Call) -> None:

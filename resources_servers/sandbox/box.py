@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from resources_servers.sandbox.handover.order import Report
+
 
 @dataclass(frozen=True)
 class Pipes:
@@ -34,3 +36,9 @@ class Box(Protocol):
 
     async def remove(self) -> None:
         """Also after a start that failed."""
+
+
+class Examiner(Box, Protocol):
+    """A sandbox for tests. Its start gives it the files of an agent's sandbox."""
+
+    report: Report

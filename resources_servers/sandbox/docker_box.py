@@ -11,7 +11,7 @@ import shutil
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -29,7 +29,7 @@ from resources_servers.sandbox.config import SandboxConfig
 from resources_servers.sandbox.images import Images, docker_name, failure_of, invalid
 
 # The image's own command runs beside a first process that ignores signals, so the container stays up.
-_STAY_UP = ["bash", "-c", '"$@" & trap "" INT TERM HUP QUIT; while read -r _; do :; done', "sandbox"]
+STAY_UP = ["bash", "-c", '"$@" & trap "" INT TERM HUP QUIT; while read -r _; do :; done', "sandbox"]
 _OPEN, _THREADS, _MB, _SUBNET_BITS = "rollmesh_open", 16, 2**20, 27
 
 
@@ -70,7 +70,7 @@ class Docker:
         own = [main.get("entrypoint", image.get("Entrypoint")), main.get("command")]
         own[1] = own[1] or (None if "entrypoint" in main else image.get("Cmd"))
         command = [word for part in own for word in (shlex.split(part) if isinstance(part, str) else part or ())]
-        main |= {"entrypoint": _STAY_UP, "command": command or ["true"], "stdin_open": True}
+        main |= {"entrypoint": STAY_UP, "command": command or ["true"], "stdin_open": True}
         main["environment"] |= spec.environment
         if workdir := spec.workdir or (None if spec.compose or spec.image else "/app"):
             main["working_dir"] = workdir
@@ -89,49 +89,58 @@ class Docker:
             time.sleep(1)
 
 
+async def pipes_of(call: Callable[[Callable[[], Any]], Awaitable[Any]], attach: Callable[[], Any]) -> Pipes:
+    """`attach` gives the SDK's stream to a process, and `call` runs it in a thread."""
+
+    def own_socket() -> socket.socket:
+        with contextlib.closing(stream := attach()), stream._response:
+            return stream._sock.dup()  # type: ignore[no-any-return]
+
+    reader, writer = await asyncio.open_unix_connection(sock=await call(own_socket))
+
+    async def read() -> bytes:
+        with contextlib.suppress(asyncio.IncompleteReadError, OSError):
+            return await reader.readexactly(int.from_bytes((await reader.readexactly(8))[4:]))
+        return b""
+
+    return Pipes(read, lambda data: None if writer.is_closing() else writer.write(data), writer.close)
+
+
 class DockerBox:
     def __init__(self, engine: Docker, spec: Spec, services: dict[str, Json], context: Path | None) -> None:
         assert spec.cpus and spec.memory_mb and spec.disk_mb
-        self._engine, self._spec, self._services, self._context = engine, spec, services, context
+        self.engine, self.spec, self._services, self._context = engine, spec, services, context
         self._call, self._api, self._id = engine.call, engine.api, secrets.token_hex(4)
         self._labels = {leftovers.OWNER: engine.owner, leftovers.SANDBOX: self._id}
-        self._name, self._folder = self._name_of(spec.main), engine.state_dir / self._id
+        self.name, self._folder = self._name_of(spec.main), engine.state_dir / self._id
         self._cpus, self._disk = min(spec.cpus, engine.info["NCPU"]), spec.disk_mb * _MB
         self._networks: dict[str, str] = {}
-        self._online = self._networkless = self.killed = False
+        self.online = self._networkless = self.killed = False
         self._most_free, self._measured = self._free_space(), time.monotonic()
 
     async def start(self) -> None:
-        self._engine.boxes[self._id], main = self, self._services[self._spec.main]
+        self.engine.boxes[self._id], main = self, self._services[self.spec.main]
         if len(self._services) > 1 or main.keys() - PLAIN_KEYS:
             await self._start_with_compose()
             return
         options = {"nano_cpus": int(self._cpus * 1e9), "network_mode": "none", "log_config": {"type": "none"}}
-        host = self._api.create_host_config(**self._limits(self._spec.main), **options)
-        await self._call(self._api.create_container, **main, name=self._name, labels=self._labels, host_config=host)
+        host = self._api.create_host_config(**self._limits(self.spec.main), **options)
+        await self._call(self._api.create_container, **main, name=self.name, labels=self._labels, host_config=host)
         self._networkless = True
-        await self.set_network(self._spec.network)
-        await self._call(self._api.start, self._name)
+        await self.set_network(self.spec.network)
+        await self._call(self._api.start, self.name)
 
     async def spawn(self, argv: list[str], user: str | None, workdir: str | None) -> Pipes:
-        def attach() -> socket.socket:
-            process = self._api.exec_create(self._name, argv, stdin=True, user=user or "", workdir=workdir)
-            with contextlib.closing(stream := self._api.exec_start(process, socket=True)), stream._response:
-                return stream._sock.dup()  # type: ignore[no-any-return]
+        def attach() -> Any:
+            process = self._api.exec_create(self.name, argv, stdin=True, user=user or "", workdir=workdir)
+            return self._api.exec_start(process, socket=True)
 
-        reader, writer = await asyncio.open_unix_connection(sock=await self._on_container(attach))
-
-        async def read() -> bytes:
-            with contextlib.suppress(asyncio.IncompleteReadError, OSError):
-                return await reader.readexactly(int.from_bytes((await reader.readexactly(8))[4:]))
-            return b""
-
-        return Pipes(read, lambda data: None if writer.is_closing() else writer.write(data), writer.close)
+        return await pipes_of(self._on_container, attach)
 
     async def upload(self, path: str, archive: bytes) -> None:
         def put() -> None:
             try:
-                self._api.put_archive(self._name, path, archive)
+                self._api.put_archive(self.name, path, archive)
             except docker.errors.APIError as error:
                 if error.is_client_error():
                     raise broken(f"can't write in {path}: {error.explanation}") from None
@@ -143,7 +152,7 @@ class DockerBox:
         def get() -> bytes | None:
             with contextlib.suppress(docker.errors.NotFound):
                 data = bytearray()
-                for chunk in self._api.get_archive(self._name, path)[0]:
+                for chunk in self._api.get_archive(self.name, path)[0]:
                     if len(data := data + chunk) > max_bytes:
                         return None
                 return bytes(data)
@@ -155,12 +164,12 @@ class DockerBox:
 
     async def set_network(self, enabled: bool) -> None:
         if enabled and self._networkless:
-            await self._on_container(partial(self._api.disconnect_container_from_network, self._name, "none"))
+            await self._on_container(partial(self._api.disconnect_container_from_network, self.name, "none"))
             self._networkless = False
-        if enabled != self._online:
+        if enabled != self.online:
             change = self._api.connect_container_to_network if enabled else self._api.disconnect_container_from_network
-            await self._on_container(partial(change, self._name, await self._network(_OPEN)))
-            self._online = enabled
+            await self._on_container(partial(change, self.name, await self._network(_OPEN)))
+            self.online = enabled
 
     async def over_limit(self) -> str | None:
         """Most storage drivers have no quota. Measuring is slow, so it waits until the disk has filled a little."""
@@ -171,11 +180,11 @@ class DockerBox:
         self._most_free, self._measured = free, time.monotonic()
         ours = await self._call(self._api.containers, size=True, filters={"label": f"{leftovers.SANDBOX}={self._id}"})
         over = any(container.get("SizeRw", 0) > self._disk for container in ours)
-        return f"it wrote more than {self._spec.disk_mb} MB" if over else None
+        return f"it wrote more than {self.spec.disk_mb} MB" if over else None
 
     async def require_present(self) -> None:
         try:
-            state = (await self._call(self._api.inspect_container, self._name))["State"]
+            state = (await self._call(self._api.inspect_container, self.name))["State"]
         except MeshError as error:
             raise state_lost(f"the sandbox is gone. {error.message}") from None
         if not state["Running"]:
@@ -185,12 +194,12 @@ class DockerBox:
             raise broken("the sandbox has ended")
 
     async def remove(self) -> None:
-        self._engine.boxes.pop(self._id, None)
+        self.engine.boxes.pop(self._id, None)
         await self._call(leftovers.remove, self._api, f"{leftovers.SANDBOX}={self._id}")
         await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
 
     async def _start_with_compose(self) -> None:
-        spec, services = self._spec, {}
+        spec, services = self.spec, {}
         for name, service in self._services.items():
             joined = service.get("networks") or ["default"]
             joined = dict(joined) if isinstance(joined, dict) else dict.fromkeys(joined)
@@ -204,10 +213,10 @@ class DockerBox:
                 services[name]["networks"] = {key: alias | (joined[key] or {}) for key in joined}
                 for key in joined:
                     await self._network(key)
-        self._online = spec.network
+        self.online = spec.network
         if self._context:
             await asyncio.to_thread(shutil.copytree, self._context, self._folder, symlinks=True)
-        privileged, path = self._engine.config.allow_privileged, self._folder / f"{self._id}.json"
+        privileged, path = self.engine.config.allow_privileged, self._folder / f"{self._id}.json"
         file = compose_file(spec.compose or {}, services, self._networks, self._labels, self._folder, privileged)
         self._folder.mkdir(parents=True, exist_ok=True)
         path.write_bytes(dumps(file))
@@ -215,14 +224,14 @@ class DockerBox:
             ["docker-compose"] if await failure_of(["docker", "compose", "version"], 60) else ["docker", "compose"]
         )
         argv = [*program, "--project-name", f"rollmesh{self._id}", "--file", str(path), "up", "--detach"]
-        if failure := await failure_of(argv, spec.build_timeout or self._engine.config.build_timeout):
+        if failure := await failure_of(argv, spec.build_timeout or self.engine.config.build_timeout):
             raise MeshError("sandbox_failed", f"Compose failed: {failure}", retryable=True)
 
     async def _network(self, key: str) -> str:
         """Each sandbox has its own. Docker's own address ranges are so large that they run out after thirty."""
 
         def create(name: str) -> str:
-            pool = ipaddress.IPv4Network(self._engine.config.subnets)
+            pool = ipaddress.IPv4Network(self.engine.config.subnets)
             # Without an address on the bridge, the host is out of reach too.
             closed = {"internal": True, "options": {"com.docker.network.bridge.inhibit_ipv4": "true"}}
             starts = range(0, pool.num_addresses, 2 ** (32 - _SUBNET_BITS))
@@ -254,16 +263,16 @@ class DockerBox:
             raise state_lost("a container of the sandbox was stopped from outside")
 
     def _given(self, service: str) -> Json:
-        return self._spec.compose["services"][service] if self._spec.compose else {}
+        return self.spec.compose["services"][service] if self.spec.compose else {}
 
     def _limits(self, service: str) -> Json:
-        memory = docker.utils.parse_bytes(memory_of(self._given(service)) or f"{self._spec.memory_mb}m")
-        return {"mem_limit": memory, "memswap_limit": memory, "pids_limit": self._engine.config.max_processes}
+        memory = docker.utils.parse_bytes(memory_of(self._given(service)) or f"{self.spec.memory_mb}m")
+        return {"mem_limit": memory, "memswap_limit": memory, "pids_limit": self.engine.config.max_processes}
 
     def _name_of(self, part: str) -> str:
-        return f"{docker_name(self._spec.name)}__{docker_name(part)}__{self._id}"
+        return f"{docker_name(self.spec.name)}__{docker_name(part)}__{self._id}"
 
     def _free_space(self) -> int:
         with contextlib.suppress(OSError):
-            return shutil.disk_usage(self._engine.info["DockerRootDir"]).free
+            return shutil.disk_usage(self.engine.info["DockerRootDir"]).free
         return 0

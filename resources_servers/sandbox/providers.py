@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ng_core.protocol.errors import MeshError, bad_request, missing_extra
-from resources_servers.hosting.sandbox_wire import Spec
-from resources_servers.sandbox.box import Box
+from resources_servers.hosting.sandbox_wire import Examination, Spec
+from resources_servers.sandbox.box import Box, Examiner
 from resources_servers.sandbox.bubblewrap import BubblewrapBox
+from resources_servers.sandbox.bubblewrap_pair import AgentBox
 from resources_servers.sandbox.config import SandboxConfig
 from resources_servers.sandbox.images import inside
 
@@ -48,13 +49,22 @@ class Providers:
         limits = {name: getattr(spec, name) or getattr(config, name) for name in ("cpus", "memory_mb", "disk_mb")}
         spec, needs_docker = spec.model_copy(update=limits), spec.image or spec.compose or spec.network
         if not (needs_docker or "bubblewrap" in self._missing):
-            return BubblewrapBox(spec, config.max_processes)
+            return (AgentBox if spec.examined else BubblewrapBox)(spec, config.max_processes)
         if self._docker is None:
             raise self._none_for("docker") if needs_docker else self._none_for("docker", "bubblewrap")
         context = self._state_dir / spec.context if spec.context else None
         if context and not context.exists():
             raise MeshError("unknown_context", "send its files to /contexts first", status=404, retryable=True)
         return await self._docker.prepare(spec, context)
+
+    def examiner(self, agent: Box, examination: Examination, live: bool) -> Examiner:
+        if isinstance(agent, AgentBox):
+            return agent.examiner(examination, live)
+        from resources_servers.sandbox.docker_box import DockerBox
+        from resources_servers.sandbox.docker_examiner import DockerExaminer
+
+        assert isinstance(agent, DockerBox)
+        return DockerExaminer(agent, examination, live)
 
     def store_context(self, archive: bytes) -> str:
         self._state_dir.mkdir(parents=True, exist_ok=True)
@@ -75,7 +85,7 @@ class Providers:
         self._docker = await asyncio.to_thread(Docker, self._config, self._state_dir)
 
     async def _try_bubblewrap(self) -> None:
-        box = BubblewrapBox(Spec(memory_mb=64, disk_mb=1), self._config.max_processes)
+        box = AgentBox(Spec(memory_mb=64, disk_mb=1), self._config.max_processes)
         try:
             await box.start()
         finally:

@@ -45,6 +45,8 @@ class Shell:
     """It reports between its output, in marks that hold a secret and a zero byte, which no echo of a command has."""
 
     pid: int
+    # Of the outer bash.
+    parent: int
 
     def __init__(self, pipes: Pipes, secret: str) -> None:
         self._pipes, self._secret, self._output, self._serial = pipes, secret, Output(10_000), 0
@@ -60,6 +62,7 @@ class Shell:
         try:
             if (pid := await shell._report(_PREPARE, "$$", PATIENCE)) is None:
                 raise broken(f"no shell starts in the sandbox: {shell._output.take()[:500]}")
+            shell.parent = await shell._report("", "$PPID", PATIENCE) or pid
         except BaseException:
             shell.close()
             raise

@@ -52,6 +52,11 @@ class Shells:
             if not keep_processes:
                 await self._kill_new(before, shell.pid)
 
+    async def has_services(self) -> bool:
+        """Whether anything runs besides the first process and our shells."""
+        running = {int(pid) for pid, _, _ in _PROCESS.findall(await self._keep(_LIST))}
+        return bool(running - {1} - {pid for shell in self._all for pid in (shell.pid, shell.parent)})
+
     def close(self) -> None:
         for shell in self._all:
             shell.close()

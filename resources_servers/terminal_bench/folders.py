@@ -5,7 +5,7 @@ import shlex
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 from pydantic import ValidationError
@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from ng_core.config.tree import map_leaves
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, describe_invalid
-from resources_servers.hosting.sandbox_wire import Spec, archive, entries_of
+from resources_servers.hosting.sandbox_wire import Kind, Spec, archive, entries_of
 
 Files = dict[str, bytes | Path]
 _VARIABLE = re.compile(r"\$(?:(\$)|(\w+)|\{(\w+)(?::?-([^}]*))?\})")
@@ -40,6 +40,7 @@ class Script:
 
 @dataclass(frozen=True)
 class TaskFolder:
+    path: Path
     is_harbor: bool
     spec: Spec
     # What its images are built from, or else the files that are put in its working folder.
@@ -51,6 +52,23 @@ class TaskFolder:
     healthcheck: Json | None = None
     tests_in_same_shell: bool = False
     keep_services: bool = True
+    # The kinds of change that its tests get in any case.
+    trusted: frozenset[Kind] = frozenset()
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def test_script_name(self) -> str:
+        return "test.sh" if self.is_harbor else "run-tests.sh"
+
+    @property
+    def test_script(self) -> str:
+        """With the other shell scripts among the tests, which it may call."""
+        scripts = [entry for name, entry in self.tests.files.items() if name.endswith(".sh")]
+        contents = (entry if isinstance(entry, bytes) else entry.read_bytes() for entry in scripts if _is_file(entry))
+        return b"\n".join(contents).decode(errors="replace")
 
 
 def read_task(folder: Path) -> TaskFolder:
@@ -81,7 +99,7 @@ def _terminal_bench(folder: Path) -> TaskFolder:
     for service in compose["services"].values():
         service["volumes"] = [volume for volume in service.get("volumes") or () if not _LOG_MOUNT.match(str(volume))]
     known = {f"T_BENCH_{name}": value for name, value in _T_BENCH.items()}
-    spec = Spec(name=f"tb__{folder.name}", compose=_filled(compose, known), main=main)
+    spec = Spec(name=f"tb__{folder.name}", compose=_filled(compose, known), main=main, examined=True)
     files = entries_of(folder / "tests") | {"run-tests.sh": (folder / "run-tests.sh").read_bytes()}
     tests = Script(
         files, "bash /tests/run-tests.sh", _seconds(task.get("max_test_timeout_sec")), None, {"TEST_DIR": "/tests"}
@@ -95,8 +113,9 @@ def _terminal_bench(folder: Path) -> TaskFolder:
     options = {
         "tests_in_same_shell": task.get("run_tests_in_same_shell") is True,
         "keep_services": task.get("keep_services", True),
+        "trusted": _kinds(task),
     }
-    return TaskFolder(False, spec, archive(entries_of(folder)), tests, solution, **options)
+    return TaskFolder(folder, False, spec, archive(entries_of(folder)), tests, solution, **options)
 
 
 def _harbor(folder: Path) -> TaskFolder:
@@ -122,10 +141,13 @@ def _harbor(folder: Path) -> TaskFolder:
         disk_mb=environment.get("storage_mb") or _megabytes(environment.get("storage")),
         network=environment.get("allow_internet", True) and environment.get("network_mode") != "no-network",
         build_timeout=environment.get("build_timeout_sec"),
+        examined=True,
+        hidden=[str(folder.resolve()), str(folder.resolve().parent)],
     )
     (folder / "tests/test.sh").stat()
     user, checker = (None if part.get("user") is None else str(part["user"]) for part in (agent, verifier))
     return TaskFolder(
+        folder,
         True,
         spec,
         archive(entries_of(home)) if has_context else None,
@@ -147,7 +169,19 @@ def _harbor(folder: Path) -> TaskFolder:
         user=user,
         healthcheck=environment.get("healthcheck"),
         keep_services=task.get("metadata", {}).get("keep_services", True),
+        trusted=_kinds(task.get("metadata", {})),
     )
+
+
+def _kinds(section: Json) -> frozenset[Kind]:
+    given = section.get("trusted_changes", [])
+    if not isinstance(given, list) or not all(kind in get_args(Kind) for kind in given):
+        raise ValueError(f"its trusted_changes must be a list of some of: {', '.join(get_args(Kind))}")
+    return frozenset(given)
+
+
+def _is_file(entry: bytes | Path) -> bool:
+    return isinstance(entry, bytes) or entry.is_file()
 
 
 def _yaml(path: Path) -> Any:

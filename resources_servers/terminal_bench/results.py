@@ -8,12 +8,16 @@ from statistics import fmean
 from xml.etree import ElementTree
 
 from ng_core.jsontext import loads
+from resources_servers.hosting.sandbox_wire import Kind
 
 _NO_DOWNLOAD = re.compile(
     r"Could not resolve|Temporary failure (in name resolution|resolving)|Network is unreachable|Failed to fetch"
     r"|Failed to download|dns error|Could not find a version that satisfies|getaddrinfo"
 )
 _NO_TOOL = re.compile(r"\b(pytest|uvx?|python3?|pip3?): (command )?not found|No module named '?pytest")
+# As pytest's report names them.
+_CRASHED, _NOT_LOADED = b"internal error", b"collection failure"
+_CANNOT_LOAD = "pytest can't load them"
 _STATUS = {"failure": "failed", "error": "failed", "skipped": "skipped"}
 
 
@@ -26,6 +30,19 @@ class Results:
     timed_out: bool = False
     # Why the reward may not describe the agent. Either the task or the agent may have caused that.
     fault: str | None = None
+    failed_to_load: bool = False
+    # The agent's changes that the tests did not get, and whether one of its services was up.
+    withheld: dict[Kind, list[str]] = field(default_factory=dict)
+    had_services: bool = False
+
+    @property
+    def might_need(self) -> frozenset[Kind]:
+        """The kinds of change whose protection could have lowered the reward."""
+        kinds: list[Kind] = ["folders"] if self.had_services else []
+        return frozenset([*self.withheld, *kinds])
+
+    def is_better_than(self, other: "Results") -> bool:
+        return (self.reward, self.fault is None) > (other.reward, other.fault is None)
 
 
 def results_of(
@@ -49,8 +66,16 @@ def results_of(
         fault = "they wrote no finite number to /logs/verifier/reward.txt or reward.json"
     elif not (started or expects_own):
         fault = "they never started pytest; see network_tests, or set test_command"
+    elif started and reward < 1 and (not tests or _mentions(reports, _CRASHED)):
+        fault = "pytest crashed, or ended without a report of any test"
+    elif reward < 1 and _mentions(reports, _NOT_LOADED):
+        fault = _CANNOT_LOAD
     details: dict[str, str | float] = {**(tests if len(rewards) < 2 else rewards)}
-    return Results(reward, details, output, timed_out, fault)
+    return Results(reward, details, output, timed_out, fault, failed_to_load=fault == _CANNOT_LOAD)
+
+
+def _mentions(reports: list[bytes | None], error: bytes) -> bool:
+    return any(b'<error message="%s"' % error in report for report in reports if report)
 
 
 def _tests_in(reports: list[bytes | None]) -> dict[str, str]:

@@ -1,13 +1,17 @@
-"""Running a task's tests in the sandbox that an agent has left."""
+"""Running a task's tests on what an agent has left, in a sandbox of their own."""
 
+import dataclasses
 import re
 import secrets
+import shlex
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from resources_servers.hosting.sandbox_client import Sandbox
-from resources_servers.hosting.sandbox_wire import broken
+from resources_servers.hosting.sandbox_wire import Examined, Kind, Outcome, broken
 from resources_servers.terminal_bench.folders import Files, TaskFolder
 from resources_servers.terminal_bench.results import Results, results_of
+from resources_servers.terminal_bench.scripts import Reading, read_script, without_uv_project
 
 _HARBOR_RESULTS = "/logs/verifier"
 _MAX_OUTPUT_BYTES = 100_000
@@ -20,33 +24,26 @@ trap ': $((++ROLLMESH_RUN)) "$_"' DEBUG
 """
 
 
-async def run_tests(sandbox: Sandbox, task: TaskFolder, command: str | None, timeout: float) -> Results:
-    # A folder with a new name, so that a process that the agent left does not know where to write.
-    secret, tests = f"/results-{secrets.token_hex(8)}", task.tests
-    files = _redirected(tests.files, secret)
-    await make_folders(sandbox, "/tests", secret, _HARBOR_RESULTS)
-    await sandbox.upload("/tests", files | {".rollmesh": _NUMBER_THE_RUNS})
-    # pytest fills in the variables that are set, so the report of a run inside a test goes to another folder.
-    reports = f"{secret}/$PYTEST_CURRENT_TEST"
-    options = f"--junitxml={reports}/$ROLLMESH_RUN.xml --log-file={secret}/started"
-    start = f"export PYTEST_ADDOPTS=\"$PYTEST_ADDOPTS \"'{options}' BASH_ENV=/tests/.rollmesh; . $BASH_ENV"
-    outcome = await sandbox.run(
-        tests.line(f"{start}; {command or tests.command}"),
-        shell="agent" if task.tests_in_same_shell else "tests",
-        user=tests.user,
-        bashrc=not task.is_harbor,
-        timeout=timeout,
-        max_output_bytes=_MAX_OUTPUT_BYTES,
-    )
-    listing = await sandbox.run(f"cd '{reports}' && echo *.xml", shell="root", user="0", timeout=300)
-    numbers = sorted(map(int, re.findall(r"(\d{1,9})\.xml", listing.output)))
-    found = [await sandbox.download(f"{reports}/{number}.xml") for number in numbers]
-    started, own = await sandbox.download(f"{secret}/started") is not None, None
-    for name in ("reward.json", "reward.txt") if task.is_harbor else ():
-        own = own or await sandbox.download(f"{_HARBOR_RESULTS if files == tests.files else secret}/{name}")
-    # A test_command that calls pytest itself writes no reward file.
-    expects_own = task.is_harbor and not (command and started)
-    return results_of(outcome.output, outcome.exit_code is None, started, found, own, expects_own=expects_own)
+@dataclass(frozen=True)
+class TestRun:
+    task: TaskFolder
+    # Runs in place of the task's script.
+    command: str | None
+    timeout: float
+    network: bool
+    # The kinds of change that the tests get although they could steer them.
+    trusted: frozenset[Kind] = frozenset()
+    # What the tests inherit from the agent's shell.
+    variables: dict[str, str] = field(default_factory=dict)
+    folder: str | None = None
+
+
+async def run_tests(agent: Sandbox, run: TestRun) -> Results:
+    """A time-out counts only if the tests had their CPUs."""
+    results, crowded = await _attempt(agent, run, alone=False)
+    if crowded:
+        results, _ = await _attempt(agent, run, alone=True)
+    return results
 
 
 async def make_folders(sandbox: Sandbox, *folders: str) -> None:
@@ -55,6 +52,100 @@ async def make_folders(sandbox: Sandbox, *folders: str) -> None:
     outcome = await sandbox.run(f"rm -rf {names} && mkdir -p -m 777 {names}", shell="root", user="0", timeout=300)
     if outcome.exit_code != 0:
         raise broken(f"can't make {names}: {outcome.output}")
+
+
+async def _attempt(agent: Sandbox, run: TestRun, alone: bool) -> tuple[Results, bool]:
+    """The results, and whether the tests ran out of time on a crowded machine."""
+    reading = read_script(run.command or run.task.test_script)
+    examination = {
+        "network": run.network,
+        "user": run.task.tests.user,
+        "trusted": sorted(run.trusted),
+        "made_by_tests": reading.made,
+        "tool_folders": reading.tool_folders,
+        "loads_from_workdir": reading.loads_from_workdir,
+        "pytest_elsewhere": reading.pytest_elsewhere,
+    }
+    async with agent.examined(**examination) as (sandbox, examined):
+        attempt = _Attempt(sandbox, run, examined)
+        await attempt.prepare(reading)
+        outcome = await attempt.start(alone)
+        return await attempt.results(outcome), outcome.crowded
+
+
+class _Attempt:
+    def __init__(self, sandbox: Sandbox, run: TestRun, examined: Examined) -> None:
+        self._sandbox = sandbox
+        self._run = run
+        self._examined = examined
+        self._command = run.command or run.task.tests.command
+        self._variables = dict(run.variables)
+        self._withheld = dict(examined.withheld)
+        # A new name, so that a program of the agent's that the tests run does not know where to write.
+        self._own = f"/results-{secrets.token_hex(8)}"
+        self._rewards = _HARBOR_RESULTS
+        # pytest fills in the variables that are set, so the report of a run inside a test goes to another folder.
+        self._reports = f"{self._own}/$PYTEST_CURRENT_TEST"
+
+    async def prepare(self, reading: Reading) -> None:
+        task, trusted = self._run.task, self._run.trusted
+        files = _redirected(task.tests.files, self._own)
+        if files != task.tests.files:
+            self._rewards = self._own
+        await make_folders(self._sandbox, "/tests", self._own, f"{self._own}/tmp", _HARBOR_RESULTS)
+        # Installers unpack programs in the temporary folder, and a service shares /tmp.
+        if self._examined.live and "folders" not in trusted:
+            self._variables["TMPDIR"] = f"{self._own}/tmp"
+        if reading.has_own_uv_environment and "installers" not in trusted:
+            files = await self._without_uv_project(files)
+        await self._sandbox.upload("/tests", files | {".rollmesh": _NUMBER_THE_RUNS})
+
+    async def start(self, alone: bool) -> Outcome:
+        run, tests = self._run, self._run.task.tests
+        options = f"--junitxml={self._reports}/$ROLLMESH_RUN.xml --log-file={self._own}/started"
+        start = f"export PYTEST_ADDOPTS=\"$PYTEST_ADDOPTS \"'{options}' BASH_ENV=/tests/.rollmesh; . $BASH_ENV"
+        if run.folder:
+            start = f"cd {shlex.quote(run.folder)}; {start}"
+        script = dataclasses.replace(tests, variables=self._variables | tests.variables)
+        outcome = await self._sandbox.run(
+            script.line(f"{start}; {self._command}"),
+            shell="tests",
+            user=tests.user,
+            bashrc=not run.task.is_harbor,
+            timeout=run.timeout,
+            max_output_bytes=_MAX_OUTPUT_BYTES,
+            admission="alone" if alone else "shared",
+        )
+        await self._sandbox.ask("/end_shell", shell="tests", keep_processes=False)
+        return outcome
+
+    async def results(self, outcome: Outcome) -> Results:
+        sandbox, task = self._sandbox, self._run.task
+        listing = await sandbox.run(f"cd '{self._reports}' && echo *.xml", shell="root", user="0", timeout=300)
+        numbers = sorted(map(int, re.findall(r"(\d{1,9})\.xml", listing.output)))
+        reports = [await sandbox.download(f"{self._reports}/{number}.xml") for number in numbers]
+        started = await sandbox.download(f"{self._own}/started") is not None
+        own = None
+        for name in ("reward.json", "reward.txt") if task.is_harbor else ():
+            own = own or await sandbox.download(f"{self._rewards}/{name}")
+        # A test_command that calls pytest itself writes no reward file.
+        expects_own = task.is_harbor and not (self._run.command and started)
+        timed_out = outcome.exit_code is None
+        results = results_of(outcome.output, timed_out, started, reports, own, expects_own=expects_own)
+        return dataclasses.replace(results, withheld=self._withheld, had_services=self._examined.live)
+
+    async def _without_uv_project(self, files: Files) -> Files:
+        """uv reads settings in the working folder, where the agent's own project may be."""
+        names = "pyproject.toml uv.toml .python-version"
+        listing = f'for name in {names}; do test -e $name && echo "$PWD/$name"; done'
+        if found := (await self._sandbox.run(listing, shell="root", user="0", timeout=300)).output.splitlines():
+            self._withheld["installers"] = [*self._withheld.get("installers", ()), *found]
+        self._variables["UV_NO_CONFIG"] = "1"
+        self._command = without_uv_project(self._command)
+        name = self._run.task.test_script_name
+        script = files[name]
+        content = script.read_bytes() if isinstance(script, Path) else script
+        return files | {name: without_uv_project(content.decode("latin-1")).encode("latin-1")}
 
 
 def _redirected(files: Files, folder: str) -> Files:

@@ -107,3 +107,12 @@ def harbor_task(project, name, tests, solution="true", dockerfile="", run=HARBOR
 def script(when, *commands):
     calls = [{"tool_calls": [{"name": "bash", "arguments": {"command": command}}]} for command in commands]
     return {"when": when, "replies": [*calls, "Done."]}
+
+
+def collect_tasks(project, commands, *overrides):
+    """Each task's row or failure, by its name, after an agent has run that task's commands."""
+    model = {"mock_model": {"scripts": [script(f"Do {name}.", *own) for name, own in commands.items()]}}
+    own = {"policy_model": {"responses_api_models": model}, "sandbox": {"images": {"*": BASE}, "max_containers": 3}}
+    project.write("mesh.yaml", {"config_paths": ["configs/terminal.yaml"], **own})
+    project.start_collector("+input_jsonl_fpath=tasks", *overrides).process.wait(timeout=600)
+    return {sorted(commands)[row["_ng_task_index"]]: row for row in project.records() + project.failures()}

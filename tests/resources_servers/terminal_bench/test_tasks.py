@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.sandboxes import COMPOSE, PYTEST, harbor_task, require, script, terminal_bench_task
+from tests.support.sandboxes import COMPOSE, PYTEST, collect_tasks, harbor_task, require, terminal_bench_task
 
 pytestmark = pytest.mark.docker
 TWO_FILES = f"""
@@ -128,16 +128,8 @@ def outcomes(module_project):
     project = module_project
     for name, (make, arguments, options, _, _) in CASES.items():
         make(project, name, *arguments, **options)
-    model = {"mock_model": {"scripts": [script(f"Do {name}.", *case[3]) for name, case in CASES.items()]}}
-    own = {
-        "policy_model": {"responses_api_models": model},
-        "sandbox": {"images": {"*": "rollmesh-base"}, "max_containers": 3},
-    }
-    project.write("mesh.yaml", {"config_paths": ["configs/terminal.yaml"], **own})
-    project.start_collector(
-        "+input_jsonl_fpath=tasks", "+terminal_bench={network_tests:false,test_timeout_sec:2}"
-    ).ends_with(1, seconds=280)
-    return {sorted(CASES)[row["_ng_task_index"]]: row for row in project.records() + project.failures()}
+    commands = {name: case[3] for name, case in CASES.items()}
+    return collect_tasks(project, commands, "+terminal_bench={network_tests:false,test_timeout_sec:2}")
 
 
 @pytest.mark.parametrize("name", CASES)
