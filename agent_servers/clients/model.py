@@ -85,7 +85,7 @@ class MeshPolicy(Policy):
     async def _paused_seconds(self) -> float:
         path, renew = f"/rollouts/{self._rollout.id}", {ROLLOUT_SESSION: "open"}
         reply = await self._mesh.call_json(self._key, path, method="PUT", rollout=self._rollout, headers=renew)
-        return float(reply.get("paused_seconds", 0) - self._paused_before)
+        return float(reply["paused_seconds"] - self._paused_before)
 
     @contextlib.asynccontextmanager
     async def _tracing(self, for_others: bool) -> AsyncIterator[None]:
@@ -109,7 +109,7 @@ class MeshPolicy(Policy):
 
         body = self._limits.model_dump_json(include=set(Limits.model_fields)).encode()
         opened = await mesh.call_json(key, path, body, method="PUT", rollout=rollout)
-        self._paused_before = opened.get("paused_seconds", 0)
+        self._paused_before = opened["paused_seconds"]
         self._path, renewal = opened["path"], asyncio.create_task(renew_forever(opened["lease"]))
         try:
             try:

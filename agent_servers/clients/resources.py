@@ -66,7 +66,7 @@ class Resources:
         if "session_lease" not in reply:
             return Listing([])
         self._background.start(self._renew_forever(reply["session_lease"]))
-        return Listing(reply["tools"], reply["stateless"], reply["session_lease"], reply.get("reads_request", True))
+        return Listing(reply["tools"], reply["stateless"], reply["session_lease"], reply["reads_request"])
 
     async def _renew_forever(self, lease: float) -> None:
         """A rollout may wait on its model for longer than a lease lasts."""
