@@ -20,6 +20,7 @@ from ng_core.protocol.wire import OUTPUT_FIELDS, Body, Response
 _OVERFLOW = "context_length_exceeded"
 # How code that has raised an exception shows, here or on the far side.
 _GAVE_UP = ("agent_error", "http_error", _OVERFLOW)
+_CUT = {"status": "incomplete"}
 
 
 class DelegatingConfig(AgentConfig):
@@ -54,7 +55,9 @@ class DelegatingAgent(Agent):
         if limit:
             # The model has run into a limit. It must not escape a low score because the code gave up on that.
             report = Report() if self.resources else Report(reward=0)
-        played = _played(row, policy.trace, report.answer) | ({"termination": limit} if limit else {})
+        played = _played(row, policy.trace, report.answer)
+        if limit:
+            played = {"response": played["response"] | _CUT, "termination": limit}
         extra = {name: value for name, value in (report.model_extra or {}).items() if name not in OUTPUT_FIELDS}
         if report.episode:
             try:
@@ -105,10 +108,12 @@ def _played(row: Json, trace: Trace | None, answer: str | None) -> Json:
         raise MeshError("model_not_called", "the agent's code never reached the model at the URL that it was given")
     transcript = _transcript(row, trace.replies if trace else [])
     ending = "context_length" if refusal and refusal.type == _OVERFLOW else transcript.cut_short or "completed"
+    # An answer that the code has taken from a cut reply is no more finished than that reply.
+    status = _CUT if transcript.cut_short else {}
     if not transcript.started or answer not in (None, Response.model_validate(transcript.response()).final_text):
         said = {"choices": [{"message": {"content": answer}}]}
         transcript.add_turn(as_responses.reply(said, {"model": ""}))
-    return {"response": transcript.response(), "termination": ending}
+    return {"response": transcript.response() | status, "termination": ending}
 
 
 def _transcript(row: Json, replies: list[Json]) -> Transcript:

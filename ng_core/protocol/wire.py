@@ -225,6 +225,12 @@ class Response(Body):
         return next(reversed(self._messages()), "")
 
     @property
+    def is_cut(self) -> bool:
+        """Whether a limit stopped the model before it had finished: within a reply, or after a call to a tool."""
+        ends_in_a_call = bool(self.output) and self.output[-1].type in ("function_call", "function_call_output")
+        return self.status == "incomplete" or ends_in_a_call
+
+    @property
     def tool_calls(self) -> list[OutputItem]:
         """The calls that the model made, those that were refused included."""
         return [item for item in self.output if item.type == "function_call"]

@@ -12,7 +12,9 @@ _ANSWER_COLON = re.compile(r"(?i)\banswer[ *]{0,4}:[\s*]{0,20}")
 _MAX_LINE = 2000
 
 
-def chosen_letter(text: str, letters: Collection[str], mode: str = "strict_single_letter_boxed") -> str | None:
+def chosen_letter(
+    text: str, letters: Collection[str], mode: str = "strict_single_letter_boxed", *, is_cut: bool = False
+) -> str | None:
     """The one of the capital `letters` that the reply commits to, under one of NeMo Gym's grading modes.
 
     If `letters` maps each to its option's text, the lenient modes accept that text too.
@@ -20,7 +22,10 @@ def chosen_letter(text: str, letters: Collection[str], mode: str = "strict_singl
     text = without_thinking(text)
     if mode == "lenient_answer_colon":
         *before, after = _ANSWER_COLON.split(text)
-        said = after[:_MAX_LINE].partition("\n")[0] if before else ""
+        line, line_end, _ = after[:_MAX_LINE].partition("\n")
+        # Where a reply is cut, "Answer: A" may be the start of "Answer: All of them".
+        is_finished = not is_cut or line_end or last_box(line)
+        said = line if before and is_finished else ""
     else:
         said = last_box(text) or ""
     said = _plain(said)

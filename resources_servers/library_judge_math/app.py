@@ -75,12 +75,14 @@ class LibraryJudgeMath(Environment[Task]):
         gold = gold_answer(self.task.expected_answer)
         if gold is None:
             raise unreadable_gold(self.task.expected_answer, "is empty or too long")
-        answer = final_answer(response.final_text)
+        answer = final_answer(response.final_text, is_cut=response.is_cut)
         reward = library_reward = float(await is_correct(gold, answer, self.shared))
         evaluations = None
         model = None if self.config.should_use_judge is False else self.config.judge_model_server
         # The judge reads the whole reply, because the library's mistake may be in what it extracted.
-        if model and not reward and (reply := without_thinking(response.final_text)):
+        reply = without_thinking(response.final_text)
+        has_answered = bool(answer if response.is_cut else reply)
+        if model and has_answered and not reward:
             task = str(self.task.question or prompt_text(self.task.responses_create_params))
             found = await judge(self, model, _LABELS, task=task, rubric=_RUBRIC + gold, answer=reply)
             reward, evaluations = found.reward, [found.evaluation]

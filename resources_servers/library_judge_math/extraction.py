@@ -26,6 +26,8 @@ _STATEMENT_END = re.compile(
     rf"| \((?=[\d. ]{{1,20}}[-+*/x\\][^()]{{1,80}}\)\.?\s*$)(?<=\d \()|(?<=\w) \((?!{_HEDGE})(?=[a-z]{{3}})"
     rf"|(?<=\w) \((?![^()]{{0,80}}(?:{_HEDGE}|\balso\b))(?=[^()]{{1,40}} (?!{FUNCTIONS})[a-z]{{3}}|=)"
 )
+# All that follows a statement which might have gone on: "the answer is 18." may be the start of 18.5.
+_UNFINISHED = re.compile(r"[ .?!]*")
 _NOT_MATHS = re.compile(
     r"\\(?:begin|end)\{(?:align|equation|gather)\w{0,4}\*?\}|</?[a-zA-Z]{1,20}>|[\u2600-\u27bf\U0001f000-\U0001faff]"
     r"|(?P<maths>\\(?:begin|end|operatorname)\{\w{1,20}\}|\\[a-zA-Z]+"
@@ -50,10 +52,15 @@ class _Span(NamedTuple):
     text: str
 
 
-def final_answer(reply: str) -> str | None:
-    """The answer that a reply commits to. Alternatives come back together, as a list."""
+def final_answer(reply: str, *, is_cut: bool = False) -> str | None:
+    """The answer that a reply commits to. Alternatives come back together, as a list.
+
+    A reply that is cut must mark its answer, because its last number is only where the limit fell.
+    """
     text = without_markup(without_thinking(reply)[-MAX_TEXT:])
-    answer = _marked(text) or _last_number(text) or _bare(text)
+    answer = _marked(text, is_cut=is_cut)
+    if not answer and not is_cut:
+        answer = _last_number(text) or _bare(text)
     return answer if answer and len(answer) <= MAX_ANSWER else None
 
 
@@ -67,14 +74,16 @@ def gold_answer(gold: str) -> str | None:
     return answer if answer and len(answer) <= MAX_ANSWER else None
 
 
-def _marked(text: str) -> str | None:
+def _marked(text: str, *, is_cut: bool = False) -> str | None:
     tagged = [_Span(*match.span(), match[1]) for match in _TAGGED.finditer(text)]
     for found in (_boxes(text), tagged):
         spans = [span._replace(text=_enclosed(span.text)) for span in found[-_MAX_CANDIDATES:]]
         if spans := [span for span in spans if span.text]:
             return _with_alternatives(text, spans)
     spans = list(_statements(text))
-    return _with_alternatives(text, spans) if spans else None
+    if not spans or (is_cut and _UNFINISHED.fullmatch(text, spans[-1].end)):
+        return None
+    return _with_alternatives(text, spans)
 
 
 def _bare(text: str) -> str | None:

@@ -25,5 +25,6 @@ class Mcqa(Environment[Task]):
         gold = task.expected_answer.strip().upper()
         if gold not in options or not (len(gold) == 1 and "A" <= gold <= "Z"):
             raise unreadable_gold(task.expected_answer, f"is not the letter of an option ({', '.join(options)})")
-        letter = chosen_letter(response.final_text, options, task.grading_mode or "strict_single_letter_boxed")
+        mode = task.grading_mode or "strict_single_letter_boxed"
+        letter = chosen_letter(response.final_text, options, mode, is_cut=response.is_cut)
         return Verdict(reward=float(letter == gold), extracted_answer=letter)
