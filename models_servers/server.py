@@ -22,7 +22,15 @@ from ng_core.protocol.apis.bodies import ChatMessage, new_id
 from ng_core.protocol.episode import Limits, Trace
 from ng_core.protocol.errors import MeshError, bad_request
 from ng_core.protocol.rollout import Rollout
-from ng_core.protocol.wire import ROLLOUT_SEED, ROLLOUT_SESSION, Body, ResponsesRequest, check, without_nulls
+from ng_core.protocol.wire import (
+    NAMED_MODEL_ONLY,
+    ROLLOUT_SEED,
+    ROLLOUT_SESSION,
+    Body,
+    ResponsesRequest,
+    check,
+    without_nulls,
+)
 from ng_core.server.base import Call, Context, Route, Server
 
 _ROLLOUT_PATH = re.compile(r"/rollouts/([\w.-]{1,128})(?:~(\w+)(/v1/[\w/]+))?", re.ASCII)
@@ -59,6 +67,7 @@ class Caller:
     trace: OpenTrace | None
     stream: Stream | None = None
     wants_token_ids: bool = False
+    named_model_only: bool = False
     response_id: str = field(default_factory=lambda: new_id("resp"))
 
 
@@ -137,6 +146,7 @@ class ModelServer(Server):
     ) -> Any:
         trace = self._trace_of(call)
         caller = Caller(trace.rollout if trace else Rollout.of_request(call.headers), trace)
+        caller.named_model_only = NAMED_MODEL_ONLY in call.headers
         request = without_nulls(call.json())
         check(schema, request)
         if request.pop("background", False):

@@ -22,7 +22,7 @@ from ng_core.config.schema import (
 from ng_core.jsontext import Json, dumps
 from ng_core.protocol.errors import MeshError
 from ng_core.protocol.rollout import Rollout
-from ng_core.protocol.wire import Response
+from ng_core.protocol.wire import NAMED_MODEL_ONLY, Response
 
 if TYPE_CHECKING:
     from ng_core.client.mesh import Mesh
@@ -137,8 +137,12 @@ class Environment(Implementation, Generic[TaskT]):
 
     async def ask_model(self, model: ModelRef, request: Json) -> Response:
         """Send a Responses request to a model of the mesh, such as a judge. Its tokens count as the run's."""
+        # A judge often shares the policy's endpoint, and one that ignores names would have the policy judge itself.
+        headers = {NAMED_MODEL_ONLY: "true"}
         try:
-            reply = await self._mesh().call_json(model.name, "/v1/responses", dumps(request), rollout=self._rollout)
+            reply = await self._mesh().call_json(
+                model.name, "/v1/responses", dumps(request), rollout=self._rollout, headers=headers
+            )
         except MeshError as error:
             if error.type == "context_length_exceeded":  # Further up, this type would mean the policy's context.
                 error.type = "request_too_long"

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, SecretStr
 
-from models_servers.hosted.replies import ChatReply, CompletionReply, ResponsesReply
+from models_servers.hosted.names import is_proof, is_same_model, other_model
+from models_servers.hosted.replies import ChatReply, CompletionReply, ModelsReply, ResponsesReply
 from models_servers.hosted.upstream import Endpoint, Upstream
 from models_servers.server import Caller, ModelConfig, ModelServer
 from ng_core.config.schema import Operational, Positive
@@ -51,7 +52,10 @@ class HostedModel(ModelServer):
     # The one API that the endpoint speaks, once that is known.
     only: Literal["responses", "chat"] | None = None
     extra_body: Json
+    # The name that the user expects in replies, where it can't be told from the model's.
+    answers_as: str | None = None
     _answered: frozenset[str] = frozenset()
+    _listed_models: list[str] | None = None
 
     def connect(self) -> Upstream:
         raise NotImplementedError
@@ -62,7 +66,11 @@ class HostedModel(ModelServer):
             yield
 
     async def responses(self, request: Json, caller: Caller) -> Json:
-        return await self.upstream.retrying(partial(self._either_api, "responses", request), caller.rollout)
+        reply = await self.upstream.retrying(partial(self._either_api, "responses", request), caller.rollout)
+        if caller.named_model_only and (other := await self._answered_instead(str(reply["model"]), caller)):
+            self.ledger.add(caller.rollout.run, reply.get("usage"), failed=True)
+            raise MeshError("bad_config", self._describe_mix_up(other, str(reply["model"])), status=502)
+        return reply
 
     async def chat(self, request: Json, caller: Caller) -> Json:
         return await self.upstream.retrying(partial(self._either_api, "chat", request), caller.rollout)
@@ -70,6 +78,23 @@ class HostedModel(ModelServer):
     async def complete(self, request: Json, caller: Caller) -> Json:
         body = request | self.extra_body
         return await self.upstream.retrying(lambda to: to.call("completions", body, CompletionReply), caller.rollout)
+
+    async def _answered_instead(self, replied: str, caller: Caller) -> str | None:
+        named = self.config.model_name
+        if self.answers_as:
+            return None if is_same_model(self.answers_as, replied) else replied
+        if is_proof(named, replied):
+            return None
+        if self._listed_models is None:
+            self._listed_models = await self.upstream.retrying(_models_at, caller.rollout)
+        return other_model(named, replied, self._listed_models)
+
+    def _describe_mix_up(self, other: str, replied: str) -> str:
+        key, named = self.context.key, self.config.model_name
+        return (
+            f"'{named}' was asked for, but the endpoint answers with '{other}'. Set {key}.base_url to one that serves "
+            f"'{named}', or name the model that it has. If they are the same model, set {key}.answers_as to '{replied}'"
+        )
 
     async def _either_api(self, asked: str, request: Json, endpoint: Endpoint) -> Json:
         api = self.only or asked
@@ -111,6 +136,17 @@ class HostedModel(ModelServer):
             # Some servers say "completed" of a reply that they cut.
             reply |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         return reply if asked == api else as_chat.reply(reply)
+
+
+async def _models_at(endpoint: Endpoint) -> list[str]:
+    """The names that an endpoint lists. Not all have such a list, or show it to every key."""
+    try:
+        reply = await endpoint.call("models", None, ModelsReply)
+    except MeshError as error:
+        if error.type == "upstream_unavailable":
+            raise
+        return []
+    return [model["id"] for model in reply["data"]]
 
 
 def _mend_arguments(calls: Iterable[Any]) -> None:

@@ -76,6 +76,14 @@ class ChatReply(Body):
     usage: _Usage | None = None
 
 
+class _ListedModel(Body):
+    id: str
+
+
+class ModelsReply(Body):
+    data: list[_ListedModel]
+
+
 class _Text(Body):
     text: str
 

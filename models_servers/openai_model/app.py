@@ -1,13 +1,13 @@
 """Any OpenAI-compatible endpoint, whether it speaks the Responses API, Chat Completions or both."""
 
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, SecretStr
 
 from models_servers.hosted.model import OPENAI, EndpointConfig, HostedModel, short_block_fallbacks
 from models_servers.hosted.upstream import Upstream
 from models_servers.server import Caller
-from ng_core.config.schema import Url
+from ng_core.config.schema import Operational, Url
 from ng_core.jsontext import Json
 
 
@@ -25,6 +25,9 @@ class OpenAIConfig(EndpointConfig):
     api: Literal["auto", "responses", "chat"] = "auto"
     extra_body: Json = Field(default_factory=dict)
     drop_input_reasoning_items: bool = False
+    answers_as: Annotated[str | None, Operational] = Field(
+        default=None, description="The model that a judge's replies name, if `model_name` is an alias of it."
+    )
 
     @classmethod
     def fallbacks(cls, fields: Json, variables: Json) -> Json:
@@ -37,6 +40,7 @@ class OpenAIModel(HostedModel):
     def connect(self) -> Upstream:
         config = self.config
         self.only, self.extra_body = None if config.api == "auto" else config.api, config.extra_body
+        self.answers_as = config.answers_as
         headers = {name: value.get_secret_value() for name, value in config.openai_default_headers.items()}
         return config.upstream(self, [config.openai_base_url], config.openai_api_key, headers)
 

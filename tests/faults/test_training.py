@@ -59,6 +59,7 @@ def test_a_training_run(project, upstream, guesser, killed, frozen, steps_betwee
     config["model"]["responses_api_models"]["transformers_model"]["trace_lease"] = 4
     config["agent"]["responses_api_agents"]["simple_agent"]["datasets"].pop()
     config["judge"] = {"responses_api_models": upstream.model(api="chat", timeout=2, max_retries=1)}
+    upstream.models = ["hosted"]
     project.write("env.py", CODE)
     project.write("train.jsonl", [{"prompt": "guess", "n": n, "colour": COLOURS[n % 3]} for n in range(TASKS)])
 

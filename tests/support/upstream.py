@@ -47,7 +47,7 @@ def chat_reply(body):
         "id": "chat_1",
         "object": "chat.completion",
         "created": 0,
-        "model": "m",
+        "model": body.get("model"),
         "choices": [choice],
         "usage": usage,
     }
@@ -64,6 +64,8 @@ class Upstream(ThreadingHTTPServer):
         self.origin = f"http://127.0.0.1:{self.server_port}"
         self.seen = []
         self.behave = lambda seen: None
+        # Once set, `/models` lists these, and is neither seen nor up to `behave`.
+        self.models = None
         self.lock = threading.Lock()
 
     def __enter__(self):
@@ -84,6 +86,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        if self.path.endswith("/models") and self.server.models is not None:
+            self._send(200, {"object": "list", "data": [{"id": name} for name in self.server.models]}, {})
+            return
         headers = {name.lower(): value for name, value in self.headers.items()}
         with self.server.lock:
             seen = Seen(len(self.server.seen) + 1, self.path, headers, body, time.monotonic(), self.client_address[1])
@@ -93,7 +98,9 @@ class Handler(BaseHTTPRequestHandler):
             self.close_connection = True
             return
         usual = responses_reply if self.path.endswith("/responses") else chat_reply
-        status, reply, extra = outcome or (200, usual(body), {})
+        self._send(*(outcome or (200, usual(body), {})))
+
+    def _send(self, status, reply, extra):
         data = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
         self.send_response(status)
         for name, value in {"Content-Length": len(data), **extra}.items():

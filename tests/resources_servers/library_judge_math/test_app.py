@@ -54,6 +54,7 @@ def test_the_policy_and_judge_pattern(project, upstream):
         return sorted(seen.body["model"] for seen in upstream.seen)
 
     upstream.behave = behave
+    upstream.models = ["policy", "judge"]
     project.write("env.yaml", {"policy_base_url": f"{upstream.origin}/v1"})
     project.write(
         "mesh.yaml",

@@ -36,6 +36,7 @@ def running(module_project):
         for key, fields in judges.items()
     }
     with Upstream() as upstream:
+        upstream.models = ["hosted"]
         config["judge"] = {"responses_api_models": upstream.model(max_retries=0)}
         mesh = module_project.start_mesh(config)
         yield upstream, {key: mesh.url(key) for key in judges}
@@ -155,6 +156,7 @@ def test_bad_config_is_refused(project, setting, message):
 def test_a_csv_is_evaluated_and_only_judged_again_after_a_failure(project, upstream):
     verdicts = {"Paris": says("[[PASS]]"), "Oslo": says("hard to say"), "Rome": error(500)}
     upstream.behave = lambda seen: next((reply for gold, reply in verdicts.items() if gold in shown(seen)), None)
+    upstream.models = ["p", "j"]
     project.write("env.yaml", {"policy_base_url": upstream.origin, "policy_model_name": "p", "judge_model_name": "j"})
     project.write("questions.csv", "Question,Answer\nFrance?,Paris\nNorway?,Oslo\nItaly?,Rome\n")
     command = [
