@@ -60,7 +60,7 @@ class McpServer(Section):
     url: Url | None = None
     headers: dict[str, SecretStr] = Field(default_factory=dict)
     tools: list[str] | None = None
-    per_rollout: bool = False
+    per_rollout: bool = Field(default=True, description="With false, all rollouts share one connection and its state.")
 
     @model_validator(mode="after")
     def _one_transport(self) -> "McpServer":

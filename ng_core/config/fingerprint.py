@@ -19,13 +19,16 @@ from ng_core.jsontext import Json
 from ng_core.protocol.errors import dotted
 from ng_core.scrubbing import MASK
 
+# Format 1 did not store a field at its default, so a run that names none of these may have had these values.
+_FORMER_DEFAULTS = {"per_rollout": False, "max_answer_chars": 16_000}
+
 
 def server_fingerprint(spec: ServerSpec, config: MeshConfig) -> Fingerprint:
     """Our own source and installed libraries stay out, so that a run resumes after an upgrade."""
     code: Json = {"implementation": spec.source.name if spec.source else spec.implementation}
     if spec.source and spec.source.file:
         code["entrypoint (SHA-256)"] = _digest(Path(spec.source.file).read_bytes())
-    chosen = _settings(spec, config, spec.valid.model_dump(exclude_defaults=True))
+    chosen = _settings(spec, config, _without_former_defaults(spec.valid.model_dump(exclude_defaults=True)))
     # Unset secrets stay out too, so that a run goes on once it is given the key that it lacked.
     fields = {name: value for name, value in spec.valid.model_dump().items() if not _is_one_secret(spec, name, value)}
     values = _settings(spec, config, fields)
@@ -33,6 +36,14 @@ def server_fingerprint(spec: ServerSpec, config: MeshConfig) -> Fingerprint:
         values.pop(name, None)
         values |= {name + DIGEST: digest} if digest else {}
     return Fingerprint(values=code | values | _file_digests(spec, config), chosen=code | chosen)
+
+
+def _without_former_defaults(fields: Json) -> Json:
+    return {
+        name: _without_former_defaults(value) if isinstance(value, dict) else value
+        for name, value in fields.items()
+        if (name, value) not in _FORMER_DEFAULTS.items()
+    }
 
 
 def _settings(spec: ServerSpec, config: MeshConfig, fields: Json) -> Json:

@@ -10,24 +10,36 @@ from typing import Any, TypeVar
 import httpx2
 import mcp
 from mcp.client.streamable_http import streamable_http_client
-from mcp.types import CONNECTION_CLOSED, INVALID_PARAMS, INVALID_REQUEST
+from mcp.types import (
+    CONNECTION_CLOSED,
+    INVALID_PARAMS,
+    INVALID_REQUEST,
+    CallToolResult,
+    ContentBlock,
+    EmbeddedResource,
+    ResourceLink,
+    TextContent,
+    TextResourceContents,
+)
 
 from ng_core.environment import Environment, McpServer, ToolError
 from ng_core.jsontext import Json, dumps
-from ng_core.protocol.errors import MeshError, UsageError, did_you_mean
+from ng_core.protocol.errors import MeshError, UsageError, did_you_mean, state_lost
 from resources_servers.hosting.tools import SchemaTool
 
 Result = TypeVar("Result")
 
 
 class Connection:
-    """Opens at its first use, and again after it was lost. The SDK wants one task to both open and close it."""
+    """Opens at its first use, and a shared one again after it was lost. The SDK wants one task to open and close it."""
 
     def __init__(self, name: str, server: McpServer) -> None:
         self._name, self._server = name, server
         self._holder: asyncio.Task[None] | None = None
 
     async def use(self, work: Callable[[mcp.Client], Awaitable[Result]]) -> Result:
+        if self._server.per_rollout and self._holder and self._holder.done():
+            raise state_lost(f"this rollout's connection to the MCP server '{self._name}' was lost between two calls")
         if self._holder is None or self._holder.done():
             self._client = asyncio.get_running_loop().create_future()
             self._holder = asyncio.create_task(self._hold(self._client))
@@ -78,7 +90,7 @@ async def tools_from(name: str, server: McpServer, timeout: float) -> AsyncItera
         connection = shared
         if server.per_rollout:
             connection = environment._connections.setdefault(name, Connection(name, server))
-        return _text(await connection.use(lambda client: client.call_tool(tool, arguments)))
+        return _text(tool, await connection.use(lambda client: client.call_tool(tool, arguments)))
 
     async with contextlib.aclosing(Connection(name, server)) as shared:
         try:
@@ -104,9 +116,20 @@ async def _list_tools(client: mcp.Client) -> list[Any]:
             return tools
 
 
-def _text(result: Any) -> str:
-    parts = [getattr(getattr(part, "resource", part), "text", f"[{part.type}]") for part in result.content]
+def _text(tool: str, result: CallToolResult) -> str:
+    parts = [_text_of_part(tool, part) for part in result.content]
     text = "\n".join(parts) if parts or not result.structured_content else dumps(result.structured_content).decode()
     if result.is_error:
         raise ToolError(text)
     return text
+
+
+def _text_of_part(tool: str, part: ContentBlock) -> str:
+    match part:
+        case TextContent(text=text) | EmbeddedResource(resource=TextResourceContents(text=text)):
+            return text
+        case ResourceLink(uri=uri):
+            return str(uri)
+    # Without it, the model would be scored on a result that it has not seen.
+    message = f"the tool '{tool}' gave a result of type {part.type}, and only text can be passed on to the model"
+    raise MeshError("mcp_error", f"{message}; leave it out of its server's `tools`", status=502)

@@ -11,7 +11,7 @@ from tests.support.project import free_port, mesh, request, wait_for
 
 SERVER = """
     import os, sys
-    from mcp.server.mcpserver import MCPServer
+    from mcp.server.mcpserver import Image, MCPServer
     from mcp.server.mcpserver.exceptions import ToolError
 
     server, name = MCPServer("test"), os.environ.get("NAME", "web")
@@ -24,6 +24,18 @@ SERVER = """
         if action == "die":
             os._exit(1)
         return os.getpid()
+
+    total = 0
+
+    @server.tool()
+    def add(amount: int) -> str:
+        global total
+        total += amount
+        return f"<answer>{total}</answer>"
+
+    @server.tool()
+    def screenshot() -> Image:
+        return Image(data=b"pixels", format="png")
 
     @server.tool()
     def hidden() -> int:
@@ -47,10 +59,11 @@ def running(module_project):
     module_project.write("server.py", SERVER)
     module_project.start("python", "server.py", str(port := free_port()))
     wait_for(lambda: listens(port))
-    servers = {"one": over_stdio("shared"), "two": over_stdio("private", per_rollout=True)}
-    servers["web"] = {"url": f"http://127.0.0.1:{port}/mcp", "tools": ["web_pid"]}
+    servers = {"one": over_stdio("shared", per_rollout=False), "two": over_stdio("private")}
+    servers["web"] = {"url": f"http://127.0.0.1:{port}/mcp", "tools": ["web_pid", "screenshot"]}
     calls = {name: {"name": f"{name}_pid"} for name in ("shared", "private", "web")}
     calls |= {action: {"name": "shared_pid", "arguments": {"action": action}} for action in ("refuse", "die")}
+    calls["look"] = {"name": "screenshot"}
     calls["wrong"] = {"name": "web_pid", "arguments": {"action": 3}}
     scripts = [{"when": when, "replies": [{"tool_calls": [call] * 2}, "Done."]} for when, call in calls.items()]
     resources = {"example_simple_weather": {"mcp_servers": servers}}
@@ -64,7 +77,7 @@ def results(running, prompt):
 
 def test_the_chosen_tools_stand_beside_the_environments_own(running):
     tools = request(f"{running.url('env')}/tools").json["tools"]
-    assert [tool["name"] for tool in tools] == ["get_weather", "shared_pid", "private_pid", "web_pid"]
+    assert [tool["name"] for tool in tools] == ["get_weather", "shared_pid", "private_pid", "web_pid", "screenshot"]
     assert (tools[3]["description"], list(tools[3]["parameters"]["properties"])) == (
         "Which process this is.",
         ["action"],
@@ -76,6 +89,22 @@ def test_a_server_for_each_rollout_ends_with_it(running):
     first, second = results(running, "private"), results(running, "private")
     assert first[0] == first[1] != second[0]
     wait_for(lambda: not any(map(psutil.pid_exists, first + second)))
+
+
+def test_equal_rollouts_on_a_server_that_keeps_a_total_score_alike(project):
+    project.write("server.py", SERVER)
+    replies = [{"tool_calls": [{"name": "add", "arguments": {"amount": 2}}]}] * 2 + [{"echo": True}]
+    servers = {"sums": {"command": "python", "args": ["server.py"]}}
+    project.write("mesh.yaml", mesh({"mock_model": {"replies": replies}}, {"exact_answer": {"mcp_servers": servers}}))
+    project.prompts(1, answer=4)
+    project.collect("+num_repeats=4")
+    project.assert_each_scored_once(1, repeats=4)
+
+
+def test_a_result_that_the_model_cannot_be_shown_is_a_failure(running):
+    error = results(running, "look")
+    assert (error["type"], error["retryable"]) == ("mcp_error", False)
+    assert "'screenshot' gave a result of type image" in error["message"]
 
 
 def test_the_models_mistakes_go_back_to_it(running):

@@ -174,6 +174,26 @@ def test_format_1_held_no_defaults(stored, expected):
     assert [change.partition(" and")[0] for change in now.changes_from(stored)] == expected
 
 
+@pytest.mark.parametrize(
+    ("stored", "now", "resumes"),
+    [
+        ({}, {}, True),
+        ({}, {"per_rollout": False}, True),
+        ({"per_rollout": True}, {}, True),
+        ({"per_rollout": True}, {"per_rollout": False}, False),
+    ],
+)
+def test_a_run_of_format_1_resumes_on_either_side_of_a_changed_default(project, stored, now, resumes):
+    fields = {"judge_model_server": "model", "max_answer_chars": 16_000, "mcp_servers": {"a": {"command": "x", **now}}}
+    project.write("mesh.yaml", mesh(resources={"llm_judge": fields}))
+    format_1 = {
+        "implementation": "llm_judge",
+        "judge_model_server": {"name": "model", "type": "responses_api_models"},
+        "mcp_servers": {"a": {"command": "x", **stored}},
+    }
+    assert (fingerprint_of("env").changes_from(format_1) == []) == resumes
+
+
 def test_a_large_file_is_read_again_only_after_a_write(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(digests, "_SETTLED_SECONDS", 0.05)
