@@ -26,7 +26,9 @@ _SHORTEST_ANSWER = 200
 
 class JudgeConfig(EnvironmentConfig):
     judge_responses_create_params: ResponsesParams | None = None
-    max_answer_chars: Count = Field(16_000, description="The judge sees the start and end of a longer answer.")
+    max_answer_chars: Count | None = Field(
+        None, description="The judge sees only the start and end of a longer answer. Unset, it sees all."
+    )
 
     @field_validator("judge_responses_create_params")
     @classmethod
@@ -67,14 +69,15 @@ async def judge(
     config = environment.config
     assert isinstance(config, JudgeConfig)
     params = (config.judge_responses_create_params or ResponsesParams()).model_dump(exclude_none=True)
-    limit = min(config.max_answer_chars, len(answer))
+    limit = min(config.max_answer_chars or len(answer), len(answer))
     while True:
         request = params | {"input": _messages(labels, task, rubric, _inert(_shortened(answer, limit), labels))}
         try:
             return _read(request, await environment.ask_model(model, request), labels)
         except MeshError as error:
-            # Else a policy could trade a 0 for a failure by filling the judge's context.
-            if error.type != "request_too_long" or limit <= _SHORTEST_ANSWER:
+            # A verdict on a part says nothing of the rest, so only the config can allow one.
+            may_shorten = config.max_answer_chars and limit > _SHORTEST_ANSWER
+            if error.type != "request_too_long" or not may_shorten:
                 raise
             limit //= 2
 

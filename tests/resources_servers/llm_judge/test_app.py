@@ -8,6 +8,7 @@ from tests.support.project import request
 from tests.support.upstream import Upstream, error, responses_reply
 
 ROW = {"responses_create_params": {"input": "Capital of France?"}, "expected_answer": "Paris"}
+FULL = 400, {"error": {"message": "too long", "code": "context_length_exceeded"}}, {}
 
 
 def says(text, **fields):
@@ -30,6 +31,7 @@ def running(module_project):
         "default": {"judge_responses_create_params": {"temperature": 0}},
         "scale": {"scale": [1, 5], "rubric": r"Covers {Key Points} in {meta.tone} words, ending in \boxed{answer}."},
         "fixed": {"rubric": "Is polite."},
+        "short": {"max_answer_chars": 16_000},
     }
     config = {
         key: {"resources_servers": {"llm_judge": {"judge_model_server": "judge", **fields}}}
@@ -102,13 +104,19 @@ def test_an_empty_answer_scores_0_unasked(grade, judge, answer):
     assert judge.seen == []
 
 
-def test_a_long_answer_is_shortened_until_the_judge_can_read_it(grade, judge):
-    full = 400, {"error": {"message": "too long", "code": "context_length_exceeded"}}, {}
+def test_the_judge_sees_all_of_a_long_answer_or_gives_no_verdict(grade):
+    answer = "Paris." + " " * 10_000 + "No, Lyon." + " " * 10_000 + "That is all."
+    assert grade(answer, lambda seen: says("[[FAIL]]" if "Lyon" in shown(seen) else "[[PASS]]"))["reward"] == 0
+    result = grade(answer, lambda seen: FULL if len(shown(seen)) > 5000 else says("[[PASS]]"))
+    assert result["error"]["type"] == "request_too_long"
+
+
+def test_on_request_a_long_answer_is_shortened_until_the_judge_can_read_it(grade, judge):
     answer = "start" + "." * 1_000_000 + "end"
-    assert grade(answer, lambda seen: full if len(shown(seen)) > 5000 else says("[[FAIL]]"))["reward"] == 0
+    assert grade(answer, lambda seen: FULL if len(shown(seen)) > 5000 else says("[[FAIL]]"), "short")["reward"] == 0
     assert [round(len(answer_in(seen)), -3) for seen in judge.seen] == [16_000, 8000, 4000]
     assert re.fullmatch(r"start\.+\n\[996008 characters left out\]\n\.+end", answer_in(judge.seen[-1]))
-    assert grade(answer, full)["error"]["type"] == "request_too_long"
+    assert grade(answer, FULL, "short")["error"]["type"] == "request_too_long"
 
 
 @pytest.mark.parametrize(
