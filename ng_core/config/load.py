@@ -203,12 +203,14 @@ def _stray_key(key: str, tree: Node, known: list[str], in_env_file: bool, *, att
     if in_env_file:
         # It may hold anything, but a misspelt policy_base_url would send the key to OpenAI.
         match = None if key in POLICY_VARIABLES else nearest(key, POLICY_VARIABLES, cutoff=0.9)
-        return [Problem(block.origin, (key,), f"is not used; did you mean '{match}'?", warning=True)] if match else []
+        is_misspelt = match and match not in tree.members
+        return [Problem(block.origin, (key,), f"is not used; did you mean '{match}'?")] if is_misspelt else []
     if refusal := not_built(key, block.plain()):
         return [Problem(block.origin, (key,), refusal)]
     if block.members and key in built_ins(AgentRef.kind):
         nested = f"\n  my_agent:\n    {AgentRef.kind}:\n      {key}:\n        {next(iter(block.members))}: ..."
         return [Problem(block.origin, (key,), f"is an implementation; nest it under a key and its kind:{nested}")]
+    meant = [*Settings.model_fields, *POLICY_VARIABLES, *known]
     if attached and (block.members or key in POLICY_VARIABLES):
         message = "is not a setting, and a mesh that is already running can't be changed; pass this to ng_run"
     elif key in POLICY_VARIABLES:
@@ -216,11 +218,13 @@ def _stray_key(key: str, tree: Node, known: list[str], in_env_file: bool, *, att
             "no model block reads it; add a hosted model's config, or set a field as in +policy_model.model_name=..."
         )
     else:
-        match = nearest(key, [*Settings.model_fields, *POLICY_VARIABLES, *known])
+        match = nearest(key, meant)
         message = "is not a setting or a server, and nothing interpolates it" + (
             f"; did you mean '{match}'?" if match else ""
         )
-    return [Problem(block.origin, (key,), message, warning=block.origin.file is not None)]
+    # A file may hold a spare variable. One that is all but a real name was meant to change the run.
+    is_spare = block.origin.file is not None and not nearest(key, meant, cutoff=0.85)
+    return [Problem(block.origin, (key,), message, warning=is_spare)]
 
 
 def _show_fallbacks(public: Json, servers: dict[str, ServerSpec]) -> None:

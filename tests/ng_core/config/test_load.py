@@ -237,9 +237,24 @@ def test_a_config_too_deep_to_interpolate_is_refused(project):
 
 
 def test_a_stray_key_is_a_warning_in_a_file_and_silent_in_env_yaml(project):
-    project.write("mesh.yaml", {"limt": 1})
-    project.write("env.yaml", {"anything": 1})
-    assert [message[:27] for message in messages(load())] == ["warning: mesh.yaml:1: limt:"]
+    project.write("mesh.yaml", {"note": 1})
+    project.write("env.yaml", {"anything": 1, "policy_base_url": "http://127.0.0.1:1", "policy_base_url_2": "spare"})
+    assert [message[:27] for message in messages(load())] == ["warning: mesh.yaml:1: note:"]
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "value"),
+    [
+        ("mesh.yaml", "limt", 1),
+        ("mesh.yaml", "response_create_params", {"temperature": 0}),
+        ("mesh.yaml", "policy_model_name", "gpt-4o"),
+        ("env.yaml", "policy_baseurl", "http://127.0.0.1:1"),
+    ],
+)
+def test_a_key_that_was_meant_to_change_the_run_and_would_not_is_refused(project, file, key, value):
+    project.write("mesh.yaml", mesh())
+    project.write(file, mesh() | {key: value})
+    assert [error.path for error in load().errors] == [(key,)]
 
 
 def test_a_broken_entrypoint_is_reported_with_its_line(project):
