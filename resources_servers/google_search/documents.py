@@ -1,6 +1,6 @@
 """Reads the user's documents from a folder or a dataset file."""
 
-import logging
+import mimetypes
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,9 +9,11 @@ from typing import NamedTuple
 from ng_core.protocol.errors import UsageError
 from resources_servers.google_search.extraction import decode, from_html
 
-logger = logging.getLogger(__name__)
 _HTML = (".html", ".htm")
 _SUFFIXES = (".txt", ".md", ".markdown", ".rst", *_HTML)
+# What pages embed. These hold nothing that a search for words could find.
+_ASSET_TYPES = ("image/", "audio/", "video/", "font/")
+_ASSET_SUFFIXES = (".css", ".js", ".webp", ".woff", ".woff2", ".ttf")
 
 
 class Document(NamedTuple):
@@ -30,8 +32,10 @@ def read_documents(path: Path) -> Iterator[Document]:
 
 
 def _from_files(folder: Path, names: list[Path]) -> Iterator[Document]:
-    if others := [name for name in names if name.suffix.lower() not in _SUFFIXES]:
-        logger.warning("documents: leaving out %d of other types, such as %s", len(others), others[0])
+    # Left out, such a file would make the tasks that need it look like the model's mistakes.
+    if unread := [name for name in names if name.suffix.lower() not in _SUFFIXES and not _is_asset(name)]:
+        fix = f"convert them to one of {', '.join(_SUFFIXES)}, or move them away"
+        raise UsageError(f"documents: {len(unread)} files can't be searched, such as {folder / unread[0]}; {fix}")
     for name in (name for name in names if name.suffix.lower() in _SUFFIXES):
         try:
             text = re.sub(r"\r\n?", "\n", decode((folder / name).read_bytes()))
@@ -42,6 +46,11 @@ def _from_files(folder: Path, names: list[Path]) -> Iterator[Document]:
         heading = re.match(r"\s*# +(.+)", text)
         title, text = from_html(text) if name.suffix.lower() in _HTML else (heading[1] if heading else "", text)
         yield Document(f"local://{name.as_posix()}", title.strip() or name.stem, text)
+
+
+def _is_asset(name: Path) -> bool:
+    media_type = mimetypes.guess_type(name)[0] or ""
+    return media_type.startswith(_ASSET_TYPES) or name.suffix.lower() in _ASSET_SUFFIXES
 
 
 def _from_dataset(file: Path) -> Iterator[Document]:

@@ -29,6 +29,21 @@ def test_ranking():
     assert found("volcano") == found("?!") == []
 
 
+@pytest.mark.parametrize(
+    ("text", "query"),
+    [
+        ("这座灯塔建于1871年。", "灯塔是哪一年建的"),
+        ("島には灯台があります。", "灯台"),
+        ("เกาะนี้มีประภาคารสองแห่ง", "ประภาคาร"),
+    ],
+)
+def test_text_without_spaces_is_found(text, query):
+    wanted = Document("local://wanted", "", text)
+    with closing(Index([*DOCUMENTS, Document("local://other", "", "塔下有灯。"), wanted], 1000)) as index:
+        assert asyncio.run(index.search(query, 5)) == [wanted]
+        assert asyncio.run(index.read(wanted.url)) == text
+
+
 @settings(max_examples=30)
 @given(st.text())
 @example('a" OR \0 NEAR(')
@@ -47,18 +62,17 @@ def test_pages_lead_through_the_whole_document(text, size):
     assert "".join("".join(pages).split()) == "".join(text.split())
 
 
-def test_a_folder(project, caplog):
+def test_a_folder(project):
     project.write("docs/deep/a b.MD", "\ufeff# Café\r\nOpen daily.")
     project.write("docs/page.html", "<html><title>Tides</title><body><script>x()</script><p>High at six.</p></body>")
     project.write("docs/.git/notes.txt", "hidden")
-    project.write("docs/scan.pdf", "%PDF")
+    project.write("docs/logo.png", "pixels")
     (project.folder / "docs/wide.txt").write_text("Grüße aus Köln", encoding="utf-16")
     assert list(read_documents(project.folder / "docs")) == [
         ("local://deep/a b.MD", "Café", "# Café\nOpen daily."),
         ("local://page.html", "Tides", "High at six."),
         ("local://wide.txt", "wide", "Grüße aus Köln"),
     ]
-    assert "scan.pdf" in caplog.text
 
 
 def test_a_dataset_file(project):
@@ -73,6 +87,7 @@ def test_a_dataset_file(project):
     ("name", "content", "told"),
     [
         ("other/a.md", "x", "no file or folder"),
+        ("docs.jsonl/scan.pdf", "%PDF", "can't be searched, such as .*scan.pdf"),
         ("docs.jsonl/a.md", " ", "found no text"),
         ("docs.jsonl/a.md", "a\0b", "a.md is not text"),
         ("docs.jsonl", [{"body": "x"}], "needs a column named text"),
