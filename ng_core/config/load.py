@@ -210,7 +210,6 @@ def _stray_key(key: str, tree: Node, known: list[str], in_env_file: bool, *, att
     if block.members and key in built_ins(AgentRef.kind):
         nested = f"\n  my_agent:\n    {AgentRef.kind}:\n      {key}:\n        {next(iter(block.members))}: ..."
         return [Problem(block.origin, (key,), f"is an implementation; nest it under a key and its kind:{nested}")]
-    meant = [*Settings.model_fields, *POLICY_VARIABLES, *known]
     if attached and (block.members or key in POLICY_VARIABLES):
         message = "is not a setting, and a mesh that is already running can't be changed; pass this to ng_run"
     elif key in POLICY_VARIABLES:
@@ -218,12 +217,13 @@ def _stray_key(key: str, tree: Node, known: list[str], in_env_file: bool, *, att
             "no model block reads it; add a hosted model's config, or set a field as in +policy_model.model_name=..."
         )
     else:
-        match = nearest(key, meant)
+        match = nearest(key, [*Settings.model_fields, *POLICY_VARIABLES, *known])
         message = "is not a setting or a server, and nothing interpolates it" + (
             f"; did you mean '{match}'?" if match else ""
         )
     # A file may hold a spare variable. One that is all but a real name was meant to change the run.
-    is_spare = block.origin.file is not None and not nearest(key, meant, cutoff=0.85)
+    real_names = [*Settings.model_fields, *POLICY_VARIABLES, *(known if block.members else ())]
+    is_spare = block.origin.file is not None and not nearest(key, real_names, cutoff=0.85)
     return [Problem(block.origin, (key,), message, warning=is_spare)]
 
 

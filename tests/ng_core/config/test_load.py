@@ -246,6 +246,7 @@ def test_a_stray_key_is_a_warning_in_a_file_and_silent_in_env_yaml(project):
     ("file", "key", "value"),
     [
         ("mesh.yaml", "limt", 1),
+        ("mesh.yaml", "agents", {"max_steps": 4}),
         ("mesh.yaml", "response_create_params", {"temperature": 0}),
         ("mesh.yaml", "policy_model_name", "gpt-4o"),
         ("env.yaml", "policy_baseurl", "http://127.0.0.1:1"),
@@ -254,7 +255,8 @@ def test_a_stray_key_is_a_warning_in_a_file_and_silent_in_env_yaml(project):
 def test_a_key_that_was_meant_to_change_the_run_and_would_not_is_refused(project, file, key, value):
     project.write("mesh.yaml", mesh())
     project.write(file, mesh() | {key: value})
-    assert [error.path for error in load().errors] == [(key,)]
+    [message] = errors()
+    assert f" {key}: " in message
 
 
 def test_a_broken_entrypoint_is_reported_with_its_line(project):
@@ -348,7 +350,7 @@ def test_a_short_model_block_takes_policy_variables_then_the_environment(project
     assert endpoint("+model.base_url=http://other/v1") == ("http://other/v1", None)
     assert endpoint("~policy_api_key") == ("http://policy/v1", None)
     project.write("env.yaml", {"policy_base_ulr": "http://policy/v1"})
-    assert "did you mean 'policy_base_url'" in messages(load())[0]
+    assert "did you mean 'policy_base_url'" in errors()[0]
 
 
 SHIPPED = [*REPOSITORY.glob("configs/**/*.yaml"), *REPOSITORY.glob("*_servers/*/configs/*.yaml")]
