@@ -54,6 +54,9 @@ class GoogleSearch(Environment[Task]):
         if not query.strip() or len(query) > _MAX_QUERY_CHARS:
             raise ToolError(f"a query must have 1 to {_MAX_QUERY_CHARS} characters")
         hits = await self.shared.provider.search(query.encode(errors="replace").decode(), self.config.max_results)
+        if not isinstance(self.shared.provider, Index):
+            for hit in hits:
+                self.shared.browser.note_site(hit.url)
         results = (f"{hit.title}\n{hit.url}\n{' '.join(hit.text.split())[:_MAX_SNIPPET_CHARS]}" for hit in hits)
         return {"search_results": "\n\n".join(results) or "No results."}
 

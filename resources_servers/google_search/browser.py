@@ -7,12 +7,15 @@ import signal
 import sys
 from asyncio.subprocess import PIPE, Process
 from contextlib import suppress
+from urllib.parse import urlsplit
 
 from ng_core import ToolError
 from ng_core.protocol.errors import MeshError
 from resources_servers.google_search.config import SearchConfig
 
 _COMMAND = (sys.executable, "-P", "-m", "resources_servers.google_search.extraction")
+# One site that is down is no sign of an outage.
+_MIN_WITNESSES, _MAX_WITNESSES = 2, 4
 
 
 class Browser:
@@ -20,11 +23,26 @@ class Browser:
         self._config = config
         self._places = asyncio.Semaphore(min(4, os.cpu_count() or 1))
         self._idle: list[Process] = []
+        # Sites that are known to exist, newest last. They tell a dead site from a dead network.
+        self._witnesses: list[str] = []
+
+    def note_site(self, url: str) -> None:
+        """Take the site of a page that has loaded, or that a search has found, as a witness."""
+        if site := _site_of(url):
+            others = [witness for witness in self._witnesses if witness != site]
+            self._witnesses = [*others, site][-_MAX_WITNESSES:]
 
     async def read(self, url: str) -> str:
-        from resources_servers.google_search.download import download  # Validating a config needs no aiohttp.
+        # Not at the top: validating a config needs no aiohttp.
+        from resources_servers.google_search.download import UnreachableError, download
 
-        page, limit = await download(url, self._config), self._config.max_page_chars
+        try:
+            page = await download(url, self._config)
+        except UnreachableError:
+            await self._check_network(url)
+            raise
+        self.note_site(url)
+        limit = self._config.max_page_chars
         header = json.dumps([len(page.data), page.charset, page.is_html, self._config.browse_timeout])
         async with self._places:
             text = (await self._extract(f"{header}\n".encode() + page.data)).strip()
@@ -32,6 +50,23 @@ class Browser:
 
     async def aclose(self) -> None:
         await asyncio.gather(*map(_end, self._idle))
+
+    async def _check_network(self, failed_url: str) -> None:
+        from resources_servers.google_search.download import UnreachableError, download
+
+        witnesses = [site for site in reversed(self._witnesses) if site != _site_of(failed_url)]
+        if len(witnesses) < _MIN_WITNESSES:
+            return
+        for site in witnesses:
+            try:
+                await download(site, self._config)
+            except UnreachableError:
+                continue
+            except ToolError:
+                pass  # An error page has crossed the network too.
+            return
+        message = f"this machine seems to have no route out: none of {', '.join(witnesses)} answers"
+        raise MeshError("upstream_unavailable", message, status=502, retryable=True)
 
     async def _extract(self, job: bytes) -> str:
         self._idle = [worker for worker in self._idle if worker.returncode is None]
@@ -50,6 +85,15 @@ class Browser:
         if status in (-signal.SIGPROF, -signal.SIGSEGV):
             raise ToolError("the page is too complex to read")
         raise MeshError("extractor_lost", f"the process that reads pages ended with status {status}", retryable=True)
+
+
+def _site_of(url: str) -> str | None:
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return None
+    host = parts.netloc.rpartition("@")[2]
+    return f"{parts.scheme}://{host}" if parts.scheme in ("http", "https") else None
 
 
 async def _end(worker: Process) -> None:

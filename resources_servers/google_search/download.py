@@ -3,12 +3,14 @@
 import asyncio
 import re
 import socket
+import time
 from typing import NamedTuple
 
 import aiohttp
 from yarl import URL
 
 from ng_core import ToolError
+from ng_core.background import alongside
 from ng_core.client.http import proxy_for
 from ng_core.protocol.errors import MeshError
 from resources_servers.google_search.config import SearchConfig
@@ -17,6 +19,12 @@ from resources_servers.google_search.guard import may_connect
 _MAX_REDIRECTS = 5
 _CONNECT_SECONDS = 5
 _MAX_URL_CHARS = 8192
+_TICK_SECONDS = 0.1
+_MAX_STALL_SECONDS = 1
+
+
+class UnreachableError(ToolError):
+    """No reply came, for which either the site or this machine's network is to blame."""
 
 
 class Page(NamedTuple):
@@ -26,6 +34,27 @@ class Page(NamedTuple):
 
 
 async def download(address: str, config: SearchConfig) -> Page:
+    with alongside(_until_stalled()) as [stalled]:
+        try:
+            return await _download(address, config)
+        except TimeoutError:
+            if stalled.done():
+                message = "a page ran out of time while this machine was too busy to load it"
+                raise MeshError("timeout", message, retryable=True) from None
+            raise UnreachableError("the page took too long to load") from None
+
+
+async def _until_stalled() -> None:
+    """Returns once this process has been kept from running for long enough to matter to a deadline."""
+    lost = 0.0
+    while lost < _MAX_STALL_SECONDS:
+        before = time.monotonic()
+        await asyncio.sleep(_TICK_SECONDS)
+        # A timer is always a little late.
+        lost += max(0, time.monotonic() - before - 2 * _TICK_SECONDS)
+
+
+async def _download(address: str, config: SearchConfig) -> Page:
     # A session for each page, so that no cookie or connection passes from one rollout to another.
     session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS))
     try:
@@ -40,10 +69,11 @@ async def download(address: str, config: SearchConfig) -> Page:
     except aiohttp.ClientProxyConnectionError as error:
         raise MeshError("upstream_unavailable", f"the proxy is down: {error}", status=502, retryable=True) from None
     except TimeoutError:
-        raise ToolError("the page took too long to load") from None
+        raise  # It is an OSError too.
     except (aiohttp.ClientError, OSError, ValueError) as error:
         # Not its text, which may hold the proxy's password.
-        raise ToolError(f"the page can't be loaded ({type(error).__name__})") from None
+        kind = ToolError if isinstance(error, ValueError) else UnreachableError
+        raise kind(f"the page can't be loaded ({type(error).__name__})") from None
 
 
 async def _get(session: aiohttp.ClientSession, url: URL, config: SearchConfig) -> aiohttp.ClientResponse:
@@ -52,7 +82,7 @@ async def _get(session: aiohttp.ClientSession, url: URL, config: SearchConfig) -
     try:
         found = await asyncio.get_running_loop().getaddrinfo(url.raw_host, url.port, type=socket.SOCK_STREAM)
     except socket.gaierror:
-        raise ToolError("the URL's host is not known") from None
+        raise UnreachableError("the URL's host is not known") from None
     addresses = [str(entry[4][0]) for entry in found]
     if not all(may_connect(address, config.allowed_networks) for address in addresses):
         raise ToolError("the URL leads to a private address, which is refused")

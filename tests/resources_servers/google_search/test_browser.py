@@ -199,3 +199,37 @@ def test_an_extractor_killed_from_outside_is_a_failure(upstream):
     with pytest.raises(MeshError) as failure:
         asyncio.run(main())
     assert (failure.value.type, failure.value.retryable) == ("extractor_lost", True)
+
+
+def test_a_dead_site_is_a_tool_result_and_a_dead_network_a_failure():
+    async def main(first, second, dead):
+        async with aclosing(Browser(SearchConfig(allowed_networks=["127.0.0.1"]))) as browser:
+            for site in (first, second):
+                site.behave = lambda seen: (200, b"fine", PLAIN) if seen.path == "/page" else (404, b"", PLAIN)
+                assert await browser.read(f"{site.origin}/page") == "fine"
+            dead.behave = second.behave = lambda seen: HANG_UP
+            with pytest.raises(ToolError, match="can't be loaded"):
+                await browser.read(dead.origin)
+            first.behave = lambda seen: HANG_UP
+            with pytest.raises(MeshError, match="no route out") as failure:
+                await browser.read(dead.origin)
+            assert failure.value.retryable
+
+    with Upstream() as first, Upstream() as second, Upstream() as dead:
+        asyncio.run(main(first, second, dead))
+
+
+def test_a_page_that_times_out_on_a_stalled_machine_is_a_failure(upstream):
+    [url] = serve(upstream, page=(200, b"fine", PLAIN))
+
+    async def main():
+        async with aclosing(Browser(SearchConfig(allowed_networks=["127.0.0.1"], browse_timeout=1))) as browser:
+            reading = asyncio.create_task(browser.read(url))
+            for _ in range(2):  # The download has begun, and its clock runs.
+                await asyncio.sleep(0)
+            time.sleep(1.3)  # noqa: ASYNC251
+            await reading
+
+    with pytest.raises(MeshError, match="too busy") as failure:
+        asyncio.run(main())
+    assert failure.value.retryable

@@ -112,6 +112,26 @@ def test_time_without_the_cpu_never_makes_a_zero(monkeypatch):
     run(scenario, grading_timeout=0.4)
 
 
+def test_right_answers_score_1_on_a_core_that_others_keep_busy():
+    core = {min(os.sched_getaffinity(0))}
+
+    async def scenario(grade):
+        assert await grade(EASY) == 1
+        spin = [sys.executable, "-S", "-c", "import time\nwhile time.process_time() < 2: pass"]
+        hogs = [psutil.Popen(spin) for _ in range(4)]
+        try:
+            for process in [*workers(), *hogs]:
+                process.cpu_affinity(core)
+            answers = [grade(rf"\boxed{{(x+{n})^2}}", gold=f"x^2+{2 * n}x+{n * n}") for n in range(1, 13)]
+            assert await asyncio.gather(*answers) == [1] * 12
+        finally:
+            for hog in hogs:
+                hog.kill()
+                hog.wait()
+
+    run(scenario, grading_timeout=0.5)
+
+
 @pytest.mark.parametrize("command", [("/no/such/python",), (sys.executable, "-c", "raise SystemExit(3)")])
 def test_a_worker_that_cannot_start_is_a_retryable_failure(monkeypatch, command):
     async def scenario(grade):
