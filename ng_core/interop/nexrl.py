@@ -27,7 +27,7 @@ class EvaluationRunResult:
 
 
 class Evaluator:
-    """Scores the episodes of a `nexau` worker. One instance serves all rollouts, each in its own thread."""
+    """Scores the episodes of a `nexau` worker. Each rollout gets a shallow copy of one instance, and a thread."""
 
     def evaluate(self, data: Json, evaluation_target: EvaluationTarget) -> EvaluationRunResult:
         raise NotImplementedError

@@ -127,7 +127,7 @@ def _text(tool: str, result: CallToolResult) -> str:
 def _text_of_part(tool: str, part: ContentBlock) -> str:
     match part:
         case TextContent(text=text) | EmbeddedResource(resource=TextResourceContents(text=text)):
-            return text
+            return str(text)
         case ResourceLink(uri=uri):
             return str(uri)
     # Without it, the model would be scored on a result that it has not seen.

@@ -1,5 +1,6 @@
 """A NexAU agent's tools and a NexRL evaluator, as an environment. A `rollout_worker` of type nexau brings it along."""
 
+import copy
 import importlib
 import inspect
 from collections.abc import AsyncIterator, Callable
@@ -67,7 +68,8 @@ class NexauWorkspace(Environment[Any]):
         target = EvaluationTarget(
             response.final_text, as_items(row["responses_create_params"]["input"]) + said, truncated
         )
-        result = self.shared.evaluator.evaluate(row, target)
+        # Rollouts are scored at once, so what one sets on `self` must not reach another. A loaded model is not copied.
+        result = copy.copy(self.shared.evaluator).evaluate(row, target)
         if not isinstance(result, EvaluationRunResult):
             raise TypeError(f"evaluate must return an EvaluationRunResult, not {type(result).__name__}")
         fields = {name: value for name, value in vars(result).items() if name != "reward" and value not in ("", {})}

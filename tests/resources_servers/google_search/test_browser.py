@@ -227,7 +227,7 @@ def test_a_page_that_times_out_on_a_stalled_machine_is_a_failure(upstream):
             reading = asyncio.create_task(browser.read(url))
             for _ in range(2):  # The download has begun, and its clock runs.
                 await asyncio.sleep(0)
-            time.sleep(1.3)  # noqa: ASYNC251
+            time.sleep(1.3)
             await reading
 
     with pytest.raises(MeshError, match="too busy") as failure:

@@ -91,6 +91,15 @@ def test_a_server_for_each_rollout_ends_with_it(running):
     wait_for(lambda: not any(map(psutil.pid_exists, first + second)))
 
 
+def test_a_rollout_whose_server_dies_between_two_calls_gets_no_fresh_one(running):
+    def call():
+        return request(f"{running.url('env')}/private_pid", {}, {"X-Rollout-Id": "one-rollout"}).json
+
+    psutil.Process(pid := call()).kill()
+    wait_for(lambda: not psutil.pid_exists(pid))
+    assert call()["error"]["retryable"]
+
+
 def test_equal_rollouts_on_a_server_that_keeps_a_total_score_alike(project):
     project.write("server.py", SERVER)
     replies = [{"tool_calls": [{"name": "add", "arguments": {"amount": 2}}]}] * 2 + [{"echo": True}]
