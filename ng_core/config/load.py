@@ -203,7 +203,8 @@ def _stray_key(key: str, tree: Node, known: list[str], in_env_file: bool, *, att
     if in_env_file:
         # It may hold anything, but a misspelt policy_base_url would send the key to OpenAI.
         match = None if key in POLICY_VARIABLES else nearest(key, POLICY_VARIABLES, cutoff=0.9)
-        return [Problem(block.origin, (key,), f"is not used; did you mean '{match}'?", warning=True)] if match else []
+        is_misspelt = match and match not in tree.members
+        return [Problem(block.origin, (key,), f"is not used; did you mean '{match}'?")] if is_misspelt else []
     if refusal := not_built(key, block.plain()):
         return [Problem(block.origin, (key,), refusal)]
     if block.members and key in built_ins(AgentRef.kind):
@@ -220,7 +221,10 @@ def _stray_key(key: str, tree: Node, known: list[str], in_env_file: bool, *, att
         message = "is not a setting or a server, and nothing interpolates it" + (
             f"; did you mean '{match}'?" if match else ""
         )
-    return [Problem(block.origin, (key,), message, warning=block.origin.file is not None)]
+    # A file may hold a spare variable. One that is all but a real name was meant to change the run.
+    real_names = [*Settings.model_fields, *POLICY_VARIABLES, *(known if block.members else ())]
+    is_spare = block.origin.file is not None and not nearest(key, real_names, cutoff=0.85)
+    return [Problem(block.origin, (key,), message, warning=is_spare)]
 
 
 def _show_fallbacks(public: Json, servers: dict[str, ServerSpec]) -> None:
