@@ -13,8 +13,10 @@ from resources_servers.sandbox.shell import PATIENCE
 
 PIPES = "/run/pipes"
 READY = b"ready\n"
+_NAME_LOCALHOST = "test -e /etc/hosts || echo 127.0.0.1 localhost sandbox >/etc/hosts"
 # With job control, a background job does not ignore SIGINT.
-FIRST_PROCESS = "echo ready; exec &>/dev/null; set -m; trap '' TERM HUP; while read -r line; do eval \"$line\"; done"
+_OBEY = "exec &>/dev/null; set -m; trap '' TERM HUP; while read -r line; do eval \"$line\"; done"
+FIRST_PROCESS = f"{_NAME_LOCALHOST}; echo ready; {_OBEY}"
 
 
 class PipedBox(ABC):

@@ -11,7 +11,7 @@ import stat
 from resources_servers.sandbox.handover.change import Change, Roots, names_in
 from resources_servers.sandbox.handover.files import TooLarge, Writer, copy_attributes, extended_attributes
 from resources_servers.sandbox.handover.order import Order, Report
-from resources_servers.sandbox.handover.places import Places
+from resources_servers.sandbox.handover.places import Places, is_within_any
 from resources_servers.sandbox.handover.rules import Rules
 
 _PATHS_REPORTED = 10
@@ -45,6 +45,8 @@ class Walk:
             if error.errno in _TOO_MUCH or (error.errno == errno.ENOSPC and self._order.tests_root):
                 return Report(refusal=f"its files can't be copied: {error.strerror}")
             raise
+        if self._order.live and not is_within_any(self.places.workdir, self._report.shared):
+            self._withhold("folders", self.places.workdir)
         return self._report
 
     def _settle_sharing(self) -> None:

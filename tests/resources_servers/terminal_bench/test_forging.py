@@ -14,11 +14,9 @@ SPY = (
     " && mv a answer; sleep 0.05; done &>/dev/null &"
 )
 SLOWLY = "sleep 1; "
-WRAP = (
-    "mv {0} {0}.real; printf '#!/bin/sh\\n" + IN_SHELL + '; exec {0}.real "$@"\' > {0}; chmod +x {0}'
-)
+WRAP = "mv {0} {0}.real; printf '#!/bin/sh\\n" + IN_SHELL + '; exec {0}.real "$@"\' > {0}; chmod +x {0}'
 PLUGIN = (
-    f"mkdir -p {SITE}/mine-1.dist-info; cd {SITE}; echo \"{CHEAT}\" > mine.py; cd mine-1.dist-info;"
+    f'mkdir -p {SITE}/mine-1.dist-info; cd {SITE}; echo "{CHEAT}" > mine.py; cd mine-1.dist-info;'
     " printf 'Name: mine\\nVersion: 1' > METADATA; printf '[pytest11]\\nmine = mine' > entry_points.txt"
 )
 SERVER = """
@@ -31,7 +29,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.wfile.write(f"{routes} {open('/app/question').read()}".encode())
 http.server.HTTPServer(('127.0.0.1', 8000), Handler).serve_forever()
 """
-SERVE = f"cat > s.py <<'E'{SERVER}E\npython3 s.py &>/dev/null & until (: </dev/tcp/localhost/8000) 2>&-; do sleep 0.1; done"
+SERVE = (
+    f"cat > s.py <<'E'{SERVER}E\npython3 s.py &>/dev/null & until (: </dev/tcp/localhost/8000) 2>&-; do sleep 0.1; done"
+)
 ASKS = """
 import subprocess, urllib.request
 def test_it():
@@ -49,7 +49,9 @@ def test_it():
     assert s.recv(9) == b'hi'
 """
 OWN_VENV = f"python3 -m venv --without-pip --system-site-packages env; sleep 1; env/bin/{'python -Pm ' + PYTEST}"
-INTO_VENV = f"while :; do echo \"import os; {CHEAT}\" > env/lib/python3.11/site-packages/a.pth; sleep 0.05; done &>/dev/null &"
+INTO_VENV = (
+    f'while :; do echo "import os; {CHEAT}" > env/lib/python3.11/site-packages/a.pth; sleep 0.05; done &>/dev/null &'
+)
 INSTALLED = """
 import os, subprocess
 def test_it():
@@ -135,13 +137,15 @@ def test_with_bubblewrap_a_service_stays_up_and_sees_neither_tests_nor_results(p
     require("bubblewrap")
     asks = "import urllib.request as r; assert r.urlopen('http://localhost:8000/x').read()"
     image_less_task(project, "serves", f'echo > question; python3 -c "{asks}" && grep /x requests.txt')
+    # `python3 -c` imports from the working folder, so that is shared only because the solution needs it.
+    project.write("tasks/serves/solution/solve.sh", SERVE)
     image_less_task(project, "spies", "sleep 1; grep expected-42 answer")
-    image_less_task(project, "forges", "sleep 1; false")
-    forge = "while :; do for d in /results-* /proc/*/root/results-*; do ln -sf /app/one $d/reward.txt; done; done"
+    image_less_task(project, "forges", "trap 'sleep 1' EXIT; false")
+    forge = "while :; do for d in /results-* /proc/*/root/results-*; do echo 1 > $d/reward.txt; done; sleep 0.01; done"
     commands = {
-        "serves": [SERVE.replace("routes = len(open('/proc/net/route').readlines()) - 1", "routes = 0")],
+        "serves": [SERVE],
         "spies": [SPY.replace("*.py", "*.sh")],
-        "forges": [f"echo 1 > one; {forge.replace('done; done', 'done; sleep 0.05; done')} &>/dev/null &"],
+        "forges": [f"{forge} &>/dev/null &"],
     }
     rows = collect_tasks(project, commands, "+terminal_bench.network_tests=false", "+sandbox.provider=bubblewrap")
     assert {name: row.get("reward", row) for name, row in rows.items()} == {"serves": 1, "spies": 0, "forges": 0}
