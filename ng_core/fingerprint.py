@@ -5,9 +5,10 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from ng_core.config.embedded_secrets import embedded_secrets, mask_embedded
 from ng_core.config.tree import map_leaves
 from ng_core.jsontext import Json, dumps, loads
-from ng_core.scrubbing import Scrubber
+from ng_core.scrubbing import MASK, Scrubber
 
 # Ends the name of an entry that stands for files. A start may find only some of them, such as the tasks within a limit.
 DIGEST = " (digest)"
@@ -38,7 +39,9 @@ class Fingerprint(BaseModel):
 
         That is how format 1 is read, which held only what was chosen, and also a run from before a setting existed.
         """
-        return list(_changes("", stored, self.values, self.chosen))
+        # An older run may hold secrets that are masked today.
+        stored, values = (mask_embedded(tree, embedded_secrets(tree)) for tree in (stored, self.values))
+        return list(_changes("", stored, values, self.chosen))
 
     def after(self, stored: Json) -> Json:
         """What a run that continues the stored one must store."""
@@ -49,7 +52,7 @@ def _changes(prefix: str, stored: Json, values: Json, chosen: Json) -> Iterator[
     for name in stored | values:
         # A digest may have taken a chosen setting's place among the values.
         old, new = stored.get(name, ...), values.get(name, chosen.get(name, ...))
-        if old == new or (name not in stored and name not in chosen):
+        if _as_words(old) == _as_words(new) or (name not in stored and name not in chosen):
             continue
         if name.endswith(DIGEST):
             if name in values and old != NOT_THERE:
@@ -58,6 +61,11 @@ def _changes(prefix: str, stored: Json, values: Json, chosen: Json) -> Iterator[
             yield from _changes(f"{prefix}{name}.", _members(old), _members(new), _members(chosen.get(name)))
         else:
             yield f"{prefix}{name} was {_shown(old)} and is now {_shown(new)}"
+
+
+def _as_words(value: object) -> object:
+    """A command line with a secret is stored as it was written, where a number is not yet a word."""
+    return list(map(str, value)) if isinstance(value, list) and MASK in str(value) else value
 
 
 def _members(value: object) -> Json:

@@ -2,11 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+
+from ng_core.secret_names import is_secret_parameter
 
 MASK = "***"
-_URL_PASSWORD = re.compile(r"(://[^/\s:@]{0,256}:)[^/\s@]{1,1024}(?=@)")
-_URL_KEY = re.compile(r"([?&](?:api[_-]?key|key|token|access_token|sig)=)[^&\s:]+", re.IGNORECASE)
+# Starts each key that a server makes for itself, so that a launcher masks it without knowing it.
+OWN_KEY_PREFIX = "rollmesh-key-"
+_OWN_KEY = re.compile(OWN_KEY_PREFIX + "[0-9a-f]+")
+# A long name without a password is a token.
+_URL_PASSWORD = re.compile(r"(://[^/\s:@]{0,256}:|://(?=[\w-]{20}[\w-]{0,1004}@))([^/\s@]{1,1024})(?=@)")
+_URL_PARAMETER = re.compile(r"[?&;#]([\w.-]{1,64})=")
+# A colon before a space ends the URL, as in `URL: what went wrong`.
+_URL_VALUE = re.compile(r"""(?:[^&\s:"']|:(?=\S)){1,4096}""")
 _SIGNATURE = re.compile(r"(/rollouts/[\w.-]{1,128}(?:~|%7[Ee]))[0-9a-f]{32}")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -30,7 +38,27 @@ class Scrubber:
         if self._pattern:
             text = self._pattern.sub(MASK, text)
         text = _SIGNATURE.sub(rf"\1{MASK}", text)
-        return _URL_KEY.sub(rf"\1{MASK}", _URL_PASSWORD.sub(rf"\1{MASK}", text)) if "://" in text else text
+        text = _OWN_KEY.sub(MASK, text)
+        parts = []
+        shown_from = 0
+        for start, end in sorted(_secret_spans(text)):
+            if start >= shown_from:
+                parts += [text[shown_from:start], MASK]
+            shown_from = max(shown_from, end)
+        return "".join(parts) + text[shown_from:]
+
+
+def secrets_in_urls(text: str) -> list[str]:
+    return [text[start:end] for start, end in _secret_spans(text)]
+
+
+def _secret_spans(text: str) -> Iterator[tuple[int, int]]:
+    """Where the URLs in a text have passwords and keys. An access log has a URL without its start."""
+    if "://" in text or "?" in text:
+        yield from (match.span(2) for match in _URL_PASSWORD.finditer(text))
+        for name in _URL_PARAMETER.finditer(text):
+            if is_secret_parameter(name[1]) and (value := _URL_VALUE.match(text, name.end())):
+                yield value.span()
 
 
 def printable(text: str) -> str:

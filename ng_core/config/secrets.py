@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, SecretStr
 
+from ng_core.config.embedded_secrets import LIKELY_KEY_LENGTH, embedded_secrets, mask_embedded
 from ng_core.config.interpolate import resolve, variables_used
 from ng_core.config.model_errors import nested_model
 from ng_core.config.servers import ServerSpec
@@ -14,25 +15,11 @@ from ng_core.config.tree import KeyPath, leaves, map_leaves
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import nearest
 from ng_core.scrubbing import MASK
+from ng_core.secret_names import is_secret_name
 
-_SECRET_FIELD = re.compile(
-    r"passw(or)?d|passphrase|(secret|credential)s?$|authorization$|(api|access|private|auth|secret)_?keys?($|_)"
-    r"|(^|access_?|auth_?|api_?|hf_?|bearer_?)token$"
-)
-# A variable has no type to go by, so a vaguer name is enough.
-_SECRET_VARIABLE = re.compile(r"_(key|token|pass|pwd)$")
-_HARMLESS_VARIABLE = re.compile(
-    r"(eos|bos|pad|unk|sep|cls|mask|stop|start|end|per)_token$|(answer|prompt|label|input|output|column|reward)_key$"
-)
+__all__ = ["hide_secrets", "is_secret_name", "is_typed_secret"]
+
 _ENV_VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*(\w+)[^{}]*\}")
-# A shorter value of unknown type is more likely a word, which logs should go on showing.
-_LIKELY_KEY_LENGTH = 12
-
-
-def is_secret_name(name: str | int, *, variable: bool = False) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", str(name)).lower().rstrip("0123456789_")
-    vaguely = variable and _SECRET_VARIABLE.search(words) and not _HARMLESS_VARIABLE.search(words)
-    return bool(vaguely or _SECRET_FIELD.search(words))
 
 
 def hide_secrets(written: Json, resolved: Json, servers: Iterable[ServerSpec]) -> tuple[Json, set[str]]:
@@ -49,7 +36,7 @@ def hide_secrets(written: Json, resolved: Json, servers: Iterable[ServerSpec]) -
             certain = _is_secret_field(spec.config_type, str(path[0])) or is_typed_secret(spec.config_type, path)
             if _holds_something(value) and (certain or (unknown and isinstance(value, str))):
                 typed.add(spec.path(*path))
-                secrets |= {str(value)} if certain or len(value) >= _LIKELY_KEY_LENGTH else set()
+                secrets |= {str(value)} if certain or len(value) >= LIKELY_KEY_LENGTH else set()
 
     def is_named_secret(path: KeyPath, value: Any) -> bool:
         names = [name for name in path if isinstance(name, str)]
@@ -58,6 +45,8 @@ def hide_secrets(written: Json, resolved: Json, servers: Iterable[ServerSpec]) -
         return _holds_something(value) and (in_variable or is_header or is_secret_name(names[-1]))
 
     secrets |= {str(value) for path, value in leaves(resolved) if is_named_secret(path, value)}
+    embedded = embedded_secrets(resolved)
+    secrets = secrets.union(*embedded.values())
 
     def masked(path: KeyPath, value: Any) -> Any:
         if path in typed or is_named_secret(path, value):
@@ -68,7 +57,7 @@ def hide_secrets(written: Json, resolved: Json, servers: Iterable[ServerSpec]) -
 
     # Masking before interpolation hides a secret wherever it flows, and nothing that merely equals it.
     hidden, _ = resolve(map_leaves(written, masked))
-    return map_leaves(hidden, masked), secrets
+    return mask_embedded(map_leaves(hidden, masked), embedded), secrets
 
 
 def _holds_something(value: Any) -> bool:

@@ -1,0 +1,29 @@
+"""Which names say that their value is a secret: of fields, variables, flags and a URL's parameters."""
+
+import re
+
+_SECRET_FIELD = re.compile(
+    r"passw(or)?d|passphrase|(secret|credential)s?$|authorization$|(api|access|private|auth|secret)_?keys?($|_)"
+    r"|(^|access_?|auth_?|api_?|hf_?|bearer_?)token$"
+)
+# A variable has no type to go by, so a vaguer name is enough.
+_SECRET_VARIABLE = re.compile(r"_(key|token|pass|pwd)$")
+_HARMLESS_VARIABLE = re.compile(
+    r"(eos|bos|pad|unk|sep|cls|mask|stop|start|end|per)_token$|(answer|prompt|label|input|output|column|reward)_key$"
+)
+_SECRET_PARAMETER = re.compile(r"^(key|sig|auth|pass|pwd|jwt|bearer|cookie|pat)$|(^|_)signature$")
+
+
+def is_secret_name(name: str | int, *, variable: bool = False) -> bool:
+    words = _words(name)
+    vaguely = variable and _SECRET_VARIABLE.search(words) and not _HARMLESS_VARIABLE.search(words)
+    return bool(vaguely or _SECRET_FIELD.search(words))
+
+
+def is_secret_parameter(name: str) -> bool:
+    """Whether a flag or a URL's parameter, whose names are the tersest, may hold one."""
+    return is_secret_name(name, variable=True) or bool(_SECRET_PARAMETER.search(_words(name)))
+
+
+def _words(name: str | int) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", str(name)).lower().rstrip("0123456789_")
