@@ -101,7 +101,7 @@ class ModelServer(Server):
 
     def routes(self) -> list[Route]:
         return [
-            *self._sampling_routes,
+            *(replace(r, for_editors=self.config.serves_editors()) for r in self._sampling_routes),
             Route("GET", "/usage", self._report_usage, summary="Tokens and cost, or one ?run's", limited=False),
             Route(
                 "PUT", "/rollouts/{id}", self._open_trace, Limits, summary="Open a trace, or renew it", limited=False

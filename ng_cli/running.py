@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
 import socket
 import time
 from collections.abc import AsyncIterator
@@ -16,6 +15,7 @@ from ng_core.background import alongside
 from ng_core.client.addresses import (
     HEAD,
     ServerInstance,
+    given_token,
     head_url,
     http_url,
     reached_from,
@@ -27,6 +27,7 @@ from ng_core.config.settings import Settings
 from ng_core.jsontext import dumps
 from ng_core.protocol.errors import MeshError, RunError, UsageError, did_you_mean
 from ng_core.server.base import Context
+from ng_core.server.guard import Access
 from rollmesh.launch.choice import launcher_for
 from rollmesh.launch.head import REPORT_SECONDS, client_of_head
 from rollmesh.launch.layout import bind, head_is_exposed, instances_of, label
@@ -124,10 +125,10 @@ async def _head(
     settings = config.settings
     context = Context(HEAD, terminal.scrub, launcher.directory(), settings.max_nesting, launcher.state_dir)
     head = HeadWithViewer(context, launcher.instances, config.public, alone=alone, gateway=settings.head_server.gateway)
-    token = launcher.token if head_is_exposed(settings) else None
-    if token and not settings.mesh_token and not os.environ.get("NG_MESH_TOKEN"):
+    access = Access(launcher.token, head_is_exposed(settings))
+    if access.exposed and not given_token(settings):
         logger.info("Other machines need the mesh token, which is in %s", token_file())
-    async with head.lifespan(), listening(head, sock, token):
+    async with head.lifespan(), listening(head, sock, access):
         yield with_host(http_url(*sock.getsockname()[:2]), None)
 
 

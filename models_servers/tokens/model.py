@@ -74,6 +74,9 @@ class TokenConfig(ModelConfig):
     def gives_token_ids(self) -> bool:
         return True
 
+    def serves_editors(self) -> bool:
+        return self.keep_completions > 0
+
     def digests_of_fields(self) -> dict[str, str | None]:
         if not self.gives_token_ids():
             return {}

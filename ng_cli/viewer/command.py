@@ -15,12 +15,14 @@ from ng_cli.viewer import queries
 from ng_cli.viewer.run import Run
 from ng_cli.viewer.server import MeshRelay, Viewer
 from ng_cli.viewer.tokens import tokenizer_file
-from ng_core.client.addresses import directory, http_url
+from ng_core.client.addresses import directory, http_url, mesh_token
 from ng_core.config.load import MeshConfig
-from ng_core.config.settings import LOOPBACK, ViewerOptions
+from ng_core.config.settings import LOOPBACK, Settings
 from ng_core.protocol.errors import MeshError, UsageError, missing_extra
 from ng_core.server.base import Context, Server
+from ng_core.server.guard import Access
 from ng_core.server.listen import listening
+from ng_core.socket_owners import owners_are_known
 from rollmesh.launch.layout import bind
 from rollmesh.results.rows import preview
 from rollmesh.tuning import tune_gc
@@ -42,7 +44,7 @@ async def view(config: MeshConfig, terminal: Terminal, paths: list[str]) -> int:
         raise UsageError(f"viewer.tokenizer: {options.tokenizer} is no folder or cached model with a tokenizer.json")
     # A saved row holds a task and a response, each of which may be as large as the limit.
     runs = [Run(Path(path), 2 * settings.max_body_bytes) for path in paths]
-    async with _serving(Viewer(context, runs, options.tokenizer), options, terminal):
+    async with _serving(Viewer(context, runs, options.tokenizer), settings, terminal):
         tune_gc()
         await asyncio.gather(*(run.refresh() for run in runs))
         for run in runs:
@@ -61,14 +63,16 @@ async def _view_mesh(config: MeshConfig, context: Context, terminal: Terminal) -
         except MeshError as error:
             fix = "Name a rollouts file or a training folder, or start a mesh with ng_run to watch that"
             raise UsageError(str(error) if error.type == "unauthorized" else f"{fix}: {error.message}") from None
-        async with _serving(MeshRelay(context, mesh), config.settings.viewer, terminal):
+        async with _serving(MeshRelay(context, mesh), config.settings, terminal):
             await asyncio.Event().wait()
     return 0
 
 
 @contextlib.asynccontextmanager
-async def _serving(server: Server, options: ViewerOptions, terminal: Terminal) -> AsyncIterator[None]:
-    """Always on loopback: a browser has no way to send the mesh token with its first request."""
+async def _serving(server: Server, settings: Settings, terminal: Terminal) -> AsyncIterator[None]:
+    """It is always on loopback, where its owner needs no token."""
+    options = settings.viewer
+    access = Access(mesh_token(settings, create=not owners_are_known()), exposed=False)
     try:
         sock = bind(LOOPBACK, _USUAL_PORT if options.port is None else options.port, "viewer")
     except UsageError:
@@ -77,7 +81,7 @@ async def _serving(server: Server, options: ViewerOptions, terminal: Terminal) -
         sock = bind(LOOPBACK, 0, "viewer")
     with sock:
         url = http_url(*sock.getsockname())
-        async with listening(server, sock, None):
+        async with listening(server, sock, access):
             terminal.say(f"Ready. The viewer is at {url}; stop with Ctrl-C.")
             # Without a desktop, a text browser would take over the terminal.
             desktop = sys.platform == "darwin" or os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"}

@@ -62,6 +62,8 @@ class Directory(BaseModel):
     # Set where addresses can change.
     head_url: str | None = None
     token: str | None = None
+    # Otherwise nothing is sent to a port of this machine that another user holds, unless the server is external.
+    trusts_other_users: bool = False
     external_tokens: dict[str, str] = Field(default_factory=dict)
     unreachable_timeout: float
     max_body_bytes: int
@@ -116,9 +118,18 @@ def token_file() -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "rollmesh" / "mesh_token"
 
 
+def given_token(settings: HeadAccess) -> str | None:
+    return (settings.mesh_token and settings.mesh_token.get_secret_value()) or os.environ.get("NG_MESH_TOKEN")
+
+
+def names_shared_mesh(settings: HeadAccess) -> bool:
+    """Whether the user gave both an address and the token for it, as one does to join a colleague's mesh."""
+    return bool(settings.head_server.url and given_token(settings))
+
+
 def mesh_token(settings: HeadAccess, *, create: bool = False) -> str | None:
     """The configured token, else the user's saved one, which `create` makes if there is none."""
-    if token := (settings.mesh_token and settings.mesh_token.get_secret_value()) or os.environ.get("NG_MESH_TOKEN"):
+    if token := given_token(settings):
         return token
     file = token_file()
     try:

@@ -17,6 +17,8 @@ import httptools
 from aiohappyeyeballs import start_connection
 from multidict import CIMultiDict
 
+from ng_core.socket_owners import SocketOwners
+
 # Below uvicorn's default idle limit of 5 s, so that we drop a pooled connection before any server does.
 IDLE_SECONDS = 3
 CONNECT_SECONDS = 30
@@ -40,7 +42,10 @@ class HttpReply:
 
 
 class Pool:
-    def __init__(self, max_reply_bytes: int) -> None:
+    """With `owners`, it keeps no connection to another user's listener."""
+
+    def __init__(self, max_reply_bytes: int, owners: SocketOwners | None) -> None:
+        self._owners = owners
         self._max_reply_bytes = max_reply_bytes
         # The longest idle first.
         self._idle: defaultdict[Address, deque[_Connection]] = defaultdict(deque)
@@ -93,11 +98,14 @@ class Pool:
             async with asyncio.timeout(CONNECT_SECONDS):
                 found = await self._look_up(address)
                 sock = await start_connection(found, happy_eyeballs_delay=0.25, socket_factory=probed_socket)
-                return (await loop.create_connection(lambda: _Connection(self._max_reply_bytes), sock=sock))[1]
+                _, connection = await loop.create_connection(lambda: _Connection(self._max_reply_bytes), sock=sock)
         except (OSError, UnicodeError) as error:
             if getattr(error, "errno", None) == errno.EMFILE:
                 self.close_idle()
             raise not_sent(error) from None
+        if self._owners:
+            refuse_other_users(self._owners, connection.transport)
+        return connection
 
     async def _look_up(self, address: Address) -> Any:
         """Connections take turns at a name's addresses. They share a lookup, because only a few can run at once."""
@@ -214,6 +222,16 @@ def _decoded(body: bytes, encoding: str, max_bytes: int) -> bytes:
     if body and len(plain) <= max_bytes and (decoder.unused_data or not decoder.eof):
         raise zlib.error("not one whole stream")
     return plain
+
+
+def refuse_other_users(owners: SocketOwners, transport: asyncio.Transport) -> None:
+    """The connection itself is judged, since a port can change hands between a look at it and a call."""
+    here = transport.get_extra_info("sockname")
+    server = transport.get_extra_info("peername")
+    reason = owners.distrust(here, server) if here and server else "the connection was closed at once"
+    if reason:
+        transport.abort()
+        raise NotSent(f"{reason}, so nothing was sent")
 
 
 def too_long(max_reply_bytes: int) -> NoReply:

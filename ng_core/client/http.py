@@ -7,12 +7,13 @@ aiohttp, which is loaded only then: importing it would be a third of a server's 
 import asyncio
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from ng_core.client import connections
 from ng_core.client.addresses import is_loopback
 from ng_core.client.connections import HttpReply, NoReply, NotSent
+from ng_core.socket_owners import SocketOwners
 
 if TYPE_CHECKING:
     import aiohttp
@@ -23,11 +24,15 @@ _PLAIN_URL = re.compile(r"http://(([\w.-]+)(?::(\d{1,5}))?)(/[\w./~?=&-]*)", re.
 
 
 class HttpClient:
-    """No cookie jar, redirects or environment proxy: each could carry a token somewhere else."""
+    """No cookie jar, redirects or environment proxy: each could carry a token somewhere else.
 
-    def __init__(self, max_reply_bytes: int) -> None:
+    With `own_user_only`, it sends nothing to a port of this machine that another user holds.
+    """
+
+    def __init__(self, max_reply_bytes: int, *, own_user_only: bool = False) -> None:
+        self._owners = SocketOwners() if own_user_only else None
         self._max_reply_bytes = max_reply_bytes
-        self._pool = connections.Pool(max_reply_bytes)
+        self._pool = connections.Pool(max_reply_bytes, self._owners)
         self._session: aiohttp.ClientSession | None = None
 
     async def send(
@@ -57,6 +62,8 @@ class HttpClient:
 
     async def close(self) -> None:
         self._pool.close_idle()
+        if self._owners:
+            self._owners.close()
         if self._session:
             await self._session.close()
 
@@ -66,9 +73,7 @@ class HttpClient:
         import aiohttp
 
         self._session = self._session or aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(
-                limit=0, keepalive_timeout=connections.IDLE_SECONDS, socket_factory=connections.probed_socket
-            ),
+            connector=_connector(self._owners),
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=connections.CONNECT_SECONDS),
         )
@@ -79,6 +84,8 @@ class HttpClient:
                 while size <= self._max_reply_bytes and (chunk := await reply.content.readany()):
                     chunks.append(chunk)
                     size += len(chunk)
+        except _Refused as refused:
+            raise NotSent(str(refused)) from None
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError) as error:
             raise connections.not_sent(error) from None
         except (aiohttp.ClientError, OSError) as error:
@@ -86,6 +93,27 @@ class HttpClient:
         if size > self._max_reply_bytes:
             raise connections.too_long(self._max_reply_bytes)
         return HttpReply(reply.status, reply.headers.copy(), b"".join(chunks))
+
+
+class _Refused(Exception):
+    """It carries a `NotSent` through aiohttp, which would take an OSError for a broken connection."""
+
+
+def _connector(owners: SocketOwners | None) -> "aiohttp.TCPConnector":
+    import aiohttp
+
+    class Connector(aiohttp.TCPConnector):
+        async def connect(self, *arguments: Any, **options: Any) -> aiohttp.connector.Connection:
+            connection = await super().connect(*arguments, **options)
+            if owners and connection.transport:
+                try:
+                    connections.refuse_other_users(owners, connection.transport)
+                except NotSent as error:
+                    connection.close()
+                    raise _Refused(error) from None
+            return connection
+
+    return Connector(limit=0, keepalive_timeout=connections.IDLE_SECONDS, socket_factory=connections.probed_socket)
 
 
 def _head(method: str, url: re.Match[str], given: Mapping[str, str], body: bytes | None) -> bytes | None:

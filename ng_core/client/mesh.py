@@ -24,7 +24,9 @@ class Mesh:
     def __init__(self, directory: Directory) -> None:
         self._directory, self.head_url, self.max_body_bytes = directory, directory.head_url, directory.max_body_bytes
         # A reply holds a row and a response, each of which may be as large as the limit.
-        self._http = HttpClient(2 * directory.max_body_bytes)
+        max_reply_bytes = 2 * directory.max_body_bytes
+        self._http = HttpClient(max_reply_bytes, own_user_only=not directory.trusts_other_users)
+        self._external_http = HttpClient(max_reply_bytes)
         self.unreachable_timeout, self._next_refresh = directory.unreachable_timeout, 0.0
         self.book: dict[str, list[ServerInstance]] = {}
         self._learn(directory.instances)
@@ -35,6 +37,7 @@ class Mesh:
 
     async def aclose(self) -> None:
         await self._http.close()
+        await self._external_http.close()
 
     async def call(
         self,
@@ -145,8 +148,9 @@ class Mesh:
         if rollout and (jar := rollout.cookies.get(key)):
             headers["cookie"] = "; ".join(jar.values())
         url, proxy = instance.url + path, proxy_for(instance.url) if instance.server_type == _OUTSIDE else None
+        http = self._external_http if instance.external else self._http
         started = time.monotonic()
-        reply = await self._http.send(url, body, headers, method=method, timeout=instance.timeout, proxy=proxy)
+        reply = await http.send(url, body, headers, method=method, timeout=instance.timeout, proxy=proxy)
         if rollout:
             name = key + path if path == "/verify" else key
             rollout.waited[name] = rollout.waited.get(name, 0) + time.monotonic() - started

@@ -190,6 +190,10 @@ class ServerConfig(Section):
         """Values for fields that a block leaves out, taken from top-level variables or the environment."""
         return {}
 
+    def serves_editors(self) -> bool:
+        """Whether users' editors call it, with the feedback token."""
+        return False
+
     def extras(self) -> dict[str, str]:
         """The extras of this package that the server needs, each with the modules that show it is installed."""
         return {}

@@ -67,7 +67,7 @@ class HeadAccess(Section):
         default_factory=HeadSettings, description="Its .host, .port (11000; 0 takes a free one) and, for clients, .url."
     )
     mesh_token: SecretStr | None = Field(
-        default=None, description="Needed off loopback. Else NG_MESH_TOKEN, else generated."
+        default=None, description="For other users and machines. Else NG_MESH_TOKEN, else generated."
     )
 
 

@@ -12,31 +12,31 @@ import math
 import resource
 import time
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import parse_qsl
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ng_core.jsontext import dumps
+from ng_core.jsontext import Json, dumps
 from ng_core.logs import ThrottledLog
 from ng_core.protocol.errors import MeshError
 from ng_core.server.base import Call, Route, Server
-from ng_core.server.guard import check_caller
+from ng_core.server.guard import Access, Guard
 from ng_core.server.metrics import Metrics
-
-if TYPE_CHECKING:
-    from fastapi import FastAPI
 
 logger = logging.getLogger(__name__)
 _MAX_MESSAGE = 2000
 _SPARE_FILES = 64
 # Another server's status describes our caller's request only if it blames the request.
 _PASSED_ON = (400, 410, 413, 422)
+# It makes a browser ask its user.
+_ASK_FOR_TOKEN = b'Basic realm="Any name, and the mesh token as the password"'
 
 
 class ServerApp:
-    def __init__(self, server: Server, token: str | None) -> None:
-        self.server, self.token = server, token
+    def __init__(self, server: Server, access: Access) -> None:
+        self.server = server
+        self._guard = Guard(access)
         self.metrics = Metrics()
         # The request in progress on each connection, so that a caller who hangs up cancels it.
         self.work: dict[Any, tuple[asyncio.Task[Any], Call]] = {}
@@ -48,9 +48,12 @@ class ServerApp:
             Route("GET", "/health", server.health, summary="Ready or not", limited=False),
             Route("GET", "/metrics", self._render_metrics, summary="Prometheus metrics", limited=False),
         ]
+        if any(route.for_editors for route in routes):
+            summary = "The token for editors, which only samples and reports"
+            routes.append(Route("GET", "/feedback_token", self._show_feedback_token, summary=summary, limited=False))
         self._table = {(route.method, route.path): route for route in routes}
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send, from_owner: bool = False) -> None:
         started, method, path = time.perf_counter(), scope["method"], scope["path"]
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
         query = dict(parse_qsl(scope["query_string"].decode("latin-1"))) if scope["query_string"] else {}
@@ -62,9 +65,9 @@ class ServerApp:
         name = route.path if route else "other"
         self.work[client] = asyncio.current_task(), call  # type: ignore[assignment]
         try:
-            check_caller(headers, self.token, needs_token=not (name == "/health" or (route and route.signed)))
+            self._guard.check(headers, route, from_owner=from_owner)
             if route is None:
-                if method == "GET" and path in ("/docs", "/openapi.json"):
+                if method == "GET" and (path in ("/docs", "/openapi.json") or path.startswith("/docs/")):
                     await self._docs(scope, receive, send)
                     return
                 raise self.server.unknown_route(method, path)
@@ -147,6 +150,8 @@ class ServerApp:
             self._log.warning(f"{path} {error.type}", f"{path} failed: {error.message}", error.__cause__)
         if error.retry_after:
             call.reply_headers.append((b"retry-after", b"%d" % math.ceil(error.retry_after)))
+        if ours and error.status == 401:
+            call.reply_headers.append((b"www-authenticate", _ASK_FOR_TOKEN))
         detail = error.to_json() | {
             "message": context.scrub(error.message)[:_MAX_MESSAGE],
             "server": error.server or context.key,
@@ -157,8 +162,11 @@ class ServerApp:
     async def _render_metrics(self, call: Call) -> str:
         return self.metrics.render(self.server.gauges())
 
+    async def _show_feedback_token(self, call: Call) -> Json:
+        return {"token": self._guard.feedback_token}
+
     @cached_property
-    def _docs(self) -> "FastAPI":
+    def _docs(self) -> ASGIApp:
         from ng_core.server.docs import docs_app
 
         return docs_app(self.server.context.key, self._table.values())

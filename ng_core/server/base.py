@@ -90,6 +90,8 @@ class Route:
     limited: bool = True
     # Its path holds a signature that the handler checks, so it needs no mesh token.
     signed: bool = False
+    # The feedback token opens it too.
+    for_editors: bool = False
 
 
 class Server(Implementation):

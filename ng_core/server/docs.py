@@ -1,4 +1,4 @@
-"""`/docs` and the schema, by FastAPI."""
+"""`/docs` and the schema, by FastAPI. The page's scripts and styles are the files in `fastapi-offline`."""
 
 import re
 import warnings
@@ -6,16 +6,19 @@ from collections.abc import Iterable
 from inspect import Parameter, Signature
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi_offline import FastAPIOffline
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ng_core.protocol.wire import ErrorReply
 from ng_core.server.base import Route
 
+_POLICY = b"default-src 'self' 'unsafe-inline'; img-src 'self' data:; frame-ancestors 'none'"
 
-def docs_app(title: str, routes: Iterable[Route]) -> FastAPI:
+
+def docs_app(title: str, routes: Iterable[Route]) -> ASGIApp:
     # FastAPI hides this one itself, except for models that are built at their first use.
     warnings.filterwarnings("ignore", "The 'alias' attribute with value 'body'")
-    app = FastAPI(title=title, redoc_url=None)
+    app = FastAPIOffline(title=title, redoc_url=None, static_url="/docs/static")
     for route in routes:
         app.add_api_route(
             route.path,
@@ -26,7 +29,21 @@ def docs_app(title: str, routes: Iterable[Route]) -> FastAPI:
             response_model=route.reply,
             responses={"4XX": {"model": ErrorReply}, "5XX": {"model": ErrorReply}},
         )
-    return app
+    return _under_policy(app)
+
+
+def _under_policy(app: ASGIApp) -> ASGIApp:
+    """The page is our own origin, which may call every route, so the browser must load nothing else into it."""
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_policy(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"content-security-policy", _POLICY)]
+            await send(message)
+
+        await app(scope, receive, send_with_policy)
+
+    return serve
 
 
 def _signature_of(route: Route) -> Any:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import AsyncIterator, Iterator
+from functools import partial
 from typing import Any
 
 import uvicorn
@@ -12,6 +13,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from ng_core.client.addresses import BACKLOG
 from ng_core.server.app import ServerApp
 from ng_core.server.base import Server
+from ng_core.server.guard import Access
+from ng_core.socket_owners import SocketOwners
 
 # Far above our client's idle limit, so that it is never the server that closes a pooled connection.
 _KEEP_ALIVE_SECONDS = 300
@@ -52,12 +55,15 @@ class _Batching:
 
 
 @contextlib.asynccontextmanager
-async def listening(server: Server, sock: socket.socket, token: str | None) -> AsyncIterator[None]:
-    app = ServerApp(server, token)
+async def listening(server: Server, sock: socket.socket, access: Access) -> AsyncIterator[None]:
+    app = ServerApp(server, access)
+    owners = SocketOwners()
 
     class Protocol(HttpToolsProtocol):
         def connection_made(self, transport: Any) -> None:
             super().connection_made(_Batching(transport))  # type: ignore[arg-type]
+            if not access.exposed and self.server and self.client and owners.is_own_caller(self.server, self.client):
+                self.app = partial(app, from_owner=True)
 
         def connection_lost(self, exc: Exception | None) -> None:
             """ASGI would need a second task for each request to notice that its caller has gone."""
@@ -93,3 +99,4 @@ async def listening(server: Server, sock: socket.socket, token: str | None) -> A
         for task, _ in app.work.values():
             task.cancel()
         await asyncio.wait([serving], timeout=1)
+        owners.close()

@@ -11,7 +11,16 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlencode, urlsplit
 
 from ng_core.background import alongside
-from ng_core.client.addresses import ServerInstance, directory, head_url, http_url, is_loopback, mesh_token, with_host
+from ng_core.client.addresses import (
+    ServerInstance,
+    directory,
+    head_url,
+    http_url,
+    is_loopback,
+    mesh_token,
+    names_shared_mesh,
+    with_host,
+)
 from ng_core.config.dump import to_yaml
 from ng_core.config.paths import PACKAGE_ROOT
 from ng_core.config.schema import ServerConfig
@@ -123,7 +132,10 @@ class Head(Server):
 def client_of_head(settings: Settings) -> "Mesh":
     from ng_core.client.mesh import Mesh
 
-    return Mesh(directory(settings, head_url=head_url(settings), token=mesh_token(settings)))
+    is_shared = names_shared_mesh(settings)
+    return Mesh(
+        directory(settings, head_url=head_url(settings), token=mesh_token(settings), trusts_other_users=is_shared)
+    )
 
 
 def _from_outside(instance: ServerInstance, host: str, head: str) -> ServerInstance:

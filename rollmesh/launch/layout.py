@@ -10,6 +10,7 @@ from ng_core.config.load import MeshConfig
 from ng_core.config.schema import OpaqueConfig, ServerConfig
 from ng_core.config.settings import Settings
 from ng_core.protocol.errors import UsageError
+from ng_core.socket_owners import owners_are_known
 
 
 def instances_of(config: MeshConfig) -> list[ServerInstance]:
@@ -55,8 +56,11 @@ def head_is_exposed(settings: Settings) -> bool:
 
 
 def needs_token(config: MeshConfig) -> bool:
-    own = (spec.valid for spec in config.servers.values() if not spec.valid.url)
-    return head_is_exposed(config.settings) or any(is_exposed(host_of(s, config.settings), s.public_url) for s in own)
+    """Whether the mesh has callers who can't get in as its owner."""
+    own = [spec.valid for spec in config.servers.values() if not spec.valid.url]
+    any_exposed = any(is_exposed(host_of(server, config.settings), server.public_url) for server in own)
+    has_editors = any(server.serves_editors() for server in own)
+    return head_is_exposed(config.settings) or any_exposed or has_editors or not owners_are_known()
 
 
 def bind(host: str, port: int, owner: str) -> socket.socket:

@@ -8,12 +8,22 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from ng_core.client.addresses import Directory, ServerInstance, directory, http_url, mesh_token, reached_from, with_host
+from ng_core.client.addresses import (
+    Directory,
+    ServerInstance,
+    directory,
+    http_url,
+    mesh_token,
+    names_shared_mesh,
+    reached_from,
+    with_host,
+)
 from ng_core.config.load import MeshConfig
 from ng_core.fingerprint import Fingerprint
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import UsageError
 from ng_core.scrubbing import Scrubber
+from ng_core.socket_owners import owners_are_known
 from rollmesh.launch import state_folder
 from rollmesh.launch.layout import bind, host_of, is_exposed, label, needs_token
 from rollmesh.launch.log_sink import LogSink
@@ -114,8 +124,14 @@ class Launcher:
             ],
             head_url=self._head_url,
             token=self.token,
+            trusts_other_users=self._trusts_other_users(),
             external_tokens={key: token.get_secret_value() for key, token in tokens.items() if token},
         )
+
+    def _trusts_other_users(self) -> bool:
+        # Where nobody can be told apart, the ports that this launcher holds itself are still known to be ours.
+        holds_all_ports = self._head_url is None
+        return names_shared_mesh(self._config.settings) or (holds_all_ports and not owners_are_known())
 
     async def _prepare(self, held: AsyncExitStack) -> list[Replica]:
         """Give every replica its address. What goes on `held` is released once the servers have stopped."""
@@ -175,7 +191,7 @@ class Launcher:
             source=spec.source,
             fields=spec.launch_fields(),
             socket_fd=socket_fd,
-            required_token=self.token if is_exposed(host, spec.valid.public_url) else None,
+            exposed=is_exposed(host, spec.valid.public_url),
             directory=self.directory(spec.key),
             secrets=list(self._log_sink.scrub.secrets),
             state_dir=str(self.state_dir / label(instance)),

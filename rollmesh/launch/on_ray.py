@@ -13,6 +13,7 @@ from ray.exceptions import RayActorError
 from ng_core.client.addresses import HEAD, RAY_DETECTION_SECONDS, Directory, ServerInstance, http_url, is_loopback
 from ng_core.protocol.errors import UsageError
 from ng_core.server.base import Context
+from ng_core.server.guard import Access
 from ng_core.server.listen import listening
 from rollmesh.launch.head import Head
 from rollmesh.launch.layout import bind, label
@@ -33,6 +34,10 @@ class RayLauncher(Launcher):
     def directory(self, *callers: str) -> Directory:
         patience = self._config.settings.unreachable_timeout + RAY_DETECTION_SECONDS
         return super().directory(*callers).model_copy(update={"unreachable_timeout": patience})
+
+    def _trusts_other_users(self) -> bool:
+        """Servers run as whoever started Ray, who is handed the token anyway."""
+        return True
 
     async def _prepare(self, held: AsyncExitStack) -> list[Replica]:
         placement = self._config.placement
@@ -73,7 +78,8 @@ class RayLauncher(Launcher):
         context = Context(
             HEAD, self._log_sink.scrub, self.directory(), self._config.settings.max_nesting, self.state_dir
         )
-        await held.enter_async_context(listening(Head(context, self.own, {}, alone=False), sock, self.token))
+        head = Head(context, self.own, {}, alone=False)
+        await held.enter_async_context(listening(head, sock, Access(self.token, exposed=True)))
 
     def _choose(self, instance: ServerInstance, planned: dict[int, Host], here: str) -> Host:
         key, host = instance.process_name, self._config.servers[instance.process_name].valid.host

@@ -20,7 +20,8 @@ class Orders(BaseModel):
     source: Source
     fields: Json
     socket_fd: int
-    required_token: str | None
+    # Whether other machines reach it.
+    exposed: bool
     directory: Directory
     secrets: list[str]
     state_dir: str

@@ -19,6 +19,7 @@ from ng_core.jsontext import Json
 from ng_core.protocol.errors import UsageError, describe_invalid
 from ng_core.scrubbing import Scrubber
 from ng_core.server.base import Context, Server
+from ng_core.server.guard import Access
 from ng_core.server.listen import listening
 from rollmesh.launch.orders import BAD_CONFIG, HEARTBEAT, HEARTBEAT_SECONDS, Orders
 from rollmesh.tuning import tune_gc
@@ -75,7 +76,8 @@ def _build(orders: Orders) -> Server:
 
 async def _serve(server: Server, orders: Orders, reports: int) -> None:
     stop = asyncio.Event()
-    async with server.lifespan(), listening(server, socket.socket(fileno=orders.socket_fd), orders.required_token):
+    access = Access(orders.directory.token, orders.exposed)
+    async with server.lifespan(), listening(server, socket.socket(fileno=orders.socket_fd), access):
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
         tune_gc()
         while not stop.is_set():

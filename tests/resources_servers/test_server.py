@@ -120,7 +120,7 @@ def test_bad_bodies(url, body, status, message):
     [
         ({"Host": "pages.example"}, 403),
         ({"Origin": "https://pages.example"}, 403),
-        ({"Origin": "http://localhost:8"}, 200),
+        ({"Origin": "http://localhost:8"}, 403),
     ],
 )
 def test_on_loopback_a_foreign_host_or_origin_is_refused(url, headers, status):

@@ -64,10 +64,11 @@ class Reply:
         return json.loads(self.text)
 
 
-def request(url, body=None, headers=None, timeout=60, method=None):
+def request(url, body=None, headers=None, timeout=60, method=None, sock=None):
     parts = urlsplit(url)
     data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
     with contextlib.closing(http.client.HTTPConnection(parts.netloc, timeout=timeout)) as connection:
+        connection.sock = sock
         path = url.partition(parts.netloc)[2]
         connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
         reply = connection.getresponse()

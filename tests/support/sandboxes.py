@@ -37,6 +37,7 @@ def require(provider):
             "bubblewrap 0.8",
         ),
         "compose": (("docker-compose", "version"), "Docker Compose"),
+        "another user": (("setpriv", "--reuid=1", "true"), "root and util-linux"),
         "namespaces": (("unshare", "--net", "ip", "link"), "root and iproute2"),
     }
     argv, needs = probes[provider]

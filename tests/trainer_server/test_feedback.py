@@ -1,5 +1,6 @@
 """A scripted user asks the policy for completions and tells the trainer which were accepted."""
 
+import itertools
 import os
 import random
 import re
@@ -16,6 +17,7 @@ import openai
 import pytest
 
 from ng_core.config.load import load_config
+from tests.support.neighbour import as_neighbour
 from tests.support.project import free_port, request, wait_for
 from tests.support.training import COLOURS, lines, step_rows
 
@@ -97,6 +99,33 @@ def test_impossible_settings(project, argument, message):
     project.write("tasks.jsonl", [{"prompt": "Hi"}])
     [error] = load_config([RECIPE, argument]).errors
     assert message in str(error)
+
+
+@pytest.mark.training
+def test_the_editors_token_only_samples_and_reports(project, guesser):
+    user = User(project, guesser)
+    token = request(f"{user.trainer}/feedback_token").json["token"]
+    editor = {"Authorization": f"Bearer {token}"}
+    ask = {"prompt": "user say red<end>assistant", "max_tokens": 2}
+    assert as_neighbour(f"{user.policy}/v1/completions", ask).status == 401
+    assert as_neighbour(f"{user.trainer}/stop", {}).status == 401
+    for path in ("/feedback", "/api/training/submit"):
+        id = as_neighbour(f"{user.policy}/v1/completions", ask, editor).json["id"]
+        assert as_neighbour(user.trainer + path, {"id": id, "accepted": True}, editor).json["status"] == "submitted"
+
+    opened = set()
+    for url in (user.policy, user.trainer):
+        for path, methods in request(f"{url}/openapi.json").json["paths"].items():
+            if "{signature}" in path:
+                continue
+            # The owner's own connection, as through a tunnel, adds nothing to this token.
+            for call, method in itertools.product((as_neighbour, request), methods):
+                if call(url + path.format(id="x"), {}, editor, method=method.upper()).status != 403:
+                    opened.add(path)
+    sampling = {"/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/model_response", "/v1/models"}
+    assert opened == {*sampling, "/feedback", "/api/training/submit", "/health"}
+    assert user.status()["state"] == "sampling"
+    assert token not in user.run.output
 
 
 @pytest.mark.training

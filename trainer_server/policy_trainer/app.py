@@ -5,6 +5,7 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import asdict
+from functools import partial
 
 from ng_core.config.schema import ServerConfig
 from ng_core.config.tree import KeyPath
@@ -27,6 +28,9 @@ _MAX_STARTS_AT_ONE_STEP = 6
 class PolicyTrainerConfig(TrainerConfig):
     def conflicts(self, servers: Mapping[str, ServerConfig]) -> Iterator[tuple[KeyPath, str]]:
         return conflicts(self, servers)
+
+    def serves_editors(self) -> bool:
+        return bool(self.feedback)
 
 
 class PolicyTrainer(Server):
@@ -52,14 +56,15 @@ class PolicyTrainer(Server):
                 self.run.folder.close()
 
     def routes(self) -> list[Route]:
+        report = partial(Route, "POST", handler=self._feedback, body=Report, for_editors=self.config.serves_editors())
         return [
             Route("GET", "/status", self._status, summary="The state, the step and the latest metrics", limited=False),
             Route("POST", "/pause", self._pause, summary="Begin no further step"),
             Route("POST", "/resume", self._resume, summary="Go on after a pause"),
             Route("POST", "/checkpoint", self._checkpoint, summary="Save the last finished step"),
             Route("POST", "/stop", self._stop, summary="Save the last finished step and end the run"),
-            Route("POST", "/feedback", self._feedback, Report, summary="Report on a completion of the policy"),
-            Route("POST", "/api/training/submit", self._feedback, Report, summary="RLinf's path for /feedback"),
+            report("/feedback", summary="Report on a completion of the policy"),
+            report("/api/training/submit", summary="RLinf's path for /feedback"),
             Route("GET", "/ranks", self._ranks, summary="What `python -m trainer_server.node` asks for", limited=False),
         ]
 
