@@ -26,11 +26,15 @@ class EndpointConfig(ModelConfig):
     timeout: Annotated[Positive, Operational] = 600
     max_retries: Annotated[int, Field(ge=0), Operational] = 5
 
-    def upstream(self, server: ModelServer, urls: list[str], key: SecretStr | None, headers: Json) -> Upstream:
+    def upstream(
+        self, server: ModelServer, urls: list[str], key: SecretStr | None, headers: Json, *, launched: bool = False
+    ) -> Upstream:
         if key and (bearer := key.get_secret_value().strip()):
             headers = headers | {"Authorization": f"Bearer {bearer}"}
         rate = self.requests_per_minute and self.requests_per_minute / self.replicas
-        return Upstream(urls, headers, self.timeout, self.max_retries, rate, server.ledger, server.context)
+        return Upstream(
+            urls, headers, self.timeout, self.max_retries, rate, server.ledger, server.context, launched=launched
+        )
 
 
 def short_block_fallbacks(fields: Json, variables: Json, url_field: str, key_field: str) -> Json:

@@ -17,6 +17,7 @@ from ng_core.logs import ThrottledLog
 from ng_core.protocol.errors import MeshError, describe_invalid
 from ng_core.protocol.rollout import Rollout
 from ng_core.server.base import Context
+from ng_core.socket_owners import owners_are_known
 
 if TYPE_CHECKING:
     from ng_core.client.http import HttpClient, HttpReply
@@ -48,10 +49,13 @@ class Upstream:
         requests_per_minute: float | None,
         ledger: Ledger,
         context: Context,
+        *,
+        launched: bool = False,
     ) -> None:
         from ng_core.client.http import HttpClient  # Not at the top: validating a config imports this module.
 
-        self._http = HttpClient(context.max_body_bytes)
+        # Until an engine that we launch listens, another user can take its port.
+        self._http = HttpClient(context.max_body_bytes, own_user_only=launched and owners_are_known())
         self.endpoints = [Endpoint(url, self._http, headers, timeout, context) for url in urls]
         self._max_retries, self._ledger = max_retries, ledger
         self._interval = 60 / requests_per_minute if requests_per_minute else 0

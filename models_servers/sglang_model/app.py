@@ -14,6 +14,7 @@ from pydantic import FiniteFloat, model_validator
 
 from models_servers.hosted.upstream import Endpoint, UpstreamError
 from models_servers.tokens.engine import Job, Token, Weights
+from models_servers.tokens.engine_key import KEY_MODULE
 from models_servers.tokens.engine_orders import READER_MODULE
 from models_servers.tokens.served import ServedEngine
 from models_servers.tokens.served_config import ServedConfig, flag_values
@@ -122,6 +123,10 @@ class SGLang(ServedEngine):
         # Otherwise /health samples a token, also while the weights are being replaced or released.
         quiet = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
         return ["-m", "sglang.launch_server", *flags, *config.engine_flags(port, "--tp-size")], quiet
+
+    @classmethod
+    def locked(cls, arguments: list[str]) -> list[str]:
+        return ["-m", KEY_MODULE, *arguments[1:]]
 
     @classmethod
     def can_apply(cls, adapter: AdapterShape) -> bool:

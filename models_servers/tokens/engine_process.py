@@ -12,6 +12,7 @@ from contextlib import asynccontextmanager
 
 from models_servers.hosted.upstream import Endpoint, UpstreamError
 from models_servers.tokens.engine_gpus import gpus_seen_by
+from models_servers.tokens.engine_key import KEY_FOLDER, require_locked
 from models_servers.tokens.engine_orders import READER_FOLDER
 from ng_core.config.settings import LOOPBACK
 from ng_core.lifeline import kill_group, kill_on_close
@@ -60,7 +61,9 @@ class EngineProcess:
         # It builds kernels with a bare `ninja`, which is installed beside its interpreter.
         folder = os.path.dirname(os.path.abspath(shutil.which(self._python) or self._python))
         environment["PATH"] = os.pathsep.join([folder, environment.get("PATH") or os.defpath])
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), READER_FOLDER]))
+        environment["PYTHONPATH"] = os.pathsep.join(
+            filter(None, [environment.get("PYTHONPATH"), READER_FOLDER, KEY_FOLDER])
+        )
         return environment
 
     @asynccontextmanager
@@ -111,9 +114,10 @@ class EngineProcess:
             while process.returncode is None and ready_at is None:
                 try:
                     await endpoint.call("health", None, None)
+                    await require_locked(self._name, self.url)
                     ready_at = time.monotonic()
                     self.ready.set()
-                except UpstreamError:
+                except (UpstreamError, ConnectionError):
                     if time.monotonic() > deadline:
                         kill_group(process.pid)
                     await asyncio.sleep(0.5)

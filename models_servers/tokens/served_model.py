@@ -6,6 +6,9 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from typing import TYPE_CHECKING, ClassVar
 
+from pydantic import SecretStr
+
+from models_servers.tokens.engine_key import engine_key, without_key
 from models_servers.tokens.engine_orders import WeightOrders
 from models_servers.tokens.engine_process import EngineProcess, device_slices
 from models_servers.tokens.model import TokenModel
@@ -13,6 +16,7 @@ from models_servers.tokens.served import ServedEngine
 from models_servers.tokens.served_config import ServedConfig
 from models_servers.tokens.served_lora import AdapterShape
 from models_servers.tokens.served_survey import Launch
+from models_servers.tokens.standalone.rollmesh_engine_key import KEY_VARIABLE
 
 if TYPE_CHECKING:
     from ng_core.modeling.language_model import Description
@@ -26,14 +30,17 @@ class ServedModel(TokenModel):
     async def start_engine(self, model: "Description") -> AsyncIterator[ServedEngine]:
         config = self.config
         adapter = await asyncio.to_thread(self._adapter_to_serve)
-        processes = self._processes() if config.launch else []
+        key = engine_key(config) if config.launch else config.api_key
+        processes = self._processes(key) if config.launch and key else []
         urls = [process.url for process in processes] or [url.removesuffix("/v1") for url in config.base_url]
         async with AsyncExitStack() as stack:
-            upstream = await stack.enter_async_context(aclosing(config.upstream(self, urls, config.api_key, {})))
+            upstream = config.upstream(self, urls, key, {}, launched=config.launch)
+            await stack.enter_async_context(aclosing(upstream))
             engine = self.engine_type(upstream, config, model.end_tokens, adapter)
             visible = await asyncio.gather(*map(self._gpus_seen_by, processes))
             for endpoint, process, gpus in zip(upstream.endpoints, processes, visible, strict=False):
                 arguments, defaults = engine.command(config, process.port, on_gpu=bool(gpus), adapter=adapter)
+                arguments = engine.locked(without_key(arguments))
                 orders = WeightOrders(self.context.state_dir.absolute() / f"orders_{process.port}")
                 engine.launches[endpoint] = Launch(process, arguments, gpus, orders)
                 await stack.enter_async_context(process.running(arguments, defaults | orders.environment, endpoint))
@@ -44,11 +51,12 @@ class ServedModel(TokenModel):
     async def _gpus_seen_by(self, process: EngineProcess) -> list[str]:
         return [] if self.config.is_kept_off_gpus else await process.visible_gpus()
 
-    def _processes(self) -> list[EngineProcess]:
+    def _processes(self, key: SecretStr) -> list[EngineProcess]:
         config = self.config
         visible = (os.environ | config.engine_env).get("CUDA_VISIBLE_DEVICES")
+        environment = config.engine_env | {KEY_VARIABLE: key.get_secret_value()}
         return [
-            EngineProcess(self.engine_type.name, config.engine_python, config.engine_env | devices)
+            EngineProcess(self.engine_type.name, config.engine_python, environment | devices)
             for devices in device_slices(visible, config.engines, config.tp_size)
         ]
 

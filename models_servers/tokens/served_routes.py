@@ -83,6 +83,11 @@ class EngineRoutes:
         raise NotImplementedError
 
     @classmethod
+    def locked(cls, arguments: list[str]) -> list[str]:
+        """That command, changed so that the engine asks for the key in its environment."""
+        raise NotImplementedError
+
+    @classmethod
     def can_apply(cls, adapter: AdapterShape) -> bool:
         """Whether an engine that was started for this adapter would apply all of it."""
         raise NotImplementedError

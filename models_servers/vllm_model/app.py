@@ -10,6 +10,7 @@ from models_servers.hosted.model import HostedModel
 from models_servers.hosted.upstream import Endpoint, Upstream, UpstreamError
 from models_servers.server import ModelServer
 from models_servers.tokens.engine import Job, Token
+from models_servers.tokens.engine_key import KEY_MODULE
 from models_servers.tokens.served import ServedEngine
 from models_servers.tokens.served_config import ServedConfig, flag_values
 from models_servers.tokens.served_lora import AdapterShape
@@ -124,6 +125,10 @@ class Vllm(ServedEngine):
             flags += ["--enable-lora", "--max-lora-rank", str(min(rank for rank in LORA_RANKS if rank >= adapter.rank))]
             environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         return [*start, *flags, *config.engine_flags(port, "--tensor-parallel-size")], environment
+
+    @classmethod
+    def locked(cls, arguments: list[str]) -> list[str]:
+        return [*arguments, "--middleware", f"{KEY_MODULE}.RequireKey"]
 
     @classmethod
     def can_apply(cls, adapter: AdapterShape) -> bool:

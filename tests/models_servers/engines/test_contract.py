@@ -350,6 +350,15 @@ def test_updates_under_load_lose_no_request(running, url, engine, new_weights):
     assert_serves(running, 3)
 
 
+def test_a_launched_engine_takes_no_orders_without_its_key(running, engine):
+    if engine == "transformers":
+        pytest.skip("it has no port of its own")
+    arguments = psutil.Process(running.instance("model")["pid"]).children()[0].cmdline()
+    url = f"http://127.0.0.1:{arguments[arguments.index('--port') + 1]}"
+    assert request(f"{url}/update_weight_version", {"new_version": "theirs"}).status == 401
+    assert "rollmesh-key-" not in running.output + " ".join(arguments)
+
+
 def test_after_a_kill_the_last_pushed_weights_serve_again(running, engine):
     server = psutil.Process(running.instance("model")["pid"])
     victim = server if engine == "transformers" else server.children()[0]

@@ -123,6 +123,13 @@ def test_only_the_adapter_is_loaded_after_sleep_unless_whole_weights_came_betwee
     assert turn("adapter1", 4) == ["load start", "load adapter1", "sample start with adapter1"]
 
 
+def test_an_engine_that_ignores_its_key_is_not_used(stand_in, project, weights):
+    fields = {"model_name": str(weights / "start"), "launch": True, "engine_python": stand_in.python}
+    project.write("mesh.yaml", mesh({"sglang_model": fields | {"engine_args": ["--tokenizer-worker-num", 2]}}))
+    refused = project.run("ng_run", "+config_paths=[mesh.yaml]", "+head_server.port=0", status=2)
+    assert "SGLang answers without its key" in refused.stderr
+
+
 def test_each_launched_engine_adds_the_gpus_that_it_uses(stand_in):
     assert stand_in.launch("sglang", engines=3)["gpus"] == ["card4", "card5", "card6"]
 

@@ -13,6 +13,9 @@ from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
 ARGUMENTS = sys.argv[1:]
+# SGLang ignores a key when it has several tokenizer processes.
+IS_LOCKED = any(word.startswith("rollmesh_engine_key") for word in ARGUMENTS)
+KEY = IS_LOCKED and "--tokenizer-worker-num" not in ARGUMENTS and os.environ["ROLLMESH_ENGINE_KEY"]
 
 
 def flag(name, default=None):
@@ -164,6 +167,9 @@ class Vllm(Engine):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         url = urlsplit(self.path)
+        if KEY and url.path != "/health" and self.headers["Authorization"] != f"Bearer {KEY}":
+            self.send_error(401)
+            return
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
         query = {name: values[0] for name, values in parse_qs(url.query).items()}
         reply = getattr(self.server.engine, url.path[1:].replace("/", "_"))(**body, **query)

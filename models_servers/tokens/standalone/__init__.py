@@ -1,0 +1,1 @@
+"""Modules that need only Python. A launched engine has this folder on its path, and may have no Rollmesh."""
