@@ -19,6 +19,7 @@ _START_UP_FILES = {
     "shell": """
         /etc/profile /etc/profile.d /etc/bash.bashrc /etc/bashrc /etc/environment /etc/bash_completion*
         ~/.bashrc ~/.bashrc.d ~/.bash_profile ~/.bash_login ~/.bash_logout ~/.bash_aliases ~/.profile
+        ~/.cargo/env ~/.nvm/*.sh */etc/profile.d
     """,
     "programs": "/etc/ld.so.preload /etc/ld.so.conf* /etc/ld-musl-* /etc/nsswitch.conf /etc/perl */glibc-hwcaps",
     "python": "/etc/python*",
@@ -71,6 +72,8 @@ class Rules:
                 return kind
         if change.path == "/etc/passwd":
             return None if _keeps_accounts(change) else "shell"
+        if change.old is not None and change.folder == "/etc/ssl/certs":
+            return "installers"
         if self._sets_pytest(change):
             return "pytest"
         if self.python.forbids(change):
