@@ -75,7 +75,7 @@ class TorchLearner(Learner):
             peak_bytes = torch.cuda.max_memory_allocated(self.backend.device)
         else:
             peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        flops, peaks = zip(*sharding.from_all((self._peak_flops, peak_bytes)), strict=True)
+        flops, peaks = zip(*sharding.from_all([self._peak_flops, peak_bytes]), strict=True)
         return {"peak_flops": sum(flops), "peak_memory_gb": max(peaks) / 1e9}
 
     def write(self, folder: Path, form: Form) -> None:

@@ -10,7 +10,7 @@ from ng_core.client.addresses import ServerInstance, directory, mesh_token
 from ng_core.client.mesh import Mesh
 from ng_core.config.settings import LaunchSettings
 from ng_core.protocol.errors import MeshError, UsageError
-from trainer_server.distributed.ranks import Invitation, torchrun
+from trainer_server.distributed.invitation import Invitation, running_ranks
 
 
 async def serve(url: str, number: int) -> None:
@@ -32,8 +32,9 @@ async def serve(url: str, number: int) -> None:
                     return
                 if (offer := reply["invitation"]) and offer != used:
                     used = offer
-                    with torchrun(Invitation(**offer | {"host": urlsplit(url).hostname}), number) as process:
-                        while process.poll() is None:
+                    invitation = Invitation(**offer | {"host": urlsplit(url).hostname})
+                    with running_ranks(invitation, number) as processes:
+                        while all(process.poll() is None for process in processes):
                             await asyncio.sleep(0.2)
             await asyncio.sleep(0.5)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shutil
 from dataclasses import replace
 
 import psutil
@@ -85,7 +86,7 @@ def assert_ranks_match_one_process(ranks, guesser, folder, fields, tolerance):
     assert ranks.update(batches, rate, 0) == pytest.approx(alone.update(batches, rate, 0), rel=10 * tolerance, abs=1e-5)
     ranks.offload(only_if_large=False)
     ranks.save(folder / "two")
-    assert len(list((folder / "two/optimizer").glob("*.distcp"))) == 2
+    assert len(list((folder / "two/optimizer").glob("*.safetensors"))) == 2
 
     resumed = TorchLearner(config, model, folder / "two")
     for name in ("exp_avg", "exp_avg_sq", "step"):
@@ -128,6 +129,31 @@ def test_by_default_a_step_that_fits_one_micro_batch_is_still_shared_out(ranks, 
     assert tokens[1] == tokens[0] + 13
 
 
+def test_ranks_resume_the_distributed_checkpoint_of_format_1(ranks, guesser, tmp_path):
+    from safetensors.torch import load_file
+    from torch.distributed import checkpoint
+
+    from trainer_server.learner import TorchLearner
+
+    config = TrainerConfig(model_server="m", sources={}, device="cpu")
+    policy = policy_of(save_random_model(tmp_path / "model", guesser, "llama", ODD))
+    ranks.load(config, policy, None)
+    ranks.update([SAMPLES], 1e-3, 0)
+    ranks.save(tmp_path / "old")
+    expected = load_file(tmp_path / "old/optimizer/rank_00001.safetensors")
+    optimizer = TorchLearner(config, policy, tmp_path / "old").backend.optimizer
+    [group] = optimizer.param_groups
+    state = {name: optimizer.state[value] for name, value in zip(group["param_names"], group["params"], strict=True)}
+    shutil.rmtree(tmp_path / "old/optimizer")
+    with pytest.warns(UserWarning, match="single process"):
+        checkpoint.save(state, checkpoint_id=tmp_path / "old/optimizer")
+
+    ranks.load(config, policy, tmp_path / "old")
+    ranks.save(tmp_path / "new")
+    found = load_file(tmp_path / "new/optimizer/rank_00001.safetensors")
+    assert all(found[name].equal(tensor) for name, tensor in expected.items())
+
+
 LOSS = """
     import os
 
@@ -156,7 +182,7 @@ def test_two_nodes_resume_after_a_rank_dies_and_end_when_one_fails(project, gues
     command = wait_for(lambda: re.search(r"joins with: (.*) NUMBER", training.stderr), 120)[1]
     node = project.start(*command.split(), "1")
     wait_for(lambda: len(step_rows(project)) > 2 or training.process.poll() is not None, 240)
-    first = [_, ours, _, theirs] = ranks_under(training, node)
+    first = [ours, theirs] = ranks_under(training, node)
     ours.suspend()
     theirs.kill()
     wait_for(lambda: not alive(first))

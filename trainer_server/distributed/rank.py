@@ -1,4 +1,4 @@
-"""One of the processes that torchrun starts: it holds a shard of the model and does what the trainer orders."""
+"""A rank: a process that holds a shard of the model and does what the trainer orders."""
 
 import contextlib
 import logging
@@ -7,26 +7,27 @@ import os
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.lifeline import kill_on_close
 from ng_core.protocol.errors import UsageError
-from trainer_server.distributed.ranks import INVITATION_VARIABLE, LAG_SECONDS, LIFELINE, ORDERS, Invitation
+from trainer_server.distributed.invitation import INVITATION_VARIABLE, LIFELINE, ORDERS, Invitation
 
 
 def main() -> None:
     invitation, rank = Invitation(**loads(os.environ.pop(INVITATION_VARIABLE))), os.environ["RANK"]
     logging.basicConfig(format=f"%(levelname)s rank {rank}: %(message)s")
     lifeline, orders = invitation.connect(LIFELINE), invitation.connect(ORDERS)
-    # torchrun gives each rank a process group of its own.
+    # Each rank has a process group of its own.
     kill_on_close(lifeline.fileno(), os.getpgid(0))
 
     from trainer_server.distributed import sharding
+    from trainer_server.distributed.orders import decode
     from trainer_server.learner import TorchLearner
 
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            method, *arguments = orders.recv()
+            method, arguments = decode(orders.recv_bytes())
             reply: Json = {"result": None}
             try:
                 if method == "load":
-                    sharding.join(arguments[0].device, invitation.meeting_place, LAG_SECONDS)
+                    sharding.join(arguments[0].device, invitation)
                     learner = TorchLearner(*arguments)
                 else:
                     reply["result"] = getattr(learner, method)(*arguments)

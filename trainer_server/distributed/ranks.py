@@ -1,85 +1,28 @@
-"""The learner as several processes, which torchrun starts. Each gets every order, and they carry it out together."""
+"""The learner as several processes. Each gets every order, and they carry it out together."""
 
 import contextlib
 import logging
 import os
-import pickle
 import secrets
 import socket
 import struct
-import subprocess
-import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
 from ng_core.config.settings import LOOPBACK
-from ng_core.jsontext import Json, dumps, loads
-from ng_core.lifeline import kill_group, kill_on_close
+from ng_core.jsontext import Json, loads
 from ng_core.protocol.errors import RunError, UsageError
 from trainer_server.backends.base import Form
 from trainer_server.config import TrainerConfig
+from trainer_server.distributed import orders
+from trainer_server.distributed.invitation import LAG_SECONDS, LIFELINE, ORDERS, Invitation, keep_alive, running_ranks
 
 logger = logging.getLogger(__name__)
-INVITATION_VARIABLE = "NG_RANKS"
 _JOIN_SECONDS = 900
-# How long a rank may lag behind the others, as when it loads or writes a large model.
-LAG_SECONDS = 1800
-# Each rank has a line for orders. It and each torchrun have one on which nothing is said, whose closing kills them.
-ORDERS, LIFELINE = b"o", b"l"
-
-
-@dataclass(frozen=True)
-class Invitation:
-    """How a node's ranks reach the trainer. It is good for one start."""
-
-    host: str
-    port: int
-    store_port: int
-    key: str
-    ranks: int
-    nodes: int
-    # Where the ranks of a single node find each other. Anyone who reaches torchrun's store could pose as one there.
-    meeting_place: str | None
-
-    def connect(self, purpose: bytes) -> Connection:
-        connection = socket.create_connection((self.host, self.port))
-        _keep_alive(connection)
-        connection.sendall(self.key.encode() + purpose)
-        return Connection(connection.detach())
-
-
-@contextlib.contextmanager
-def torchrun(invitation: Invitation, node: int) -> Iterator["subprocess.Popen[bytes]"]:
-    """One node's ranks."""
-    shape = [f"--nnodes={invitation.nodes}", f"--node-rank={node}", f"--nproc-per-node={invitation.ranks}"]
-    store = [f"--master-addr={invitation.host}", f"--master-port={invitation.store_port}"]
-    rank = ["--no-python", sys.executable, "-P", "-m", "trainer_server.distributed.rank"]
-    defaults = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // invitation.ranks))}
-    defaults |= {"GLOO_SOCKET_IFNAME": "lo"} if invitation.nodes == 1 else {}
-    env = defaults | dict(os.environ) | {INVITATION_VARIABLE: dumps(asdict(invitation)).decode()}
-    command = [sys.executable, "-P", "-m", "torch.distributed.run", *shape, *store, *rank]
-    with (
-        invitation.connect(LIFELINE) as lifeline,
-        subprocess.Popen(command, stdin=lifeline.fileno(), env=env, start_new_session=True) as process,
-    ):
-        kill_on_close(lifeline.fileno(), process.pid)
-        try:
-            yield process
-        finally:
-            kill_group(process.pid)
-
-
-def _keep_alive(connection: socket.socket) -> None:
-    """So that a machine that vanishes is noticed within a minute."""
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in ((socket.TCP_KEEPIDLE, 20), (socket.TCP_KEEPINTVL, 10), (socket.TCP_KEEPCNT, 4)):
-        connection.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
 class Ranks:
@@ -127,20 +70,23 @@ class Ranks:
     def gather(self) -> None:
         """Start this node's ranks, and wait until those of every node have connected."""
         config, keep = self._config, self._resources.enter_context
-        # torchrun can't take a socket. One that is bound but not listening keeps others from being given its port.
-        reservation = keep(socket.socket())
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind(("", 0))
         count, deadline = config.ranks * config.nodes, time.monotonic() + _JOIN_SECONDS
+        key = secrets.token_hex(16)
+        store: str | int
+        if config.nodes == 1:
+            store_socket = None
+            store = f"{keep(tempfile.TemporaryDirectory())}/store"
+        else:
+            store_socket = keep(socket.create_server(("", 0), backlog=socket.SOMAXCONN))
+            store = store_socket.getsockname()[1]
         with socket.create_server((LOOPBACK if config.nodes == 1 else "", 0)) as door:
-            ports, key = (door.getsockname()[1], reservation.getsockname()[1]), secrets.token_hex(16)
-            private = f"file://{keep(tempfile.TemporaryDirectory())}/store" if config.nodes == 1 else None
-            self.invitation = Invitation(LOOPBACK, *ports, key, config.ranks, config.nodes, private)
-            process = keep(torchrun(self.invitation, node=0))
+            self.invitation = Invitation(LOOPBACK, door.getsockname()[1], key, config.ranks, config.nodes, store)
+            processes = keep(running_ranks(self.invitation, 0, store_socket))
             logger.info("waiting for %d ranks", count)
-            while (joined := len(self._lines[ORDERS])) < count or len(self._lines[LIFELINE]) < count + config.nodes:
-                if process.poll() is not None:
-                    raise RunError(f"torchrun exited with status {process.returncode}; its log is above")
+            while (joined := len(self._lines[ORDERS])) < count or len(self._lines[LIFELINE]) < count:
+                for process in processes:
+                    if process.poll() is not None:
+                        raise RunError(f"a rank exited with status {process.returncode}; its log is above")
                 if time.monotonic() > deadline:
                     fix = "each further node must run `python -m trainer_server.node`"
                     raise RunError(f"only {joined} of {count} ranks joined in {_JOIN_SECONDS} s; {fix}")
@@ -155,15 +101,17 @@ class Ranks:
             if secrets.compare_digest(said[:-1], key) and said[-1:] in self._lines:
                 caller.settimeout(None)
                 caller.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", LAG_SECONDS // 2, 0))
-                _keep_alive(caller)
+                keep_alive(caller)
                 self._lines[said[-1:]].append(line := Connection(os.dup(caller.fileno())))
                 self._resources.callback(_hang_up, line)
 
-    def _order(self, *order: object) -> Any:
+    def _order(self, method: str, *arguments: object) -> Any:
         """Every rank gives the same result."""
         if self._closed:
             raise RunError("the ranks have ended")
-        waiting, reply, message = list(self._lines[ORDERS]), Json(), pickle.dumps(order)
+        message = orders.encode(method, arguments)
+        waiting = list(self._lines[ORDERS])
+        reply: Json = {}
         with contextlib.suppress(EOFError, OSError):
             for line in waiting:
                 line.send_bytes(message)
@@ -172,7 +120,7 @@ class Ranks:
                 if not waiting and "result" in reply:
                     return reply["result"]
         # When a rank dies, the others report a broken connection, which is not the cause.
-        if wait(self._lines[LIFELINE], timeout=2) and order[0] != "load":
+        if wait(self._lines[LIFELINE], timeout=2) and method != "load":
             self._die_with_any_rank()
         self.close()
         if reply.get("usage"):

@@ -1,5 +1,7 @@
 """FSDP2 and what ranks do together. In a process that has joined no others, each of these is the plain case."""
 
+import json
+import math
 import os
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -9,19 +11,39 @@ import torch.distributed as dist
 
 from ng_core.modeling.devices import choose_device
 from ng_core.protocol.errors import UsageError
+from trainer_server.distributed.invitation import LAG_SECONDS, STORE_VARIABLE, Invitation
 
 Item = TypeVar("Item")
+_PATIENCE = timedelta(seconds=LAG_SECONDS)
 
 
-def join(device: str, meeting_place: str | None, patience: float) -> None:
-    on_gpu, needed = choose_device(device, "auto")[0] == "cuda", int(os.environ["LOCAL_WORLD_SIZE"])
+def join(device: str, invitation: Invitation) -> None:
+    on_gpu, needed = choose_device(device, "auto")[0] == "cuda", invitation.ranks
     if on_gpu:
         if torch.cuda.device_count() < needed:
             raise UsageError(f"ranks is {needed}, but torch sees {torch.cuda.device_count()} GPU(s)")
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     if not dist.is_initialized():
-        backend, size, own = "cpu:gloo,cuda:nccl" if on_gpu else "gloo", os.environ["WORLD_SIZE"], os.environ["RANK"]
-        dist.init_process_group(backend, meeting_place, timedelta(seconds=patience), int(size), int(own))
+        backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+        size = invitation.ranks * invitation.nodes
+        store = _open_store(invitation, size)
+        dist.init_process_group(backend, timeout=_PATIENCE, world_size=size, rank=int(os.environ["RANK"]), store=store)
+
+
+def _open_store(invitation: Invitation, size: int) -> dist.Store:
+    if isinstance(invitation.store, str):
+        store = dist.FileStore(invitation.store, size)
+        store.set_timeout(_PATIENCE)
+        return store
+    descriptor = os.environ.pop(STORE_VARIABLE, None)
+    return dist.TCPStore(
+        invitation.host,
+        invitation.store,
+        is_master=descriptor is not None,
+        master_listen_fd=int(descriptor) if descriptor else None,
+        wait_for_workers=False,
+        timeout=_PATIENCE,
+    )
 
 
 def rank() -> int:
@@ -58,6 +80,11 @@ def local(tensor: Any) -> Any:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
+def first_row(tensor: Any) -> int:
+    """Where this rank's part begins in the whole tensor. FSDP2 deals out rows as `torch.chunk` does."""
+    return rank() * math.ceil(len(tensor) / count()) if hasattr(tensor, "placements") else 0
+
+
 def like(tensor: Any, model: Any) -> Any:
     """A whole tensor, sharded as `model` is."""
     if not hasattr(model, "placements"):
@@ -66,10 +93,17 @@ def like(tensor: Any, model: Any) -> Any:
 
 
 def from_all(value: Item) -> list[Item]:
-    values = [value] * count()
-    if count() > 1:
-        dist.all_gather_object(values, value)
-    return values
+    """Every rank's value, which must be JSON. torch's own `all_gather_object` would unpickle what arrives."""
+    if count() == 1:
+        return [value]
+    # The standard library's JSON keeps numbers that are not finite.
+    text = json.dumps(value).encode()
+    longest = torch.tensor(len(text))
+    dist.all_reduce(longest, dist.ReduceOp.MAX)
+    padded = torch.frombuffer(bytearray(text.ljust(int(longest))), dtype=torch.uint8)
+    gathered = [torch.empty_like(padded) for _ in range(count())]
+    dist.all_gather(gathered, padded)
+    return [json.loads(each.numpy().tobytes()) for each in gathered]
 
 
 def share(items: list[Item]) -> list[tuple[Item, bool]]:

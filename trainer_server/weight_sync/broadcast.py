@@ -8,11 +8,12 @@ import subprocess
 import sys
 from urllib.parse import urlsplit
 
-from ng_core.client.addresses import route_to
+from ng_core.client.addresses import is_loopback, route_to
 from ng_core.config.settings import LOOPBACK
 from ng_core.jsontext import dumps
 from ng_core.protocol.weights import Broadcast
 from trainer_server.backends.base import Form
+from trainer_server.distributed.invitation import ON_LOOPBACK
 from trainer_server.weight_sync.source import WeightSource
 from trainer_server.weight_sync.transport import Destination, Transport
 
@@ -65,7 +66,7 @@ class BroadcastTransport(Transport):
         self._sender = None
 
     async def _start(self, peer: str | None) -> None:
-        """Its store listens only on the address by which this machine reaches the engines."""
+        """It listens only on the address by which this machine reaches the engines."""
         host, _ = await asyncio.to_thread(route_to, peer or LOOPBACK)
         with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as door:
             self._address, descriptor = door.getsockname(), door.fileno()
@@ -74,5 +75,5 @@ class BroadcastTransport(Transport):
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 pass_fds=[descriptor],
-                env=_AS_IN_SGLANG | os.environ,
+                env=_AS_IN_SGLANG | os.environ | (ON_LOOPBACK if is_loopback(host) else {}),
             )

@@ -37,7 +37,11 @@ def _send(store: Any, job: Broadcast, tensors: dict[str, torch.Tensor]) -> Any:
             torch.cuda.set_device(first.device)
         group: Any = dist.ProcessGroupNCCL(store, 0, size, dist.ProcessGroupNCCL.Options())
     else:
-        group = dist.ProcessGroupGloo(store, 0, size, _PATIENCE)
+        options = dist.ProcessGroupGloo._Options()
+        # By default gloo listens on the address of the machine's name, wherever the engines are.
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=job.host)]
+        options._timeout = _PATIENCE
+        group = dist.ProcessGroupGloo(store, 0, size, options)
     for tensor, _, _ in job.tensors:
         group.broadcast(tensors[tensor].to(device), 0).wait()
     if device == "cuda":  # The engines leave the group now, and NCCL's members on one node must do that together.

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ng_core.jsontext import Json
+from trainer_server.backends.torch.language_model.optimizer_shards import load_shards, save_shards
 from trainer_server.config import TrainerConfig
 from trainer_server.distributed import sharding
 
@@ -29,9 +30,7 @@ def save_state(optimizer: Any, rest: Json, folder: Path) -> None:
     if sharding.count() == 1:
         rest = rest | {"optimizer": optimizer.state_dict()}
     else:
-        from torch.distributed import checkpoint
-
-        checkpoint.save(_by_name(optimizer), checkpoint_id=folder / _SHARDS)
+        save_shards(_tensors(optimizer), folder / _SHARDS)
     if sharding.rank() == 0:
         torch.save(rest, folder / _FILE)
 
@@ -46,12 +45,23 @@ def restore(optimizer: Any, state: Json, folder: Path) -> None:
         for index, saved in state["optimizer"]["state"].items():
             for name, tensor in ours[index].items():
                 tensor.copy_(sharding.like(saved[name], tensor))
+    elif (folder / _SHARDS / ".metadata").exists():
+        _restore_distributed_checkpoint(optimizer, folder / _SHARDS)
     else:
-        from torch.distributed import checkpoint
+        load_shards(_tensors(optimizer), folder / _SHARDS)
 
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*in a single process")
-            checkpoint.load(_by_name(optimizer), checkpoint_id=folder / _SHARDS)
+
+def _restore_distributed_checkpoint(optimizer: Any, folder: Path) -> None:
+    """Several ranks wrote one in format 1. Each rank reads it alone, because together they would send pickles."""
+    from torch.distributed import checkpoint
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*in a single process")
+        checkpoint.load(_by_name(optimizer), checkpoint_id=folder, no_dist=True)
+
+
+def _tensors(optimizer: Any) -> dict[str, torch.Tensor]:
+    return {f"{name}.{part}": tensor for name, state in _by_name(optimizer).items() for part, tensor in state.items()}
 
 
 def _by_name(optimizer: Any) -> Json:
