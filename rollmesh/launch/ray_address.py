@@ -18,17 +18,24 @@ def choose_cluster(configured: str | None) -> None:
         logger.info("Starting Ray on this machine")
         # Ray runs the code of anyone who can reach it. Whatever its name says, this keeps it on loopback.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        # Other users reach loopback too. A `disabled` in the environment was meant for some other cluster.
+        os.environ["RAY_AUTH_MODE"] = "token"
     elif address != "auto":
         _probe(address)
     os.environ["RAY_ADDRESS"] = address
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 
 
+def temporary_folder() -> Path:
+    """Ray makes its own folder in this one."""
+    return Path(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp")
+
+
 def _started_here() -> str | None:
-    """The address that `ray start` leaves behind."""
-    folder = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
-    with contextlib.suppress(OSError):
-        return Path(folder, "ray", "ray_current_cluster").read_text().strip()
+    """The address that this user's `ray start` has left. Anyone can write there, and a cluster gets our secrets."""
+    with contextlib.suppress(OSError), (temporary_folder() / "ray" / "ray_current_cluster").open() as file:
+        if os.fstat(file.fileno()).st_uid == os.getuid():
+            return file.read().strip()
     return None
 
 

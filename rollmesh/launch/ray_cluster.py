@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import os
 import signal
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +18,7 @@ from ng_core.config.placement import Cluster
 from ng_core.protocol.errors import RunError, UsageError
 from rollmesh.launch.process import MAX_LINE, ending
 from rollmesh.launch.ray_actor import ServerHost
+from rollmesh.launch.ray_address import temporary_folder
 
 logger = logging.getLogger(__name__)
 # Not 0, so that a node that offers no CPUs, as a cluster's head often does, gets no server.
@@ -27,16 +30,21 @@ _PATIENCE_SECONDS = 15
 def connection() -> Iterator[str]:
     """Join or start the cluster that RAY_ADDRESS names. Yields this node's address."""
     handler = signal.getsignal(signal.SIGTERM)
-    try:
-        ray.init(include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
-    except (OSError, RuntimeError, ValueError, RayError) as error:
-        raise UsageError(f"can't join the Ray cluster: {error}") from None
-    # Ray's own would exit without saving a run.
-    signal.signal(signal.SIGTERM, handler)
-    try:
+    with contextlib.ExitStack() as held:
+        try:
+            options = {}
+            if os.environ["RAY_ADDRESS"] == "local":
+                # Ray's usual folder, which has its sockets and logs, is open to every user.
+                private = tempfile.TemporaryDirectory(prefix="ray", dir=temporary_folder(), ignore_cleanup_errors=True)
+                # Ray opens up the folder that it is given, but not the one above.
+                options["_temp_dir"] = os.path.join(held.enter_context(private), "r")
+            ray.init(include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR, **options)
+        except (OSError, RuntimeError, ValueError, RayError) as error:
+            raise UsageError(f"can't join the Ray cluster: {error}") from None
+        held.callback(ray.shutdown)
+        # Ray's own would exit without saving a run.
+        signal.signal(signal.SIGTERM, handler)
         yield ray.util.get_node_ip_address()
-    finally:
-        ray.shutdown()
 
 
 def live_nodes() -> list[dict[str, float]]:

@@ -1,7 +1,10 @@
 """The Ray launcher, on real clusters."""
 
+import os
 import re
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -97,16 +100,40 @@ def test_what_the_cluster_cannot_serve_is_refused(project, argument, message):
     assert message in project.run("ng_run", "+config_paths=[mesh.yaml]", argument, status=2).stderr
 
 
-def test_without_a_cluster_one_is_started_on_loopback(tmp_path):
+def test_without_a_cluster_a_private_one_is_started_on_loopback(tmp_path):
     with Machine() as machine, ProjectOn(machine, tmp_path, address=None) as project:
+        # As for a user who has no token, and has turned Ray's check off for some other cluster.
+        del project.env["RAY_AUTH_TOKEN"]
+        project.env |= {"RAY_AUTH_MODE": "disabled", "HOME": str(tmp_path)}
         running = project.start_mesh(mesh())
         project.prompts(2)
         project.collect(via=running)
         project.assert_each_scored_once(2)
         assert machine.listening_on() <= {"127.0.0.1", "[::ffff:127.0.0.1]"}
+
+        [raylet] = machine.processes("raylet/raylet")
+        address = re.search(r"--gcs-address=(\S+)", " ".join(raylet.cmdline()))[1]
+        ask = f"import ray._raylet as r; r.GcsClient('{address}').internal_kv_get(b'key')"
+        argv = [*machine.inside(tmp_path), sys.executable, "-c", ask]
+        without_token = subprocess.run(argv, env=project.env, capture_output=True, text=True)
+        assert "AuthenticationError" in without_token.stderr
+        for private in (tmp_path / ".ray/auth_token", *machine.folder.iterdir()):
+            assert private.stat().st_mode & 0o077 == 0, private
+
         launcher_of(running).send_signal(signal.SIGTERM)
         running.ends_with(0)
         wait_for(lambda: not machine.processes("python") and not machine.processes("gcs_server"), 120)
+
+
+def test_a_cluster_whose_address_another_user_has_left_is_not_joined(tmp_path):
+    with Machine() as machine, ProjectOn(machine, tmp_path, address=None) as project:
+        left = project.write(machine.folder / "ray/ray_current_cluster", "127.0.0.1:9")
+        project.write("mesh.yaml", mesh())
+        assert "answers at 127.0.0.1:9" in project.run("ng_run", "+config_paths=[mesh.yaml]", status=2).stderr
+        os.chown(left, os.getuid() + 1, -1)
+        running = project.start("ng_run", "+config_paths=[mesh.yaml]")
+        wait_for(lambda: "Starting Ray" in running.stderr or running.process.poll() is not None)
+        assert "Starting Ray on this machine" in running.stderr
 
 
 # Last, because it costs the cluster its worker.
