@@ -14,7 +14,7 @@ RUN set -e; \
     command -v uv || python3 -m pip install --no-cache-dir --break-system-packages --constraint $UV_CONSTRAINT uv; \
     uv venv --system-site-packages --python "$(command -v python3)" /opt/rollmesh; \
     uv pip install --requirements /opt/source/pyproject.toml; \
-    install -d -m 1777 /home/rollmesh /token /models /results
+    install -d -m 1777 /home/rollmesh /token /models /results /weights
 
 # In both targets the source comes last, so that a change to it installs no library again.
 FROM libraries AS slim

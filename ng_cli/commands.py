@@ -108,6 +108,10 @@ def ng_run(line: CommandLine) -> int:
 def ng_serve(line: CommandLine) -> int:
     from ng_cli.running import serve
 
+    return serve_until_stopped(serve, line)
+
+
+def serve_until_stopped(serve: Callable[[MeshConfig, "Terminal"], Coroutine[Any, Any, int]], line: CommandLine) -> int:
     return _execute(serve, line, when_stopped=0)
 
 

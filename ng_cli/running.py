@@ -60,7 +60,8 @@ async def run(config: MeshConfig, terminal: Terminal) -> int:
     return 0
 
 
-async def serve(config: MeshConfig, terminal: Terminal) -> int:
+async def serve(config: MeshConfig, terminal: Terminal, instances: list[ServerInstance] | None = None) -> int:
+    """`instances` is for a config that holds only this server's own part."""
     settings, known = config.settings, [*config.servers, HEAD]
     key = HEAD if settings.server == "head" and "head" not in known else settings.server
     if key not in known:
@@ -70,7 +71,7 @@ async def serve(config: MeshConfig, terminal: Terminal) -> int:
         raise UsageError(f"'{key}' has a url, which says that it runs elsewhere")
     keys = [] if key == HEAD else [key]
     log_dir = settings.output_dir / "logs"
-    launcher = Launcher(config, instances_of(config), keys, terminal, log_dir, head_url=head_url(settings))
+    launcher = Launcher(config, instances or instances_of(config), keys, terminal, log_dir, head_url=head_url(settings))
     if key == HEAD:
         with _bind_head(settings) as sock:
             async with _head(config, launcher, sock, terminal, alone=True) as url:

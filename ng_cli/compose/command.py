@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 import yaml
 
-from ng_cli.compose.mounts import outputs
+from ng_cli.compose.mounts import outputs, written_by
 from ng_cli.compose.services import Stack
 from ng_cli.console import Terminal
 from ng_core.config.cluster import visible_gpus
@@ -52,7 +52,7 @@ async def compose(config: MeshConfig, terminal: Terminal, arguments: list[str]) 
         if file.exists() and not file.read_bytes().startswith(_HEADER.encode()):
             raise UsageError(f"{file} exists and is not from ng_compose; choose another name with +compose.file")
         # Docker would make them for root.
-        for folder in sorted({path for path in outputs(config).values() if not path.exists()}):
+        for folder in sorted(_missing_folders(config)):
             folder.mkdir(parents=True)
             if os.getuid() == 0:
                 os.chown(folder, *map(int, user.split(":")))
@@ -61,6 +61,11 @@ async def compose(config: MeshConfig, terminal: Terminal, arguments: list[str]) 
         raise UsageError(f"can't write {error.filename}: {error.strerror}") from None
     terminal.say(f"Wrote {file}, with {', '.join(content['services'])}. Start it with: docker compose -f {file} up")
     return 0
+
+
+def _missing_folders(config: MeshConfig) -> set[Path]:
+    written = (written_by(config, spec) for spec in config.servers.values() if not spec.valid.url)
+    return {folder for folder in set(outputs(config).values()).union(*written) if not folder.exists()}
 
 
 def _is_secret(config: MeshConfig, value: object) -> bool:

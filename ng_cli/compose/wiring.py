@@ -1,4 +1,4 @@
-"""Each service's name, ports and GPUs, and the overrides that tell `ng_serve` of them. No I/O."""
+"""Each service's name, ports and GPUs, and the overrides that tell the config of them. No I/O."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,7 @@ from ng_core.config.servers import ServerSpec
 from ng_core.config.settings import HeadSettings
 from ng_core.protocol.errors import UsageError
 
+CONFIG_SERVICE = "mesh_config"
 EVERYWHERE, ENGINE_PORT = "0.0.0.0", 30000
 ENGINE_IMAGES = {"sglang_model": "lmsysorg/sglang:v0.5.23", "vllm_model": "vllm/vllm-openai:v0.35.0"}
 _NOT_LAUNCHED = "launch:false,engines:1,tp_size:1,engine_args:[],engine_python:null"
@@ -19,6 +20,7 @@ class Wiring:
         self.ports = _ports(self.servers, config.settings.head_server.port or HeadSettings().port)
         self.engines = {key: names for key, spec in self.servers.items() if (names := _engine_names(spec))}
         names = [*(key.lower() for key in self.ports), *(name for names in self.engines.values() for name in names)]
+        names.append(CONFIG_SERVICE)
         if clash := next((name for name in names if names.count(name) > 1), None):
             raise UsageError(f"two services would be named '{clash}'; give that server another key")
         self._plan = config.placement

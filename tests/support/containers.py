@@ -78,6 +78,7 @@ class Stack:
         patience = ("+unreachable_timeout=300", "+unresponsive_timeout=300")
         project.run("ng_compose", "+config_paths=[mesh.yaml]", f"+head_server.port={port}", *patience)
         self.file = yaml.safe_load((project.folder / "compose.yaml").read_text())
+        self.servers = [name for name in self.file["services"] if name != "mesh_config"]
         self.env = project.env | {"COMPOSE_HTTP_TIMEOUT": "300"}
         # One image serves all. Without `dns`, the name of a container that is down would be asked outside.
         self.changes = {name: {"image": image, "dns": ["127.0.0.1"]} for name in self.file["services"]}
@@ -104,7 +105,8 @@ class Stack:
     def inner_url(self, service):
         container = self.inspect(service)
         [network] = container["NetworkSettings"]["Networks"].values()
-        port = re.search(rf"\+{service}={{host:0.0.0.0,port:(\d+)", " ".join(container["Args"]))[1]
+        arguments = " ".join(self.file["services"]["mesh_config"]["entrypoint"])
+        port = re.search(rf"\+{service}={{host:0.0.0.0,port:(\d+)", arguments)[1]
         return f"http://{network['IPAddress']}:{port}"
 
     def log(self, service):

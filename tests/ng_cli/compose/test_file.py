@@ -2,13 +2,37 @@
 
 import os
 import re
+import shutil
 
 import pytest
 import yaml
 
 from ng_cli.commands import ng_compose
+from ng_cli.compose.brief import Brief
 from ng_core.config.load import load_config
+from ng_core.protocol.errors import UsageError
 from tests.support.project import REPOSITORY, mesh
+from tests.support.sandboxes import harbor_task, sandbox_block
+
+TOKENS = {"model": {"transformers_model": {}}}
+GRADER = """
+    from pathlib import Path
+    from ng_core import Environment, EnvironmentConfig
+
+    class Config(EnvironmentConfig):
+        answers: Path
+        salt: str
+
+    class Mine(Environment):
+        config: Config
+
+        def verify(self, response):
+            import rules.exact
+"""
+
+
+def trainer(**fields):
+    return {"trainer_server": {"policy_trainer": {"model_server": "model", **fields}}}
 
 
 @pytest.fixture
@@ -24,13 +48,17 @@ def compose(project, capsys, monkeypatch):
     return compose
 
 
-def config_inside(service):
-    """The config as ng_serve reads it in that container."""
-    arguments = [*service["entrypoint"][1:], *service["command"]]
+def config_inside(services):
+    """The config as its own service reads it."""
+    arguments = services["mesh_config"]["entrypoint"][5:]
     assert not any("$" in argument.replace("$$", "") for argument in arguments)
     config = load_config([argument.replace("$$", "$") for argument in arguments])
     assert config.problems == []
     return config
+
+
+def named_volumes(service):
+    return {mount.partition(":")[0] for mount in service["volumes"] if isinstance(mount, str) and mount[0].isalpha()}
 
 
 def binds(service):
@@ -38,6 +66,9 @@ def binds(service):
 
 
 def test_the_shipped_file_is_what_ng_compose_writes(project):
+    # It runs in a checkout, where names lead to these.
+    for folder in ("configs", "resources_servers/library_judge_math/data"):
+        shutil.copytree(REPOSITORY / folder, project.folder / folder)
     project.run("ng_compose", "+config_paths=[configs/containers.yaml]", "+compose.build_context=.")
     assert (project.folder / "compose.yaml").read_text() == (REPOSITORY / "compose.yaml").read_text()
 
@@ -48,7 +79,7 @@ def test_the_shipped_file_trains_only_when_asked(project):
         "trainer": ["train"]
     }
     assert [name for name in services if services[name]["build"]["target"] == "full"] == ["policy_model", "trainer"]
-    assert str(config_inside(services["trainer"]).servers["trainer"].valid.folder) == "/results/training/trial"
+    assert str(config_inside(services).servers["trainer"].valid.folder) == "/results/training/trial"
 
 
 def test_every_replica_gets_an_address_of_its_own_and_a_chosen_port_stays(compose):
@@ -56,7 +87,7 @@ def test_every_replica_gets_an_address_of_its_own_and_a_chosen_port_stays(compos
         agent={"replicas": 2, "port": 11002, "host": "10.1.1.1"}, far={"agent_servers": {"x": {"url": "http://a"}}}
     )
     services = compose(config)["services"]
-    assert {key: spec.valid.public_url for key, spec in config_inside(services["env"]).servers.items()} == {
+    assert {key: spec.valid.public_url for key, spec in config_inside(services).servers.items()} == {
         "model": ["http://model:11001"],
         "env": ["http://env:11004"],
         "agent": ["http://agent:11002", "http://agent:11003"],
@@ -78,27 +109,134 @@ def test_text_stays_text_and_files_outside_the_folder_are_mounted(project, compo
     config = mesh(agent={"datasets": [{"jsonl_fpath": str(data)}]}, config_paths=[str(include)])
     config |= {"output_dir": str(output).replace("${", r"\${")}
     reply = '+model.replies=["It costs $5: ${oc.env:PRICE,6}"]'
-    service = compose(config, reply, f"+model.model_name={outside}/model")["services"]["model"]
-    inside = config_inside(service)
+    services = compose(config, reply, f"+model.model_name={outside}/model")["services"]
+    inside, service = config_inside(services), services["mesh_config"]
     assert (inside.servers["model"].valid.replies[0].text, inside.settings.output_dir) == ("It costs $5: 6", output)
     assert "PRICE" in service["environment"]
-    expected = {project.folder: True, data: True, include: True, outside / "model": True, output: False}
-    assert binds(service) == {str(path).replace("$", "$$"): read_only for path, read_only in expected.items()}
+    expected = (project.folder, data, include, outside / "model")
+    assert binds(service) == {str(path).replace("$", "$$"): True for path in expected}
     assert output.stat().st_uid == int(re.search(r"\d+", service["user"])[0]) != 0
 
 
 def test_a_path_from_the_home_folder_leads_to_the_same_file(project, compose, monkeypatch, tmp_path_factory):
     monkeypatch.setenv("HOME", str(home := tmp_path_factory.mktemp("home")))
     project.write(home / "rows.jsonl", [])
-    service = compose(mesh(agent={"datasets": [{"jsonl_fpath": "~/rows.jsonl"}]}))["services"]["agent"]
-    assert binds(service)["/home/rollmesh/rows.jsonl"]
+    services = compose(mesh(agent={"datasets": [{"jsonl_fpath": "~/rows.jsonl"}]}, trainer=trainer(), **TOKENS))
+    given = [name for name, service in services["services"].items() if "/home/rollmesh/rows.jsonl" in binds(service)]
+    assert given == ["mesh_config", "trainer"]
+
+
+def test_each_service_is_given_only_its_own_files_and_variables(project, compose):
+    project.write("env.yaml", {"policy_api_key": "sk-1"})
+    for name in ("answers.db", "rows.jsonl", "weights/config.json", "template.jinja", "unused.py", "rules/exact.py"):
+        project.write(name, "")
+    project.write("mine.py", GRADER)
+    harbor_task(project, "greet", "def test_it(): pass")
+    engine = {"model_name": "weights", "launch": True, "engine_args": ["--chat-template=template.jinja"]}
+    datasets = [{"jsonl_fpath": "rows.jsonl"}, {"jsonl_fpath": "tasks"}]
+    config = mesh(
+        {"sglang_model": engine},
+        {"mine": {"entrypoint": "mine.py", "answers": "answers.db", "salt": "${oc.env:SALT,1}"}},
+        {"datasets": datasets},
+        sandbox=sandbox_block(),
+        terminal={"resources_servers": {"terminal_bench": {"sandbox_server": "sandbox"}}},
+        trainer=trainer(),
+        output_dir="run",
+    )
+    services = compose(config)["services"]
+    whole = services.pop("mesh_config")
+    found = {name: {os.path.relpath(path) for path in binds(service)} for name, service in services.items()}
+    assert found == {
+        "head_server": set(),
+        "model": {"weights"},
+        "model_engine_0": {"weights", "template.jinja"},
+        "env": {"mine.py", "rules/exact.py", "answers.db"},
+        "agent": set(),
+        "sandbox": {"run/sandbox"},
+        "terminal": {"tasks"},
+        "trainer": {"rows.jsonl", "tasks", "weights", "run"},
+    }
+
+    def having(variable):
+        return {name for name, service in services.items() if variable in service["environment"]}
+
+    assert not any("secrets" in service for service in services.values())
+    assert {"OPENAI_API_KEY", "SALT"} <= set(whole["environment"])
+    assert having("OPENAI_API_KEY") == having("SALT") == set()
+    assert having("HF_TOKEN") == {"model", "model_engine_0", "trainer"}
+    assert having("WANDB_API_KEY") == {"trainer"}
+    assert named_volumes(services["model_engine_0"]) == {"models", "model_weights"}
+    assert named_volumes(services["env"]) == {"env_brief", "token"}
+
+    shared = compose(config, "+trainer.weight_sync=folder")["services"]
+    run = str(project.folder / "run")
+    read_only = {name: binds(service)[run] for name, service in shared.items() if run in binds(service)}
+    assert read_only == {"model": True, "model_engine_0": True, "trainer": False}
+
+
+def test_a_model_in_the_hubs_cache_comes_with_its_linked_files(project, compose):
+    blob = project.write("hub/blobs/1", "{}")
+    project.write("hub/blobs/of_another_revision", "{}")
+    (project.folder / "hub/snapshots/a").mkdir(parents=True)
+    (project.folder / "hub/snapshots/a/config.json").symlink_to("../../blobs/1")
+    service = compose(mesh({"transformers_model": {"model_name": "hub/snapshots/a"}}))["services"]["model"]
+    assert set(binds(service)) == {str(project.folder / "hub/snapshots/a"), str(blob)}
+
+
+def test_a_brief_holds_no_other_servers_secret(project, compose, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "secret-of-model")
+    project.write("env.yaml", {"judge": {"api_key": "secret-of-judge"}, "env": {"token": "secret-of-env"}})
+    judge = {"responses_api_models": {"openai_model": {"model_name": "j"}}}
+    far = {"agent_servers": {"x": {"url": "http://user:secret-of-far@far"}}}
+    config = mesh({"openai_model": {"model_name": "m"}}, {"x": {"url": "http://env"}}, judge=judge, far=far)
+    inside = config_inside(compose(config)["services"])
+    briefs = {key: Brief.of(inside, key).model_dump_json() for key in ("model", "judge", "agent")}
+    found = {key: set(re.findall(r"secret-of-(\w+)", brief)) for key, brief in briefs.items()}
+    assert found == {"model": {"model"}, "judge": {"judge"}, "agent": {"env"}}
+    told = Brief.model_validate_json(briefs["judge"]).to_config()
+    assert told.servers["judge"].valid == inside.servers["judge"].valid
+    assert told.scrub("secret-of-judge") == "***"
+
+
+def test_a_container_that_lacks_a_file_says_how_to_get_it(project, compose):
+    rows = project.write("rows.jsonl", [])
+    project.write("weights/config.json", "{}")
+    config = mesh({"transformers_model": {"model_name": "weights"}}, trainer=trainer(train_fpath="rows.jsonl"))
+    brief = Brief.of(config_inside(compose(config)["services"]), "trainer")
+    rows.unlink()
+    with pytest.raises(UsageError, match=r"needs \S+rows.jsonl, which this container lacks; run ng_compose again"):
+        brief.to_config()
+
+
+@pytest.mark.parametrize(
+    ("engine", "weight_sync", "also"), [("vllm_model", "auto", []), ("sglang_model", "broadcast", ["trainer"])]
+)
+def test_engines_listen_on_an_internal_network_that_only_their_callers_share(compose, engine, weight_sync, also):
+    judge = {"responses_api_models": {engine: ENGINE}}
+    file = compose(mesh({engine: ENGINE}, judge=judge, trainer=trainer(weight_sync=weight_sync)))
+    members = {}
+    for name, service in file["services"].items():
+        for network in service.get("networks", ["default"]):
+            members.setdefault(network, []).append(name)
+    assert not any("engine" in name for name in members.pop("default"))
+    assert members == {
+        "model_engines": ["model", *also, "model_engine_0"],
+        "model_downloads": ["model_engine_0"],
+        "judge_engines": ["judge", "judge_engine_0"],
+        "judge_downloads": ["judge_engine_0"],
+    }
+    assert file["networks"]["model_engines"]["internal"]
+    service = file["services"]["model_engine_0"]
+    [alias] = service["networks"]["model_engines"]["aliases"]
+    assert f" --host {alias} --port 30000" in " ".join(service["entrypoint"])
+    assert "--worker-extension-cls" not in service["entrypoint"]
 
 
 def test_the_servers_that_a_worker_brings_along_get_services(compose):
     services = compose({"worker": {"agent_servers": {"rollout_worker": {"type": "mock", "model_server": None}}}})[
         "services"
     ]
-    inside = config_inside(services["worker_resources"]).servers["worker_resources"].valid
+    inside = config_inside(services).servers["worker_resources"].valid
     assert (inside.public_url, inside.require_expected) == (["http://worker_resources:11003"], False)
 
 
@@ -132,35 +270,38 @@ def test_gpus_and_an_engine_service(compose):
     services = compose(config)["services"]
     command = " ".join(services["model_engine_0"]["entrypoint"])
     assert command.startswith("python3 -m sglang.launch_server --model-path Qwen/Qwen3-4B ")
-    assert " --host 0.0.0.0 --port 30000 " in command
     assert command.endswith("--log-level $$x")
     assert "A=1" in services["model_engine_0"]["environment"]
-    model = config_inside(services["model"]).servers["model"].valid
+    model = config_inside(services).servers["model"].valid
     assert (model.launch, model.base_url) == (False, ["http://model_engine_0:30000"])
     assert services["model"]["build"]["target"] == "slim"
 
 
-def test_a_placement_means_the_same_in_containers(compose):
-    services = compose({"config_paths": ["configs/train_qwen_8gpu.yaml"]}, "+policy_model.tp_size=2")["services"]
+def test_a_placement_means_the_same_in_containers(project, compose):
+    project.write("weights/config.json", "{}")
+    policy = "+policy_model={tp_size:2,model_name:weights}"
+    services = compose({"config_paths": ["configs/train_qwen_8gpu.yaml"]}, policy)["services"]
     engines = ["policy_model_engine_0", "policy_model_engine_1"]
     assert [name for name in services if "deploy" in services[name]] == ["trainer", *engines]
     assert [services[name]["environment"][-1] for name in engines] == [
         f"CUDA_VISIBLE_DEVICES={n}" for n in ("4,5", "6,7")
     ]
-    inside = config_inside(services["trainer"])
+    inside = config_inside(services)
     assert inside.servers["policy_model"].valid.base_url == [f"http://{name}:30000" for name in engines]
     assert {key: placed.slots for key, placed in inside.placement.servers.items()} == {"trainer": [(0, (0, 1, 2, 3))]}
     assert inside.servers["trainer"].valid.ranks == 4
+    told = Brief.model_validate_json(Brief.of(inside, "trainer").model_dump_json()).to_config()
+    assert (told.placement, told.servers["trainer"].valid.ranks) == (inside.placement, 4)
 
 
 def test_the_builds_ask_for_what_the_dockerfile_has(compose):
     dockerfile = (REPOSITORY / "Dockerfile").read_text()
-    for service in compose({"config_paths": ["configs/terminal.yaml"]})["services"].values():
+    for name, service in compose({"config_paths": ["configs/terminal.yaml"]})["services"].items():
         base, extras = service["build"]["args"][:2]
         assert service["build"]["context"] == str(REPOSITORY)
         assert f"ARG {base.replace('${NG_BASE_IMAGE:-', '').rstrip('}')}\n" in dockerfile
         assert f" AS {service['build']['target']}\n" in dockerfile
-        assert ("docker" in extras) == (service["command"] == ["+server=sandbox"])
+        assert ("docker" in extras) == (name == "sandbox")
 
 
 ENGINE = {"model_name": "m", "launch": True}
@@ -176,6 +317,8 @@ ENGINE = {"model_name": "m", "launch": True}
         (mesh(agent={"python": "python3"}), "+log_level=info", "pass ~agent.python"),
         (mesh(Env=mesh()["env"]), "+log_level=info", "two services would be named 'env'"),
         (mesh(), "+compose.file=mesh.yaml", "mesh.yaml exists and is not from ng_compose"),
+        (mesh(resources={"google_search": {}}), "+env.documents=.", "and with it env.yaml"),
+        (mesh(trainer=trainer(), **TOKENS), "+output_dir=..", "and with it env.yaml"),
         (mesh(), "+compose.gpu=true", "did you mean 'gpus'"),
         (mesh(), "+output_dir=mesh.yaml/out", "can't write"),
         (mesh(), "+cluster={n_nodes:2,n_gpus_per_node:0,component_placement:{env:1}}", "Compose runs on one"),
