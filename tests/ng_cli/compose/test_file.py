@@ -279,8 +279,8 @@ def test_gpus_and_an_engine_service(compose):
 
 def test_a_placement_means_the_same_in_containers(project, compose):
     project.write("weights/config.json", "{}")
-    policy = "+policy_model={tp_size:2,model_name:weights}"
-    services = compose({"config_paths": ["configs/train_qwen_8gpu.yaml"]}, policy)["services"]
+    arguments = ("+policy_model.tp_size=2", "+model_name=weights")
+    services = compose({"config_paths": ["configs/train_qwen_8gpu.yaml"]}, *arguments)["services"]
     engines = ["policy_model_engine_0", "policy_model_engine_1"]
     assert [name for name in services if "deploy" in services[name]] == ["trainer", *engines]
     assert [services[name]["environment"][-1] for name in engines] == [
