@@ -68,6 +68,9 @@ class BroadcastTransport(Transport):
     async def _start(self, peer: str | None) -> None:
         """It listens only on the address by which this machine reaches the engines."""
         host, _ = await asyncio.to_thread(route_to, peer or LOOPBACK)
+        environment = _AS_IN_SGLANG | os.environ
+        if is_loopback(host):
+            environment |= ON_LOOPBACK
         with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as door:
             self._address, descriptor = door.getsockname(), door.fileno()
             self._sender = subprocess.Popen(
@@ -75,5 +78,5 @@ class BroadcastTransport(Transport):
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 pass_fds=[descriptor],
-                env=_AS_IN_SGLANG | os.environ | (ON_LOOPBACK if is_loopback(host) else {}),
+                env=environment,
             )
