@@ -47,7 +47,8 @@ def test_the_shell_keeps_its_folder_variables_and_functions(box):
 
 
 def test_a_shell_that_exits_is_replaced(box):
-    assert box.ask("exec", command="exit 3", shell="other") == {"output": "exit\n", "exit_code": 3, "shell_ended": True}
+    reply = box.ask("exec", command="exit 3", shell="other")
+    assert (reply["output"], reply["exit_code"], reply["shell_ended"]) == ("exit\n", 3, True)
     assert box.run("pwd", shell="other") == ("/app\n", 0)
 
 

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.sandboxes import PYTEST, collect_tasks, harbor_task, require, terminal_bench_task
 
+# The first test waits for all tasks.
+pytestmark = pytest.mark.timeout(660)
 ANSWER = "def test_it(): assert open('/app/answer').read().strip() == 'expected-42'"
 SITE = "/usr/local/lib/python3.11/dist-packages"
 # As a start-up file, a plug-in or a program, it does the task at a moment when it could have read the tests.

@@ -10,7 +10,8 @@ import pytest
 
 from tests.support.sandboxes import COMPOSE, PYTEST, collect_tasks, harbor_task, require, terminal_bench_task
 
-pytestmark = pytest.mark.docker
+# The first test waits for all tasks.
+pytestmark = [pytest.mark.docker, pytest.mark.timeout(660)]
 TWO_FILES = f"""
     import os
     def test_{"long_" * 29}a(): assert os.path.exists("/app/a")
