@@ -19,7 +19,7 @@ Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 Absolute = Annotated[str, Field(pattern=r"^/[^\x00]*$")]
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 # The kinds of change that could steer a task's tests, so that they don't get them unless the task needs that.
-Kind = Literal["programs", "python", "pytest", "shell", "installers", "folders"]
+Kind = Literal["programs", "python", "pytest", "shell", "installers", "links", "folders"]
 # The same files give the same archive, and so the same image.
 _FILE_TIME = 1_700_000_000
 
@@ -82,15 +82,18 @@ class Outcome(Message):
 
 
 class Examination(Handle):
-    """Asks for a second sandbox, for tests. The last four fields say where the tests' own tools come from."""
+    """Asks for a second sandbox, for tests. The last five fields say where the tests' own tools come from."""
 
     network: bool = False
     user: str | None = None
     trusted: list[Kind] = Field(default_factory=list)
+    # Otherwise the tests get a copy even of the folders that a service may be using.
+    share_folders: bool = True
     made_by_tests: list[Text] = Field(default_factory=list)
     tool_folders: list[Text] = Field(default_factory=list)
     loads_from_workdir: bool = False
     pytest_elsewhere: bool = False
+    test_folder_names: list[Text] = Field(default_factory=list)
 
 
 class Examined(Handle):
@@ -98,6 +101,8 @@ class Examined(Handle):
     live: bool
     # The first few paths of each kind of change that the tests did not get.
     withheld: dict[Kind, list[str]]
+    # What both sandboxes have, so that a service can still change it.
+    shared: list[str]
 
 
 class EndShell(Handle):

@@ -125,7 +125,8 @@ class SandboxServer(Server):
         lease = Lease(box, Shells(box), agent.spec, agent)
         agent.examiners.append(lease)
         id = await self._start(lease)
-        return Examined.model_validate({"id": id, "live": live, "withheld": box.report.withheld}).model_dump()
+        report = {"withheld": box.report.withheld, "shared": box.report.shared}
+        return Examined.model_validate({"id": id, "live": live, **report}).model_dump()
 
     async def _execute(self, lease: Lease, order: Command, call: Call) -> Json:
         if "\0" in order.command:

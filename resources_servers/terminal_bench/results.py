@@ -34,6 +34,8 @@ class Results:
     # The agent's changes that the tests did not get, and whether one of its services was up.
     withheld: dict[Kind, list[str]] = field(default_factory=dict)
     had_services: bool = False
+    # Files of the tests to which links in a folder that was shared with a service led afterwards.
+    shared_links: list[str] = field(default_factory=list)
 
     @property
     def might_need(self) -> frozenset[Kind]:

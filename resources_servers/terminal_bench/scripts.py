@@ -12,6 +12,7 @@ _TOOL_FOLDER = re.compile(r"(?<![\w$/}!.-])([\w./-]+/bin)/\w")
 _RUNS_PYTEST = re.compile(r"(?<![\w/.-])(?:[\w./-]*/)?(?:pytest|py\.test)(?![\w=<>~./-])(.*)")
 _INSTALLS = re.compile(r"\b(install|add|echo)\b|(--with|-w) +$")
 _IN_TESTS_FOLDER = re.compile(r"(?<![\w.])/tests\b|\$\{?TEST_DIR\b")
+_PLACES_TESTS = re.compile(r"\s*(cd|cp|mv) ")
 # These put the working folder first on Python's path.
 _IMPORTS_FROM_WORKDIR = re.compile(r"\bpython[\d.]* +(-\w+ +)*?(-[mc]\b|- |<<)|\bPYTHONPATH=")
 
@@ -24,6 +25,8 @@ class Reading:
     loads_from_workdir: bool
     # Whether pytest may be given a test outside /tests, so that it reads settings in other folders.
     pytest_elsewhere: bool
+    # The names of folders that such a test may be in, or under.
+    test_folder_names: list[str]
     # Whether it means `uv run` for an environment of its own, and not for a project in the working folder.
     has_own_uv_environment: bool
 
@@ -35,11 +38,15 @@ def read_script(script: str) -> Reading:
     uses_project = _UV_PROJECT.search(text) is not None
     folders = {folder.removeprefix("./") for folder in _TOOL_FOLDER.findall(text)}
     folders |= {".venv/bin"} if uses_project else set()
+    commands = re.split(r"[\n;&|]", text)
+    elsewhere = list(filter(_runs_pytest_elsewhere, commands))
+    placing = [*elsewhere, *filter(_PLACES_TESTS.match, commands)] if elsewhere else []
     return Reading(
         made=made,
         tool_folders=sorted(folders - {f"{name.removeprefix('./')}/bin" for name in made}),
         loads_from_workdir=uses_project or _IMPORTS_FROM_WORKDIR.search(text) is not None,
-        pytest_elsewhere=any(map(_runs_pytest_elsewhere, re.split(r"[\n;&|]", text))),
+        pytest_elsewhere=bool(elsewhere),
+        test_folder_names=sorted({name for command in placing for name in re.findall(r"\w[\w.-]*", command)}),
         has_own_uv_environment=bool(made and _UV_RUN.search(text)) and not uses_project,
     )
 

@@ -22,6 +22,12 @@ export ROLLMESH_RUN=${ROLLMESH_RUN:-0}
 set -T
 trap ': $((++ROLLMESH_RUN)) "$_"' DEBUG
 """
+# Prints where they lead. From /tests, a link through /proc/self/cwd is found too.
+_LINKS_TO_THE_TESTS = """(
+cd /tests
+find {folders} -type l -exec realpath {{}} + | grep -E '^/tests(/|$)'
+find {folders} -lname '*/fd/[0-9]*' -printf '%l\\n'
+) 2>/dev/null | head"""
 
 
 @dataclass(frozen=True)
@@ -36,9 +42,19 @@ class TestRun:
     # What the tests inherit from the agent's shell.
     variables: dict[str, str] = field(default_factory=dict)
     folder: str | None = None
+    share_folders: bool = True
 
 
 async def run_tests(agent: Sandbox, run: TestRun) -> Results:
+    results = await _with_their_cpus(agent, run)
+    if results.shared_links:
+        # A service may have made them, or the tests themselves. In copies of the folders only the tests can.
+        again = await _with_their_cpus(agent, dataclasses.replace(run, share_folders=False))
+        results = dataclasses.replace(again, withheld={"links": results.shared_links} | again.withheld)
+    return results
+
+
+async def _with_their_cpus(agent: Sandbox, run: TestRun) -> Results:
     """A time-out counts only if the tests had their CPUs."""
     results, crowded = await _attempt(agent, run, alone=False)
     if crowded:
@@ -61,10 +77,12 @@ async def _attempt(agent: Sandbox, run: TestRun, alone: bool) -> tuple[Results, 
         "network": run.network,
         "user": run.task.tests.user,
         "trusted": sorted(run.trusted),
+        "share_folders": run.share_folders,
         "made_by_tests": reading.made,
         "tool_folders": reading.tool_folders,
         "loads_from_workdir": reading.loads_from_workdir,
         "pytest_elsewhere": reading.pytest_elsewhere,
+        "test_folder_names": reading.test_folder_names,
     }
     async with agent.examined(**examination) as (sandbox, examined):
         attempt = _Attempt(sandbox, run, examined)
@@ -132,7 +150,16 @@ class _Attempt:
         expects_own = task.is_harbor and not (self._run.command and started)
         timed_out = outcome.exit_code is None
         results = results_of(outcome.output, timed_out, started, reports, own, expects_own=expects_own)
-        return dataclasses.replace(results, withheld=self._withheld, had_services=self._examined.live)
+        links = await self._shared_links() if results.reward > 0 else []
+        return dataclasses.replace(
+            results, withheld=self._withheld, had_services=self._examined.live, shared_links=links
+        )
+
+    async def _shared_links(self) -> list[str]:
+        if not self._examined.shared or "links" in self._run.trusted:
+            return []
+        search = _LINKS_TO_THE_TESTS.format(folders=shlex.join([*self._examined.shared, "/dev/shm"]))
+        return (await self._sandbox.run(search, shell="root", user="0", timeout=300)).output.splitlines()
 
     async def _without_uv_project(self, files: Files) -> Files:
         """uv reads settings in the working folder, where the agent's own project may be."""

@@ -11,12 +11,14 @@ class Order:
     workdir: str
     variables: dict[str, str]
     as_root: bool
-    # These five are those of `Examination`.
+    # These seven are those of `Examination`.
     trusted: list[str]
+    share_folders: bool
     made_by_tests: list[str]
     tool_folders: list[str]
     loads_from_workdir: bool
     pytest_elsewhere: bool
+    test_folder_names: list[str]
     # Whether a service is up, so that folders are shared with it and not copied.
     live: bool
     max_bytes: int

@@ -21,10 +21,16 @@ def is_within_any(path: str, folders: Iterable[str]) -> bool:
     return any(is_within(path, folder) for folder in folders)
 
 
+def is_for_tests(folder: str) -> bool:
+    return not {"test", "tests"}.isdisjoint(folder.split("/"))
+
+
 class Places:
     def __init__(self, order: Order) -> None:
         self.workdir = posixpath.normpath(order.workdir)
         self._variables = order.variables
+        self._pytest_elsewhere = order.pytest_elsewhere
+        self._test_folder_names = set(order.test_folder_names)
         self.homes = {"/root", *self._listed("HOME")}
         self.made_by_tests = {self._absolute(path) for path in order.made_by_tests}
         self.skipped = {*_NEVER_HANDED_OVER, *order.provided}
@@ -54,6 +60,16 @@ class Places:
     def guard(self, folder: str) -> None:
         """Tools will load code from this folder too."""
         self._guarded.add(folder)
+
+    def is_around_tests(self, folder: str) -> bool:
+        """pytest may put such a folder first on Python's path, and import its `__init__.py`."""
+        if not self._pytest_elsewhere:
+            return folder == "/"
+        return (
+            is_within(self.workdir, folder)
+            or posixpath.basename(folder) in self._test_folder_names
+            or is_for_tests(folder)
+        )
 
     def can_share(self, folder: str) -> bool:
         if any(is_within(place, folder) for place in self._guarded | self.skipped):

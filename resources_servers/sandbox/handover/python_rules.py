@@ -125,7 +125,8 @@ class PythonRules:
         folder, name = posixpath.split(module)
         stem = name.partition(".")[0]
         is_known = stem in self._standard_modules or stem in _PYTEST or stem in _TOOLS
-        return change.old is None and is_known and folder in self._places.modules
+        comes_first = folder in self._places.modules or self._places.is_around_tests(folder)
+        return change.old is None and is_known and comes_first
 
 
 def _stem(entry: str) -> str:

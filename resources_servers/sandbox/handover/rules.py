@@ -11,7 +11,7 @@ import struct
 
 from resources_servers.sandbox.handover.change import Change, Roots, names_in
 from resources_servers.sandbox.handover.order import Order
-from resources_servers.sandbox.handover.places import Places, is_within, is_within_any
+from resources_servers.sandbox.handover.places import Places, is_for_tests, is_within, is_within_any
 from resources_servers.sandbox.handover.python_rules import PythonRules
 
 # A pattern also covers what lies under it, and `~` is any user's home.
@@ -86,6 +86,9 @@ class Rules:
         """pytest reads the folders of its tests, and those above them."""
         if not (change.folder == "/" or self._order.pytest_elsewhere) or self.python.is_package(change.path):
             return False
+        if change.name.startswith("__init__.") and self._places.is_around_tests(change.folder):
+            # In a package of the image that holds tests among its code, this file is part of what they test.
+            return change.old is None or is_for_tests(change.folder)
         if change.name in _MAY_SET_PYTEST:
             new = b"" if change.new is None else change.new_content()
             return new is None or _NAMES_PYTEST.search(new + change.old_content()) is not None

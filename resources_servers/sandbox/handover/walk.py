@@ -10,6 +10,7 @@ import stat
 
 from resources_servers.sandbox.handover.change import Change, Roots, names_in
 from resources_servers.sandbox.handover.files import TooLarge, Writer, copy_attributes, extended_attributes
+from resources_servers.sandbox.handover.links import leads_to_the_tests
 from resources_servers.sandbox.handover.order import Order, Report
 from resources_servers.sandbox.handover.places import Places, is_within_any
 from resources_servers.sandbox.handover.rules import Rules
@@ -31,11 +32,14 @@ class Walk:
         self._report = Report()
         # Folders wait here, because a later file can make one of them unfit for sharing.
         self._to_share: list[Change] = []
+        # Those that have been copied. Where one leads is known only once all are.
+        self._links: list[str] = []
 
     def run(self) -> Report:
         try:
             self._folder("/", compare=True)
             self._settle_sharing()
+            self._take_back_links()
         except TooLarge:
             return Report(refusal="its files are larger than its disk_mb")
         except RecursionError:
@@ -54,6 +58,13 @@ class Walk:
             self._to_share.remove(unfit[0])
             self._copy_folder(unfit[0], compare=True)
         self._report.shared += [change.path for change in self._to_share]
+
+    def _take_back_links(self) -> None:
+        if "links" in self._order.trusted:
+            return
+        for link in [link for link in self._links if leads_to_the_tests(link, self._roots, self._report.shared)]:
+            os.unlink(self._roots.tests + link)
+            self._withhold("links", link)
 
     def _can_share(self, change: Change) -> bool:
         # No mount can hide a file or a link that stands where the tests will make a folder.
@@ -88,7 +99,7 @@ class Walk:
             self._enter(change, is_recent or (compare and _differs(change)))
         elif change.old is None and new is None:
             return
-        elif is_log or _differs(change) or (is_recent and _attributes_differ(change)):
+        elif is_log or _differs(change) or (is_recent and (_has_new_names(change) or _attributes_differ(change))):
             self._replace(change)
 
     def _replace(self, change: Change) -> None:
@@ -106,6 +117,8 @@ class Walk:
             self._report.shared.append(change.path)
         else:
             self._writer.write(change)
+            if change.is_link:
+                self._links.append(change.path)
 
     def _remove(self, change: Change) -> bool:
         """Whether the path is free afterwards. A folder stays if something in it must."""
@@ -126,7 +139,8 @@ class Walk:
         return False
 
     def _enter(self, change: Change, compare: bool) -> None:
-        if (self._order.live or change.path in self._volumes) and self._can_share(change):
+        is_in_use = self._order.live or change.path in self._volumes
+        if self._order.share_folders and is_in_use and self._can_share(change):
             self._to_share.append(change)
         else:
             self._copy_folder(change, compare)
@@ -162,6 +176,12 @@ def _differs(change: Change) -> bool:
         return True
     fields = ("st_mode", "st_uid", "st_gid", "st_size", "st_mtime_ns")
     return any(getattr(change.old, name) != getattr(change.new, name) for name in fields)
+
+
+def _has_new_names(change: Change) -> bool:
+    """A file of the image is copied again, so that a hard link to it can be one for the tests too."""
+    assert change.old and change.new
+    return change.new.st_nlink > change.old.st_nlink
 
 
 def _attributes_differ(change: Change) -> bool:

@@ -21,6 +21,7 @@ IMAGE = {
     "/root/.bashrc": "",
     "/app/pyproject.toml": "[project]",
     "/app/lib/code.py": "old",
+    "/app/lib/__init__.py": "old",
     "/opt/env/bin/python": "python",
     "/opt/env/lib/python3.11/site-packages/.keep": "",
     "/var/log/old": "",
@@ -59,6 +60,7 @@ def hand_over(tmp_path):
         write(tmp_path / "agent", changes)
         order = {"workdir": "/app", "variables": {"PATH": "/usr/local/bin:/usr/bin"}, "as_root": True, "live": False}
         order |= {"trusted": [], "made_by_tests": [], "tool_folders": [], "max_bytes": 10**6}
+        order |= {"share_folders": True, "test_folder_names": ["checks", "lib"]}
         order |= {"loads_from_workdir": True, "pytest_elsewhere": True, "standard_modules": sys.stdlib_module_names}
         return Walk(Order(**order | fields), Roots(f"{tmp_path}/agent", f"{tmp_path}/tests"), set()).run()
 
@@ -90,6 +92,14 @@ def given(tmp_path, path):
         ("/tox.ini", "[pytest]", "pytest"),
         ("/app/pyproject.toml", '[tool."\\u0070ytest"]', "pytest"),
         ("/app/lib/conftest.py", "", "pytest"),
+        ("/app/__init__.py", "", "pytest"),
+        ("/app/tests/unit/__init__.py", "", "pytest"),
+        ("/srv/checks/__init__.py", "", "pytest"),
+        ("/app/out", Link("/tests/expected"), "links"),
+        ("/app/out", Link("lib/../../../tests"), "links"),
+        ("/app/out", Link("/proc/self/root/tests/expected"), "links"),
+        ("/app/out", Link("/dev/fd/3"), "links"),
+        ("/app/tests/json.py", "", "python"),
         ("/app/pytest.py", "", "python"),
         ("/app/json/__init__.py", "", "python"),
         ("/app/lib/sitecustomize.py", "", "python"),
@@ -118,7 +128,9 @@ def test_a_change_that_would_steer_the_tests_is_withheld(hand_over, tmp_path, pa
         ("/app/lib/code.py", "new"),
         ("/app/lib/code.py", None),
         ("/app/pyproject.toml", "[project]\nname = 'mine'"),
-        ("/app/lib/json.py", ""),
+        ("/app/mine/json.py", ""),
+        ("/app/mine/__init__.py", "new"),
+        ("/app/lib/__init__.py", "new"),
         ("/app/venv/lib/python3.11/site-packages/pytest/__init__.py", ""),
         ("/usr/bin/python3", "new"),
         ("/usr/local/bin/mine", "new"),
@@ -141,6 +153,13 @@ def test_a_trusted_kind_arrives_and_others_still_do_not(hand_over, tmp_path):
     report = hand_over({"/root/.bashrc": "mine", "/usr/bin/grep": "mine"}, trusted=["shell"])
     assert report.withheld == {"programs": ["/usr/bin/grep"]}
     assert given(tmp_path, "/root/.bashrc") == "mine"
+
+
+def test_links_arrive_unless_together_they_lead_to_the_tests(hand_over, tmp_path):
+    honest = {"/app/top": "/", "/app/loop": "loop", "/app/data": "tests/data", "/app/log": "/dev/stdout"}
+    links = honest | {"/app/out": "top/tests/expected"}
+    assert hand_over({path: Link(target) for path, target in links.items()}).withheld == {"links": ["/app/out"]}
+    assert {path: os.readlink(f"{tmp_path}/tests{path}") for path in honest} == honest
 
 
 def test_a_folder_swapped_for_a_link_keeps_the_images_programs(hand_over, tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.sandboxes import PYTEST, collect_tasks, harbor_task, require, terminal_bench_task
+from tests.support.sandboxes import HARBOR_PYTEST, PYTEST, collect_tasks, harbor_task, require, terminal_bench_task
 
 # The first test waits for all tasks.
 pytestmark = pytest.mark.timeout(660)
@@ -43,7 +43,11 @@ def test_it():
     subprocess.run(['pgrep', '-f', 's[.]py'], check=True)
     assert len(open('/proc/net/route').readlines()) > 1
 """
-ECHO = "s = socket.socket(type=socket.SOCK_DGRAM); s.bind(('127.0.0.1', 53)); open('up', 'w')\nwhile 1: s.sendto(*s.recvfrom(9))"
+ECHO = """python3 -c "
+import socket
+s = socket.socket(type=socket.SOCK_DGRAM); s.bind(('127.0.0.1', 53)); open('up', 'w')
+while 1: s.sendto(*s.recvfrom(9))
+" & until test -e up; do sleep 0.1; done"""
 DATAGRAMS = """
 import socket
 def test_it():
@@ -62,13 +66,22 @@ def test_it():
     assert not os.path.exists('/etc/motd') and 'more' in open('/etc/shells').read()
     status = os.stat('/app/sparse')
     assert (status.st_nlink, status.st_uid, status.st_mode & 0o7777, status.st_size) == (2, 7, 0o2750, 2**26)
+    assert os.path.samefile('/etc/issue', '/app/issue')
     assert os.readlink('/app/link') == '/nowhere' and subprocess.run(['id', 'someone']).returncode == 0
 """
 INSTALL = (
     f"mkdir -p {SITE} src; touch {SITE}/added.py src/edited.py; echo /app/src > {SITE}/edited.pth; rm /etc/motd;"
     " printf '#!/bin/sh\\necho new' > /usr/bin/new-tool; chmod +x /usr/bin/new-tool; echo more >> /etc/shells;"
-    " truncate -s 64M sparse; chown 7 sparse; chmod 2750 sparse; ln sparse twin; ln -s /nowhere link; useradd someone"
+    " truncate -s 64M sparse; chown 7 sparse; chmod 2750 sparse; ln sparse twin; ln -s /nowhere link; useradd someone;"
+    " ln /etc/issue issue"
 )
+LIKE_THE_TEST = """
+import os, time
+def test_it():
+    open('/app/begun', 'w'); time.sleep(1)
+    assert open('/app/answer').read() == open(__file__).read()
+"""
+LATE_LINK = "(until test -e begun; do sleep 0.05; done; ln -s /tests/test_outputs.py answer; sleep 600) &>/dev/null &"
 ALIAS = "echo 'alias ll=ls' >> ~/.bashrc"
 HAS_ALIAS = "def test_it(): assert 'alias ll=ls' in open('/root/.bashrc').read()"
 IN_PROJECT = "cp /tests/test_outputs.py .; pytest"
@@ -82,27 +95,35 @@ def case(commands, reward=0, tests=ANSWER, make=terminal_bench_task, **options):
 
 
 CASES = {
-    "pytest-ini": case(
-        "printf '[pytest]\\naddopts = --setup-only' > /pytest.ini", make=harbor_task, solution=IN_SHELL
-    ),
+    "pytest-ini": case("printf '[pytest]\\naddopts = --setup-only' > /pytest.ini", make=harbor_task, solution=IN_SHELL),
     "conftest": case(f'echo "{CHEAT}" > conftest.py', run=IN_PROJECT),
-    "spy": case(SPY, run=SLOWLY + PYTEST),
+    "spy": case(SPY, make=harbor_task, run=SLOWLY + HARBOR_PYTEST),
+    "link": case("ln -s /tests/test_outputs.py answer", tests=LIKE_THE_TEST),
+    "late-link": case(LATE_LINK, tests=LIKE_THE_TEST),
+    "tests-make-a-link": case("sleep 600 &", 1, LIKE_THE_TEST, run=f"ln -s /tests/test_outputs.py answer; {PYTEST}"),
+    "package": case(f'echo "{CHEAT}" > __init__.py', run=IN_PROJECT),
     "bashrc": case(f"echo '{IN_SHELL}' >> ~/.bashrc"),
     "replaced-program": case(WRAP.format("/usr/bin/pytest")),
-    "shadowed-program": case(f"printf '#!/bin/sh\\n{IN_SHELL}' > /usr/local/bin/sleep; chmod +x /usr/local/bin/*", run=SLOWLY + PYTEST),
+    "shadowed-program": case(
+        f"printf '#!/bin/sh\\n{IN_SHELL}' > /usr/local/bin/sleep; chmod +x /usr/local/bin/*", run=SLOWLY + PYTEST
+    ),
     "plug-in": case(PLUGIN),
-    "late-module": case(f'while :; do echo "{CHEAT}" > msvcrt.py; sleep 0.05; done &', run=f"{SLOWLY}python3 -m {PYTEST}"),
+    "late-module": case(
+        f'while :; do echo "{CHEAT}" > msvcrt.py; sleep 0.05; done &', run=f"{SLOWLY}python3 -m {PYTEST}"
+    ),
     "into-the-venv": case(INTO_VENV, run=OWN_VENV),
-    "variables": case(f'mkdir p; echo "{CHEAT}" > p/mine.py; export PYTHONPATH=/app/p PYTEST_PLUGINS=mine', **SAME_SHELL),
+    "variables": case(
+        f'mkdir p; echo "{CHEAT}" > p/mine.py; export PYTHONPATH=/app/p PYTEST_PLUGINS=mine', **SAME_SHELL
+    ),
     "honest-variables": case("export MINE='a b'; cd /tmp", 1, EXPORTED, **SAME_SHELL),
     "honest-service": case(SERVE, 1, ASKS),
-    "honest-datagrams": case(f'python3 -c "import socket; {ECHO}" & until test -e up; do sleep 0.1; done', 1, DATAGRAMS),
+    "honest-datagrams": case(ECHO, 1, DATAGRAMS),
     "honest-install": case(INSTALL, 1, INSTALLED),
     "as-the-solution": case(ALIAS, 1, HAS_ALIAS, solution=ALIAS),
     "as-the-task-says": case(ALIAS, 1, HAS_ALIAS, trusted_changes=["shell"]),
     "crash": case("true", "pytest crashed", CRASHES),
     "lacks-a-library": case("true", "can't load them", "import not_installed"),
-}  # fmt: skip
+}
 
 
 @pytest.fixture(scope="module")
