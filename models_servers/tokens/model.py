@@ -8,7 +8,7 @@ import os
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, ClassVar
 
@@ -16,12 +16,15 @@ from pydantic import Field
 
 from models_servers.server import Caller, ModelConfig, ModelServer
 from models_servers.tokens.engine import Engine, Job
+from models_servers.tokens.families.call_ids import with_label
+from models_servers.tokens.families.family import Turn
+from models_servers.tokens.families.known import FamilyName, family_named
 from models_servers.tokens.infill import InfillTemplate, filled, template_for
 from models_servers.tokens.kept import KeptCompletions
+from models_servers.tokens.messages import digests
 from models_servers.tokens.parameters import ChatParameters, CompletionParameters, Parameters
-from models_servers.tokens.parsing import ToolFormat
 from models_servers.tokens.sampling import Sample, chat_logprobs, completion_logprobs, sample
-from models_servers.tokens.template import ChatTemplate, digests
+from models_servers.tokens.template import ChatTemplate
 from models_servers.tokens.traces import OpenTrace
 from models_servers.tokens.weight_store import WeightStore
 from models_servers.usage import Prices
@@ -53,7 +56,7 @@ class TokenConfig(ModelConfig):
     max_new_tokens: Count | None = None
     max_model_len: Count | None = None
     chat_template_kwargs: Json = Field(default_factory=dict)
-    tool_format: ToolFormat | None = None
+    tool_format: FamilyName | None = None
     fim_template: InfillTemplate | None = None
     return_token_id_information: bool = False
     keep_completions: Annotated[Whole, Operational] = 0
@@ -131,8 +134,10 @@ class TokenModel(ModelServer):
         logger.info("loading %s; a first run downloads it", config.model_files)
         from ng_core.modeling.language_model import describe, weight_shapes
 
-        model = self.model = describe(config.model_files, config.revision)
-        self.template = ChatTemplate(model.tokenizer, model.end_tokens, config.chat_template_kwargs, config.tool_format)
+        model = describe(config.model_files, config.revision)
+        family = family_named(config.tool_format) if config.tool_format else None
+        self.template = ChatTemplate(model.tokenizer, model.end_tokens, config.chat_template_kwargs, family)
+        model = self.model = replace(model, end_tokens=self.template.end_tokens)
         self._infill = config.fim_template or template_for(model.tokenizer.get_added_vocab())
         shapes = functools.cache(lambda: weight_shapes(config.model_files, config.revision))
         async with super().lifespan(), self.start_engine(model) as self.engine:
@@ -156,11 +161,11 @@ class TokenModel(ModelServer):
         prompt = await asyncio.to_thread(refusing_malformed(self._chat_prompt), params, caller.trace)
         # With `none` the prompt still shows the tools, so that it extends the earlier ones.
         tools = params.tools if params.tool_choice == "auto" else []
-        parser = self.template.parser(prompt.ids, tools)
+        prompt_tail = self.template.prompt_tail(prompt.ids)
 
         async def show(choice: int, so_far: str) -> None:
-            if caller.stream and not self.template.parses_itself:
-                turn = parser.settled(so_far)
+            if caller.stream and self.template.format.knows_reasoning:
+                turn = self.template.family.settled(so_far, prompt_tail, tools)
                 # Once there is text, the reasoning is complete, and has gone out in full.
                 await caller.stream.advance(choice, "reasoning", turn.reasoning)
                 await caller.stream.advance(choice, "text", turn.text)
@@ -168,9 +173,10 @@ class TokenModel(ModelServer):
         samples = await self._sample(prompt, params, params.top_logprobs if params.logprobs else None, caller, show)
         choices = []
         for index, drawn in enumerate(samples):
-            turn = self.template.parse(drawn.text, prompt.ids, tools)
-            calls = turn.calls if params.parallel_tool_calls and not self.template.takes_one_call else turn.calls[:1]
-            choice = chat_choice(index, turn.text, calls, drawn.cut)
+            turn = self.template.parse(drawn.text, prompt.ids, tools, drawn.ids[-1])
+            if self.template.format.takes_one_call or not params.parallel_tool_calls:
+                turn = replace(turn, calls=turn.calls[:1])
+            choice = _choice(index, turn, drawn.cut)
             message = choice["message"]
             message |= {"reasoning_content": turn.reasoning} if turn.reasoning else {}
             if caller.trace:
@@ -252,8 +258,8 @@ class TokenModel(ModelServer):
             self._refuse_unknown_ids(prompt + sampled)
             text = self.template.decode(sampled[:-1] if sampled[-1] in self.model.end_tokens else sampled)
             texts = (text, *(text.partition(stop)[0] for stop in params.stop))
-            turns = (self.template.parse(form, prompt, tools) for form in texts)
-            said = [digests([chat_choice(0, turn.text, turn.calls, cut=False)["message"]], b"") for turn in turns]
+            turns = (self.template.parse(form, prompt, tools, sampled[-1]) for form in texts)
+            said = [digests([_choice(0, turn, cut=False)["message"]], b"") for turn in turns]
             if digests([message], b"") in said and prompt == self._extend(params.messages[:at], tools, earlier)[0]:
                 earlier = Earlier(at, prompt + sampled, sampled)
         return earlier
@@ -355,6 +361,13 @@ class TokenModel(ModelServer):
         reply["usage"]["prompt_tokens_details"] = {"cached_tokens": cached}
         self._token_counts.update(prompt_tokens=len(prompt), cached_tokens=cached, sampled_tokens=written)
         return reply
+
+
+def _choice(index: int, turn: Turn, cut: bool) -> Json:
+    choice = chat_choice(index, turn.text, [(call.name, call.arguments) for call in turn.calls], cut)
+    for sent, call in zip(choice["message"].get("tool_calls", ()), turn.calls, strict=True):
+        sent["id"] = with_label(sent["id"], call.label)
+    return choice
 
 
 def _exchange(response_id: str, prompt: TracedPrompt, params: Parameters, choice: int, drawn: Sample) -> Exchange:

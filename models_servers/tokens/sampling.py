@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from models_servers.tokens.engine import Engine, Job, Token
-from models_servers.tokens.parsing import without_partial
+from models_servers.tokens.families.reading import without_partial
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError
 

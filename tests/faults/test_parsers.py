@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from models_servers.tokens.parsing import Parser
+from models_servers.tokens.families.known import FAMILIES
 from ng_core.config.dump import to_explained_yaml, to_yaml
 from ng_core.config.load import load_config
 from ng_core.config.settings import Settings
@@ -78,20 +78,23 @@ CALL_PIECES += ["<parameter=city>", "</parameter>", '{"name": "f", "arguments": 
 CALL_PIECES += ["NaN", "1e999", "9" * 5000, '"\\ud800"', '"', "\\", "\0", "null"]
 XML = "<tool_call><function=get_weather><parameter=city>{}</parameter></function></tool_call>"
 OUTLINES = ["{}", '<tool_call>{{"name": "f", "arguments": {}}}</tool_call>', '{{"name": "f", "parameters": {}}}', XML]
+OUTLINES += ["<tool_call>get_weather<arg_key>city</arg_key><arg_value>{}</arg_value></tool_call>"]
+OUTLINES += ["<|tool_call>call:f{{city:{}}}<tool_call|>", "[TOOL_CALLS]f[ARGS]{}", "[TOOL_CALLS]{}"]
 
 
 @bounded
 @given(
     st.builds(str.format, st.sampled_from(OUTLINES), st.sampled_from(CALL_PIECES) | joined(*CALL_PIECES)),
-    st.sampled_from(["hermes", "qwen_xml", "llama3"]),
+    st.sampled_from(["hermes", "qwen_xml", "llama3", "glm", "gemma4", "mistral"]),
     st.sampled_from([*changed(TOOL["parameters"])]),
 )
 def test_any_sampled_text_gives_calls_or_stays_text(text, form, schema):
-    parser = Parser(form, [{"function": TOOL | {"parameters": schema}}], thinking=False)
-    turn = parser.parse(text)
-    assert loads(dumps(turn.calls)) == [[str(name), str(arguments)] for name, arguments in turn.calls]
+    family, tools = FAMILIES[form], [{"function": TOOL | {"parameters": schema}}]
+    turn = family.parse(text, "", tools)
+    calls = [[call.name, call.arguments] for call in turn.calls]
+    assert loads(dumps(calls)) == [[str(name), str(arguments)] for name, arguments in calls]
     assert turn.calls or "<think>" in text or turn.text == text
-    assert turn.text.startswith(parser.settled(text).text)
+    assert turn.text.startswith(family.settled(text, "", tools).text)
 
 
 def read(project, name, content, **options):

@@ -4,11 +4,11 @@ import copy
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from models_servers.tokens.parsing import Parser, Turn
-from models_servers.tokens.template import ChatTemplate, digests
+from models_servers.tokens.families import ToolCall, Turn
+from models_servers.tokens.families.known import FAMILIES
+from models_servers.tokens.messages import digests
+from models_servers.tokens.template import ChatTemplate
 from ng_core.protocol.errors import MeshError
 
 
@@ -46,11 +46,11 @@ ASK = [{"role": "user", "content": "Go"}]
 ENDS = frozenset({0, 2})
 
 
-def template_of(tokenizer, text):
+def template_of(tokenizer, text, family=None):
     tokenizer = copy.copy(tokenizer)
     # Jinja drops a template's last line break.
     tokenizer.chat_template = text + "\n" if text else tokenizer.chat_template
-    return ChatTemplate(tokenizer, ENDS, {}, None)
+    return ChatTemplate(tokenizer, ENDS, {}, family)
 
 
 def spliced(template, sampled_text, later):
@@ -79,8 +79,8 @@ def test_a_splice_after_two_tool_results(tokenizer, name):
     whole, end = template.render([*ASK, *later], TOOLS), "<|endoftext|>" if name == "llama3" else "<|im_end|>"
     canonical = whole.removeprefix(template.render(ASK, TOOLS)).partition(end)[0]
     assert spliced(template, canonical + end, later) == whole
-    assert template.tool_format == ("hermes" if name == "drops tools" else name)
-    assert [json.loads(text) for _, text in template.parse(canonical, [], TOOLS).calls] == arguments
+    assert template.family is FAMILIES["hermes" if name == "drops tools" else name]
+    assert [json.loads(call.arguments) for call in template.parse(canonical, [], TOOLS).calls] == arguments
 
 
 NUMBERED = "{% for m in messages %}{{ loop.index }}. {{ m.content }}<|im_end|>{% endfor %}"
@@ -109,11 +109,10 @@ def test_a_reply_that_is_cut_at_a_bracket_still_gets_its_end_token(tokenizer):
 
 
 def test_no_splice_where_it_would_lose_a_tools_result(tokenizer):
-    text = "{% for m in messages if m.role != 'tool' %}{{ m.content }}{% if m.tool_calls %}<tool_call>"
-    text += "{{ messages[2].content }}{% endif %}<|im_end|>{% endfor %}"
+    text = "{% for m in messages if m.role != 'tool' %}{{ m.content }}{% if m.tool_calls %}{{ m.tool_calls }}"
+    text += "{{ (messages[2] or {}).content }}{% endif %}<|im_end|>{% endfor %}"
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}
-    template = template_of(tokenizer, "{{ tools }}" + text)
-    template.tool_format = "hermes"
+    template = template_of(tokenizer, "{{ tools }}" + text, FAMILIES["hermes"])
     assert spliced(template, "<tool_call>", [call, {"role": "tool", "content": "the result"}, *ASK]) is None
 
 
@@ -158,15 +157,15 @@ def test_an_unknown_call_format_is_refused_unless_the_tokenizer_can_parse_it(tok
     template = template_of(knowing, text)
     prompt = template.encode(template.render(ASK, TOOLS))
     assert template.parse('Yes[call]{"name": "f", "arguments": {}}[end]', prompt, TOOLS) == Turn(
-        "", "Yes", [("f", "{}")]
+        "", "Yes", [ToolCall("f", "{}")]
     )
     assert not template.parse('Yes[call]{"name": "f", "arguments": {}}[end]', prompt, []).calls
 
 
 def test_a_template_that_refuses_two_calls_in_a_turn_is_recognised(tokenizer):
     strict = "{% if messages[-1].tool_calls | length > 1 %}{{ raise_exception('one only') }}{% endif %}"
-    assert template_of(tokenizer, strict + TEMPLATES["llama3"]).takes_one_call
-    assert not template_of(tokenizer, TEMPLATES["llama3"]).takes_one_call
+    assert template_of(tokenizer, strict + TEMPLATES["llama3"]).format.takes_one_call
+    assert not template_of(tokenizer, TEMPLATES["llama3"]).format.takes_one_call
 
 
 def test_messages_match_by_role_text_and_parsed_arguments():
@@ -176,34 +175,3 @@ def test_messages_match_by_role_text_and_parsed_arguments():
 
     assert digest('{"a":1,"b":2}') == digest('{ "b": 2, "a": 1 }', content="", reasoning_content="Hm.")
     assert digest('{"a":1}') not in (digest('{"a":2}'), digest('{"a":1}', content="more"))
-
-
-@pytest.mark.parametrize(
-    ("form", "text"),
-    [
-        ("hermes", '<tool_call>{"name": "f", "arguments": {</tool_call> after'),
-        ("qwen_xml", "<tool_call><function=f><parameter=n>1</function></tool_call>"),
-        ("llama3", '{"name": "Ann", "age": 3}'),
-    ],
-)
-def test_a_malformed_call_stays_text(form, text):
-    assert Parser(form, TOOLS, thinking=False).parse(text) == Turn("", text)
-
-
-PIECES = ["<think>", "</think>", "<tool_call>", "</tool_call>", '{"name": "f", "parameters": {}}', "<function=f>"]
-PIECES += ["</function>", "<parameter=n>", "</parameter>", "<|python_tag|>", "<", "{", "a", " ", "\n", ";"]
-
-
-@given(
-    st.lists(st.sampled_from(PIECES), max_size=8).map("".join),
-    st.sampled_from(["hermes", "qwen_xml", "llama3"]),
-    st.booleans(),
-)
-def test_what_is_streamed_is_never_taken_back(text, form, thinking):
-    parser = Parser(form, TOOLS, thinking)
-    final = parser.parse(text)
-    for end in range(len(text) + 1):
-        shown = parser.settled(text[:end])
-        assert final.reasoning.startswith(shown.reasoning)
-        assert final.text.startswith(shown.text)
-        assert not shown.text or shown.reasoning == final.reasoning

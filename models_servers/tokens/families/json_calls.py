@@ -1,0 +1,112 @@
+"""Families that write a call as one JSON object with its name and arguments."""
+
+import json
+import re
+from dataclasses import replace
+from typing import Any
+
+from models_servers.tokens.families.family import Family, ToolCall, Turn
+from models_servers.tokens.families.reading import Cursor
+from ng_core.jsontext import Json
+
+
+def call_from(value: Any) -> ToolCall:
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        raise ValueError("a call is an object with a name")
+    return ToolCall.of(value["name"], value.get("arguments", value.get("parameters", {})))
+
+
+def read_list(cursor: Cursor) -> list[Any]:
+    values = cursor.json()
+    if not isinstance(values, list):
+        raise ValueError("expected a list of calls")
+    return values
+
+
+def _as_object(call: ToolCall, key: str = "arguments") -> str:
+    return f'{{"name": {json.dumps(call.name, ensure_ascii=False)}, "{key}": {call.arguments}}}'
+
+
+class Hermes(Family):
+    """Also Qwen 2.5 and 3, SmolLM3 and Granite 4, and what we ask of a model whose template ignores tools."""
+
+    call_start = "<tool_call>"
+
+    def read_calls(self, cursor: Cursor, tools: list[Json]) -> list[ToolCall]:
+        call = call_from(cursor.json())
+        # The closer may have been a stop string.
+        cursor.expect(r"</tool_call>|(?=<tool_call>)|\Z")
+        return [call]
+
+    def write_calls(self, calls: list[ToolCall]) -> str:
+        return "".join(f"<tool_call>{_as_object(call)}</tool_call>" for call in calls)
+
+    def is_asked_for(self, prompt: str) -> bool:
+        shows_an_object = re.search(r'<tool_call>(\s|\\n)*\{+\s*"(name|arguments)"', prompt)
+        return bool(shows_an_object or re.search(r"(?i)\bjson object\b[^.]*<tool_call>", prompt))
+
+
+class Llama3(Family):
+    """A reply is either text, or objects with nothing but a `;` between them."""
+
+    call_start = "{"
+    end_tokens = ("<|eot_id|>", "<|eom_id|>")
+
+    def split_calls(self, text: str, tools: list[Json]) -> tuple[str, list[ToolCall]]:
+        cursor = Cursor(text)
+        cursor.accept(r"<\|python_tag\|>")
+        calls = []
+        try:
+            while not cursor.accept(r"[;\s]*\Z"):
+                cursor.accept(r"[;\s]*")
+                value = cursor.json()
+                calls.append(call_from(value))
+                if not value.keys() & {"parameters", "arguments"}:
+                    return text, []
+        except (ValueError, RecursionError):
+            return text, []
+        return "" if calls else text, calls
+
+    def before_calls(self, text: str) -> str:
+        return "" if text.lstrip().startswith(("{", "<", ";")) else text.rstrip()
+
+    def write_calls(self, calls: list[ToolCall]) -> str:
+        return "; ".join(_as_object(call, "parameters") for call in calls)
+
+
+class Granite3(Family):
+    call_start = "<|tool_call|>"
+
+    def read_calls(self, cursor: Cursor, tools: list[Json]) -> list[ToolCall]:
+        return [call_from(value) for value in read_list(cursor)]
+
+    def write_calls(self, calls: list[ToolCall]) -> str:
+        return f"{self.call_start}[{', '.join(map(_as_object, calls))}]"
+
+    def is_asked_for(self, prompt: str) -> bool:
+        return "<|tool_call|> followed by a JSON list" in prompt
+
+    def parse(self, sampled: str, prompt_tail: str, tools: list[Json], end_token: str = "") -> Turn:
+        turn = super().parse(sampled, prompt_tail, tools)
+        # After thinking, it wraps its answer.
+        if turn.text.startswith("<response>"):
+            return replace(turn, text=turn.text.removeprefix("<response>").rstrip().removesuffix("</response>"))
+        return turn
+
+    def settled(self, so_far: str, prompt_tail: str, tools: list[Json]) -> Turn:
+        turn = super().settled(so_far, prompt_tail, tools)
+        return replace(turn, text="") if turn.text.startswith("<") or not turn.text else turn
+
+
+class Nemotron(Family):
+    """Nemotron Nano 2 and Llama-Nemotron. Nemotron 3 writes Qwen's XML."""
+
+    call_start = "<TOOLCALL>"
+
+    def read_calls(self, cursor: Cursor, tools: list[Json]) -> list[ToolCall]:
+        calls = [call_from(value) for value in read_list(cursor)]
+        cursor.expect(r"</TOOLCALL>|\Z")
+        return calls
+
+    def write_calls(self, calls: list[ToolCall]) -> str:
+        return f"<TOOLCALL>[{', '.join(map(_as_object, calls))}]</TOOLCALL>"
