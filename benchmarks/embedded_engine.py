@@ -15,6 +15,7 @@ import transformers
 
 from benchmarks.model_server import model_server
 from ng_core.modeling.language_model import load_language_model
+from ng_core.modeling.source import ModelSource
 
 SAMPLES = 8
 PROMPTS = [
@@ -60,7 +61,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="rounds that count (%(default)s)")
     args = parser.parse_args()
     torch.manual_seed(0)
-    model = load_language_model(args.model, "auto", "auto")
+    model = load_language_model(ModelSource(args.model), "auto", "auto")
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, padding_side="left")
     with model_server(args.model) as url:
         sides = {

@@ -59,7 +59,7 @@ class ActionModel(Server):
         name = str(config.model_name.resolve()) if config.model_name else ""
         origin = {"model_name": name, "revision": None, "blueprint": blueprint.model_dump()}
         self._store = WeightStore(self.context.state_dir, origin)
-        await self._store.attach(self._sampler, self._sampler.actor.shapes, tied_embeddings=False)
+        await self._store.attach(self._sampler, [self._sampler.actor.shapes], tied_embeddings=False)
         yield
 
     def routes(self) -> list[Route]:

@@ -8,11 +8,11 @@ import os
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, ClassVar
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from models_servers.server import Caller, ModelConfig, ModelServer
 from models_servers.tokens.engine import Engine, Job
@@ -29,9 +29,11 @@ from models_servers.tokens.traces import OpenTrace
 from models_servers.tokens.weight_store import WeightStore
 from models_servers.usage import Prices
 from ng_core.background import together
-from ng_core.config.schema import Count, Operational, Positive, Whole
+from ng_core.config.schema import Count, File, Operational, Positive, Whole
 from ng_core.jsontext import Json, dumps
 from ng_core.modeling.identity import folder_digest, hub_commit
+from ng_core.modeling.source import ModelSource
+from ng_core.modeling.weights import Shapes
 from ng_core.protocol.apis.bodies import TOKEN_FIELDS, chat_choice, completion, refusing_malformed
 from ng_core.protocol.episode import Exchange
 from ng_core.protocol.errors import MeshError, bad_request
@@ -49,12 +51,18 @@ _MAX_TOKEN_CHARACTERS = 128
 _REMEMBERED_ROLLOUTS = 65536
 
 
+def _text_or_file(template: str) -> str:
+    return template if "{{" in template or "{%" in template else File(template)
+
+
 class TokenConfig(ModelConfig):
     takes_broadcasts: ClassVar[bool] = False
 
     revision: str | None = None
+    trust_remote_code: bool = False
     max_new_tokens: Count | None = None
     max_model_len: Count | None = None
+    chat_template: Annotated[str, Field(min_length=1), AfterValidator(_text_or_file)] | None = None
     chat_template_kwargs: Json = Field(default_factory=dict)
     tool_format: FamilyName | None = None
     fim_template: InfillTemplate | None = None
@@ -73,6 +81,12 @@ class TokenConfig(ModelConfig):
     def weights_name(self) -> str:
         """The Hub name or folder that has the weights, as far as we know."""
         return self.model_name
+
+    def model_source(self) -> ModelSource:
+        template = self.chat_template
+        if isinstance(template, File):
+            template = Path(template).read_text(encoding="utf-8-sig")
+        return ModelSource(self.model_files, self.revision, self.trust_remote_code, template)
 
     def gives_token_ids(self) -> bool:
         return True
@@ -117,7 +131,8 @@ class TokenModel(ModelServer):
     def __init__(self, config: TokenConfig, context: Context) -> None:
         super().__init__(config, context)
         folder = config.weights_dir / context.state_dir.name if config.weights_dir else context.state_dir
-        self.weights = WeightStore(folder, {"model_name": config.model_files, "revision": config.revision})
+        self.source = config.model_source()
+        self.weights = WeightStore(folder, asdict(self.source))
         self._draws = OrderedDict[str, int]()
         self._token_counts = Counter(prompt_tokens=0, cached_tokens=0, sampled_tokens=0)
         self._kept = KeptCompletions(config.keep_completions, config.completion_lease)
@@ -128,21 +143,28 @@ class TokenModel(ModelServer):
     def start_engine(self, model: "Description") -> AbstractAsyncContextManager[Engine]:
         raise NotImplementedError
 
+    def weight_layouts(self) -> list[Callable[[], Shapes]]:
+        """A push must fit one of these. They are worked out at the first one."""
+        from ng_core.modeling.published_shapes import weight_shapes, without_extra_layers
+
+        published = functools.cache(lambda: weight_shapes(self.source))
+        return [lambda: without_extra_layers(published(), self.model.layers), published]
+
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         config = self.config
         logger.info("loading %s; a first run downloads it", config.model_files)
-        from ng_core.modeling.language_model import describe, weight_shapes
+        from ng_core.modeling.language_model import describe
 
-        model = describe(config.model_files, config.revision)
+        model = describe(self.source)
         family = family_named(config.tool_format) if config.tool_format else None
         self.template = ChatTemplate(model.tokenizer, model.end_tokens, config.chat_template_kwargs, family)
         model = self.model = replace(model, end_tokens=self.template.end_tokens)
         self._infill = config.fim_template or template_for(model.tokenizer.get_added_vocab())
-        shapes = functools.cache(lambda: weight_shapes(config.model_files, config.revision))
         async with super().lifespan(), self.start_engine(model) as self.engine:
             self.window = min(self.engine.window, config.max_model_len or self.engine.window)
-            await self.weights.attach(self.engine, shapes, model.tied_embeddings)
+            self.weights.origin["context_length"] = self.engine.window
+            await self.weights.attach(self.engine, self.weight_layouts(), model.tied_embeddings)
             yield
 
     def routes(self) -> list[Route]:

@@ -65,8 +65,9 @@ class ServedConfig(TokenConfig, EndpointConfig):
     def engine_flags(self, port: int, tp_flag: str) -> list[str]:
         """For an engine that we launch. The user's come last, so that they win."""
         revision = ["--revision", self.revision] if self.revision else []
+        own_code = ["--trust-remote-code"] if self.trust_remote_code else []
         parallel = [tp_flag, str(self.tp_size)] if self.tp_size > 1 else []
-        return ["--host", LOOPBACK, "--port", str(port), *revision, *parallel, *self.engine_args]
+        return ["--host", LOOPBACK, "--port", str(port), *revision, *own_code, *parallel, *self.engine_args]
 
     @classmethod
     def fallbacks(cls, fields: Json, variables: Json) -> Json:

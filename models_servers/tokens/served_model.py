@@ -65,7 +65,7 @@ class ServedModel(TokenModel):
         config = self.config
         if not config.lora:
             return None
-        from ng_core.modeling.language_model import weight_shapes
+        from ng_core.modeling.published_shapes import weight_shapes
 
-        adapter = AdapterShape.of_training(config.lora, weight_shapes(config.model_files, config.revision))
+        adapter = AdapterShape.of_training(config.lora, weight_shapes(config.model_source()))
         return adapter if adapter and self.engine_type.can_apply(adapter) else None

@@ -29,14 +29,15 @@ class Piece(BaseModel, defer_build=True):
 
 class WeightStore:
     def __init__(self, folder: Path, origin: Json) -> None:
-        self._origin = origin
+        self.origin = origin
         self._folder, self._record = folder, folder / "weights.json"
         self._one_at_a_time = asyncio.Lock()
         self._paused_at = self._paused_for = 0.0
         self.current: Weights | None = None
 
-    async def attach(self, engine: TakesWeights, shapes: Callable[[], Shapes], tied_embeddings: bool) -> None:
-        self._engine, self._shapes, self._tied = engine, shapes, tied_embeddings
+    async def attach(self, engine: TakesWeights, layouts: list[Callable[[], Shapes]], tied_embeddings: bool) -> None:
+        """Pushed weights must fit one of the `layouts`. If they fit none, they are told how the first differs."""
+        self._engine, self._layouts, self._tied = engine, layouts, tied_embeddings
         if self._record.exists():
             self.current = TypeAdapter(Weights).validate_json(self._record.read_bytes())
             await engine.restore(self.current)
@@ -57,7 +58,7 @@ class WeightStore:
     async def _report(self, call: Call) -> Json:
         version = self.current.version if self.current else 0
         abilities = self._engine.abilities().model_dump()
-        return {"version": version, "missing": bool(self._engine.missing), **self._origin, "abilities": abilities}
+        return {"version": version, "missing": bool(self._engine.missing), **self.origin, "abilities": abilities}
 
     async def _receivers(self, call: Call) -> Json:
         return await self._engine.receivers()
@@ -114,8 +115,16 @@ class WeightStore:
     def _check_shapes(self, push: Push, found: Shapes, source: str) -> None:
         if push.adapter:
             check_adapter(found, push.adapter.rank, source)
-        else:
-            check_shapes(found, self._shapes(), self._tied, source)
+            return
+        misfits = []
+        for layout in self._layouts:
+            try:
+                check_shapes(found, layout(), self._tied, source)
+            except ValueError as error:
+                misfits.append(error)
+            else:
+                return
+        raise misfits[0]
 
     async def _switch(self, push: Push, source: Source) -> None:
         async with self._one_at_a_time:

@@ -1,8 +1,9 @@
 """The embedded model: transformers in this process, on the CPU or a GPU."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
@@ -11,6 +12,7 @@ from pydantic import Field
 from models_servers.tokens.engine import Engine
 from models_servers.tokens.model import TokenConfig, TokenModel
 from ng_core.config.schema import Count, Operational, Positive
+from ng_core.modeling.weights import Shapes
 
 if TYPE_CHECKING:
     from ng_core.modeling.language_model import Description
@@ -38,23 +40,30 @@ class TransformersModel(TokenModel):
     @asynccontextmanager
     async def start_engine(self, model: "Description") -> AsyncIterator[Engine]:
         from models_servers.transformers_model.engine.embedded import EmbeddedEngine, EngineOptions
-        from ng_core.modeling.language_model import load_language_model
+        from ng_core.modeling.language_model import checkpoint_layout, load_language_model
 
         config = self.config
         # A LoRA run's `final/`. In 16 bits, most of what was merged into it would be rounded away.
         is_merged = all(Path(config.model_name, name).exists() for name in ("trainer_state.json", "adapter"))
         dtype = "float32" if config.dtype == "auto" and is_merged else config.dtype
-        network = load_language_model(config.model_name, config.device, dtype, config.revision)
+        window = min(model.context_length, config.max_model_len or model.context_length)
+        source = replace(self.source, context_length=window)
+        network = load_language_model(source, config.device, dtype)
+        self._loaded_layout = cache(checkpoint_layout(network))
         loaded_as = str(network.dtype).removeprefix("torch.")
-        load_again = partial(load_language_model, config.model_name, "cpu", loaded_as, config.revision)
+        load_again = partial(load_language_model, source, "cpu", loaded_as)
         options = EngineOptions(
             max_rows=None if config.max_batch_size == "auto" else config.max_batch_size,
             max_cache_tokens=None if config.max_cache_tokens == "auto" else config.max_cache_tokens,
             compiles=None if config.compile == "auto" else config.compile,
             timeout=config.timeout,
         )
-        self._embedded = EmbeddedEngine(network, load_again, model.end_tokens, model.context_length, options)
+        self._embedded = EmbeddedEngine(network, load_again, model.end_tokens, window, options)
         yield self._embedded
+
+    def weight_layouts(self) -> list[Callable[[], Shapes]]:
+        """A trainer sends what it has loaded, whatever else the files hold and however they name it."""
+        return [self._loaded_layout, *super().weight_layouts()]
 
     def gauges(self) -> dict[str, float]:
         return super().gauges() | self._embedded.gauges()

@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 # By itself vLLM takes a whole GPU and needs all of it to wake, but an idle trainer keeps its CUDA context there.
 _MEMORY_BESIDE_A_TRAINER = 0.85
 _NEED_A_TOKENIZER = (
-    *("revision", "max_new_tokens", "max_model_len", "tool_format", "fim_template"),
+    *("revision", "max_new_tokens", "max_model_len", "chat_template", "tool_format", "fim_template"),
     *("keep_completions", "weights_dir"),
 )
 

@@ -1,19 +1,27 @@
 """Load a Hugging Face language model, or only what describes it, which needs no torch."""
 
 import contextlib
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import huggingface_hub
 import transformers
+from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+from pydantic import BaseModel, StrictInt, ValidationError
 
+from ng_core.jsontext import Json
 from ng_core.modeling.devices import choose_device
-from ng_core.modeling.weights import Shapes, shapes_in
+from ng_core.modeling.source import ModelSource
+from ng_core.modeling.weights import Shapes
 from ng_core.protocol.errors import UsageError
 
 if TYPE_CHECKING:
     import torch
+
+_GENERATION_CONFIG = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -23,44 +31,40 @@ class Description:
     vocabulary_size: int
     context_length: int
     tied_embeddings: bool
+    layers: int | None
 
 
-def describe(name: str, revision: str | None = None) -> Description:
-    with _loading(name):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
-        config = transformers.AutoConfig.from_pretrained(name, revision=revision).get_text_config()
-    ends = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
-    with contextlib.suppress(OSError):  # The file is optional.
-        ends.append(transformers.GenerationConfig.from_pretrained(name, revision=revision).eos_token_id)
+class _GenerationConfig(BaseModel):
+    eos_token_id: StrictInt | list[StrictInt] | None = None
+
+
+def describe(source: ModelSource) -> Description:
+    with _loading(source):
+        config = _config_of(source).get_text_config()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source.model_name, **_hub_options(source))
+        ends = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None), _generation_end_tokens(source)]
+    if source.chat_template:
+        tokenizer.chat_template = source.chat_template
     return Description(
         tokenizer,
         frozenset(id for end in ends for id in (end if isinstance(end, list) else [end]) if id is not None),
         config.vocab_size,
         getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length,
         getattr(config, "tie_word_embeddings", False),
+        getattr(config, "num_hidden_layers", None),
     )
 
 
-def weight_shapes(name: str, revision: str | None = None) -> Shapes:
-    """From the model's folder or the download cache, else from the Hub, which sends only the files' headers."""
-    import huggingface_hub
-
-    if Path(name).is_dir():
-        return shapes_in(Path(name))
-    if isinstance(cached := huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision), str):
-        with contextlib.suppress(ValueError):
-            return shapes_in(Path(cached).parent)
-    files = huggingface_hub.get_safetensors_metadata(name, revision=revision).files_metadata.values()
-    return {tensor: list(info.shape) for file in files for tensor, info in file.tensors.items()}
-
-
-def load_language_model(name: str, device: str, dtype: str, revision: str | None = None) -> Any:
+def load_language_model(source: ModelSource, device: str, dtype: str) -> Any:
     import torch
 
     device, dtype = choose_device(device, dtype)
     transformers.utils.logging.disable_progress_bar()
-    with _loading(name):
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=getattr(torch, dtype))
+    with _loading(source):
+        config = _config_of(source)
+        _fix_rope_factors(config.get_text_config(), source.context_length)
+        options = _hub_options(source) | {"config": config, "dtype": getattr(torch, dtype)}
+        model = _model_class(config).from_pretrained(source.model_name, **options)
     return model.to(device).eval()
 
 
@@ -77,9 +81,79 @@ def distinct_state(model: Any) -> dict[str, "torch.Tensor"]:
     return {name: tensor for name, tensor in state.items() if first_names.setdefault(id(tensor), name) == name}
 
 
+def checkpoint_layout(model: Any) -> Callable[[], Shapes]:
+    """What gives the tensors that saving the model would write, whatever adapter it has by then."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    state = {name: tensor.detach().to("meta") for name, tensor in distinct_state(model).items()}
+    return lambda: {name: list(tensor.shape) for name, tensor in revert_weight_conversion(model, dict(state)).items()}
+
+
+def _hub_options(source: ModelSource) -> Json:
+    # Left unset, transformers would ask on the terminal whether to run the model's code.
+    return {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
+
+
+def _config_of(source: ModelSource) -> Any:
+    return transformers.AutoConfig.from_pretrained(source.model_name, **_hub_options(source))
+
+
+def _model_class(config: Any) -> Any:
+    """Some models with a vision tower, such as Qwen3-VL, have no class without it."""
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _fix_rope_factors(config: Any, context_length: int | None) -> None:
+    """LongRoPE turns to its long factors once any position in a batch is high, which moves every other sequence.
+
+    As in vLLM, a context that can reach that far has the long ones throughout.
+    """
+    parameters = getattr(config, "rope_parameters", None) or {}
+    # They are one set, or one for each type of layer.
+    for rope in (parameters, *parameters.values()):
+        if not (isinstance(rope, dict) and rope.get("rope_type") == "longrope"):
+            continue
+        if (context_length or config.max_position_embeddings) > rope["original_max_position_embeddings"]:
+            rope |= {f"short_{kind}": rope[f"long_{kind}"] for kind in ("factor", "mscale") if f"long_{kind}" in rope}
+
+
+def _generation_end_tokens(source: ModelSource) -> int | list[int] | None:
+    if (file := _optional_file(source, _GENERATION_CONFIG)) is None:
+        return None
+    try:
+        return _GenerationConfig.model_validate_json(file.read_bytes()).eos_token_id
+    except ValidationError as error:
+        raise ValueError(f"its {_GENERATION_CONFIG} is malformed: {error.errors()[0]['msg']}") from None
+
+
+def _optional_file(source: ModelSource, name: str) -> Path | None:
+    """None only if the model has no such file. transformers says the same of one that it could not fetch."""
+    if Path(source.model_name).is_dir():
+        return path if os.path.lexists(path := Path(source.model_name, name)) else None
+    try:
+        return Path(huggingface_hub.hf_hub_download(source.model_name, name, revision=source.revision))
+    except RemoteEntryNotFoundError:
+        return None
+    except LocalEntryNotFoundError as error:
+        # The cache remembers which files the Hub did not have, and offline it is all that there is.
+        is_known = huggingface_hub.try_to_load_from_cache(source.model_name, name, revision=source.revision)
+        if is_known or huggingface_hub.is_offline_mode():
+            return None
+        raise OSError(f"its {name} could not be fetched: {error.__cause__ or error}") from None
+
+
 @contextlib.contextmanager
-def _loading(name: str) -> Iterator[None]:
+def _loading(source: ModelSource) -> Iterator[None]:
+    name = source.model_name
     try:
         yield
     except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error) and not source.trust_remote_code:
+            advice = "If you trust it, set trust_remote_code: true on the model server"
+            raise UsageError(
+                f"'{name}' comes with code of its own, which would run on this machine. {advice}"
+            ) from None
         raise UsageError(f"can't load '{name}' from a folder or from Hugging Face: {error}") from None

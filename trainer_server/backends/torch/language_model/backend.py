@@ -10,6 +10,7 @@ import torch
 from ng_core.jsontext import Json, loads
 from ng_core.modeling.devices import choose_device
 from ng_core.modeling.language_model import decoder_layers, describe, load_language_model
+from ng_core.modeling.source import ModelSource
 from ng_core.modeling.shared_tensors import NamedTensors
 from ng_core.protocol.errors import UsageError
 from trainer_server.backends.base import Backend, Form, Pass
@@ -32,30 +33,30 @@ _SMALL_SHARE = 1 / 3
 
 class LanguageModel(Backend):
     def __init__(self, config: TrainerConfig, policy: Json, checkpoint: Path | None) -> None:
-        name, revision = policy["model_name"], policy["revision"]
+        source = ModelSource.of_policy(policy)
         device, dtype = choose_device(config.device, config.dtype)
         self.device, self.dtype = torch.device(device), getattr(torch, dtype)
         self._config, self._on_gpu, self._offloaded = config, self.device.type == "cuda", Offloaded()
         if self._on_gpu and self.device.index is not None:
             torch.cuda.set_device(self.device)
         torch.manual_seed(config.seed)
-        self._tokenizer = describe(name, revision).tokenizer
+        self._tokenizer = describe(source).tokenizer
         self.loss_scale = LossScale.starting(dtype == "float16")
         # A model that is to be sharded may not fit one device.
         first_device = device if sharding.count() == 1 else "cpu"
-        self.weights = Trainable(name, revision, first_device, dtype, config.lora, checkpoint)
+        self.weights = Trainable(source, first_device, dtype, config.lora, checkpoint)
         self._base_digests = self.weights.base_digests
         self._flops_per_token = (4 if config.lora else 6) * _active_parameters(self.weights.model)
         self.scorer = self._scorer_of(self.weights.model)
         self._reference = None
         if config.kl_coefficient and not config.lora:
-            reference = load_language_model(name, first_device, dtype, revision).requires_grad_(False)
+            reference = load_language_model(source, first_device, dtype).requires_grad_(False)
             self._base_digests = BaseDigests.of(reference)
             self._reference = self._scorer_of(reference)
         self.gradients = Gradients(self.scorer, self._reference_logprobs, config, self.device)
         self.optimizer = adamw(self.weights.parameters, config)
         if checkpoint:
-            self._resume(checkpoint, name)
+            self._resume(checkpoint, source.model_name)
 
     def begin_step(self, mini_batches: list[list[Sample]], objective: Objective, version: int) -> list[MiniBatch]:
         self._offloaded.restore()

@@ -5,6 +5,7 @@ import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ng_core.jsontext import Json
 from ng_core.modeling.language_model import distinct_state, load_language_model
+from ng_core.modeling.source import ModelSource
 from ng_core.modeling.shared_tensors import NamedTensors
 from ng_core.protocol.errors import UsageError, did_you_mean
 from trainer_server.config import Lora
@@ -43,10 +45,11 @@ class Trainable:
     """What is trained stays in float32, because bfloat16 would round small steps away."""
 
     def __init__(
-        self, name: str, revision: str | None, device: str, dtype: str, lora: Lora | None, checkpoint: Path | None
+        self, source: ModelSource, device: str, dtype: str, lora: Lora | None, checkpoint: Path | None
     ) -> None:
-        source = (str(checkpoint), None) if checkpoint and not lora else (name, revision)
-        self.model = load_language_model(source[0], device, dtype if lora else "float32", source[1])
+        if checkpoint and not lora:
+            source = replace(source, model_name=str(checkpoint), revision=None)
+        self.model = load_language_model(source, device, dtype if lora else "float32")
         self.base_digests = BaseDigests.of(self.model) if lora else BaseDigests()
         self._adapter = _with_adapter(self.model, lora, checkpoint) if lora else None
 

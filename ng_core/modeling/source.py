@@ -1,0 +1,23 @@
+"""Where a language model comes from and how it is loaded. Importing this loads no library."""
+
+from dataclasses import dataclass, fields
+from typing import Self
+
+from ng_core.jsontext import Json
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A model server reports its own with its weights, so that a trainer loads the same model."""
+
+    model_name: str
+    revision: str | None = None
+    trust_remote_code: bool = False
+    # Jinja text that replaces the tokenizer's.
+    chat_template: str | None = None
+    # The longest sequence that the model will see, if that is known.
+    context_length: int | None = None
+
+    @classmethod
+    def of_policy(cls, policy: Json) -> Self:
+        return cls(**{field.name: policy[field.name] for field in fields(cls) if field.name in policy})
