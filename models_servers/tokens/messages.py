@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from models_servers.tokens.families.family import Family, ToolCall
@@ -18,16 +18,20 @@ _canonical = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 class Habits:
     """What a template did with the probe's conversations."""
 
-    shows_tools: bool
-    writes_calls: bool
-    writes_results: bool
-    arguments_as_text: bool
+    shows_tools: bool = True
+    writes_calls: bool = True
+    writes_results: bool = True
+    arguments_as_text: bool = False
+    text_as_parts: bool = False
     # Tools without a description or parameters.
-    takes_bare_tools: bool
-    takes_system: bool
-    takes_two_systems: bool
-    takes_late_system: bool
-    takes_repeated_role: bool
+    takes_bare_tools: bool = True
+    takes_system: bool = True
+    takes_two_systems: bool = True
+    takes_late_system: bool = True
+    takes_repeated_role: bool = True
+
+    def unusual(self) -> dict[str, bool]:
+        return {name: value for name, value in asdict(self).items() if value != getattr(Habits, name)}
 
 
 def fit_messages(messages: list[Json], tools: list[Json], family: Family, habits: Habits) -> list[Json]:
@@ -40,7 +44,8 @@ def fit_messages(messages: list[Json], tools: list[Json], family: Family, habits
         messages = [_result_from_user(message) if message["role"] == "tool" else message for message in messages]
     if tools and not habits.shows_tools:
         messages = _with_tool_guide(messages, tools, family)
-    return _with_allowed_roles(messages, habits)
+    messages = _with_allowed_roles(messages, habits)
+    return with_text_as_parts(messages) if habits.text_as_parts else messages
 
 
 def fit_tools(tools: list[Json], habits: Habits) -> list[Json]:
@@ -64,6 +69,10 @@ def with_arguments_as_text(messages: list[Json]) -> list[Json]:
         message | {"tool_calls": list(map(as_text, message["tool_calls"]))} if "tool_calls" in message else message
         for message in messages
     ]
+
+
+def with_text_as_parts(messages: list[Json]) -> list[Json]:
+    return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
 
 
 def digests(messages: list[Json], start: bytes) -> list[bytes]:

@@ -18,7 +18,7 @@ from models_servers.server import Caller, ModelConfig, ModelServer
 from models_servers.tokens.engine import Engine, Job
 from models_servers.tokens.families.call_ids import with_label
 from models_servers.tokens.families.family import Turn
-from models_servers.tokens.families.known import FamilyName, family_named
+from models_servers.tokens.families.known import FAMILIES, FamilyName, family_named
 from models_servers.tokens.infill import InfillTemplate, filled, template_for
 from models_servers.tokens.kept import KeptCompletions
 from models_servers.tokens.messages import digests
@@ -211,6 +211,15 @@ class TokenModel(ModelServer):
             choice["logprobs"] = chat_logprobs(drawn.tokens, self.model.tokenizer) if params.logprobs else None
             choices.append(choice)
         return self._reply(caller, prompt, samples, choices)
+
+    async def responses(self, request: Json, caller: Caller) -> Json:
+        response = await super().responses(request, caller)
+        habits = self.template.format.habits
+        name = next((name for name, family in FAMILIES.items() if family is self.template.family), None)
+        # A saved rollout keeps this, so that an export can write out what the template alone would drop.
+        if name and request.get("tools") and not (habits.shows_tools and habits.writes_calls):
+            response["chat_format"] = {"tool_format": name, "habits": habits.unusual()}
+        return response
 
     async def complete(self, request: Json, caller: Caller) -> Json:
         params = check(CompletionParameters, request)

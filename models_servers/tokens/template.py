@@ -31,7 +31,8 @@ class ChatTemplate:
         self._mark = f"mark{secrets.token_hex(12)}"
         self._warned = False
         own = ResponseTemplate(tokenizer) if getattr(tokenizer, "response_template", None) else None
-        self.format = Probe(self._apply, (self.decode([id]) for id in end_tokens)).recognise(family, own)
+        probe = Probe(self._apply, (self.decode([id]) for id in end_tokens))
+        self.format = probe.recognise(family, own)
         self.family = self.format.family
         self.end_tokens = end_tokens | self._end_tokens_of_format()
         self._end_texts = {id: self.decode([id]) for id in self.end_tokens}
@@ -56,15 +57,11 @@ class ChatTemplate:
         if tools and not (self.format.habits.shows_tools or self._warned):
             self._warned = True
             logger.warning("this model's chat template ignores tools, so they are described in the system prompt")
+        habits = self.format.habits
         try:
-            return self._apply(*self.fit(messages, tools), True)
+            return self._apply(fit_messages(messages, tools, self.family, habits), fit_tools(tools, habits), True)
         except Exception as error:  # Templates raise what they like.
             raise bad_request(f"the model's chat template refused the messages: {error}") from None
-
-    def fit(self, messages: list[Json], tools: list[Json]) -> tuple[list[Json], list[Json]]:
-        """The messages and the tools that the template is given."""
-        habits = self.format.habits
-        return fit_messages(messages, tools, self.family, habits), fit_tools(tools, habits)
 
     def continuation(
         self, whole: str, messages: list[Json], tools: list[Json], turn: int, sampled: list[int]

@@ -17,6 +17,7 @@ from ng_core.jsontext import MAX_NESTING, Json, dumps, loads_within
 from ng_core.protocol.apis import as_chat
 from ng_core.protocol.apis.bodies import TOKEN_FIELDS
 from ng_core.protocol.errors import MeshError, RunError, UsageError
+from rollmesh.collect.as_shown import as_shown
 from rollmesh.results.rows import PASS, failure_of
 from rollmesh.results.saved_rollouts import SavedRollouts
 
@@ -73,7 +74,7 @@ class Selection:
             if worst[0] == best[0]:
                 self.counts["Tasks whose rewards are all equal"] += 1
             elif self._accepts(record := self._saved.at(best[1]), self._options.min_reward):
-                chosen, rejected = _chat(record), _chat(self._saved.at(worst[1]))
+                chosen, rejected = (as_shown(_chat(one), one) for one in (record, self._saved.at(worst[1])))
                 replies = {"chosen": chosen["reply"], "rejected": rejected["reply"]}
                 yield {"prompt": chosen["prompt"], **replies, "tools": chosen["tools"]}
         self._require_some()
@@ -87,7 +88,7 @@ class Selection:
                     raise UsageError("marked as failed, so its reward is no score")
                 if (ending := _termination_of(record)) not in wanted:
                     raise UsageError(f"ended by {ending}, which is not among export.terminations")
-                yield offset, record, _chat(record)
+                yield offset, record, as_shown(_chat(record), record)
             except (MeshError, UsageError) as error:
                 self.counts[f"Left out: {str(error).partition(', through which')[0][:100]}"] += 1
                 yield offset, record, None

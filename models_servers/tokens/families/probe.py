@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from models_servers.tokens.families.family import Family, Turn
 from models_servers.tokens.families.known import FAMILIES
-from models_servers.tokens.messages import Habits, with_arguments_as_text
+from models_servers.tokens.messages import Habits, with_arguments_as_text, with_text_as_parts
 from ng_core.jsontext import Json
 
 # It is given messages, tools, and whether to add the generation prompt.
@@ -47,11 +47,13 @@ class Probe:
     def __init__(self, render: Render, end_tokens: Iterable[str]) -> None:
         self._render_or_raise = render
         self._end_tokens = tuple(end_tokens)
+        # A template for images may read a message only as a list of parts.
+        self._text_as_parts = False
+        if _QUESTION not in self._render([_ASKING], []):
+            self._text_as_parts = _QUESTION in self._render(with_text_as_parts([_ASKING]), [])
         self._shows_tools = "probe_tool" in self._render([_ASKING], _TOOLS)
         self._tools = _TOOLS if self._shows_tools else []
         self._prompt = self._render([_ASKING], self._tools)
-        # DeepSeek's templates join the arguments to other text, and raise on an object.
-        self._arguments_as_text = not self._render([_ASKING, _calling(1)], self._tools, prompting=False)
         self._writes_calls = "ProbeTartu" in self._written(Family(), _calling(1))
 
     def recognise(self, named: Family | None, own: Family | None) -> ChatFormat:
@@ -69,7 +71,7 @@ class Probe:
         knows_reasoning = self._reads_reasoning(family) or self._prompt_closes_reasoning()
         return ChatFormat(
             family,
-            self._habits(writes_calls),
+            self._habits(family, writes_calls),
             knows_calls=bool(callers),
             knows_reasoning=knows_reasoning,
             signs_of_reasoning=() if knows_reasoning else self._signs_of_reasoning(),
@@ -127,7 +129,7 @@ class Probe:
     def _before_answer(self) -> str:
         return self._written(Family(), _ANSWERING).partition(_ANSWER)[0]
 
-    def _habits(self, writes_calls: bool) -> Habits:
+    def _habits(self, family: Family, writes_calls: bool) -> Habits:
         def keeps(*messages: Json) -> bool:
             """Whether the template neither refuses nor drops any of them."""
             numbered = [message | {"content": f"{_RULE}{at}"} for at, message in enumerate(messages)]
@@ -136,13 +138,16 @@ class Probe:
 
         system = {"role": "system"}
         result = {"role": "tool", "tool_call_id": "probecal0", "content": _RESULT}
+        # The fallback's results come from the user, because its models know no other role for them.
+        knows_results = self._shows_tools or family is not FAMILIES["hermes"]
         bare_tool = {"type": "function", "function": {"name": "probe_tool"}}
         return Habits(
             shows_tools=self._shows_tools,
             writes_calls=writes_calls,
             writes_results=writes_calls
-            or (self._shows_tools and _RESULT in self._render([_ASKING, _ANSWERING, result], self._tools)),
-            arguments_as_text=self._arguments_as_text,
+            or (knows_results and _RESULT in self._render([_ASKING, _ANSWERING, result], self._tools)),
+            arguments_as_text=not self._render([_ASKING, _calling(1)], self._tools, prompting=False),
+            text_as_parts=self._text_as_parts,
             takes_bare_tools=bool(self._render([_ASKING], [bare_tool])),
             takes_system=keeps(system, _ASKING),
             takes_two_systems=keeps(system, system, _ASKING),
@@ -174,12 +179,15 @@ class Probe:
 
     def _written(self, family: Family, message: Json) -> str:
         messages = family.prepare([_ASKING, message])
-        messages = with_arguments_as_text(messages) if self._arguments_as_text else messages
-        return self._render(messages, self._tools, prompting=False)
+        text = self._render(messages, self._tools, prompting=False)
+        # DeepSeek's templates join the arguments to other text, and raise on an object.
+        return text or self._render(with_arguments_as_text(messages), self._tools, prompting=False)
 
     def _render(self, messages: list[Json], tools: list[Json], *, prompting: bool = True) -> str:
         try:
-            return self._render_or_raise(messages, tools, prompting)
+            return self._render_or_raise(
+                with_text_as_parts(messages) if self._text_as_parts else messages, tools, prompting
+            )
         except Exception:  # Templates raise what they like.
             return ""
 

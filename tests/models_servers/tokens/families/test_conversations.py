@@ -1,17 +1,22 @@
 """Whole conversations with a token model whose family is recognised from its template."""
 
+import asyncio
+import json
 from dataclasses import replace
 
 import pytest
 
+from models_servers.server import Caller
 from models_servers.tokens.families.known import FAMILIES
 from ng_core.protocol.errors import MeshError, UsageError
+from ng_core.protocol.rollout import Rollout
 from tests.support.families import (
     ANSWER,
     FORMATS,
     HERMES_CALL,
     HERMES_CALLS,
     THOUGHT,
+    TOOLS,
     Conversation,
     Format,
     arguments_of,
@@ -19,6 +24,7 @@ from tests.support.families import (
     each_call,
     tokenizer_for,
 )
+from tests.support.training import lines
 
 each_format = pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
 ODD_CALLS = Format("", chatml(each_call("[call NAME JSON]")), '[call get_weather {"city": "CITY"}]<|im_end|>')
@@ -103,6 +109,49 @@ def test_a_template_that_ignores_tools_is_told_of_them_in_its_own_syntax(start):
     talk = start(FORMATS["DeepSeek V3.1"])
     talk.reply(FORMATS["DeepSeek V3.1"].answer)
     assert "To call one, write <｜tool▁calls▁begin｜>" in talk.prompts[0]
+
+
+@pytest.mark.parametrize("name", ["SmolLM3", "Gemma 3"])
+def test_an_export_keeps_the_call_that_the_template_would_drop(start, project, name):
+    talk, form = start(FORMATS[name]), FORMATS[name]
+    asked = {
+        "input": [{"role": "user", "content": "How warm?"}],
+        "tools": [{"type": "function"} | TOOLS[0]["function"]],
+    }
+
+    def respond(sampled, earlier):
+        talk.model.engine.reply = sampled
+        request = asked | {"model": "any", "input": asked["input"] + earlier}
+        return asyncio.run(talk.model.responses(request, Caller(Rollout("test.0"), None)))
+
+    [call] = respond(form.calling("Tartu"), [])["output"]
+    earlier = [call, {"type": "function_call_output", "call_id": call["call_id"], "output": "cold"}]
+    response = respond(form.answer, earlier)
+    response["output"][:0] = earlier
+    project.write("out.jsonl", [{"responses_create_params": asked, "response": response, "reward": 1}])
+    project.run("ng_export", "out.jsonl")
+    [example] = lines(project.folder / "out_sft.jsonl")
+    tokenizer = talk.model.template.tokenizer
+    text = tokenizer.apply_chat_template(example["messages"], tools=json.loads(example["tools"]), tokenize=False)
+    assert "Tartu" in text
+    assert text.startswith(talk.prompts[1] + "ANSWER")
+
+
+def test_a_template_that_reads_only_parts_is_given_parts(start):
+    form = FORMATS["Qwen 3"]
+    parts = "{% for part in m.content %}{{ part.text }}{% endfor %}"
+    talk = start(replace(form, template=form.template.replace("{{ m.content }}", parts)))
+    talk.reply(form.calling("Tartu"))
+    talk.reply(form.answer)
+    assert all(text in talk.prompts[1] for text in ("How warm?", "cold in Tartu"))
+
+
+def test_a_base_model_is_given_its_template_and_stops_where_that_ends_a_turn(start):
+    form = FORMATS["Qwen 3"]
+    base = replace(form, template="", eos="<|endoftext|>")
+    with pytest.raises(MeshError, match="set chat_template"):
+        start(base).reply(form.answer)
+    assert start(base, chat_template=form.template).reply(form.answer)["content"] == "ANSWER"
 
 
 def test_unknown_calls_are_refused_and_plain_chat_is_served(start):

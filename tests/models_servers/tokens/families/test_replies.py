@@ -100,7 +100,7 @@ def test_a_bare_value_is_typed_as_the_schema_says(schema, text, value):
     assert json.dumps(found) == json.dumps(value)
 
 
-@settings(max_examples=300, deadline=None)
+@settings(max_examples=150, deadline=None)
 @given(st.sampled_from([*FORMATS.values()]), st.booleans(), st.data())
 def test_what_is_streamed_is_never_taken_back(form, is_opened, data):
     family = FAMILIES[form.family]

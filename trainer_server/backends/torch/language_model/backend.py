@@ -10,8 +10,8 @@ import torch
 from ng_core.jsontext import Json, loads
 from ng_core.modeling.devices import choose_device
 from ng_core.modeling.language_model import decoder_layers, describe, load_language_model
-from ng_core.modeling.source import ModelSource
 from ng_core.modeling.shared_tensors import NamedTensors
+from ng_core.modeling.source import ModelSource
 from ng_core.protocol.errors import UsageError
 from trainer_server.backends.base import Backend, Form, Pass
 from trainer_server.backends.torch.language_model import fast_paths

@@ -17,8 +17,8 @@ from transformers.pytorch_utils import Conv1D
 
 from ng_core.jsontext import Json
 from ng_core.modeling.language_model import distinct_state, load_language_model
-from ng_core.modeling.source import ModelSource
 from ng_core.modeling.shared_tensors import NamedTensors
+from ng_core.modeling.source import ModelSource
 from ng_core.protocol.errors import UsageError, did_you_mean
 from trainer_server.config import Lora
 from trainer_server.distributed import sharding
