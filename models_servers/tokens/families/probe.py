@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from models_servers.tokens.families.family import Family, Turn
 from models_servers.tokens.families.known import FAMILIES
+from models_servers.tokens.families.response_template import ResponseTemplate
 from models_servers.tokens.messages import Habits, with_arguments_as_text, with_text_as_parts
 from ng_core.jsontext import Json
 
@@ -56,15 +57,15 @@ class Probe:
         self._prompt = self._render([_ASKING], self._tools)
         self._writes_calls = "ProbeTartu" in self._written(Family(), _calling(1))
 
-    def recognise(self, named: Family | None, own: Family | None) -> ChatFormat:
+    def recognise(self, named: Family | None, own: ResponseTemplate | None) -> ChatFormat:
         """A `named` family is taken at the user's word. `own` is the tokenizer's, and is tried after ours.
 
         Ours come first because they stream, and read a marker inside a string as part of that string.
         """
-        candidates = [named] if named else [*FAMILIES.values(), *filter(None, [own])]
+        candidates = [named] if named else self._candidates(own)
         callers = candidates if named else self._callers(candidates, own)
         # A family that reads only the reasoning still serves requests without tools.
-        readers = callers or [Family(), *candidates]
+        readers = callers or candidates
         family = next(filter(self._reads_reasoning, readers), readers[0])
         # Without a word on tools from the template, calls are shown as the model is asked to write them.
         writes_calls = self._writes_calls and (self._shows_tools or self._reads_calls(family))
@@ -79,12 +80,24 @@ class Probe:
             closing=self._closing(),
         )
 
+    def _candidates(self, own: ResponseTemplate | None) -> list[Family]:
+        ours = [Family(), *FAMILIES.values()]
+        if not own:
+            return ours
+
+        def agrees(family: Family) -> bool:
+            """The tokenizer may know of reasoning that the chat template never writes."""
+            replies = (f"{opener}\n{_THOUGHT}\n{closer}{_ANSWER}" for opener, closer in family.reasoning_markers)
+            return any(_THOUGHT in own.parse(reply, self._prompt, []).reasoning for reply in replies)
+
+        return [*(filter(agrees, ours) if own.has_reasoning else ours), own]
+
     def _callers(self, candidates: list[Family], own: Family | None) -> list[Family]:
         if self._writes_calls:
             return [family for family in candidates if self._reads_calls(family)]
         if self._shows_tools:
             return [family for family in candidates if family is own or family.is_asked_for(self._prompt)]
-        return [FAMILIES["hermes"]]
+        return [family for family in candidates if family is FAMILIES["hermes"]]
 
     def _reads_calls(self, family: Family) -> bool:
         calls = self._read_back(family, _calling(1)).calls

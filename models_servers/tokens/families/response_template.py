@@ -9,12 +9,16 @@ from ng_core.jsontext import Json
 from ng_core.protocol.wire import text_of
 
 
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
+
 class ResponseTemplate(Family):
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._with_calls: Json = tokenizer.response_template
         fields = {name: field for name, field in self._with_calls.get("fields", {}).items() if name != "tool_calls"}
         self._without_calls = self._with_calls | {"fields": fields}
+        self.has_reasoning = any(name in fields for name in _REASONING_FIELDS)
 
     def parse(self, sampled: str, prompt_tail: str, tools: list[Json], end_token: str = "") -> Turn:
         # A malformed call is the model's mistake. It stays text, but the reasoning before it does not become text.
@@ -25,9 +29,9 @@ class ResponseTemplate(Family):
                     sampled + end_token, template, prefix=prompt_tail, tools=tools or None
                 )
                 calls = [call_from(call["function"]) for call in message.get("tool_calls") or ()]
-                reasoning = message.get("reasoning_content") or message.get("thinking") or message.get("reasoning")
+                reasoning = next(filter(None, map(message.get, _REASONING_FIELDS)), "")
                 text = text_of(message.get("content"))
-                return Turn((reasoning or "").removesuffix(end_token), text.removesuffix(end_token), calls)
+                return Turn(reasoning.removesuffix(end_token), text.removesuffix(end_token), calls)
         return Turn("", sampled)
 
     def settled(self, so_far: str, prompt_tail: str, tools: list[Json]) -> Turn:

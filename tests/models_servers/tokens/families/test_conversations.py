@@ -195,6 +195,14 @@ def test_a_response_template_that_closes_on_the_end_token(tmp_path):
     assert (malformed["reasoning_content"], malformed["content"]) == ("Hm.", "[call get_weather {]")
 
 
+def test_reasoning_that_only_the_response_template_knows(tmp_path):
+    tokenizer = tokenizer_for(replace(ODD_THOUGHTS, template=chatml(HERMES_CALLS, thought="")))
+    fields = {"thinking": {"open": "(muse)", "close": "(done)", "content": "text"}, "content": {"content": "text"}}
+    tokenizer.response_template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
+    reply = Conversation(tmp_path, tokenizer).reply("(muse)Five(done)Four<|im_end|>", tools=[])
+    assert (reply["reasoning_content"], reply["content"]) == ("Five", "Four")
+
+
 OWN_FAMILY = r"""
 from models_servers.tokens.families import Family, ToolCall
 
