@@ -8,7 +8,6 @@ from models_servers.tokens.families.json_calls import call_from
 from ng_core.jsontext import Json
 from ng_core.protocol.wire import text_of
 
-
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
