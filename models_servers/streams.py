@@ -66,6 +66,8 @@ class ChatStream(CompletionStream):
         rest = {name: value for name, value in choice["message"].items() if value and name != "role"}
         await self.advance(index, "reasoning", rest.pop("reasoning_content", ""))
         await self.advance(index, "text", text_of(rest.pop("content", "")))
+        if choice["message"].get("reasoning_content") == "":  # DeepSeek asks to see even that again.
+            rest["reasoning_content"] = ""
         if "tool_calls" in rest:
             rest["tool_calls"] = [{"index": at, **call} for at, call in enumerate(rest["tool_calls"])]
         # OpenAI's client would count log-probs twice if they came in a choice's first chunk.

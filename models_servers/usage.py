@@ -7,7 +7,7 @@ from pydantic import Field
 
 from ng_core.config.schema import Section
 from ng_core.jsontext import Json
-from ng_core.protocol.usage import Usage
+from ng_core.protocol.usage import TokenCounts, Usage
 
 _RUNS_KEPT = 1024
 Price = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -18,7 +18,15 @@ class Prices(Section):
 
     input: Price
     output: Price
+    # Both default to the price of input.
     cached_input: Price | None = None
+    cache_write: Price | None = None
+
+    def cost_of(self, counts: TokenCounts) -> float:
+        cost = (counts.input - counts.cache_read - counts.cache_write) * self.input + counts.output * self.output
+        cost += counts.cache_read * (self.input if self.cached_input is None else self.cached_input)
+        cost += counts.cache_write * (self.input if self.cache_write is None else self.cache_write)
+        return cost / 1e6
 
 
 class Ledger:
@@ -35,14 +43,11 @@ class Ledger:
         """Count one call, with the `usage` of its reply in either API's words."""
         spent = self._empty()
         spent.calls, spent.failed_calls = 1, int(failed)
-        if isinstance(usage, dict):
-            spent.input_tokens = _count(usage, "input_tokens", "prompt_tokens")
-            spent.output_tokens = _count(usage, "output_tokens", "completion_tokens")
+        counts = TokenCounts.of(usage)
+        spent.input_tokens = counts.input
+        spent.output_tokens = counts.output
         if prices := self._prices:
-            details = usage.get("input_tokens_details") or usage.get("prompt_tokens_details") if spent.tokens else None
-            cached = _count(details, "cached_tokens") if isinstance(details, dict) else 0
-            saved = 0 if prices.cached_input is None else cached * (prices.input - prices.cached_input)
-            spent.cost = (spent.input_tokens * prices.input + spent.output_tokens * prices.output - saved) / 1e6
+            spent.cost = prices.cost_of(counts)
             if not (failed or spent.tokens) and (prices.input or prices.output):
                 spent.cost = None  # The endpoint did not say what it used.
         self.total += spent
@@ -56,7 +61,3 @@ class Ledger:
 
     def _empty(self) -> Usage:
         return Usage(cost=0.0 if self._prices else None)
-
-
-def _count(usage: Json, *names: str) -> int:
-    return next((usage[name] for name in names if isinstance(usage.get(name), int)), 0)

@@ -9,12 +9,14 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, SecretStr
 
 from models_servers.hosted.names import is_proof, is_same_model, other_model
+from models_servers.hosted.refusals import Cause
 from models_servers.hosted.replies import ChatReply, CompletionReply, ModelsReply, ResponsesReply
-from models_servers.hosted.upstream import Endpoint, Upstream
+from models_servers.hosted.upstream import Endpoint, Upstream, UpstreamError
 from models_servers.server import Caller, ModelConfig, ModelServer
 from ng_core.config.schema import Operational, Positive
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.protocol.apis import as_chat, as_responses
+from ng_core.protocol.apis.bodies import without_chat_fields
 from ng_core.protocol.errors import MeshError
 
 OPENAI = "https://api.openai.com/v1"
@@ -60,6 +62,7 @@ class HostedModel(ModelServer):
     answers_as: str | None = None
     _answered: frozenset[str] = frozenset()
     _listed_models: list[str] | None = None
+    _refuses_max_tokens = False
 
     def connect(self) -> Upstream:
         raise NotImplementedError
@@ -101,17 +104,16 @@ class HostedModel(ModelServer):
         )
 
     async def _either_api(self, asked: str, request: Json, endpoint: Endpoint) -> Json:
-        api = self.only or asked
+        # Read once: another call may find the endpoint's API while this one waits for its 404.
+        only = self.only
         try:
-            return await self._through(api, asked, request, endpoint)
+            return await self._through(only or asked, asked, request, endpoint)
         except MeshError as error:
-            if error.type == "upstream_not_found" and api in self._answered:  # A gateway's hiccup.
-                error.type, error.retryable = "upstream_unavailable", True
-            if error.type != "upstream_not_found" or self.only:
+            if error.type != "upstream_not_found" or only:
                 raise
             missing = error
         other: Literal["responses", "chat"] = "chat" if asked == "responses" else "responses"
-        await self.upstream.take_turn()
+        await self.upstream.pacer.take_turn()
         try:
             reply = await self._through(other, asked, request, endpoint)
         except MeshError as error:
@@ -124,22 +126,49 @@ class HostedModel(ModelServer):
 
     async def _through(self, api: str, asked: str, request: Json, endpoint: Endpoint) -> Json:
         """Send a request that came in as `asked` through the endpoint's `api`."""
-        if api == "chat":
-            body = (request if asked == api else as_chat.request(request)) | self.extra_body
-            for message in body["messages"]:
-                _mend_arguments(call.get("function") for call in message.get("tool_calls") or ())
-            reply = await endpoint.call("chat/completions", body, ChatReply)
-            self._answered |= {api}
-            return reply if asked == api else as_responses.reply(reply, request)
-        body = (request if asked == api else as_responses.request(request)) | self.extra_body
-        _mend_arguments(body["input"] if isinstance(body["input"], list) else ())
-        reply = as_responses.with_required_fields(await endpoint.call("responses", body, ResponsesReply), body)
+        try:
+            if api == asked:
+                reply = await (self._call_chat if api == "chat" else self._call_responses)(request, endpoint)
+            elif api == "chat":
+                reply = as_responses.reply(await self._call_chat(as_chat.request(request), endpoint), request)
+            else:
+                reply = as_chat.reply(await self._call_responses(as_responses.request(request), endpoint))
+        except MeshError as error:
+            if error.type == "upstream_not_found" and api in self._answered:  # A gateway's hiccup.
+                error.type, error.retryable = "upstream_unavailable", True
+            raise
         self._answered |= {api}
+        return reply
+
+    async def _call_chat(self, request: Json, endpoint: Endpoint) -> Json:
+        body = request | self.extra_body
+        for message in body["messages"]:
+            _mend_arguments(call.get("function") for call in message.get("tool_calls") or ())
+        # The older name goes first, because some endpoints ignore the newer one without a word.
+        if "max_tokens" in body and not self._refuses_max_tokens:
+            try:
+                return await endpoint.call("chat/completions", body, ChatReply)
+            except UpstreamError as error:
+                if error.cause is not Cause.MAX_TOKENS:
+                    raise
+            self._refuses_max_tokens = True
+            await self.upstream.pacer.take_turn()
+        if "max_tokens" in body:
+            body.setdefault("max_completion_tokens", body.pop("max_tokens"))
+        return await endpoint.call("chat/completions", body, ChatReply)
+
+    async def _call_responses(self, request: Json, endpoint: Endpoint) -> Json:
+        body = request | self.extra_body
+        if isinstance(body["input"], list):
+            body["input"] = without_chat_fields(body["input"])
+            _mend_arguments(body["input"])
+        reply = as_responses.with_required_fields(await endpoint.call("responses", body, ResponsesReply), body)
         written, limit = (reply.get("usage") or {}).get("output_tokens"), body.get("max_output_tokens")
-        if reply.get("status") != "incomplete" and isinstance(written, int) and limit and written >= limit:
-            # Some servers say "completed" of a reply that they cut.
+        # Some servers say "completed" of a reply that they cut.
+        used_up = isinstance(written, int) and limit and written >= limit
+        if used_up or (reply.get("incomplete_details") or {}).get("reason"):
             reply |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        return reply if asked == api else as_chat.reply(reply)
+        return reply
 
 
 async def _models_at(endpoint: Endpoint) -> list[str]:

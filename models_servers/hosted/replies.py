@@ -5,7 +5,37 @@ from typing import Annotated, Literal
 from pydantic import Field, StrictFloat, model_validator
 
 from ng_core.jsontext import Json
+from ng_core.protocol.apis.endings import Ending, ending_of
 from ng_core.protocol.wire import Body, OutputItem
+
+
+class Filtered(Exception):
+    """The provider's filter ended the reply. It is no ValueError, since asking again would select among samples."""
+
+
+def _check_ending(reason: object) -> Ending:
+    ending = ending_of(reason)
+    if ending is None:
+        raise ValueError(f"it ended with {str(reason)[:80]!r}, which is not known to be the model's doing")
+    if ending is Ending.FILTERED:
+        raise Filtered(str(reason)[:80])
+    return ending
+
+
+class _Finished(Body):
+    """One choice of a completion."""
+
+    finish_reason: str | None = None
+
+    def is_empty(self) -> bool:
+        raise NotImplementedError
+
+    @model_validator(mode="after")
+    def _has_finished(self) -> "_Finished":
+        # Small servers leave the field out. Null is the API's word for a reply that is not finished.
+        if "finish_reason" in self.model_fields_set or self.is_empty():
+            _check_ending(self.finish_reason)
+        return self
 
 
 class _Usage(Body):
@@ -42,6 +72,14 @@ class ResponsesReply(Body):
     usage: Json | None = None
     incomplete_details: Json | None = None
 
+    @model_validator(mode="after")
+    def _has_finished(self) -> "ResponsesReply":
+        if (reason := (self.incomplete_details or {}).get("reason")) and _check_ending(reason) is not Ending.CUT:
+            raise ValueError(f"it is incomplete, but for the reason '{reason}'")
+        if not (self.status or self.output):
+            raise ValueError("it has neither a status nor any output")
+        return self
+
 
 class _Function(Body):
     name: str
@@ -59,15 +97,18 @@ class _Message(Body):
     tool_calls: list[_ToolCall] | None = None
 
 
-class _Choice(Body):
-    message: _Message
-    finish_reason: str | None = None
+class _Choice(_Finished):
+    # A filtered choice may have none.
+    message: _Message | None = None
     logprobs: Json | None = None
 
+    def is_empty(self) -> bool:
+        return not (self.message and (self.message.content or self.message.refusal or self.message.tool_calls))
+
     @model_validator(mode="after")
-    def _has_finished(self) -> "_Choice":
-        if self.finish_reason in ("abort", "error"):
-            raise ValueError(f"the generation ended with '{self.finish_reason}'")
+    def _has_a_message(self) -> "_Choice":
+        if self.message is None:
+            raise ValueError("a choice needs a message")
         return self
 
 
@@ -84,8 +125,11 @@ class ModelsReply(Body):
     data: list[_ListedModel]
 
 
-class _Text(Body):
+class _Text(_Finished):
     text: str
+
+    def is_empty(self) -> bool:
+        return not self.text
 
 
 class CompletionReply(Body):

@@ -3,15 +3,17 @@
 import asyncio
 import itertools
 import logging
-import re
 import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from models_servers.hosted.pacing import Pacer
+from models_servers.hosted.refusals import Cause, error_within, read_refusal
+from models_servers.hosted.replies import Filtered
 from models_servers.usage import Ledger
-from ng_core.client.retry import backoff, parse_retry_after
+from ng_core.client.retry import backoff
 from ng_core.jsontext import Json, dumps, loads_within
 from ng_core.logs import ThrottledLog
 from ng_core.protocol.errors import MeshError, describe_invalid
@@ -24,17 +26,26 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 _AVOID_SECONDS = 10
-# The wordings of OpenAI, vLLM, SGLang, llama.cpp, Anthropic and Gemini.
-_OVERFLOW = re.compile(
-    r"context[ _](length|window|size)|maximum (allowed|model) length|prompt is too long|input token count",
-    re.IGNORECASE,
-)
+# Each cause's error type, and the status that our caller gets.
+_ERRORS = {
+    Cause.BAD_KEY: ("upstream_unauthorized", 502),
+    Cause.OUT_OF_QUOTA: ("upstream_out_of_quota", 502),
+    Cause.NOT_FOUND: ("upstream_not_found", 502),
+    Cause.FULL_CONTEXT: ("context_length_exceeded", 400),
+    Cause.FILTERED: ("content_filter", 502),
+    Cause.RATE_LIMIT: ("upstream_unavailable", 502),
+    Cause.OUTAGE: ("upstream_unavailable", 502),
+    Cause.MAX_TOKENS: ("upstream_rejected", 400),
+    Cause.BAD_REQUEST: ("upstream_rejected", 400),
+    Cause.OTHER: ("upstream_rejected", 502),
+}
 
 
 class UpstreamError(MeshError):
     """Always a 502 or a 400: our callers resend after a 429 or 503, and the upstream has had its retries."""
 
     usage: Any = None
+    cause: Cause = Cause.OTHER
 
 
 class Upstream:
@@ -58,34 +69,32 @@ class Upstream:
         self._http = HttpClient(context.max_body_bytes, own_user_only=launched and owners_are_known())
         self.endpoints = [Endpoint(url, self._http, headers, timeout, context) for url in urls]
         self._max_retries, self._ledger = max_retries, ledger
-        self._interval = 60 / requests_per_minute if requests_per_minute else 0
-        self._queue, self._next_turn = asyncio.Lock(), 0.0
+        # By default the pauses outlast a limit per minute that names no delay.
+        self.pacer = Pacer(requests_per_minute, max_pauses=2 * max_retries)
         self._log = ThrottledLog(logging.getLogger(__name__))
 
     async def aclose(self) -> None:
         await self._http.close()
 
-    async def take_turn(self) -> None:
-        """Space requests evenly, because providers enforce a limit per minute over shorter spans."""
-        if self._interval:
-            async with self._queue:
-                await asyncio.sleep(max(0, self._next_turn - time.monotonic()))
-                self._next_turn = time.monotonic() + self._interval
-
     async def retrying(self, attempt: Callable[["Endpoint"], Awaitable[Result]], rollout: Rollout) -> Result:
         for failures in itertools.count(1):
-            await self.take_turn()
+            await self.pacer.take_turn()
             endpoint = self._endpoint_for(rollout)
             try:
-                return await attempt(endpoint)
+                result = await attempt(endpoint)
             except UpstreamError as error:
                 self._ledger.add(rollout.run, error.usage, failed=True)
+                if error.cause is Cause.RATE_LIMIT:
+                    self.pacer.note_rate_limit(error.retry_after)
                 if error.retryable:
                     endpoint.failed_at = time.monotonic()
                 if not error.retryable or failures > self._max_retries:
                     raise
                 self._log.warning(error.type, f"{error.message[:2000]}; retrying")
                 await asyncio.sleep(backoff(failures, error.retry_after))
+            else:
+                self.pacer.note_answer()
+                return result
         raise AssertionError("unreachable")
 
     def _endpoint_for(self, rollout: Rollout) -> "Endpoint":
@@ -114,44 +123,55 @@ class Endpoint:
         try:
             reply = await self._http.send(url, data, self._headers, timeout=self._timeout, proxy=self._proxy)
         except ConnectionError as error:
-            raise self._failure("upstream_unavailable", f"{url}: {error}", retryable=True) from None
+            raise self._failure(Cause.OUTAGE, f"{url}: {error}") from None
         if reply.status != 200:
-            raise self._refusal(url, reply)
+            raise self._refused(url, reply, reply.body[:65536].decode(errors="replace"), data)
         if schema is None:
             return {}
-        body: Any = None
         try:
             body = loads_within(reply.body, self._context.max_nesting)
-            schema.model_validate(body)
-        except ValueError as error:
-            reason = describe_invalid(error) if isinstance(error, ValidationError) else "it is not JSON"
-            message = f"{url} gave no usable reply ({reason}): {self._excerpt(reply)}"
-            failure = self._failure("upstream_bad_reply", message, retryable=True)
+        except ValueError:
+            raise self._unusable(url, reply, "it is not JSON") from None
+        try:
+            if error := error_within(body):
+                raise self._refused(url, reply, error, data)
+            self._validate(url, reply, body, schema)
+        except UpstreamError as failure:
             failure.usage = body.get("usage") if isinstance(body, dict) else None
-            raise failure from None
+            raise
         return body  # type: ignore[no-any-return]
 
-    def _refusal(self, url: str, reply: "HttpReply") -> UpstreamError:
-        status, said = reply.status, self._excerpt(reply)
-        message = f"{url} answered {status}: {said}"
-        if status == 401:
-            sent = "Check" if "Authorization" in self._headers else "No key was sent; set"
-            fix = f"{sent} the model's api_key, policy_api_key or OPENAI_API_KEY"
-            return self._failure("upstream_unauthorized", f"{message}. {fix}")
-        if status == 402 or "insufficient_quota" in said:
-            return self._failure("upstream_out_of_quota", message)
-        if status in (404, 405, 501):
-            return self._failure("upstream_not_found", message)
-        if status in (400, 413, 422) and _OVERFLOW.search(said):
-            return self._failure("context_length_exceeded", message, status=400)
-        if status in (408, 409, 425, 429) or status >= 500:
-            failure = self._failure("upstream_unavailable", message, retryable=True)
-            failure.retry_after = parse_retry_after(reply.headers.get("retry-after"))
-            return failure
-        return self._failure("upstream_rejected", message, status=400 if status in (400, 413, 422) else 502)
+    def _validate(self, url: str, reply: "HttpReply", body: Any, schema: type[BaseModel]) -> None:
+        try:
+            schema.model_validate(body)
+        except Filtered as filtered:
+            raise self._failure(Cause.FILTERED, f"{url} withheld the reply ({filtered})") from None
+        except ValidationError as error:
+            raise self._unusable(url, reply, describe_invalid(error)) from None
 
-    def _failure(self, type: str, message: str, *, status: int = 502, retryable: bool = False) -> UpstreamError:
-        return UpstreamError(type, self._context.scrub(message), status=status, retryable=retryable)
+    def _unusable(self, url: str, reply: "HttpReply", reason: str) -> UpstreamError:
+        message = self._context.scrub(f"{url} gave no usable reply ({reason}): {self._excerpt(reply)}")
+        return UpstreamError("upstream_bad_reply", message, status=502, retryable=True)
+
+    def _refused(self, url: str, reply: "HttpReply", error: Any, request: bytes | None) -> UpstreamError:
+        refusal = read_refusal(reply.status, reply.headers, error, request or b"")
+        message = f"{url} answered {reply.status}: {self._excerpt(reply)}"
+        if refusal.cause is Cause.BAD_KEY:
+            sent = "Check" if "Authorization" in self._headers else "No key was sent; set"
+            message += f". {sent} the model's api_key, policy_api_key or OPENAI_API_KEY"
+        elif 300 <= reply.status < 400:
+            target = reply.headers.get("location", "another URL")[:300]
+            message = f"{url} answered {reply.status}, a redirect to {target}. None is followed; change the base URL"
+        failure = self._failure(refusal.cause, message)
+        failure.retry_after = refusal.delay if failure.retryable else None
+        return failure
+
+    def _failure(self, cause: Cause, message: str) -> UpstreamError:
+        type, status = _ERRORS[cause]
+        retryable = cause in (Cause.RATE_LIMIT, Cause.OUTAGE)
+        failure = UpstreamError(type, self._context.scrub(message), status=status, retryable=retryable)
+        failure.cause = cause
+        return failure
 
     def _excerpt(self, reply: "HttpReply") -> str:
         # Scrubbed before it is cut, or half of an echoed key would remain.

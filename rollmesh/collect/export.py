@@ -15,7 +15,7 @@ from ng_core.config.load import MeshConfig
 from ng_core.config.settings import ExportOptions
 from ng_core.jsontext import MAX_NESTING, Json, dumps, loads_within
 from ng_core.protocol.apis import as_chat
-from ng_core.protocol.apis.bodies import TOKEN_FIELDS
+from ng_core.protocol.apis.bodies import TOKEN_FIELDS, without_chat_fields
 from ng_core.protocol.errors import MeshError, RunError, UsageError
 from rollmesh.results.rows import PASS, failure_of
 from rollmesh.results.saved_rollouts import SavedRollouts
@@ -121,7 +121,8 @@ def _chat(record: Json) -> Json:
         raise UsageError("a solver_judge's reply does not answer the row's prompt")
     # The agent adds the environment's tools, which only the response shows.
     given = {name: response.get(name) or request.get(name) or [] for name in ("tools", "instructions")}
-    asked, said = as_chat.request(given | {"input": request["input"]}), as_chat.request({"input": response["output"]})
+    asked = as_chat.request(given | {"input": request["input"]})
+    said = as_chat.request({"input": without_chat_fields(response["output"])})
     reply, tools = said["messages"], asked.get("tools")
     if not reply:
         raise UsageError("the model said nothing")

@@ -3,7 +3,15 @@
 from typing import Any
 
 from ng_core.jsontext import Json
-from ng_core.protocol.apis.bodies import SHARED, TOKEN_FIELDS, refusing_malformed, unsupported
+from ng_core.protocol.apis.bodies import (
+    CALL_FIELDS,
+    MESSAGE_FIELDS,
+    RESPONSE_ITEMS,
+    SHARED,
+    TOKEN_FIELDS,
+    refusing_malformed,
+    unsupported,
+)
 from ng_core.protocol.wire import as_items, text_of
 
 _API = "Chat Completions"
@@ -11,6 +19,9 @@ _LOGPROBS = "message.output_text.logprobs"
 # Asks for reasoning in a form that can be sent back, which plain text is.
 _ENCRYPTED_REASONING = "reasoning.encrypted_content"
 _NO_EFFECT: Json = {"truncation": "disabled", "top_logprobs": 0, "tools": []}
+# The fields of an item that a chat message holds, or that no endpoint asks to see again.
+_TRANSLATED = {"type", "id", "status", "role", "content", "summary", "call_id", "name", "arguments"}
+_TRANSLATED |= {MESSAGE_FIELDS, CALL_FIELDS, *TOKEN_FIELDS}
 
 
 @refusing_malformed
@@ -51,6 +62,8 @@ def reply(response: Json) -> Json:
     message = turn[0] | {"content": "".join(text_of(part["content"]) for part in turn) or turn[0]["content"]}
     if calls := [call for part in turn for call in part.get("tool_calls", ())]:
         message["tool_calls"] = calls
+    if any(item[name] for item in response["output"] for name in item.keys() - _TRANSLATED):
+        message[RESPONSE_ITEMS] = response["output"]
     finish = "tool_calls" if calls else "stop"
     if response.get("status") == "incomplete":
         filtered = (response.get("incomplete_details") or {}).get("reason") == "content_filter"
@@ -81,12 +94,13 @@ def _nested(flat: Json, kind: str) -> Json:
 
 def _messages(params: Json) -> list[Json]:
     messages: list[Json] = [{"role": "system", "content": params["instructions"]}] if params.get("instructions") else []
-    reasoning: Json = {}
+    # What a reasoning item adds to the message after it.
+    further: Json = {}
     for item in as_items(params["input"]):
         kind = item.get("type") or "message"
         if kind == "reasoning":
             text = text_of(item.get("content")) or text_of(item.get("summary"))
-            reasoning = {"reasoning_content": text} if text else {}
+            further = item.get(MESSAGE_FIELDS) or ({"reasoning_content": text} if text else {})
             continue
         if kind == "message":
             role = "system" if item["role"] == "developer" else item["role"]
@@ -94,17 +108,22 @@ def _messages(params: Json) -> list[Json]:
         elif kind == "function_call":
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": None})
-            function = {"name": item["name"], "arguments": item["arguments"]}
-            call = {"id": item["call_id"], "type": "function", "function": function}
-            messages[-1].setdefault("tool_calls", []).append(call)
+            messages[-1].setdefault("tool_calls", []).append(_tool_call(item))
         elif kind == "function_call_output":
             messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": _content(item["output"])})
         else:
             raise unsupported(f"an item of type '{kind}'", _API)
         if messages[-1]["role"] == "assistant":
-            messages[-1] |= reasoning | {name: item[name] for name in TOKEN_FIELDS if name in item}
-        reasoning = {}
+            messages[-1] |= further | (item.get(MESSAGE_FIELDS) or {})
+            messages[-1] |= {name: item[name] for name in TOKEN_FIELDS if name in item}
+        further = {}
     return messages
+
+
+def _tool_call(item: Json) -> Json:
+    further = item.get(CALL_FIELDS) or {}
+    function = {"name": item["name"], "arguments": item["arguments"]} | further.get("function", {})
+    return {"id": item["call_id"], "type": "function"} | further | {"function": function}
 
 
 def _content(content: Any) -> str | list[Json]:

@@ -4,12 +4,24 @@ import time
 from typing import Any
 
 from ng_core.jsontext import Json, as_text
-from ng_core.protocol.apis.bodies import SHARED, TOKEN_FIELDS, new_id, refusing_malformed, unsupported
-from ng_core.protocol.wire import text_of
+from ng_core.protocol.apis.bodies import (
+    CALL_FIELDS,
+    MESSAGE_FIELDS,
+    RESPONSE_ITEMS,
+    SHARED,
+    TOKEN_FIELDS,
+    new_id,
+    refusing_malformed,
+    unsupported,
+    without,
+)
+from ng_core.protocol.apis.endings import Ending, ending_of
+from ng_core.protocol.usage import TokenCounts
+from ng_core.protocol.wire import text_of, without_nulls
 
 _API = "the Responses API"
 _NO_EFFECT: Json = {"n": 1, "logprobs": False, "frequency_penalty": 0, "presence_penalty": 0, "stop": []}
-_CUT_SHORT = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_CUT_SHORT: dict[Ending | None, str] = {Ending.CUT: "max_output_tokens", Ending.FILTERED: "content_filter"}
 
 
 @refusing_malformed
@@ -45,7 +57,7 @@ def reply(completion: Json, params: Json) -> Json:
     message, output = choice["message"], []
     if thought := message.get("reasoning_content") or message.get("reasoning"):
         output.append({"type": "reasoning", "id": new_id("rs"), "summary": [{"type": "summary_text", "text": thought}]})
-    calls = [_call(call) | {"id": new_id("fc"), "status": "completed"} for call in message.get("tool_calls") or ()]
+    calls = [_output_call(call) for call in message.get("tool_calls") or ()]
     if (text := text_of(message.get("content")) or message.get("refusal") or "") or not calls:
         part: Json = {"type": "output_text", "text": text, "annotations": []}
         if choice.get("logprobs"):
@@ -55,7 +67,9 @@ def reply(completion: Json, params: Json) -> Json:
         )
     output += calls
     output[-1] |= {name: message[name] for name in TOKEN_FIELDS if name in message}
-    reason = _CUT_SHORT.get(choice.get("finish_reason"))
+    if further := _further_fields(message):
+        output[0][MESSAGE_FIELDS] = further
+    reason = _CUT_SHORT.get(ending_of(choice.get("finish_reason")))
     response = {
         "id": completion.get("id"),
         "model": completion.get("model"),
@@ -97,7 +111,34 @@ def _call(call: Json) -> Json:
     }
 
 
+def _output_call(call: Json) -> Json:
+    further = without(without_nulls(call), "id", "type", "function")
+    if in_function := without(without_nulls(call["function"]), "name", "arguments"):
+        further["function"] = in_function
+    return _call(call) | {"id": new_id("fc"), "status": "completed"} | ({CALL_FIELDS: further} if further else {})
+
+
+def _further_fields(message: Json) -> Json:
+    """What the items can't say of a message. If there is any, it includes the reasoning, under the name that it had."""
+    further = without(without_nulls(message), "role", "tool_calls", "refusal", RESPONSE_ITEMS, *TOKEN_FIELDS)
+    if isinstance(further.get("content"), str) and (further["content"] or not message.get("tool_calls")):
+        del further["content"]
+    if not further.get("annotations"):
+        further.pop("annotations", None)
+    return {} if further.keys() == {"reasoning_content"} and further["reasoning_content"] else further
+
+
+def _says_the_same(items: list[Json], message: Json) -> bool:
+    """Whether a message is still what was made from these items. Its caller may have edited it."""
+    text = "".join(text_of(item["content"]) for item in items if item.get("type", "message") == "message")
+    calls = [(item["name"], item["arguments"]) for item in items if item.get("type") == "function_call"]
+    sent = [(call["function"]["name"], call["function"].get("arguments")) for call in message.get("tool_calls") or ()]
+    return text == text_of(message.get("content")) and calls == sent
+
+
 def _items(message: Json) -> list[Json]:
+    if (items := message.get(RESPONSE_ITEMS)) and _says_the_same(items, message):
+        return list(items)
     role, content = message["role"], message.get("content")
     if role == "tool":
         return [{"type": "function_call_output", "call_id": message["tool_call_id"], "output": text_of(content)}]
@@ -118,13 +159,11 @@ def _part(part: Json) -> Json:
 def _usage(usage: Any) -> Json | None:
     if not isinstance(usage, dict):
         return None
-    read, written = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
-    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-    thought = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
+    counts = TokenCounts.of(usage)
     return {
-        "input_tokens": read,
-        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
-        "output_tokens": written,
-        "output_tokens_details": {"reasoning_tokens": thought},
-        "total_tokens": read + written,
+        "input_tokens": counts.input,
+        "input_tokens_details": {"cached_tokens": counts.cache_read, "cache_write_tokens": counts.cache_write},
+        "output_tokens": counts.output,
+        "output_tokens_details": {"reasoning_tokens": counts.reasoning},
+        "total_tokens": counts.input + counts.output,
     }

@@ -15,6 +15,12 @@ Result = TypeVar("Result")
 
 # NeMo Gym's names. They stand on a chat message, or on the last item of a response.
 TOKEN_FIELDS = ("prompt_token_ids", "generation_token_ids", "generation_log_probs")
+# A provider may refuse a turn that comes back without its own fields, so a translated turn carries them.
+# On a turn's first item: the chat message's further fields. On a call: the tool call's.
+MESSAGE_FIELDS = "chat_message_fields"
+CALL_FIELDS = "chat_call_fields"
+# On a chat message: the items that it was made from.
+RESPONSE_ITEMS = "response_items"
 # Parameters that have the same name and meaning in both.
 SHARED = frozenset(
     {"model", "temperature", "top_p", "parallel_tool_calls", "metadata", "store", "user", "service_tier"}
@@ -26,6 +32,15 @@ class ChatMessage(Body):
     role: str
     content: str | list[Json] | None = None
     tool_calls: list[Json] | None = None
+
+
+def without(fields: Json, *names: str) -> Json:
+    return {name: value for name, value in fields.items() if name not in names}
+
+
+def without_chat_fields(items: list[Json]) -> list[Json]:
+    """The items for any reader but the chat endpoint that they came from."""
+    return [without(item, MESSAGE_FIELDS, CALL_FIELDS) for item in items]
 
 
 def unsupported(what: str, api: str) -> MeshError:
