@@ -12,6 +12,7 @@ from agent_servers.transcript import Transcript
 from ng_core.config.schema import Operational, Positive
 from ng_core.jsontext import Json
 from ng_core.protocol.apis import as_responses
+from ng_core.protocol.apis.sampling import sampling_of
 from ng_core.protocol.episode import Trace
 from ng_core.protocol.errors import MeshError, describe_invalid
 from ng_core.protocol.rollout import Rollout
@@ -20,6 +21,9 @@ from ng_core.protocol.wire import OUTPUT_FIELDS, Body, Response
 _OVERFLOW = "context_length_exceeded"
 # How code that has raised an exception shows, here or on the far side.
 _GAVE_UP = ("agent_error", "http_error", _OVERFLOW)
+_PARAMS = "responses_create_params"
+# The fields of a request to any API that say what the model saw.
+_CONVERSATION = ("instructions", "input", "messages", "prompt", "tools")
 _CUT = {"status": "incomplete"}
 
 
@@ -44,7 +48,7 @@ class DelegatingAgent(Agent):
 
     async def roll_out(self, row: Json, rollout: Rollout, policy: Policy, mode: RunMode) -> Result:
         try:
-            async with policy.traced(for_others=True):
+            async with policy.traced_for_others(sampling_of(row[_PARAMS])):
                 report = _report(await self.delegate(row, policy, mode))
         except MeshError as error:
             if not (policy.trace and policy.trace.overflowed and error.type in _GAVE_UP):
@@ -59,6 +63,8 @@ class DelegatingAgent(Agent):
         if limit:
             played = {"response": played["response"] | _CUT, "termination": limit}
         extra = {name: value for name, value in (report.model_extra or {}).items() if name not in OUTPUT_FIELDS}
+        if (used := _as_used(row[_PARAMS], policy.trace)) != row[_PARAMS]:
+            extra[_PARAMS] = used
         if report.episode:
             try:
                 told = read_episode(report.episode, policy.trace if mode.episode else None)
@@ -78,7 +84,7 @@ class DelegatingAgent(Agent):
 
 def _explained(error: MeshError, row: Json, trace: Trace | None) -> MeshError:
     """The code's failure, or the model's passing refusal that led to it, with what the model had said."""
-    if trace and trace.last_error and trace.last_error.retryable and not trace.fault:
+    if trace and trace.last_error and trace.last_error.retryable and not trace.fault and error.type != "timeout":
         error = trace.last_error.as_error()
     error.partial = {"response": _transcript(row, trace.replies).response()} if trace and trace.replies else {}
     return error
@@ -102,8 +108,10 @@ def _report(value: Any) -> Report:
 def _played(row: Json, trace: Trace | None, answer: str | None) -> Json:
     """The model's replies as one response that ends with `answer`. Fails if a reward could not be the model's."""
     refusal = trace.last_error if trace else None
-    if refusal and (refusal.retryable or not (trace and trace.replies)):
+    if refusal and (refusal.type != _OVERFLOW or not (trace and trace.replies)):
         raise refusal.as_error()
+    if trace and trace.unanswered:
+        raise trace.unanswered.as_error()
     if trace and not trace.replies:
         raise MeshError("model_not_called", "the agent's code never reached the model at the URL that it was given")
     transcript = _transcript(row, trace.replies if trace else [])
@@ -113,11 +121,33 @@ def _played(row: Json, trace: Trace | None, answer: str | None) -> Json:
     if not transcript.started or answer not in (None, Response.model_validate(transcript.response()).final_text):
         said = {"choices": [{"message": {"content": answer}}]}
         transcript.add_turn(as_responses.reply(said, {"model": ""}))
-    return {"response": transcript.response() | status, "termination": ending}
+    return {"response": transcript.response() | status | _last_call(trace), "termination": ending}
+
+
+def _last_call(trace: Trace | None) -> Json:
+    """The code writes its own prompts, so only a call shows the conversation that the model saw."""
+    if not trace:
+        return {}
+    request = {name: value for name, value in trace.last_request.items() if name in _CONVERSATION}
+    return {"last_call": request | trace.sampling[-1] | {"output": trace.replies[-1]["output"]}}
+
+
+def _as_used(params: Json, trace: Trace | None) -> Json:
+    """The row's request with the sampling that the code chose instead, and without what differed among its calls."""
+    if not (trace and trace.sampling):
+        return params
+    used = dict(params)
+    for name in sampling_of(params):
+        first, *others = (settings.get(name) for settings in trace.sampling)
+        if first is not None and all(other == first for other in others):
+            used[name] = first
+        else:
+            used.pop(name, None)
+    return used
 
 
 def _transcript(row: Json, replies: list[Json]) -> Transcript:
-    transcript = Transcript(row["responses_create_params"])
+    transcript = Transcript(row[_PARAMS])
     for reply in replies:
         transcript.add_turn(reply)
     return transcript

@@ -19,8 +19,9 @@ from ng_core.config.schema import Operational, Positive, ServerConfig
 from ng_core.jsontext import Json
 from ng_core.protocol.apis import as_chat, as_responses, as_rllm
 from ng_core.protocol.apis.bodies import ChatMessage, new_id
-from ng_core.protocol.episode import Limits, Trace
-from ng_core.protocol.errors import MeshError, bad_request
+from ng_core.protocol.apis.sampling import sampling_of, with_defaults
+from ng_core.protocol.episode import Trace, TraceOptions
+from ng_core.protocol.errors import MeshError, abandoned_call, bad_request
 from ng_core.protocol.rollout import Rollout
 from ng_core.protocol.wire import (
     NAMED_MODEL_ONLY,
@@ -113,7 +114,12 @@ class ModelServer(Server):
             *(replace(r, for_editors=self.config.serves_editors()) for r in self._sampling_routes),
             Route("GET", "/usage", self._report_usage, summary="Tokens and cost, or one ?run's", limited=False),
             Route(
-                "PUT", "/rollouts/{id}", self._open_trace, Limits, summary="Open a trace, or renew it", limited=False
+                "PUT",
+                "/rollouts/{id}",
+                self._open_trace,
+                TraceOptions,
+                summary="Open a trace, or renew it",
+                limited=False,
             ),
             Route("GET", "/rollouts/{id}", self._read_trace, reply=Trace, summary="Read a trace", limited=False),
             Route("DELETE", "/rollouts/{id}", self._close_trace, summary="Close a trace", limited=False),
@@ -129,7 +135,7 @@ class ModelServer(Server):
 
     def unanswered(self, call: Call, error: MeshError) -> None:
         if trace := self._trace_of(call):
-            trace.last_error = error.to_json() | {"server": self.context.key}
+            trace.last_error = trace.unanswered[hash(call.body)] = error.to_json() | {"server": self.context.key}
 
     def paused_seconds(self) -> float:
         return 0
@@ -156,15 +162,22 @@ class ModelServer(Server):
         request["model"] = self.config.model_name
         if stream and request.pop("stream", False):
             caller.stream = stream(call, request, caller.response_id)
-        reply = await (self._traced(trace, generate(request, caller)) if trace else generate(request, caller))
+        if trace:
+            request = with_defaults(request, trace.limits.sampling)
+            reply = await self._traced(trace, hash(call.body), generate(request, caller))
+            trace.sampling.append(sampling_of(request))
+            trace.last_request = request
+        else:
+            reply = await generate(request, caller)
         self.ledger.add(caller.rollout.run, reply.get("usage"))
         return await caller.stream.finish(reply) if caller.stream else reply
 
-    async def _traced(self, trace: OpenTrace, work: Awaitable[Json]) -> Json:
+    async def _traced(self, trace: OpenTrace, body_hash: int, work: Awaitable[Json]) -> Json:
         trace.calls_running += 1
         try:
             trace.replies.append(reply := await work)
             trace.last_error = None
+            trace.unanswered.pop(body_hash, None)
             return reply
         except Exception as cause:
             error = MeshError.of(cause)
@@ -172,7 +185,9 @@ class ModelServer(Server):
             trace.last_error = error.to_json() | said | ({"retryable": True} if error.status == 503 else {})
             trace.overflowed |= error.type == "context_length_exceeded"
             # An agent may swallow the error and report a reward. A 503 only asks it to come back.
-            if error.status >= 500 and error.status != 503 and not trace.fault:
+            if error.status == 503:
+                trace.unanswered[body_hash] = trace.last_error
+            elif error.status >= 500 and not trace.fault:
                 trace.fault = trace.last_error
             raise
         finally:
@@ -197,19 +212,25 @@ class ModelServer(Server):
     async def _open_trace(self, call: Call) -> Json:
         rollout = Rollout(call.path["id"], call.headers.get(ROLLOUT_SEED))
         if call.headers.get(ROLLOUT_SESSION) != "open":
-            self.traces.open.setdefault(rollout.id, OpenTrace(rollout, check(Limits, call.json())))
+            self.traces.open.setdefault(rollout.id, OpenTrace(rollout, check(TraceOptions, call.json())))
         opened = {"path": self.traces.get(rollout.id).path, "lease": self.traces.lease, "has_tokens": self.has_tokens}
         return opened | {"paused_seconds": self.paused_seconds()}
 
     async def _read_trace(self, call: Call) -> Json:
         trace = self.traces.get(call.path["id"])
-        replies = [_as_response(reply) for reply in trace.replies if call.query.get("replies") == "true"]
-        outcome = {
+        unanswered = next(iter(trace.unanswered.values()), None)
+        if trace.calls_running and not unanswered:
+            unanswered = abandoned_call().to_json() | {"server": self.context.key}
+        outcome: Json = {
             "fault": trace.fault,
             "last_error": trace.last_error,
+            "unanswered": unanswered,
             "overflowed": trace.overflowed,
-            "replies": replies,
+            "replies": [],
         }
+        if call.query.get("replies") == "true":
+            outcome["replies"] = list(map(_as_response, trace.replies))
+            outcome |= {"sampling": trace.sampling, "last_request": trace.last_request}
         return {"has_tokens": self.has_tokens, "exchanges": list(map(vars, trace.exchanges)), **outcome}
 
     async def _close_trace(self, call: Call) -> Json:

@@ -89,7 +89,8 @@ class EnvironmentServer(Server):
     async def seed_session(self, call: Call) -> Json:
         session_id, _ = self._identify(call, fresh=True)
         await self.sessions.start(session_id, call.json())
-        return {}
+        # An agent of ours that seeds a session has missed `/tools`, and learns that from this.
+        return {"session_lease": self.config.session_lease}
 
     async def call_tool(self, tool: Tool | SchemaTool, call: Call) -> Any:
         session_id, session = self._identify(call)

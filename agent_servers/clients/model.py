@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from ng_core.client.addresses import is_loopback, route_to, with_host
-from ng_core.jsontext import Json, dumps
+from ng_core.jsontext import Json, dumps, loads
 from ng_core.protocol.apis import as_rllm
 from ng_core.protocol.episode import Limits, Trace
 from ng_core.protocol.errors import MeshError
@@ -27,8 +27,12 @@ class Policy:
         """The response to a Responses request."""
         raise NotImplementedError
 
-    def traced(self, *, for_others: bool = False) -> contextlib.AbstractAsyncContextManager[None]:
-        """Goes around all of a rollout's model calls. `for_others` is for calls that are not made through `ask`."""
+    def traced(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """Goes around all of a rollout's model calls."""
+        return contextlib.nullcontext()
+
+    def traced_for_others(self, sampling: Json) -> contextlib.AbstractAsyncContextManager[None]:
+        """Goes around calls that are not made through `ask`. They get what they leave unset of `sampling`."""
         return contextlib.nullcontext()
 
     async def base_url(self, towards: str | None = None) -> str:
@@ -68,9 +72,11 @@ class MeshPolicy(Policy):
             raise MeshError("bad_reply", "/v1/responses answered without an output", status=502, server=self._key)
         return reply
 
-    def traced(self, *, for_others: bool = False) -> contextlib.AbstractAsyncContextManager[None]:
-        wanted = (self._needs_trace or for_others) and not self._path
-        return self._tracing(for_others) if wanted else super().traced()
+    def traced(self) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._tracing({}, for_others=False) if self._needs_trace and not self._path else super().traced()
+
+    def traced_for_others(self, sampling: Json) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._tracing(sampling, for_others=True)
 
     async def base_url(self, towards: str | None = None) -> str:
         replicas = self._mesh.book[self._key]
@@ -88,7 +94,7 @@ class MeshPolicy(Policy):
         return float(reply["paused_seconds"] - self._paused_before)
 
     @contextlib.asynccontextmanager
-    async def _tracing(self, for_others: bool) -> AsyncIterator[None]:
+    async def _tracing(self, sampling: Json, *, for_others: bool) -> AsyncIterator[None]:
         mesh, key, rollout, path = self._mesh, self._key, self._rollout, f"/rollouts/{self._rollout.id}"
 
         async def tell(method: str, headers: dict[str, str]) -> None:
@@ -103,11 +109,12 @@ class MeshPolicy(Policy):
 
         async def read() -> None:
             reply = await mesh.call(key, path + "?replies=true" * for_others, rollout=rollout)
-            self.trace = Trace.model_validate_json(reply)
+            # Others' text may hold lone surrogates, which pydantic's own parser refuses.
+            self.trace = Trace.model_validate(loads(reply)) if for_others else Trace.model_validate_json(reply)
             if self.trace.fault:
                 raise self.trace.fault.as_error()
 
-        body = self._limits.model_dump_json(include=set(Limits.model_fields)).encode()
+        body = dumps(self._limits.model_dump(include=set(Limits.model_fields)) | {"sampling": sampling})
         opened = await mesh.call_json(key, path, body, method="PUT", rollout=rollout)
         self._paused_before = opened["paused_seconds"]
         self._path, renewal = opened["path"], asyncio.create_task(renew_forever(opened["lease"]))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ng_core.background import Background
-from ng_core.jsontext import Json, dumps
+from ng_core.jsontext import Json, dumps, loads
 from ng_core.protocol.errors import MeshError
 from ng_core.protocol.rollout import Rollout
 from ng_core.protocol.wire import REQUEST_LEFT_OUT, ROLLOUT_SESSION, check_score
@@ -43,6 +43,11 @@ class Resources:
             async with self._asking:
                 self._listing = self._listing or await self._ask()
         return self._listing
+
+    def forget(self, listing: Listing) -> None:
+        """Have the next rollout ask again."""
+        if self._listing is listing:
+            self._listing = None
 
     async def score(self, row: Json, rollout: Rollout, played: Json, *, may_redo: bool) -> Json:
         """Verify a response whose tool calls, if it has any, did not go to this server."""
@@ -110,8 +115,12 @@ class Session:
 
     async def begin(self) -> None:
         if self.foreign:  # Only these need the hop: ours take the task with the first call.
-            await self._post("/seed_session", self.row)
+            seeded = await self._post("/seed_session", self.row)
             self.resources.live.add(self)
+            if _has_a_lease(seeded):
+                self.resources.forget(self.listing)
+                message = "GET /tools did not reach this server, though it has that route; check any proxy before it"
+                raise MeshError("bad_reply", message, status=502, retryable=True, server=self.resources.key)
 
     def end(self) -> None:
         if self.opened and not self.verified:
@@ -130,6 +139,9 @@ class Session:
             raise
         finally:
             self.resources.live.add(self)
+        if len(reply) > (limit := self.resources.mesh.max_body_bytes):
+            message = f"the reply of the tool {name} is over {limit} bytes (max_body_bytes)"
+            raise MeshError("too_large", message, status=502, server=self.resources.key)
         try:
             return reply.decode(errors="surrogatepass")
         except UnicodeDecodeError:
@@ -158,3 +170,9 @@ class Session:
 
     def _headers(self) -> dict[str, str]:
         return {} if self.foreign else {ROLLOUT_SESSION: "open" if self.opened else "new"}
+
+
+def _has_a_lease(seeded: bytes) -> bool:
+    with contextlib.suppress(ValueError):
+        return isinstance(reply := loads(seeded), dict) and "session_lease" in reply
+    return False

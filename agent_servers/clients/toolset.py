@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from agent_servers.clients.resources import Resources, Session
+from agent_servers.clients.resources import Listing, Resources, Session
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, did_you_mean
 from ng_core.protocol.rollout import Rollout
@@ -14,12 +14,14 @@ class ToolServers:
 
     def __init__(self, servers: list[Resources]) -> None:
         self._servers = servers
-        self._owners: dict[str, int] | None = None
+        self._listings: list[Listing] = []
+        self._owners: dict[str, int] = {}
 
     async def open(self, row: Json, rollout: Rollout) -> "Toolset":
         sessions = [Session(server, await server.listing(), row, rollout) for server in self._servers]
-        if self._owners is None:
+        if (listings := [session.listing for session in sessions]) != self._listings:
             self._owners = _owners_among(sessions)
+            self._listings = listings
         return Toolset(sessions, self._owners)
 
 

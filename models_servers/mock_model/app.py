@@ -1,6 +1,7 @@
 """Scripted replies, for testing environments and agents without a model."""
 
 import asyncio
+import contextlib
 from typing import Annotated, Any
 
 from pydantic import Field, model_validator
@@ -8,7 +9,7 @@ from pydantic import Field, model_validator
 from models_servers.server import Caller, ModelConfig, ModelServer
 from models_servers.usage import Prices
 from ng_core.config.schema import Operational, Section
-from ng_core.jsontext import Json, as_text
+from ng_core.jsontext import Json, as_text, loads
 from ng_core.protocol.apis.bodies import chat_choice, completion
 from ng_core.protocol.errors import MeshError
 from ng_core.protocol.wire import Body, check, text_of
@@ -61,7 +62,7 @@ class MockModel(ModelServer):
         texts = [text_of(message.get("content")) for message in request["messages"]]
         prompt = texts[roles.index("user")] if "user" in roles else ""
         replies = next((script.replies for script in self.config.scripts if script.when in prompt), self.config.replies)
-        reply = replies[min(roles.count("assistant"), len(replies) - 1)]
+        reply = replies[min(_own_turns(request["messages"], replies[0]), len(replies) - 1)]
         if self.config.delay:
             await asyncio.sleep(self.config.delay)
         if reply.error:
@@ -77,3 +78,31 @@ class MockModel(ModelServer):
         choices = [chat_choice(index, text, calls, cut) for index in range(check(Choices, request).n)]
         written = len(choices) * (len(words) + len(calls))
         return completion(caller.response_id, self.config.model_name, choices, read, written)
+
+
+def _own_turns(messages: list[Json], first: Reply) -> int:
+    """The assistant's messages from the script's first reply on. Any before that are examples in the prompt."""
+    turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    for count, index in enumerate(turns):
+        text = text_of(messages[index - 1].get("content")) if first.echo else first.text
+        if _repeats(messages[index], text, first.tool_calls):
+            return len(turns) - count
+    return 0
+
+
+def _repeats(message: Json, text: str, calls: list[ScriptedCall]) -> bool:
+    """Whether it is the scripted reply, even if that was cut or an agent has tidied it."""
+    sent = [call.get("function") for call in message.get("tool_calls") or ()]
+    if sent:
+        found = [(call.get("name"), _parsed(call.get("arguments"))) for call in sent if isinstance(call, dict)]
+        return any((call.name, _parsed(call.arguments)) in found for call in calls)
+    words = text_of(message.get("content")).split()
+    return words == text.split()[: len(words) or None]
+
+
+def _parsed(arguments: Any) -> Any:
+    """Agents rewrite arguments that are broken or empty, so those count as none."""
+    with contextlib.suppress(ValueError):
+        parsed = loads(as_text(arguments))
+        return parsed if isinstance(parsed, dict) and "_raw" not in parsed else {}
+    return {}

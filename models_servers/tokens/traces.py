@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from ng_core.jsontext import Json
-from ng_core.protocol.episode import Exchange, Limits, lineage
+from ng_core.protocol.episode import Exchange, TraceOptions, lineage
 from ng_core.protocol.errors import MeshError, state_lost
 from ng_core.protocol.rollout import Rollout
 
@@ -16,7 +16,7 @@ from ng_core.protocol.rollout import Rollout
 @dataclass
 class OpenTrace:
     rollout: Rollout
-    limits: Limits
+    limits: TraceOptions
     signature: str = field(default_factory=lambda: secrets.token_hex(16))
     last_used: float = field(default_factory=time.monotonic)
     calls_running: int = 0
@@ -25,9 +25,13 @@ class OpenTrace:
     _by_conversation: dict[bytes, dict[int, set[str]]] = field(default_factory=dict)
     fault: Json | None = None
     last_error: Json | None = None
+    # Why calls got no reply, by the hash of their bodies. The same call's later reply takes one out.
+    unanswered: dict[int, Json] = field(default_factory=dict)
     overflowed: bool = False
     # In the shape of whichever API was called.
     replies: list[Json] = field(default_factory=list)
+    sampling: list[Json] = field(default_factory=list)
+    last_request: Json = field(default_factory=dict)
     # Numbers the samples, so that each gets its own seed.
     next_draw: Callable[[], int] = field(default_factory=lambda: itertools.count().__next__)
 

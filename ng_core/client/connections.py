@@ -34,6 +34,10 @@ class NoReply(ConnectionError):
     """The request may have run, but no whole reply came."""
 
 
+class UnreadableReply(NoReply):
+    """A reply came, but too long or in an encoding that we don't read. The next one would be no different."""
+
+
 @dataclass(slots=True)
 class HttpReply:
     status: int
@@ -193,10 +197,10 @@ class _Connection(asyncio.Protocol):
             return
         body = b"".join(self._chunks)
         self._chunks.clear()
-        if "content-encoding" in self._headers:  # Some gateways compress unasked.
-            body = _decoded(body, self._headers["content-encoding"], self._max_reply_bytes)
-        fits = len(body) <= self._max_reply_bytes
-        self._end(HttpReply(self._status, self._headers, body) if fits else too_long(self._max_reply_bytes))
+        try:
+            self._end(decoded(HttpReply(self._status, self._headers, body), self._max_reply_bytes))
+        except NoReply as error:
+            self._end(error)
         # A server may refuse a request before it has read all of it.
         if not self._parser.should_keep_alive() or self.transport.get_write_buffer_size():
             self.transport.abort()
@@ -211,10 +215,24 @@ class _Connection(asyncio.Protocol):
             reply.set_exception(outcome)
 
 
-def _decoded(body: bytes, encoding: str, max_bytes: int) -> bytes:
+def decoded(reply: HttpReply, max_bytes: int) -> HttpReply:
+    """The reply with its body as the server meant it. Some gateways compress unasked."""
+    if reply.body and "content-encoding" in reply.headers:
+        encoding = ", ".join(reply.headers.getall("content-encoding")).strip().lower()
+        if encoding in ("gzip", "x-gzip", "deflate"):
+            try:
+                reply.body = _inflated(reply.body, encoding, max_bytes)
+            except zlib.error:
+                raise NoReply(f"the reply is not valid HTTP: its body is no whole {encoding} stream") from None
+        elif encoding not in ("", "identity"):
+            raise UnreadableReply(f"the reply has Content-Encoding: {encoding[:80]}, which was not asked for")
+    if len(reply.body) > max_bytes:
+        raise too_long(max_bytes)
+    return reply
+
+
+def _inflated(body: bytes, encoding: str, max_bytes: int) -> bytes:
     """It stops one byte past `max_bytes`."""
-    if (encoding := encoding.strip().lower()) not in ("gzip", "deflate"):
-        return body
     # Many servers leave out the zlib header that `deflate` should have.
     bare = encoding == "deflate" and body[:1] and body[0] & 0xF != zlib.DEFLATED
     decoder = zlib.decompressobj(-zlib.MAX_WBITS if bare else zlib.MAX_WBITS | 32)
@@ -235,7 +253,7 @@ def refuse_other_users(owners: SocketOwners, transport: asyncio.Transport) -> No
 
 
 def too_long(max_reply_bytes: int) -> NoReply:
-    return NoReply(f"the reply is over {max_reply_bytes} bytes (max_body_bytes)")
+    return UnreadableReply(f"the reply is over {max_reply_bytes} bytes (max_body_bytes)")
 
 
 def not_sent(error: Exception) -> NotSent:

@@ -12,13 +12,13 @@ from urllib.parse import urlsplit
 
 from ng_core.client import connections
 from ng_core.client.addresses import is_loopback
-from ng_core.client.connections import HttpReply, NoReply, NotSent
+from ng_core.client.connections import HttpReply, NoReply, NotSent, UnreadableReply
 from ng_core.socket_owners import SocketOwners
 
 if TYPE_CHECKING:
     import aiohttp
 
-__all__ = ["HttpClient", "HttpReply", "NoReply", "NotSent", "proxy_for"]
+__all__ = ["HttpClient", "HttpReply", "NoReply", "NotSent", "UnreadableReply", "proxy_for"]
 
 _PLAIN_URL = re.compile(r"http://(([\w.-]+)(?::(\d{1,5}))?)(/[\w./~?=&-]*)", re.ASCII)
 
@@ -75,8 +75,12 @@ class HttpClient:
         self._session = self._session or aiohttp.ClientSession(
             connector=_connector(self._owners),
             cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=connections.CONNECT_SECONDS),
         )
+        # Left to itself, aiohttp would offer whatever it finds a library for.
+        headers = {name: value for name, value in headers.items() if name.lower() != "accept-encoding"}
+        headers["accept-encoding"] = "gzip, deflate"
         request = self._session.request(method, url, data=body, headers=headers, proxy=proxy, allow_redirects=False)
         chunks, size = [], 0
         try:
@@ -92,7 +96,9 @@ class HttpClient:
             raise NoReply(f"the connection was lost ({type(error).__name__})") from None
         if size > self._max_reply_bytes:
             raise connections.too_long(self._max_reply_bytes)
-        return HttpReply(reply.status, reply.headers.copy(), b"".join(chunks))
+        return connections.decoded(
+            HttpReply(reply.status, reply.headers.copy(), b"".join(chunks)), self._max_reply_bytes
+        )
 
 
 class _Refused(Exception):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ng_core.client.addresses import HEAD, Directory, ServerInstance
-from ng_core.client.http import HttpClient, HttpReply, NoReply, NotSent, proxy_for
+from ng_core.client.http import HttpClient, HttpReply, NoReply, NotSent, UnreadableReply, proxy_for
 from ng_core.client.retry import Refusals, backoff, parse_retry_after
 from ng_core.jsontext import loads
 from ng_core.protocol.errors import MeshError
@@ -66,6 +66,8 @@ class Mesh:
                 instance = replicas[rollout.replica(len(replicas)) if rollout else replica]
             try:
                 reply = await self._send(instance, path, body, rollout, headers, method)
+            except UnreadableReply as error:
+                raise MeshError("bad_reply", f"/{path.rpartition('/')[2]}: {error}", status=502, server=key) from None
             except NoReply as error:
                 raise MeshError("connection_lost", str(error), status=502, retryable=True, server=key) from None
             except NotSent as error:

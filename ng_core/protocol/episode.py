@@ -4,12 +4,13 @@ import base64
 from collections.abc import Collection
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, field_validator, model_validator
 
 from ng_core.jsontext import Json
+from ng_core.protocol.apis.sampling import sampling_of
 from ng_core.protocol.arrays import Arrays, pack, unpack
 from ng_core.protocol.errors import MeshError
-from ng_core.protocol.wire import ErrorDetail
+from ng_core.protocol.wire import ErrorDetail, ResponsesParams
 
 
 class Record(BaseModel):
@@ -21,6 +22,19 @@ class Limits(Record):
 
     max_prompt_tokens: PositiveInt | None = None
     max_sequence_tokens: PositiveInt | None = None
+
+
+class TraceOptions(Limits):
+    """The body that opens a trace."""
+
+    # For the calls that leave them unset.
+    sampling: Json = Field(default_factory=dict)
+
+    @field_validator("sampling")
+    @classmethod
+    def _only_sampling(cls, settings: Json) -> Json:
+        ResponsesParams.model_validate(settings)
+        return sampling_of(settings)
 
 
 class Draw(Record):
@@ -54,10 +68,15 @@ class Trace(Record):
     fault: ErrorDetail | None = None
     # Why the latest call got no reply, if it got none.
     last_error: ErrorDetail | None = None
+    # A call that was turned away or given up, and has not been answered since.
+    unanswered: ErrorDetail | None = None
     # Whether any prompt was too long.
     overflowed: bool = False
     # Only on request: each reply, as a response.
     replies: list[Json] = Field(default_factory=list)
+    # With the replies: the sampling settings of each, and the request for the last.
+    sampling: list[Json] = Field(default_factory=list)
+    last_request: Json = Field(default_factory=dict)
 
 
 class Turn(Draw):

@@ -66,6 +66,11 @@ def state_lost(message: str) -> MeshError:
     return MeshError("state_lost", message, status=410, retryable=True)
 
 
+def abandoned_call() -> MeshError:
+    message = "a call was given up before its reply, as when its client times out"
+    return MeshError("call_abandoned", message, status=502, retryable=True)
+
+
 def nearest(name: str, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
     return next(iter(difflib.get_close_matches(name[:200], list(valid), n=1, cutoff=cutoff)), None)
 

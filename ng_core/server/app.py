@@ -19,7 +19,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ng_core.jsontext import Json, dumps
 from ng_core.logs import ThrottledLog
-from ng_core.protocol.errors import MeshError
+from ng_core.protocol.errors import MeshError, abandoned_call
 from ng_core.server.base import Call, Route, Server
 from ng_core.server.guard import Access, Guard
 from ng_core.server.metrics import Metrics
@@ -98,9 +98,9 @@ class ServerApp:
         task, call = self.work.pop(client)
         task.cancel()
         # A caller that leaves closes its connection. It resets it only if part of a reply is unread.
-        if broken and not call.streaming:
-            with contextlib.suppress(MeshError):
-                self.server.unanswered(call, MeshError("connection_lost", "a call's connection broke", retryable=True))
+        error = MeshError("connection_lost", "a call's connection broke", retryable=True)
+        with contextlib.suppress(MeshError):
+            self.server.unanswered(call, error if broken and not call.streaming else abandoned_call())
 
     async def _read_body(self, headers: dict[str, str], receive: Receive) -> bytes:
         limit = self.server.context.max_body_bytes

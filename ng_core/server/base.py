@@ -124,7 +124,7 @@ class Server(Implementation):
         return {}
 
     def unanswered(self, call: Call, error: MeshError) -> None:
-        """Learn of a call that did not get into the queue, or whose connection broke."""
+        """Learn of a call that did not get into the queue, or whose caller left before the reply."""
 
     def unknown_route(self, method: str, path: str) -> MeshError:
         return MeshError("not_found", f"there is no route {method} {path}; see /docs", status=404)

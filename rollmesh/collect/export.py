@@ -7,7 +7,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,12 +15,14 @@ from ng_core.config.load import MeshConfig
 from ng_core.config.settings import ExportOptions
 from ng_core.jsontext import MAX_NESTING, Json, dumps, loads_within
 from ng_core.protocol.apis import as_chat
-from ng_core.protocol.apis.bodies import TOKEN_FIELDS, without_chat_fields
+from ng_core.protocol.apis.bodies import without_chat_fields
 from ng_core.protocol.errors import MeshError, RunError, UsageError
+from ng_core.protocol.wire import as_items
 from rollmesh.results.rows import PASS, failure_of
 from rollmesh.results.saved_rollouts import SavedRollouts
 
 _UNCUT = ("completed", "unknown")
+_MESSAGE_FIELDS = ("content", "reasoning_content", "tool_calls", "tool_call_id", "name")
 
 
 class Exported(NamedTuple):
@@ -119,27 +121,50 @@ def _chat(record: Json) -> Json:
     request, response = record["responses_create_params"], record["response"]
     if record.keys() >= {"solvers", "picked"}:
         raise UsageError("a solver_judge's reply does not answer the row's prompt")
-    # The agent adds the environment's tools, which only the response shows.
-    given = {name: response.get(name) or request.get(name) or [] for name in ("tools", "instructions")}
-    asked = as_chat.request(given | {"input": request["input"]})
-    said = as_chat.request({"input": without_chat_fields(response["output"])})
-    reply, tools = said["messages"], asked.get("tools")
+    if last_call := response.get("last_call"):
+        prompt, reply, tools = _as_last_seen(last_call)
+    else:
+        # The agent adds the environment's tools, which only the response shows.
+        given = {name: response.get(name) or request.get(name) or [] for name in ("tools", "instructions")}
+        asked = as_chat.request(given | {"input": request["input"]})
+        prompt, reply, tools = asked["messages"], _messages_of(response["output"]), asked.get("tools")
+        if any(one["role"] == two["role"] == "assistant" and not one.get("tool_calls") for one, two in pairwise(reply)):
+            raise UsageError("what the model was told between its replies was not saved")
     if not reply:
         raise UsageError("the model said nothing")
     if any(one.get("tool_calls") and two["role"] != "tool" for one, two in pairwise(reply)):
         raise UsageError("its tools' results were not saved")
     # As text, because Arrow would give all schemas one shape and fill the gaps with nulls. TRL parses it.
     listed = json.dumps(tools or None, ensure_ascii=False)
-    return {"prompt": list(map(_message, asked["messages"])), "reply": list(map(_message, reply)), "tools": listed}
+    return {"prompt": list(map(_message, prompt)), "reply": list(map(_message, reply)), "tools": listed}
+
+
+def _as_last_seen(call: Json) -> tuple[list[Json], list[Json], list[Json] | None]:
+    """The prompt, the rest of the conversation and the tools, for an agent that writes its own prompts."""
+    if "input" in call:
+        items = without_chat_fields(as_items(call["input"]))
+        call = call | as_chat.request(
+            {name: call.get(name) or [] for name in ("tools", "instructions")} | {"input": items}
+        )
+    elif "messages" not in call:
+        raise UsageError("the model was called through the Completions API, which has no chat form")
+    messages = call["messages"] + _messages_of(call["output"])
+    prompt = list(takewhile(lambda message: message["role"] != "assistant", messages))
+    return prompt, messages[len(prompt) :], call.get("tools")
+
+
+def _messages_of(output: list[Json]) -> list[Json]:
+    return list(as_chat.request({"input": without_chat_fields(output)})["messages"])
 
 
 def _message(message: Json) -> Json:
     """Chat templates want content as text, and arguments as an object where the model wrote a valid one."""
-    for function in (call["function"] for call in message.get("tool_calls", ())):
+    for function in (call["function"] for call in message.get("tool_calls") or ()):
         with contextlib.suppress(ValueError, AttributeError):
             if isinstance(arguments := loads_within(function["arguments"].encode() or b"{}", MAX_NESTING), dict):
                 function["arguments"] = arguments
-    return {name: value or "" for name, value in message.items() if name not in TOKEN_FIELDS}
+    kept = {name: value for name, value in message.items() if name in _MESSAGE_FIELDS and value}
+    return {"role": message["role"], "content": ""} | kept
 
 
 async def _write(target: Path, rows: Iterator[Json | None]) -> None:

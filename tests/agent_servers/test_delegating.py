@@ -12,9 +12,10 @@ from tests.support.upstream import Upstream
 AGENT = """
     import asyncio, json, os, time, urllib.error, urllib.request
 
-    def chat(base_url, text):
-        body = json.dumps({"messages": [{"role": "user", "content": text}]}).encode()
-        with urllib.request.urlopen(f"{base_url}/chat/completions", body) as reply:
+    def chat(base_url, *texts, timeout=60, **sampling):
+        messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+        body = json.dumps({"messages": messages, **sampling}).encode()
+        with urllib.request.urlopen(f"{base_url}/chat/completions", body, timeout) as reply:
             return json.load(reply)["choices"][0]["message"]["content"]
 
     async def block():
@@ -29,13 +30,14 @@ AGENT = """
     def swallow(call):
         try:
             call()
-        except urllib.error.HTTPError:
+        except OSError:
             return 0
 
     def fail(error):
         raise error
 """
 SCRIPTS = [{"when": "overflow", "replies": [{"error": "context_length_exceeded"}]}]
+SCRIPTS += [{"when": "steps", "replies": ["One.", "Two."]}]
 
 
 def agent(implementation, **fields):
@@ -68,6 +70,8 @@ def running(module_project, far):
     endpoints = [far[0].origin, f"http://127.0.0.1:{free_port()}", far[1].origin, f"{far[1].origin}/gone"]
     config = {
         "model": {"responses_api_models": {"mock_model": {"scripts": SCRIPTS}}},
+        "slow": {"responses_api_models": {"mock_model": {"delay": 0.3}}},
+        "hasty": agent("python_agent", function="mine.py:solve", model_server="slow"),
         "env": {"resources_servers": {"exact_answer": {}}},
         "mine": agent("python_agent", function="mine.py:solve", resources_server="env"),
         "remote": agent("remote_agent", endpoints=endpoints, endpoint_token="theirs-alone", retry_limit=2),
@@ -115,6 +119,7 @@ def test_what_a_function_may_return(running, code, expected):
         ("say('hi') and None", "bad_reply", "no answer, reward or episode"),
         ("say('hi') and float('nan')", "bad_reply", "finite"),
         ("swallow(lambda: say('overflow'))", "context_length_exceeded", "scripted"),
+        ("say('hi') and swallow(lambda: chat(url, 'hi', n=0))", "invalid_request", "n: "),
     ],
 )
 def test_what_is_no_reward(running, code, kind, said):
@@ -124,6 +129,37 @@ def test_what_is_no_reward(running, code, kind, said):
     assert "~" not in reply["error"]["message"].replace("~***", "")
     assert "~" not in running.output.replace("~***", "")
     wait_for(lambda: gauge(running.url("model"), "traces_open") == 0)
+
+
+@pytest.mark.parametrize(("then", "outcome"), [("other", "call_abandoned"), ("same", 1)])
+def test_a_time_out_is_mended_only_by_asking_the_same_again(running, then, outcome):
+    reply = run(running, "hasty", code=f"[swallow(lambda: chat(url, 'same', timeout=0.1)), say('{then}'), 1][-1]")
+    assert (reply["error"]["type"] if "error" in reply else reply["reward"]) == outcome
+
+
+def test_the_runs_sampling_fills_in_and_the_row_shows_what_was_used(running):
+    def scored(code):
+        params = {"input": "task", "temperature": 0, "max_output_tokens": 2}
+        row = request(f"{running.url('mine')}/run", {"responses_create_params": params, "code": code}).json
+        used = row["responses_create_params"]
+        return row["reward"], row["response"]["last_call"]["temperature"], used.get("temperature"), row["termination"]
+
+    assert scored("len(say('a b c'))") == (3, 0, 0, "max_output_tokens")
+    assert scored("len(chat(url, 'a b c', temperature=0.7, max_completion_tokens=9))") == (5, 0.7, 0.7, "completed")
+    assert scored("len(say('a') + chat(url, 'b', temperature=0.7))") == (2, 0.7, None, "completed")
+
+
+def test_a_script_starts_after_the_prompts_examples(running):
+    code = "{'reward': 1, 'said': [chat(url, 'steps', 'Example.', 'Go', *more) for more in ([], ['One.', 'On'])]}"
+    assert run(running, "mine", code=code)["said"] == ["One.", "Two."]
+
+
+def test_export_has_the_conversation_that_the_model_saw(running, module_project):
+    module_project.write("talk.jsonl", [run(running, "mine", code="chat(url, 'steps', say('steps'), 'More') and 1")])
+    module_project.run("ng_export", "talk.jsonl")
+    messages = json.loads((module_project.folder / "talk_sft.jsonl").read_text())["messages"]
+    expected = [("user", "steps"), ("assistant", "One."), ("user", "More"), ("assistant", "Two.")]
+    assert [(message["role"], message["content"]) for message in messages] == expected
 
 
 LEAVER = """
@@ -143,8 +179,8 @@ LEAVER = """
 """
 
 
-@pytest.mark.parametrize(("reset", "outcome"), [(True, "connection_lost"), (False, 0.5)])
-def test_a_call_that_is_reset_is_no_reward_but_one_that_is_given_up_may_be(project, upstream, reset, outcome):
+@pytest.mark.parametrize(("reset", "outcome"), [(True, "connection_lost"), (False, "call_abandoned")])
+def test_a_call_that_is_reset_or_given_up_is_no_reward(project, upstream, reset, outcome):
     done = threading.Event()
 
     def hold_the_slow_one(seen):

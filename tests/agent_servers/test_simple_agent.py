@@ -141,6 +141,24 @@ def test_a_live_rollout_renews_its_lease(project):
     assert run(running, "go", {"expected_count": 1}).json["reward"] == 1
 
 
+def test_a_proxys_one_404_does_not_make_our_server_foreign(project, upstream):
+    ours = project.start_mesh({"env": {"resources_servers": {"example_simple_weather": {}}}}).url("env")
+
+    def relay(seen):
+        if seen.number == 1:
+            return error(404)
+        headers = {name: value for name, value in seen.headers.items() if name.startswith("x-rollout")}
+        reply = request(ours + seen.path, None if seen.path == "/tools" else seen.body, headers)
+        return reply.status, reply.text.encode(), {}
+
+    upstream.behave = relay
+    project.write("mesh.yaml", mesh(resources={"theirs": {"url": upstream.origin}}))
+    project.prompts(4)
+    project.collect()
+    project.assert_each_scored_once(4)
+    assert [seen.path for seen in upstream.seen].count("/tools") == 2
+
+
 def test_a_foreign_resources_server(project, upstream):
     """The replies follow NeMo Gym 0.7.0: no /tools, a cookie for the session, and a flag on what is no score."""
 

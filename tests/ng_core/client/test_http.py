@@ -95,6 +95,8 @@ def test_every_framing_of_a_reply_is_read(reply, path):
         ([b"HTTP/1.1 200 OK\r\nEndless: ", b"a" * 2 * LIMIT], "max_body_bytes|headers are over|was lost"),
         ([encoded(b"gzip", gzip.compress(bytes(100 * LIMIT), mtime=0))], "max_body_bytes"),
         ([encoded(b"gzip", b"not gzip")], "not valid HTTP|was lost"),
+        ([encoded(b"br", b"\x8b\x00\x80hi\x03")], "Content-Encoding: br"),
+        ([encoded(b"gzip, compress", b"hi")], "Content-Encoding: gzip, compress"),
     ],
 )
 def test_half_a_reply_is_no_reply(reply, cause, path):
