@@ -29,7 +29,7 @@ class CommandLine:
 
     def load(self, *, may_attach: bool = False) -> MeshConfig:
         """A file may hold the settings of several commands, but one that is typed is meant for this one."""
-        config = load_config(self.overrides, may_attach=may_attach)
+        config = load_config(self.overrides, may_attach=may_attach, samples=self.program != "ng_reverify")
         used = {*self.used, *variables_used(config.tree.plain())}
         for spec in () if may_attach else config.servers.values():
             used |= {*spec.config_type.shared_settings, *(["agent_name"] if spec.kind == "trainer_server" else [])}

@@ -1,6 +1,7 @@
 """The ng_* commands. Each imports what it needs only when it runs, so that none is slow to start."""
 
 import dataclasses
+import io
 import os
 import sys
 from collections.abc import Callable, Coroutine, Iterable
@@ -187,6 +188,8 @@ def ng_dump_config(line: CommandLine) -> int:
     config = line.load()
     # Not `settings.explain`: a bad setting beside it leaves all of them at their defaults.
     explain = config.settings.explain or config.public.get("explain") is True
+    if isinstance(sys.stdout, io.TextIOWrapper):  # YAML is UTF-8, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     sys.stdout.write(to_explained_yaml(config.public, config.tree) if explain else to_yaml(config.public))
     sys.stdout.writelines(f"# {text}\n" for text in (config.placement.lines() if config.placement else ()))
     sys.stdout.flush()
@@ -285,9 +288,15 @@ def _execute(
 
     async def stoppable() -> int:
         task = asyncio.create_task(command(config, terminal))
+
+        def stop(number: int) -> None:
+            # A wrapper may pass on the SIGTERM that we got too. Only Ctrl-C breaks off a stop that is under way.
+            if number == signal.SIGINT or not task.cancelling():
+                task.cancel()
+
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+                asyncio.get_running_loop().add_signal_handler(number, stop, number)
         await asyncio.wait([task])
         return when_stopped if task.cancelled() else task.result()
 

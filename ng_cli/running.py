@@ -78,6 +78,8 @@ async def serve(config: MeshConfig, terminal: Terminal, instances: list[ServerIn
             async with _head(config, launcher, sock, terminal, alone=True) as url:
                 terminal.say(f"Ready. The head server is at {url}; stop with Ctrl-C.")
                 await asyncio.Event().wait()
+    if instances:
+        launcher.retake_fingerprints()
     if is_trainer := config.servers[key].kind == "trainer_server":
         await _until_all_answer(launcher, key, settings.startup_timeout)
     async with launcher, contextlib.aclosing(client_of_head(settings)) as mesh:

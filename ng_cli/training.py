@@ -72,7 +72,7 @@ async def follow(config: MeshConfig, key: str, launcher: Launcher, terminal: Ter
                     terminal.say(f"The policy is at {policy}")
                 else:
                     terminal.say(f"Ask for completions at {policy}/v1, and report on them to the trainer's /feedback")
-                (folder / "run_config.yaml").write_text(to_yaml(config.public), errors="backslashreplace")
+                (folder / "run_config.yaml").write_text(to_yaml(config.public), "utf-8", "backslashreplace")
                 await launcher.during(table.follow(until=_ENDINGS))
         except asyncio.CancelledError:
             if table.status.get("step"):

@@ -4,6 +4,8 @@ Our agents send `X-Rollout-Session`, and the task along with their first call. A
 session first and is known by its cookie or its `X-Rollout-Id`.
 """
 
+import json
+import math
 import re
 import secrets
 import time
@@ -16,6 +18,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
 from ng_core.background import alongside
+from ng_core.config.tree import leaves
 from ng_core.environment import Environment, EnvironmentConfig, ToolError, Verdict
 from ng_core.jsontext import Json, dumps
 from ng_core.protocol.errors import MeshError, UsageError, describe_invalid, did_you_mean, state_lost
@@ -169,7 +172,16 @@ class EnvironmentServer(Server):
 
 
 def _tool_result(result: Any) -> str | bytes:
-    return result if isinstance(result, str) else dumps(_plain(result))
+    if isinstance(result, str):
+        return result
+    plain = _plain(result)
+    data = dumps(plain)
+    # orjson writes infinity and NaN as null.
+    if b"null" in data and any(
+        isinstance(value, float) and not math.isfinite(value) for _, value in leaves({"": plain})
+    ):
+        return json.dumps(plain, separators=(",", ":"), ensure_ascii=False)
+    return data
 
 
 def _verdict_fields(result: Any) -> Json:
@@ -191,6 +203,8 @@ def _plain(value: Any) -> Any:
     """JSON values for models, dataclasses, dates and arrays. Text is left alone, lone surrogates included."""
     if isinstance(value, str | int | float | None):
         return value
+    if isinstance(value, bytes | bytearray):
+        return value.decode(errors="backslashreplace")
     if isinstance(value, dict):
         return {str(key): _plain(member) for key, member in value.items()}
     if isinstance(value, list | tuple):

@@ -93,7 +93,8 @@ class Embodied(Section):
 
 
 class HostedTracker(Section):
-    mode: Literal["online", "offline", "disabled"] = "online"
+    # What is unset comes from the service's own environment variables, such as WANDB_MODE.
+    mode: Literal["online", "offline", "disabled"] | None = None
     project: str | None = None
     name: str | None = None
 

@@ -38,7 +38,8 @@ async def train(run: Run) -> None:
             await run.publish_weights()
             run.pool.release(*batch.groups)
             row |= _seconds(started, sampled, updated)
-            run.record(row | metrics.of_sampling(batch.seen, row, config), _rows_to_save(batch, run), "step")
+            row |= metrics.of_sampling(batch.seen, row, config)
+            run.record(metrics.beside(metrics.of_outcomes(batch.seen), row), _rows_to_save(batch, run), "step")
 
         if skipped := update["updates_skipped"]:
             logger.warning("step %d: %d updates were skipped, as their gradients were not finite", run.step, skipped)
@@ -70,7 +71,7 @@ async def check(run: Run) -> None:
             raise RunError("the loss or its gradient is not finite")
         run.step, updated = 1, time.monotonic()
         await run.publish_weights()
-        row = metrics.of_outcomes(batch.seen) | update | _seconds(started, sampled, updated)
+        row = metrics.beside(metrics.of_outcomes(batch.seen), update | _seconds(started, sampled, updated))
         run.record(row, _rows_to_save(batch, run), "step")
 
 
@@ -104,7 +105,8 @@ async def _validate_if_due(run: Run) -> None:
         stop_if_failing(errors, count, count, config)
         # Their share was judged when they were read.
         validation.count_unreadable_rows()
-        row = metrics.of_outcomes(validation.outcomes, "val_") | {"val_seconds": time.monotonic() - started}
+        seconds = {"val_seconds": time.monotonic() - started}
+        row = metrics.beside(metrics.of_outcomes(validation.outcomes, "val_"), seconds)
         run.record(row, validation.rows_to_save(), "validation")
 
 

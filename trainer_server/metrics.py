@@ -12,6 +12,11 @@ from trainer_server.data.pool import Batch
 from trainer_server.data.rollouts import Outcome
 
 
+def beside(outcomes: Json, own: Json) -> Json:
+    """Join the outcomes' figures and the trainer's own. A verifier's metric gives up a name that is taken."""
+    return {f"verifier/{name}" if name in own else name: value for name, value in outcomes.items()} | own
+
+
 def of_outcomes(outcomes: list[Outcome], prefix: str = "") -> Json:
     """Rewards and counts, in all, for each source, and for each agent that a multi_task_agent chose."""
     row = _counts(outcomes, prefix)
@@ -28,7 +33,7 @@ def of_batch(batch: Batch, version: int, config: TrainerConfig) -> Json:
     sampled = [[versions_in(episode) for episode in group.episodes] for group in batch.groups.values()]
     ages = [version - min((v for versions in group for v in versions), default=version) for group in sampled]
     lengths = {"sampled_tokens_mean": _mean(len(versions) for group in sampled for versions in group)}
-    return of_outcomes(batch.seen) | {
+    return {
         **({} if config.embodied else lengths),
         "groups_refilled": batch.refilled,
         "groups_incomplete": batch.incomplete,
@@ -53,8 +58,9 @@ def of_sampling(outcomes: list[Outcome], seconds: Json, config: TrainerConfig) -
 def _counts(outcomes: list[Outcome], prefix: str) -> Json:
     rows = [row for outcome in outcomes for row in outcome.rows]
     reported = [metrics_in(row) for row in rows]
-    names = sorted({name for metrics in reported for name in metrics} - {"step"})
-    counts: Json = {name: _mean(metrics[name] for metrics in reported if name in metrics) for name in names} | {
+    names = sorted({name for metrics in reported for name in metrics})
+    means = {name: _mean(metrics[name] for metrics in reported if name in metrics) for name in names}
+    counts: Json = {
         "reward_mean": _mean(row["reward"] for row in rows),
         "scored": len(rows),
         "failed": sum(len(outcome.errors) for outcome in outcomes),
@@ -65,7 +71,7 @@ def _counts(outcomes: list[Outcome], prefix: str) -> Json:
         rewards = [row["reward"] for row in rows]
         low, high = mean_range(sum(rewards), len(rewards), min(rewards), max(rewards), counts["failed"])
         counts |= {"reward_mean_low": low, "reward_mean_high": high}
-    return {prefix + name: value for name, value in counts.items()}
+    return {prefix + name: value for name, value in beside(means, counts).items()}
 
 
 def _mean(values: Iterable[float]) -> float | None:

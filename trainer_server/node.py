@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import signal
 import sys
 from urllib.parse import urlsplit
 
@@ -11,6 +12,8 @@ from ng_core.client.mesh import Mesh
 from ng_core.config.settings import LaunchSettings
 from ng_core.protocol.errors import MeshError, UsageError
 from trainer_server.distributed.invitation import Invitation, running_ranks
+
+_SECONDS_TO_SAVE = 300
 
 
 async def serve(url: str, number: int) -> None:
@@ -39,15 +42,22 @@ async def serve(url: str, number: int) -> None:
             await asyncio.sleep(0.5)
 
 
+async def _serve_past_sigterm(url: str, number: int) -> None:
+    """When a whole job is stopped, the trainer needs this node's ranks for its last checkpoint."""
+    loop, serving = asyncio.get_running_loop(), asyncio.create_task(serve(url, number))
+    loop.add_signal_handler(signal.SIGTERM, loop.call_later, _SECONDS_TO_SAVE, serving.cancel)
+    await serving
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m trainer_server.node", description=__doc__)
     parser.add_argument("url", help="the trainer's URL; its mesh token is read from NG_MESH_TOKEN")
     parser.add_argument("number", type=int, help="this node's number, from 1; the trainer's own node is 0")
     try:
-        asyncio.run(serve(**vars(parser.parse_args())))
+        asyncio.run(_serve_past_sigterm(**vars(parser.parse_args())))
     except (UsageError, MeshError, OSError) as error:
         parser.exit(2 if isinstance(error, UsageError) else 1, f"error: {error}\n")
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, asyncio.CancelledError):
         sys.exit(1)
 
 

@@ -20,6 +20,7 @@ from ng_core.protocol.episode import Episode
 from ng_core.protocol.errors import MeshError, RunError, UsageError
 from ng_core.protocol.weights import Abilities
 from ng_core.server.base import Context
+from trainer_server import metrics
 from trainer_server.backends.base import Learner
 from trainer_server.collocation import Collocation
 from trainer_server.config import TrainerConfig
@@ -66,8 +67,8 @@ class Run:
         if self.step > config.max_steps:
             raise UsageError(f"max_steps is {config.max_steps}, but {config.folder} is already at step {self.step}")
         self._saved_step = self.step if state else None
-        # Trackers know the run by this. SwanLab wants 21 characters.
-        self._id: str = state["id"] if state else secrets.token_hex(11)[:21]
+        # Weights & Biases knows the run by this.
+        self._id: str = state["id"] if state else secrets.token_hex(11)
         self.sync = WeightSync(mesh, config, self.folder.sync)
         self.rollouts = Rollouts(config, Runner(mesh, config.max_attempts), self.sync, self._add_failure)
         position = self._saved_position = state and state["data"]
@@ -113,7 +114,10 @@ class Run:
         # Before anything is admitted, because the sampler may still have weights from after the checkpoint.
         await self.sync.publish(self.step)
         if not config.check:
-            self._trackers = await self.in_worker(Trackers, config, self._id, self._fingerprint, self.step + resumed)
+            rows = self.folder.saved_rows(self.step) if resumed else []
+            self._trackers = await self.in_worker(
+                Trackers, config, self._id, self._fingerprint, self.step + resumed, rows
+            )
         # Not sooner: a run that fails to start must not cost the one that +overwrite would replace.
         await self.in_worker(self.folder.begin, self._saved_step, self._fingerprint, self._saved_position)
         self._whole = True
@@ -147,7 +151,7 @@ class Run:
     def record(self, values: Json, rollouts: Iterable[Json], name: str) -> None:
         finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()}
         self.folder.save_episodes(f"{name}_{self.step}", rollouts)
-        self.folder.add_row(row := {"step": self.step, **finite})
+        self.folder.add_row(row := {"step": self.step} | metrics.beside(finite, {"step": self.step}))
         if self._trackers:
             self._trackers.add(row)
 

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from ng_core.client.addresses import is_loopback, route_to, with_host
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.protocol.apis import as_rllm
+from ng_core.protocol.apis.endings import Ending, ending_of
 from ng_core.protocol.episode import Limits, Trace
 from ng_core.protocol.errors import MeshError
 from ng_core.protocol.rollout import Rollout
@@ -148,6 +149,10 @@ class CallersPolicy(Policy):
             response = as_rllm.response(reply, request)
         except (LookupError, TypeError, AttributeError):
             raise MeshError("bad_reply", "/model_response gave no ModelOutput", status=502, server=name) from None
+        reason = reply["model_output"].get("finish_reason")
+        if reason and ending_of(reason) not in (Ending.OWN, Ending.CUT):
+            message = f"the reply ended with {str(reason)[:80]!r}, which is not known to be the model's doing"
+            raise MeshError("bad_reply", message, status=502, retryable=True, server=name)
         self.calls[response["id"]] = body["messages"], reply["model_output"]
         return response
 

@@ -3,9 +3,11 @@
 import asyncio
 import itertools
 import logging
+import math
 import secrets
 from typing import TYPE_CHECKING
 
+from ng_core.client.isolation import Isolation
 from ng_core.client.retry import backoff
 from ng_core.jsontext import Json, dumps
 from ng_core.logs import ThrottledLog
@@ -21,6 +23,8 @@ FATAL_ERRORS = frozenset(
     {"unauthorized", "unreachable", "upstream_unauthorized", "upstream_out_of_quota", "upstream_not_found"}
     | {"no_sandbox", "bad_config"}
 )
+# A rollout that has lost its last attempt to a crash gets further ones: among this many rollouts, and then alone.
+_SMALLER_COMPANY = (8, 1)
 
 
 class Runner:
@@ -28,6 +32,7 @@ class Runner:
         self.mesh, self.max_attempts = mesh, max_attempts
         self.run_id = secrets.token_hex(8)
         self._serial = itertools.count()
+        self._isolation = Isolation()
         self._log = ThrottledLog(logging.getLogger(__name__))
 
     async def run(
@@ -35,20 +40,27 @@ class Runner:
     ) -> Json:
         """The scored row, or a MeshError. `kept` is a finished episode that only needs verifying."""
         first_error: MeshError | None = None
+        company, smaller_company = math.inf, list(_SMALLER_COMPANY)
         for attempt in itertools.count(1):
             rollout = Rollout(f"{self.run_id}.{next(self._serial)}", None if seed is None else str(seed))
             path, body = ("/run?verify_only=true", row | kept) if kept else (f"/run?{query}" if query else "/run", row)
             try:
-                result = await self.mesh.call_json(agent, path, dumps(body), rollout=rollout, headers=NO_ECHO)
+                async with self._isolation.among_at_most(company):
+                    result = await self.mesh.call_json(agent, path, dumps(body), rollout=rollout, headers=NO_ECHO)
                 return _scored(result, agent, row)
             except MeshError as error:
                 kept = kept_episode(error.partial) or kept
                 first_error = first_error or error
                 # An agent may set the budget for the errors that it reports.
                 budget = error.partial.pop("max_attempts", None)
-                if not error.retryable or attempt >= (budget if isinstance(budget, int) else self.max_attempts):
+                is_last = attempt >= (budget if isinstance(budget, int) else self.max_attempts)
+                if is_last and attempt > 1 and smaller_company and self._is_crash(error):
+                    company = smaller_company.pop(0)
+                elif is_last or not error.retryable:
                     # An error that no retry can mend is the reason, whatever came before it.
-                    cause = first_error if error.retryable else error
+                    cause = first_error if error.retryable and company == math.inf else error
+                    if company == 1 and self._is_crash(error):
+                        cause.message += "; that happened too when this rollout ran alone, so it may crash the server"
                     cause.partial = kept | {"verify_only": True} if kept else error.partial or cause.partial
                     raise cause from None
                 self._log.warning(f"{error.server} {error.type}", f"{error}; trying the rollout again")
@@ -56,6 +68,12 @@ class Runner:
                 if (error.type, error.server) == ("connection_lost", agent):
                     await self.mesh.outwait_proxy(agent)
         raise AssertionError("unreachable")
+
+    def _is_crash(self, error: MeshError) -> bool:
+        """Whether the error looks like the death of a server that will be started again."""
+        replicas = self.mesh.book.get(error.server or "")
+        is_lost = error.retryable and error.type in ("connection_lost", "state_lost")
+        return is_lost and bool(replicas and not replicas[0].external)
 
 
 def kept_episode(partial: Json) -> Json | None:

@@ -45,7 +45,7 @@ class MeshConfig:
         return [problem for problem in self.problems if not problem.warning]
 
 
-def load_config(arguments: Sequence[str], *, may_attach: bool = False) -> MeshConfig:
+def load_config(arguments: Sequence[str], *, may_attach: bool = False, samples: bool = True) -> MeshConfig:
     """`may_attach` is for a client's command, which starts no trainer and so minds no setting that would rule one out.
 
     Without a config file, it leaves server blocks in `env.yaml` to the mesh that is running.
@@ -74,7 +74,7 @@ def load_config(arguments: Sequence[str], *, may_attach: bool = False) -> MeshCo
     keys = [key for key, block in blocks.items() if server_of(block) or (key not in used and is_server_block(block))]
 
     found: list[Problem] = []
-    validator = ServerValidator(tree, resolved, found)
+    validator = ServerValidator(tree, resolved, found, samples=samples)
     servers = validator.validate(keys)
     written |= validator.companions
     settings = _settings(tree, resolved, found)

@@ -76,9 +76,14 @@ def is_server_block(block: Node) -> bool:
     return names_a_kind(block) or "entrypoint" in below or bool(implementations & {*block.members, *dict(second)})
 
 
+# The kinds whose `model_server` is a policy, which a command that samples nothing does without.
+_SAMPLERS = ("responses_api_agents", "trainer_server")
+
+
 class ServerValidator:
-    def __init__(self, tree: Node, resolved: Json, problems: list[Problem]) -> None:
+    def __init__(self, tree: Node, resolved: Json, problems: list[Problem], *, samples: bool = True) -> None:
         self.tree, self.resolved, self.problems = tree, resolved, problems
+        self._samples = samples
         self.companions: Json = {}
 
     def validate(self, keys: list[str]) -> dict[str, ServerSpec]:
@@ -254,6 +259,13 @@ class ServerValidator:
     def _check_references(self, spec: ServerSpec, servers: dict[str, ServerSpec], keys: list[str]) -> None:
         for path, reference in _references(spec):
             target = servers.get(reference.name)
+            if (
+                reference.name not in keys
+                and path == ("model_server",)
+                and not self._samples
+                and spec.kind in _SAMPLERS
+            ):
+                continue
             if reference.name not in keys:
                 hint = did_you_mean(reference.name, [key for key in servers if servers[key].kind == reference.type])
                 self._error(spec.path(*path, "name")[:4], f"there is no server '{reference.name}'{hint}")

@@ -149,7 +149,13 @@ class RunSettings(Section):
     overwrite: bool = Field(default=False, description="Discard the run that is at the output path and start again.")
 
 
-class CollectSettings(RunSettings):
+class PassSettings(Section):
+    pass_reward: FiniteFloat | None = Field(
+        default=None, description="The least reward that passes, for pass@k and for export. Default: 1."
+    )
+
+
+class CollectSettings(RunSettings, PassSettings):
     input_jsonl_fpath: str | None = Field(
         default=None, description="JSONL, JSON, CSV, Parquet or a Hugging Face name. Default: the agent's `datasets`."
     )
@@ -174,10 +180,10 @@ class ExportOptions(Section):
     terminations: list[Termination] | None = None
 
 
-class ExportSettings(Section):
+class ExportSettings(PassSettings):
     export: ExportOptions = Field(
         default_factory=ExportOptions,
-        description="Its .format (sft, or preference), .min_reward (for sft, 1) and .terminations (the uncut).",
+        description="Its .format (sft, or preference), .min_reward (for sft, pass_reward), .terminations (the uncut).",
     )
 
 

@@ -11,6 +11,7 @@ import logging
 import math
 import resource
 import time
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 from urllib.parse import parse_qsl
@@ -34,8 +35,9 @@ _ASK_FOR_TOKEN = b'Basic realm="Any name, and the mesh token as the password"'
 
 
 class ServerApp:
-    def __init__(self, server: Server, access: Access) -> None:
+    def __init__(self, server: Server, access: Access, on_first_work: Callable[[], None] | None = None) -> None:
         self.server = server
+        self._on_first_work = on_first_work
         self._guard = Guard(access)
         self.metrics = Metrics()
         # The request in progress on each connection, so that a caller who hangs up cancels it.
@@ -51,7 +53,10 @@ class ServerApp:
         if any(route.for_editors for route in routes):
             summary = "The token for editors, which only samples and reports"
             routes.append(Route("GET", "/feedback_token", self._show_feedback_token, summary=summary, limited=False))
+        self._routes = routes
         self._table = {(route.method, route.path): route for route in routes}
+        # uvicorn leaves out the body.
+        self._table |= {("HEAD", route.path): route for route in routes if route.method == "GET"}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send, from_owner: bool = False) -> None:
         started, method, path = time.perf_counter(), scope["method"], scope["path"]
@@ -130,6 +135,9 @@ class ServerApp:
                 await self._slots.acquire()
             finally:
                 self.metrics.queued -= 1
+        if self._on_first_work:
+            self._on_first_work()
+            self._on_first_work = None
         self.metrics.in_flight += 1
         try:
             return await route.handler(call)
@@ -169,7 +177,7 @@ class ServerApp:
     def _docs(self) -> ASGIApp:
         from ng_core.server.docs import docs_app
 
-        return docs_app(self.server.context.key, self._table.values())
+        return docs_app(self.server.context.key, self._routes)
 
 
 def _encode(result: Any) -> tuple[bytes, bytes]:

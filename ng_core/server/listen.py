@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import re
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from ng_core.socket_owners import SocketOwners
 # Far above our client's idle limit, so that it is never the server that closes a pooled connection.
 _KEEP_ALIVE_SECONDS = 300
 _MAX_HEAD_BYTES = 1024 * 1024
+_UPGRADE = re.compile(rb"\r\nupgrade:[^\r]*", re.IGNORECASE)
 
 
 class _Uvicorn(uvicorn.Server):
@@ -54,9 +56,17 @@ class _Batching:
             self._transport.writelines(pending)
 
 
+def _without_upgrade(data: bytes) -> bytes:
+    """The parser skips the body of a request that offers another protocol, as `curl --http2` does."""
+    offer = _UPGRADE.search(data, 0, max(data.find(b"\r\n\r\n"), 0))
+    return data[: offer.start()] + data[offer.end() :] if offer else data
+
+
 @contextlib.asynccontextmanager
-async def listening(server: Server, sock: socket.socket, access: Access) -> AsyncIterator[None]:
-    app = ServerApp(server, access)
+async def listening(
+    server: Server, sock: socket.socket, access: Access, on_first_work: Callable[[], None] | None = None
+) -> AsyncIterator[None]:
+    app = ServerApp(server, access, on_first_work)
     owners = SocketOwners()
 
     class Protocol(HttpToolsProtocol):
@@ -72,12 +82,17 @@ async def listening(server: Server, sock: socket.socket, access: Access) -> Asyn
 
         # The parser would gather a URL or headers of any size, before any token is checked.
         gathered = 0
+        in_body = False
 
         def data_received(self, data: bytes) -> None:
             self.gathered += len(data)
-            super().data_received(data)
+            super().data_received(data if self.in_body else _without_upgrade(data))
             if self.gathered > _MAX_HEAD_BYTES:
                 self.send_400_response(f"The URL and headers are over {_MAX_HEAD_BYTES} bytes.")
+
+        def on_headers_complete(self) -> None:
+            self.in_body = True
+            super().on_headers_complete()
 
         def on_body(self, body: bytes) -> None:
             self.gathered = 0
@@ -85,6 +100,7 @@ async def listening(server: Server, sock: socket.socket, access: Access) -> Asyn
 
         def on_message_complete(self) -> None:
             self.gathered = 0
+            self.in_body = False
             super().on_message_complete()
 
     options: dict[str, Any] = {"http": Protocol, "ws": "none", "lifespan": "off", "interface": "asgi3"}

@@ -31,6 +31,7 @@ class Session:
     environment: Environment[Any]
     last_used: float
     calls_running: int = 0
+    is_set_up: bool = False
     # Once set, the rollout can't be scored, whatever its agent goes on to do.
     fault: MeshError | None = None
     # One thread for all of its `def` methods, because objects such as a SQLite connection are bound to theirs.
@@ -77,6 +78,7 @@ class Sessions:
         for method in ("__init__", "setup"):
             if getattr(self._type, method) is not getattr(Environment, method):
                 await self.run(session, method, getattr(environment, method), bool)
+        session.is_set_up = True
         return session
 
     async def run(self, session: Session, method: str, call: Callable[[], Any], finish: Callable[[Any], Any]) -> Any:
@@ -87,7 +89,10 @@ class Sessions:
         try:
             async with asyncio.timeout(self._config.timeout) as deadline:
                 return finish(await session.invoke(call))
-        except asyncio.CancelledError:
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) and not task.cancelling():  # It is the environment's own.
+                session.fault = MeshError("environment_error", f"{method} raised CancelledError")
+                raise session.fault from error
             session.fault = state_lost(f"{method} was interrupted")
             raise
         except (Exception, SystemExit) as error:
@@ -140,7 +145,8 @@ class Sessions:
         try:
             await asyncio.wait_for(session.invoke(session.environment.close), self._config.timeout)
         except (Exception, SystemExit):
-            logger.exception("close failed")
+            # After a failed setup it mostly misses what that should have made.
+            logger.log(logging.ERROR if session.is_set_up else logging.DEBUG, "close failed", exc_info=True)
         for connection in session.environment._connections.values():
             await connection.aclose()
         if session.thread:

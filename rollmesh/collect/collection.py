@@ -33,10 +33,12 @@ class Collection:
 
     def __init__(self, plan: Plan, files: RunFiles, display: Display, *, resuming: bool) -> None:
         self.plan, self.files, self.display, self.settings = plan, files, display, plan.settings
-        self.tally = Tally(plan.tasks, plan.repeats)
+        self.tally = Tally(plan.tasks, plan.repeats, pass_reward=plan.settings.pass_reward)
         # With one agent there is nothing to keep apart.
         self._by_agent = {
-            key: Tally(plan.tasks, plan.repeats, n) for key, n in plan.tasks_by_agent.items() if plan.router
+            key: Tally(plan.tasks, plan.repeats, n, plan.settings.pass_reward)
+            for key, n in plan.tasks_by_agent.items()
+            if plan.router
         }
         saved = files.saved_metrics() if resuming else {}
         if resuming:

@@ -39,6 +39,8 @@ async def export(source: Path, config: MeshConfig) -> Exported:
             raise UsageError(f"{target} is the input, or no plain file; choose another +output_jsonl_fpath")
         if os.path.exists(target) and not settings.overwrite:
             raise UsageError(f"{target} exists; pass +overwrite=true, or choose another +output_jsonl_fpath")
+        if options.format == "sft" and options.min_reward is None:
+            options = options.model_copy(update={"min_reward": settings.pass_reward})
         selection = Selection(saved, options)
         await _write(target, selection.pairs() if options.format == "preference" else selection.examples())
     return Exported(target, selection.counts)
@@ -104,8 +106,11 @@ class Selection:
     def _require_some(self) -> None:
         if not self.counts["Written"]:
             counts = "".join(f"\n  {name}: {count}" for name, count in self.counts.items())
-            hint = "\nPairs need several rollouts of a task: collect with +num_repeats=4."
-            raise RunError(f"there is nothing to export{counts}{hint * (self._options.format == 'preference')}")
+            if self._options.format == "preference":
+                hint = "Pairs need several rollouts of a task: collect with +num_repeats=4."
+            else:
+                hint = "If a right answer can earn less than 1, set +pass_reward."
+            raise RunError(f"there is nothing to export{counts}\n{hint}")
 
 
 def _termination_of(record: Json) -> str:

@@ -24,6 +24,8 @@ from ng_core.datasets.options import DatasetOptions
 from ng_core.datasets.reader import Row
 from ng_core.fingerprint import Fingerprint
 from ng_core.jsontext import Json
+from ng_core.protocol.apis.bodies import without
+from ng_core.protocol.apis.sampling import SAMPLING
 from ng_core.protocol.errors import MeshError, UsageError
 from ng_core.protocol.wire import ErrorReply, Response, without_nulls
 from ng_core.routing import MULTI_TASK_AGENT
@@ -256,7 +258,12 @@ class Reverification(Collection):
     def _answers(self, record: Json, task: int, row: Json) -> bool:
         """A gold answer may have been mended. A failure's line has no request to compare."""
         request = row["responses_create_params"] | self._overrides
-        return task not in self.plan.changed_tasks or record.get("responses_create_params") == request
+        if task not in self.plan.changed_tasks:
+            return True
+        saved = record.get("responses_create_params") or {}
+        # An agent that writes its own calls may have chosen other sampling.
+        chosen = SAMPLING if "last_call" in record["response"] else ()
+        return without(saved, *chosen) == without(request, *chosen)
 
     def _kept(self, index: Index, earlier_failure: Json | None) -> Json:
         record = self._earlier.record(index)

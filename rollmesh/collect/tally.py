@@ -15,8 +15,11 @@ _CAUSES_SHOWN = 10
 class Tally:
     """A few bytes for each task and one for each rollout, whatever their size."""
 
-    def __init__(self, tasks: int, repeats: int, own_tasks: int | None = None) -> None:
-        """One agent's tally of a mixed dataset expects only its `own_tasks`."""
+    def __init__(
+        self, tasks: int, repeats: int, own_tasks: int | None = None, pass_reward: float | None = PASS
+    ) -> None:
+        """One agent's tally of a mixed dataset expects only its `own_tasks`. `pass_reward` may be unchosen."""
+        self._pass_reward = pass_reward
         self.tasks, self.repeats, self.expected = tasks, repeats, (own_tasks or tasks) * repeats
         self.scored = 0
         self.failures: dict[tuple[int, int], Json] = {}
@@ -43,7 +46,7 @@ class Tally:
         (task, repeat), reward = index, record["reward"]
         self._sums[task] += reward
         self._counts[task] += 1
-        self._passes[task] += reward >= PASS
+        self._passes[task] += reward >= (PASS if self._pass_reward is None else self._pass_reward)
         self._done[task * self.repeats + repeat] = 1
         self._total += reward
         self._lowest = min(self._lowest, reward)
@@ -91,6 +94,8 @@ class Tally:
 
     def _pass_at_k(self) -> dict[str, float]:
         """The unbiased estimate, over the tasks that have at least k scored rollouts."""
+        if self._pass_reward is None and 0 < self._highest < PASS:  # These rewards may not reach 1 at all.
+            return {}
         outcomes, estimates = Counter(zip(self._counts, self._passes, strict=True)), {}
         for k in sorted({2**power for power in range(self.repeats.bit_length())} | {self.repeats}):
             usable = [(n, passes, tasks) for (n, passes), tasks in outcomes.items() if n >= k]

@@ -18,6 +18,7 @@ from ng_core.client.addresses import (
     reached_from,
     with_host,
 )
+from ng_core.config.fingerprint import server_fingerprint
 from ng_core.config.load import MeshConfig
 from ng_core.fingerprint import Fingerprint
 from ng_core.jsontext import Json
@@ -43,6 +44,7 @@ class Launcher:
     """Entering starts the servers named by `keys`, and leaving stops them. It keeps `instances` up to date."""
 
     always_exposed = False
+    replica_type = Replica
 
     def __init__(
         self,
@@ -66,6 +68,7 @@ class Launcher:
         self.state_dir = state_folder.new_name(log_dir)
         self._local_urls: dict[str, str] = {}
         self._held = AsyncExitStack()
+        self._retaken: dict[str, Fingerprint] = {}
         self._replicas: list[Replica] = []
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -103,6 +106,10 @@ class Launcher:
         finally:
             task.cancel()
             await asyncio.wait([task])
+
+    def retake_fingerprints(self) -> None:
+        """For instances that were described on another machine, whose view of the files may not be ours."""
+        self._retaken = {instance.process_name: self._fingerprint_of(instance) for instance in self.own}
 
     async def until_ready(self) -> None:
         for replica in self._replicas:
@@ -197,8 +204,21 @@ class Launcher:
             state_dir=str(self.state_dir / label(instance)),
             log_level=settings.log_level,
             max_nesting=settings.max_nesting,
+            outlasts_sigterm=any(own.server_type == "trainer_server" for own in self.own),
         )
 
     def _replica(self, instance: ServerInstance, start: Callable[[], Awaitable[Process]]) -> Replica:
-        log_file = self._log_dir / f"{label(instance)}.log"
-        return Replica(instance, start, self._python_of(instance), self._config.settings, self._log_sink, log_file)
+        python, log_file = self._python_of(instance), self._log_dir / f"{label(instance)}.log"
+        changes = partial(self._changes_of, instance)
+        return self.replica_type(instance, start, python, self._config.settings, self._log_sink, log_file, changes)
+
+    def _changes_of(self, instance: ServerInstance) -> list[str]:
+        """How a server's code and files differ from those that it began with."""
+        began = self._retaken.get(instance.process_name, instance.fingerprint)
+        try:
+            return self._fingerprint_of(instance).changes_from(began.values)
+        except OSError as error:
+            return [f"{error.filename} can't be read"]
+
+    def _fingerprint_of(self, instance: ServerInstance) -> Fingerprint:
+        return server_fingerprint(self._config.servers[instance.process_name], self._config)

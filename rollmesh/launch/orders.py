@@ -1,5 +1,7 @@
 """What the launcher tells a server process, and what that reports back."""
 
+import signal
+
 from pydantic import BaseModel, ConfigDict
 
 from ng_core.client.addresses import Directory
@@ -9,7 +11,11 @@ from ng_core.jsontext import Json
 # One line each. The first heartbeat says that the server is ready.
 HEARTBEAT = b"alive\n"
 BAD_CONFIG = b"bad config\n"
+# It has begun work for a caller, so its death may be that call's doing.
+CALLED = b"called\n"
 HEARTBEAT_SECONDS = 0.5
+# How the launcher asks a server to stop. SIGTERM may come to all processes of a job at once.
+STOP_SIGNAL = signal.SIGUSR2
 
 
 class Orders(BaseModel):
@@ -27,3 +33,5 @@ class Orders(BaseModel):
     state_dir: str
     log_level: str
     max_nesting: int
+    # Whether it leaves SIGTERM to the launcher, which has a trainer save first.
+    outlasts_sigterm: bool

@@ -9,7 +9,7 @@ import sys
 from typing import Protocol, Self
 
 from ng_core.lifeline import kill_group
-from rollmesh.launch.orders import Orders
+from rollmesh.launch.orders import STOP_SIGNAL, Orders
 
 MAX_LINE = 1024 * 1024
 
@@ -68,7 +68,7 @@ class LocalProcess:
         return ending(await self._process.wait())
 
     def terminate(self) -> None:
-        self._process.terminate()
+        self._process.send_signal(STOP_SIGNAL)
 
     def kill(self) -> None:
         kill_group(self.pid)

@@ -18,6 +18,7 @@ from ng_core.jsontext import Json
 from ng_core.lifeline import kill_group
 from ng_core.protocol.errors import UsageError
 from rollmesh.launch.layout import bind
+from rollmesh.launch.orders import STOP_SIGNAL
 from rollmesh.launch.process import command
 from rollmesh.tuning import raise_open_file_limit, relax_gc
 
@@ -108,7 +109,7 @@ class ServerHost:
 
     def terminate(self, pid: int) -> None:
         if process := self._processes.get(pid):
-            process.terminate()
+            process.send_signal(STOP_SIGNAL)
 
     def kill(self, pid: int) -> None:
         if pid in self._processes:

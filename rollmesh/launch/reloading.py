@@ -15,7 +15,6 @@ from ng_core.config.paths import PACKAGE_ROOT
 from ng_core.config.servers import ServerSpec
 from ng_core.fingerprint import Fingerprint
 from ng_core.protocol.errors import RunError, UsageError
-from rollmesh.launch.layout import label
 from rollmesh.launch.local import Launcher
 from rollmesh.launch.process import Process
 from rollmesh.launch.replica import Replica
@@ -69,6 +68,8 @@ class ReloadedReplica(Replica):
 
 
 class ReloadingLauncher(Launcher):
+    replica_type = ReloadedReplica
+
     async def __aenter__(self) -> "ReloadingLauncher":
         self._saves: dict[str, list[asyncio.Queue[Fingerprint]]] = {}
         servers = self._config.servers
@@ -87,8 +88,8 @@ class ReloadingLauncher(Launcher):
         return self
 
     def _replica(self, instance: ServerInstance, start: Callable[[], Awaitable[Process]]) -> Replica:
-        python, log_file = self._python_of(instance), self._log_dir / f"{label(instance)}.log"
-        replica = ReloadedReplica(instance, start, python, self._config.settings, self._log_sink, log_file)
+        replica = super()._replica(instance, start)
+        assert isinstance(replica, ReloadedReplica)
         replica.saves = asyncio.Queue()
         self._saves.setdefault(instance.process_name, []).append(replica.saves)
         return replica

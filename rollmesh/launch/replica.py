@@ -15,7 +15,7 @@ from ng_core.config.settings import LaunchSettings
 from ng_core.protocol.errors import RunError, UsageError
 from rollmesh.launch.layout import label
 from rollmesh.launch.log_sink import LogSink
-from rollmesh.launch.orders import BAD_CONFIG, HEARTBEAT
+from rollmesh.launch.orders import BAD_CONFIG, CALLED, HEARTBEAT
 from rollmesh.launch.process import Process
 
 logger = logging.getLogger(__name__)
@@ -33,6 +33,7 @@ class Replica:
         settings: LaunchSettings,
         log_sink: LogSink,
         log_file: Path,
+        changes: Callable[[], list[str]],
     ) -> None:
         self.instance, self.name = instance, label(instance)
         self.was_ready = asyncio.Event()
@@ -41,6 +42,8 @@ class Replica:
         self._last_lines: deque[str] = deque(maxlen=15)
         self._ready_at: float | None = None
         self._bad_config = False
+        self._was_called = False
+        self._changes = changes
 
     async def supervise(self) -> None:
         """Runs until it is cancelled, which stops the process, or until the server is past saving."""
@@ -48,7 +51,8 @@ class Replica:
         while True:
             ending = await self._run_once()
             stable = self._ready_at is not None and time.monotonic() - self._ready_at > _STABLE_SECONDS
-            quick_deaths = 1 if stable else quick_deaths + 1
+            # The runner finds the rows that crash a server, and stops if all do.
+            quick_deaths = 1 if stable or self._was_called else quick_deaths + 1
             if any("No module named 'rollmesh'" in line for line in self._last_lines):
                 raise UsageError(f"{self.name}: Rollmesh is not installed for its python, {self._python}")
             if not self.was_ready.is_set():
@@ -59,10 +63,14 @@ class Replica:
             self.instance.restarts += 1
             logger.warning("%s %s; restarting it", self.name, ending)
             await asyncio.sleep(backoff(quick_deaths, first=0.1))
+            if changes := await asyncio.to_thread(self._changes):
+                problem = f"{self.name} {ending}, and would come back as another version: {'; '.join(changes)}"
+                raise RunError(f"{problem}. Undo the change to resume a run, or start a new one")
 
     async def _run_once(self) -> str:
         """Run one process to its end, and say how it ended."""
         self._ready_at = None
+        self._was_called = False
         try:
             process = await self._start()
         except OSError as error:
@@ -103,7 +111,9 @@ class Replica:
             if not report:
                 return None
             self._bad_config = report == BAD_CONFIG
-            if report == HEARTBEAT:
+            self._was_called |= report == CALLED
+            # A call that was waiting may crash it before its first heartbeat.
+            if report in (HEARTBEAT, CALLED):
                 silence, self._ready_at = 0, self._ready_at or time.monotonic()
                 self.instance.status = "ready"
                 self.was_ready.set()

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+from functools import partial
 from pathlib import Path
 
 import uvloop
@@ -21,7 +22,7 @@ from ng_core.scrubbing import Scrubber
 from ng_core.server.base import Context, Server
 from ng_core.server.guard import Access
 from ng_core.server.listen import listening
-from rollmesh.launch.orders import BAD_CONFIG, HEARTBEAT, HEARTBEAT_SECONDS, Orders
+from rollmesh.launch.orders import BAD_CONFIG, CALLED, HEARTBEAT, HEARTBEAT_SECONDS, STOP_SIGNAL, Orders
 from rollmesh.tuning import tune_gc
 
 logger = logging.getLogger(__name__)
@@ -77,11 +78,23 @@ def _build(orders: Orders) -> Server:
 async def _serve(server: Server, orders: Orders, reports: int) -> None:
     stop = asyncio.Event()
     access = Access(orders.directory.token, orders.exposed)
-    async with server.lifespan(), listening(server, socket.socket(fileno=orders.socket_fd), access):
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+
+    def report(line: bytes) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.write(reports, line)
+
+    loop = asyncio.get_running_loop()
+    if orders.outlasts_sigterm:
+        loop.add_signal_handler(
+            signal.SIGTERM, logger.info, "SIGTERM is left to the launcher, which saves the run first"
+        )
+    sock = socket.socket(fileno=orders.socket_fd)
+    async with server.lifespan(), listening(server, sock, access, on_first_work=partial(report, CALLED)):
+        loop.add_signal_handler(STOP_SIGNAL, stop.set)
+        if not orders.outlasts_sigterm:
+            loop.add_signal_handler(signal.SIGTERM, stop.set)
         tune_gc()
         while not stop.is_set():
-            with contextlib.suppress(BlockingIOError):
-                os.write(reports, HEARTBEAT)
+            report(HEARTBEAT)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), HEARTBEAT_SECONDS)

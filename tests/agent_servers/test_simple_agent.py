@@ -159,6 +159,16 @@ def test_a_proxys_one_404_does_not_make_our_server_foreign(project, upstream):
     assert [seen.path for seen in upstream.seen].count("/tools") == 2
 
 
+def test_a_tools_reply_over_the_limit_is_named(project, upstream):
+    upstream.behave = lambda seen: (
+        {"/tools": error(404), "/get_weather": (200, b"a" * 15000, {})}.get(seen.path) or (200, {}, {})
+    )
+    project.write("mesh.yaml", mesh(resources={"theirs": {"url": upstream.origin}}, max_body_bytes=10000))
+    project.prompts(1, tools=[{"type": "function", "name": "get_weather"}])
+    project.collect(status=1)
+    assert "the tool get_weather is over 10000 bytes" in project.failures()[0]["error"]["message"]
+
+
 def test_a_foreign_resources_server(project, upstream):
     """The replies follow NeMo Gym 0.7.0: no /tools, a cookie for the session, and a flag on what is no score."""
 

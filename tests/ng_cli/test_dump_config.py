@@ -75,3 +75,9 @@ def test_validation_imports_nothing_heavy(project):
         "print(*{'torch', 'transformers', 'sympy', 'pyarrow', 'fastapi', 'aiohttp'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
+
+
+def test_an_accent_in_an_ascii_locale(project):
+    project.env |= {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    project.write("mesh.yaml", {"model": {"responses_api_models": {"mock_model": {"replies": ["café"]}}}})
+    assert "café" in project.run("ng_dump_config", "+config_paths=[mesh.yaml]").stdout

@@ -11,12 +11,18 @@ ROW = {"responses_create_params": {"input": "a"}, "initial_count": 3, "expected_
 SILENT = {"response": {"output": []}}
 USED_A_TOOL = {"response": {"output": [{"type": "function_call", "name": "increment_counter"}]}}
 LOGGED = """
-    import pathlib
+    import asyncio, pathlib
     from ng_core import Environment, tool
 
     class Logged(Environment):
         @tool
         def buggy(self): raise ValueError("first cause")
+        @tool
+        def odd(self): return {"raw": b"a\\xff", "limit": float("inf"), "none": None}
+        @tool
+        async def cancelled(self): raise asyncio.CancelledError
+        def setup(self):
+            if not hasattr(self.task, "name"): raise OSError("no database")
         def verify(self, response): return 1
         def close(self): pathlib.Path(f"closed_{self.task.name}").touch()
 """
@@ -36,6 +42,33 @@ def url(running):
 
 def seed(url, row=ROW):
     return {"Cookie": request(f"{url}/seed_session", row).headers["set-cookie"].partition(";")[0]}
+
+
+def call_logged(running, tool, **task):
+    return request(f"{running.url('logged')}/{tool}", {"task": task, "arguments": {}}, {"X-Rollout-Session": "new"})
+
+
+def test_the_model_sees_bytes_and_infinity(running):
+    assert call_logged(running, "odd", name="odd").text == r'{"raw":"a\\xff","limit":Infinity,"none":null}'
+
+
+def test_a_tools_own_cancellation_is_named(running):
+    error = call_logged(running, "cancelled", name="cancelled").json["error"]
+    assert (error["type"], error["message"]) == ("environment_error", "cancelled raised CancelledError")
+
+
+def test_a_failed_setup_is_the_one_cause_in_the_log(running):
+    url, headers = running.url("logged"), {"X-Rollout-Session": "new", "X-Rollout-Id": "run.setup"}
+    assert "no database" in request(f"{url}/odd", {"task": {}, "arguments": {}}, headers).text
+    request(f"{url}/close_session", {}, headers)
+    wait_for(lambda: "no database" in running.output)
+    assert "close failed" not in running.output
+
+
+def test_head_and_an_offer_of_http2(url):
+    assert request(f"{url}/health", method="HEAD").status == 200
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMAAABkAAQCAAAAAAIAAAAA"}
+    assert request(f"{url}/verify", ROW | SILENT | {"expected_count": 3}, offer).json["reward"] == 1
 
 
 def test_tools_are_described_by_their_signatures(url):

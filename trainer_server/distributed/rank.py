@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import signal
 
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.lifeline import kill_on_close
@@ -11,6 +12,8 @@ from trainer_server.distributed.invitation import INVITATION_VARIABLE, LIFELINE,
 
 
 def main() -> None:
+    # A scheduler sends it to a whole job. The trainer then needs its ranks to save, and ends them itself.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     invitation, rank = Invitation(**loads(os.environ.pop(INVITATION_VARIABLE))), os.environ["RANK"]
     logging.basicConfig(format=f"%(levelname)s rank {rank}: %(message)s")
     lifeline, orders = invitation.connect(LIFELINE), invitation.connect(ORDERS)

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -172,3 +173,13 @@ def test_the_record_names_the_model_that_sampled(project):
     reverify(project)
     record = json.loads((project.folder / "out_reverified_run.json").read_text())
     assert record["config"]["model"]["responses_api_models"]["mock_model"]["model_name"] == "the-real-one"
+
+
+def test_the_config_may_lack_the_policy_and_pass_reward_says_what_passes(project):
+    collected(project, tasks=2, status=0)
+    config = mesh(resources={"mine": {"entrypoint": "env.py"}})
+    del config["model"]
+    project.write("mesh.yaml", config | {"pass_reward": 0.5})
+    assert re.search(r"pass@1 +1.000", reverify(project).stdout)
+    project.run("ng_export", "out_reverified.jsonl", "+pass_reward=0.5")
+    assert project.lines_so_far("out_reverified_sft.jsonl") == 2

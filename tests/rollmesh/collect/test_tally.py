@@ -52,3 +52,11 @@ def test_failures_give_the_range_that_the_mean_could_have(rewards, expected):
     for task in (2, 3):
         tally.add_failure((task, 0), {"error": {"type": "judge_failed", "server": "judge", "message": ""}})
     assert tally.statistics()["mean_reward_range"] == expected
+
+
+@pytest.mark.parametrize(("pass_reward", "expected"), [(None, {}), (0.9, {"1": 0.75}), (1, {"1": 0})])
+def test_rewards_that_never_reach_one_have_a_pass_rate_only_on_request(pass_reward, expected):
+    tally = Tally(4, 1, pass_reward=pass_reward)
+    for task, reward in enumerate([0.98, 0.95, 0.97, -0.02]):
+        tally.add_score((task, 0), {"reward": reward})
+    assert tally.statistics()["pass_at_k"] == expected
