@@ -5,7 +5,7 @@ import contextlib
 import logging
 import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING
 
 from ng_cli.console import Terminal
@@ -61,8 +61,13 @@ async def run(config: MeshConfig, terminal: Terminal) -> int:
     return 0
 
 
-async def serve(config: MeshConfig, terminal: Terminal, instances: list[ServerInstance] | None = None) -> int:
-    """`instances` is for a config that holds only this server's own part."""
+async def serve(
+    config: MeshConfig,
+    terminal: Terminal,
+    instances: list[ServerInstance] | None = None,
+    describe_again: Callable[[], list[ServerInstance]] | None = None,
+) -> int:
+    """The last two are for a config that holds only this server's own part."""
     settings, known = config.settings, [*config.servers, HEAD]
     key = HEAD if settings.server == "head" and "head" not in known else settings.server
     if key not in known:
@@ -72,14 +77,20 @@ async def serve(config: MeshConfig, terminal: Terminal, instances: list[ServerIn
         raise UsageError(f"'{key}' has a url, which says that it runs elsewhere")
     keys = [] if key == HEAD else [key]
     log_dir = settings.output_dir / "logs"
-    launcher = Launcher(config, instances or instances_of(config), keys, terminal, log_dir, head_url=head_url(settings))
+    launcher = Launcher(
+        config,
+        instances or instances_of(config),
+        keys,
+        terminal,
+        log_dir,
+        head_url=head_url(settings),
+        describe_again=describe_again,
+    )
     if key == HEAD:
         with _bind_head(settings) as sock:
             async with _head(config, launcher, sock, terminal, alone=True) as url:
                 terminal.say(f"Ready. The head server is at {url}; stop with Ctrl-C.")
                 await asyncio.Event().wait()
-    if instances:
-        launcher.retake_fingerprints()
     if is_trainer := config.servers[key].kind == "trainer_server":
         await _until_all_answer(launcher, key, settings.startup_timeout)
     async with launcher, contextlib.aclosing(client_of_head(settings)) as mesh:

@@ -45,7 +45,7 @@ async def serve(url: str, number: int) -> None:
 async def _serve_past_sigterm(url: str, number: int) -> None:
     """When a whole job is stopped, the trainer needs this node's ranks for its last checkpoint."""
     loop, serving = asyncio.get_running_loop(), asyncio.create_task(serve(url, number))
-    loop.add_signal_handler(signal.SIGTERM, loop.call_later, _SECONDS_TO_SAVE, serving.cancel)
+    loop.add_signal_handler(signal.SIGTERM, lambda: loop.call_later(_SECONDS_TO_SAVE, serving.cancel))
     await serving
 
 

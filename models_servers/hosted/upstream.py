@@ -133,8 +133,8 @@ class Endpoint:
         except ValueError:
             raise self._unusable(url, reply, "it is not JSON") from None
         try:
-            if error := error_within(body):
-                raise self._refused(url, reply, error, data)
+            if reported := error_within(body):
+                raise self._refused(url, reply, reported, data)
             self._validate(url, reply, body, schema)
         except UpstreamError as failure:
             failure.usage = body.get("usage") if isinstance(body, dict) else None

@@ -36,7 +36,8 @@ def main(folder: Path) -> int:
     except UsageError as error:
         print(scrub(f"error: {error}"), file=sys.stderr)
         return 2
-    return serve_until_stopped(partial(serve, instances=brief.instances), _Briefed("ng_serve", [], [], (), config))
+    serve_brief = partial(serve, instances=brief.instances, describe_again=lambda: _ask(folder / SOCKET_NAME).instances)
+    return serve_until_stopped(serve_brief, _Briefed("ng_serve", [], [], (), config))
 
 
 def _ask(path: Path) -> Brief:

@@ -56,7 +56,10 @@ class Launcher:
         *,
         free_ports: bool = False,
         head_url: str | None = None,
+        describe_again: Callable[[], list[ServerInstance]] | None = None,
     ) -> None:
+        # For a config that holds too little to take fingerprints from.
+        self._describe_again = describe_again
         self.instances = instances
         self.own = [instance for instance in instances if instance.process_name in keys and not instance.external]
         self._config, self._log_sink, self._log_dir = config, log_sink, log_dir
@@ -68,7 +71,6 @@ class Launcher:
         self.state_dir = state_folder.new_name(log_dir)
         self._local_urls: dict[str, str] = {}
         self._held = AsyncExitStack()
-        self._retaken: dict[str, Fingerprint] = {}
         self._replicas: list[Replica] = []
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -106,10 +108,6 @@ class Launcher:
         finally:
             task.cancel()
             await asyncio.wait([task])
-
-    def retake_fingerprints(self) -> None:
-        """For instances that were described on another machine, whose view of the files may not be ours."""
-        self._retaken = {instance.process_name: self._fingerprint_of(instance) for instance in self.own}
 
     async def until_ready(self) -> None:
         for replica in self._replicas:
@@ -214,11 +212,11 @@ class Launcher:
 
     def _changes_of(self, instance: ServerInstance) -> list[str]:
         """How a server's code and files differ from those that it began with."""
-        began = self._retaken.get(instance.process_name, instance.fingerprint)
         try:
-            return self._fingerprint_of(instance).changes_from(began.values)
+            if self._describe_again:
+                now = next(i for i in self._describe_again() if i.process_name == instance.process_name).fingerprint
+            else:
+                now = server_fingerprint(self._config.servers[instance.process_name], self._config)
         except OSError as error:
             return [f"{error.filename} can't be read"]
-
-    def _fingerprint_of(self, instance: ServerInstance) -> Fingerprint:
-        return server_fingerprint(self._config.servers[instance.process_name], self._config)
+        return now.changes_from(instance.fingerprint.values)

@@ -220,6 +220,14 @@ def test_endpoints_take_turns_and_a_dead_one_costs_nothing(running, far):
     assert request(f"{body['inference_api_url']}/models").status == 410
 
 
+def test_another_trainers_aborted_reply_is_no_answer(project, upstream):
+    upstream.behave = lambda seen: (200, {"model_output": {"text": "<answer>7", "finish_reason": "abort"}}, {})
+    config = {"env": {"resources_servers": {"exact_answer": {}}}}
+    config["agent"] = agent("simple_agent", model_server=None, resources_server="env")
+    body = {"task": row(expected_answer=7), "task_id": "t", "rollout_idx": 0, "inference_api_url": upstream.origin}
+    assert "ended with 'abort'" in request(f"{project.start_mesh(config).url('agent')}/generate_episode", body).text
+
+
 def test_an_rllm_episode_has_its_rewards_on_the_last_steps(running):
     trajectories = [
         {"name": name, "reward": None, "steps": [{"reward": reward}]} for name, reward in (("solver", 0), ("judge", 1))

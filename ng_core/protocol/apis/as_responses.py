@@ -54,7 +54,8 @@ def request(chat: Json) -> Json:
 
 def reply(completion: Json, params: Json) -> Json:
     choice = completion["choices"][0]
-    message, output = choice["message"], []
+    message = choice["message"]
+    output: list[Json] = []
     if thought := message.get("reasoning_content") or message.get("reasoning"):
         output.append({"type": "reasoning", "id": new_id("rs"), "summary": [{"type": "summary_text", "text": thought}]})
     calls = [_output_call(call) for call in message.get("tool_calls") or ()]
