@@ -57,7 +57,7 @@ def response(reply: Json, params: Json) -> Json:
     output = reply["model_output"]
     calls = [{"function": call} for call in output.get("tool_calls") or ()]
     text = output.get("text") if output.get("content") is None and not calls else output.get("content")
-    message = {"content": text, "reasoning_content": output.get("reasoning"), "tool_calls": calls}
+    message = {"content": text or None, "reasoning_content": output.get("reasoning") or None, "tool_calls": calls}
     usage = {"prompt_tokens": output.get("prompt_length"), "completion_tokens": output.get("completion_length")}
     choices = [{"message": message, "finish_reason": output.get("finish_reason")}]
     return as_responses.reply({"usage": usage} | without_nulls(reply) | {"choices": choices}, {"model": ""} | params)

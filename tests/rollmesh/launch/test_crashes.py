@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.support.project import mesh, wait_for
+from tests.support.project import free_port, mesh, wait_for
 from tests.support.training import start_training, step_rows, write_task
 
 CRASHING = """
@@ -43,6 +43,21 @@ def test_a_server_does_not_come_back_with_edited_code(project):
     output = project.collect("+num_samples_in_parallel=1", status=1).stderr
     assert "would come back as another version: imported module rules has changed" in output
     assert [record["reward"] for record in project.records()] == [1] * 7
+
+
+@pytest.mark.faults
+def test_a_containers_server_asks_the_config_service_what_has_changed(project):
+    write_crashing(project)
+    (project.folder / "s/env").mkdir(parents=True)
+    nobody = f"+head_server.url=http://127.0.0.1:{free_port()}"
+    project.start("python", "-m", "ng_cli.compose.config_service", "s", "+config_paths=[mesh.yaml]", nobody)
+    server = project.start("python", "-m", "ng_cli.compose.server_service", "s/env").ready()
+    [first] = server.descendants()
+    first.kill()
+    [second] = wait_for(lambda: [process for process in server.descendants() if process != first])
+    project.write("rules.py", "REWARD = 0.5")
+    second.kill()
+    assert "imported module rules has changed" in server.ends_with(1).stderr
 
 
 @pytest.mark.training
