@@ -108,7 +108,9 @@ def _boxes(text: str) -> list[_Span]:
 def _enclosed(content: str) -> str:
     """What a box or a pair of tags holds: maths as it stands, or the maths in a phrase."""
     content = re.sub(r"\\(?:boxed|fbox) ?\{([^{}]*)\}", r"\1", content).strip()
-    words = re.search(rf"(?<![^ ])(?!{FUNCTIONS}\b)[A-Za-z]{{3,}}(?![^ .,:])|\d/[a-z]{{3}}", content)
+    # The degree signs in a tuple or an interval do not make it a phrase.
+    phrase = content.replace(" degrees", "") if content.startswith(("(", "[")) else content
+    words = re.search(rf"(?<![^ ])(?!{FUNCTIONS}\b)[A-Za-z]{{3,}}(?![^ .,:])|\d/[a-z]{{3}}", phrase)
     if words and re.search(r"\d", content) and len(content) <= MAX_ANSWER:
         return _stated(content) or content
     return re.sub(r"\s*\n\s*", " " if "\\begin" in content else ", ", content[: MAX_ANSWER + 1])

@@ -34,7 +34,10 @@ _MARKUP = [
     (r"(?<=\d)(?:\{,\}|,\\! ?|\\,)(?=\d{3}(?!\d))|\\!", ""),
     (r"(?<=[\d)])\*\*(?=[\d(])|(?<=\b[a-z])\*\*(?=\d)", "^"),
     (r"\^ ?(?:\\circ|\{\\circ\})|\\degree", " degrees "),
+    # The words of a subscript belong to a name, and no space may set them apart from it.
+    (r"_ ?\\(?:text(?:rm)?|mathrm) ?\{([^{}]{0,200})\}", r"_{\1}"),
     (r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox) ?\{([^{}]{0,200})\}", r" \1 "),
+    (r"_\{(?:\\rm )?([\w ,.~-]{1,200})\}", lambda match: "_{" + re.sub("[ ~]", "", match[1]) + "}"),
     (r"\\[dtc]frac", r"\\frac"),
     (r"\\%", "%"),
     (r"-(?:\\?\$|[€£¥₹])", "-"),
@@ -45,6 +48,8 @@ _MARKUP = [
     (r"(?i)\bnegative (?=[\d\\])", "-"),
 ]
 _SPELLING = [
+    # Some of Minerva's golds are written in Python.
+    (r"\b(?:np|numpy|math)\.(?=[a-z])|(?<=\d)\.(?= ?[-+*/)])", ""),
     (r"√ ?(\d+|[a-z]|\([^()]*\))", r"\\sqrt{\1}"),
     (rf"(?<![\\a-zA-Z])(?!infinity|sqrt\()({FUNCTIONS})(?![a-zA-Z])", r"\\\1"),
     (r"(?<![\d.])([1-9]\d{0,2}(?: \d{3})+)(?![\d/])", lambda match: match[1].replace(" ", "")),
@@ -57,7 +62,9 @@ _SPELLING = [
     (r" ?\band a half\b", r"\\frac{1}{2}"),
     (r" ?(?:,? ?\b(?:and|or)\b|;) ?", ", "),
 ]
-_UNIT_AFTER_VALUE = re.compile(rf"(?:(?<=[\w}})%]) |(?<=[\d}}])(?=[a-zA-Z]{{2}}))({UNIT})(?= ?(?:$|[,;=]|and |or ))")
+_UNIT_AFTER_VALUE = re.compile(
+    rf"(?:(?<=[\w}})%]) |(?<=[\d}}])(?=[a-zA-Z]{{2}}))({UNIT})(?= ?(?:$|[,;=]|and |or )|(?<=degrees) ?[)\]])"
+)
 _DECIMAL = r"\d+\.?\d*|\.\d+"
 
 
@@ -71,7 +78,7 @@ def without_markup(text: str) -> str:
     """Drop what only affects looks: Markdown, maths delimiters, currency signs, fonts and spacing."""
     text = text.translate(_SYMBOLS)
     for pattern, replacement in _MARKUP:
-        text = re.sub(pattern, replacement, text)
+        text = re.sub(pattern, replacement, text)  # type: ignore[call-overload]
     return text
 
 

@@ -25,6 +25,8 @@ from sympy.core.cache import clear_cache
 from sympy.core.function import AppliedUndef
 from sympy.parsing import sympy_parser
 
+from resources_servers.library_judge_math.rewriting import with_plain_names, with_powers_multiplied_out
+
 MAX_MEMORY = 1 << 30
 
 # Its own unit removal would turn 2m into 2, and `11 \text{ or } 6 \text{ cm}` into 11.
@@ -45,12 +47,14 @@ def exact_number(text: str, *_: Any, **__: Any) -> Any:
 
 def parse(latex: str) -> Any:
     """Unlike `math_verify.parse`, this reads all of the text or fails; it never settles for a part."""
-    latex = normalize_latex(latex, _NORMALIZATION)
+    latex = normalize_latex(with_plain_names(latex), _NORMALIZATION)
     if _NOT_MATHS.search(latex):
         raise ValueError("not an expression")
     parsed = latex2sympy(latex, is_real=True, normalization_config=None)
     # The parser takes i for a variable.
-    return parsed.xreplace({_I: sympy.I}) if _I in parsed.free_symbols else parsed
+    if _I in parsed.free_symbols:
+        parsed = parsed.xreplace({_I: sympy.I})
+    return with_powers_multiplied_out(parsed)
 
 
 def gives_value(equation: Any) -> bool:
@@ -111,6 +115,7 @@ def main() -> None:
     if sys.platform == "linux" and not 0 <= resource.getrlimit(resource.RLIMIT_AS)[0] <= MAX_MEMORY:
         resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
     logging.disable(logging.WARNING)
+    sys.set_int_max_str_digits(0)
     replies, sys.stdout = sys.stdout, sys.stderr
     sympy_parser.parse_expr = exact_number
 

@@ -328,6 +328,33 @@ def test_unreadable_gold_is_a_failure(grade, gold, reply):
     assert (raised.value.type, raised.value.status, raised.value.retryable) == ("unreadable_gold", 422, False)
 
 
+@pytest.mark.parametrize(
+    ("gold", "equal", "different"),
+    [
+        (r"v_{\text{top}} / 2", r"\frac{v_\mathrm{top}}{2}", r"v_{\text{low}} / 2"),
+        (r"2 v_{\text {top speed}}", r"v_{\rm top speed} \cdot 2", r"2 v"),
+        ("E_{1}+2E_{2}", "2E_2 + E_1", "E_{2}+2E_{1}"),
+        ("I_{0} R", "R I_0", "I_{1} R"),
+        (r"\frac{M_a}{m_a}", r"M_{a} / m_{a}", r"\frac{m_a}{M_a}"),
+        (r"3 L_{\odot}", r"3L_\odot", r"3 L_{\oplus}"),
+        (r"m_{\max }=n^{2}-n", "n(n-1)", "n(n+1)"),
+        (r"\gamma_1 (\gamma^{2}-1)", r"(\gamma+1)(\gamma-1)\gamma_{1}", r"\gamma_1 (\Gamma^{2}-1)"),
+        (r"\log_2 8 + x_1", "x_1 + 3", "x_1 + 2"),
+        ("-1./3", r"-\frac{1}{3}", "-3"),
+        ("np.arcsin(3/7)", r"\arcsin\frac{3}{7}", r"\arccos\frac{3}{7}"),
+        (r"(30^{\circ}, 70^{\circ}), (5^\circ, 9^\circ)", "(5, 9), (30, 70)", r"(30^\circ, 70^\circ)"),
+        (
+            r"(1+\sqrt{2})^{3000}+(1-\sqrt{2})^{3000}",
+            r"(3+2\sqrt{2})^{1500}+(3-2\sqrt{2})^{1500}",
+            r"(3+2\sqrt{2})^{1500}+(3-2\sqrt{2})^{1500}+1",
+        ),
+        (r"(2+\sqrt{3})^{-9000}", r"(7-4\sqrt{3})^{4500}", r"(7-4\sqrt{3})^{4501}"),
+    ],
+)
+def test_the_notation_of_benchmarks(grade, gold, equal, different):
+    assert [grade(gold, rf"\boxed{{{answer}}}").reward for answer in (gold, equal, different)] == [1, 1, 0]
+
+
 def test_verdict_fields(grade):
     fields = {"reward": 1, "extracted_answer": "4", "library_reward": 1, "judge_evaluations": None}
     assert grade("4", r"\boxed{4}").model_dump() == fields
