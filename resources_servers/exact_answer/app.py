@@ -1,10 +1,16 @@
 """Scores 1 if the text in the last `<answer>` tags is the expected answer, else 0."""
 
+import re
+from decimal import Decimal
+
 from pydantic import BaseModel, ConfigDict
 
 from ng_core import Environment, EnvironmentConfig, Response, Verdict
 from ng_core.protocol.wire import last_tagged_answer
 from resources_servers.grading.answers import unreadable_gold, without_thinking
+
+# How Python prints a whole float, and a very large or small one.
+_PRINTED_FLOAT = re.compile(r"-?(0|[1-9]\d*)\.0|-?[1-9](\.\d+)?e[-+]\d{2,3}")
 
 
 class ExactAnswerConfig(EnvironmentConfig):
@@ -28,4 +34,18 @@ class ExactAnswer(Environment[Task]):
         if not expected and self.config.require_expected:
             raise unreadable_gold(expected, "is missing")
         answer = last_tagged_answer(without_thinking(response.final_text))
-        return Verdict(reward=float(bool(expected) and answer == expected), extracted_answer=answer)
+        is_correct = bool(expected) and answer in _spellings(self.task.expected_answer)
+        return Verdict(reward=float(is_correct), extracted_answer=answer)
+
+
+def _spellings(gold: str | bool | None) -> set[str]:
+    """A gold as it stands, and as it was written before a table gave it a type.
+
+    One empty cell makes pandas save every 4 in a column as 4.0, in a CSV file too.
+    """
+    text = str(gold)
+    if isinstance(gold, bool):
+        return {text, text.lower(), text.upper()}
+    if _PRINTED_FLOAT.fullmatch(text):
+        return {text, f"{Decimal(text):f}".removesuffix(".0")}
+    return {text}
