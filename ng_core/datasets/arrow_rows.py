@@ -1,102 +1,104 @@
-"""Parquet files and Hugging Face datasets, whose values are typed."""
+"""Parquet and Arrow files, whose values are typed. Importing this loads pyarrow."""
 
-import base64
-import math
-from collections.abc import Iterator
-from datetime import date, time, timedelta
-from decimal import Decimal
-from importlib.util import find_spec
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
-from uuid import UUID
 
-from ng_core.datasets.options import DatasetOptions
+import pyarrow
+import pyarrow.ipc
+import pyarrow.parquet
+
+from ng_core.datasets.arrow_values import as_json
 from ng_core.datasets.records import Record, too_long
-from ng_core.jsontext import check_nesting, dumps
-from ng_core.protocol.errors import UsageError, missing_extra
+from ng_core.jsontext import Json, check_nesting, dumps, loads
+
+_BATCH_BYTES = 1 << 20
+# A file tells only the mean size of its rows, and too little for a value that repeats, so no batch is long.
+_BATCH_ROWS = 16
 
 
 def read_parquet(file: BinaryIO, max_bytes: int, max_nesting: int) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    def microseconds(field: Any) -> Any:
-        # Python has no nanoseconds: pyarrow would need pandas for them.
-        timestamp = pyarrow.types.is_timestamp(field.type)
-        return field.with_type(pyarrow.timestamp("us", field.type.tz)) if timestamp else field
-
-    def rows(batch: Any) -> list[Any]:
-        try:
-            return list(batch.to_pylist(maps_as_pydicts="strict"))
-        except (ValueError, OverflowError, KeyError) as error:
-            if len(batch) == 1:
-                return [ValueError(f"a value can't be read: {error}")]
-            return [row for index in range(len(batch)) for row in rows(batch.slice(index, 1))]
-
     try:
         # Without a buffer size, pyarrow loads a whole row group, which may be the whole file.
         parquet = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        schema = pyarrow.schema(map(microseconds, parquet.schema_arrow))
-        batches = (batch.cast(schema, safe=False) for batch in parquet.iter_batches(128, use_threads=False))
-        for number, row in enumerate((row for batch in batches for row in rows(batch)), 1):
-            yield number, _record(row, max_bytes, max_nesting)
+        features = _features_in(parquet.metadata.metadata) or _features_in(parquet.schema_arrow.metadata)
+        yield from read_batches(_small_batches(parquet), features, max_bytes, max_nesting)
     except (pyarrow.ArrowException, OSError) as error:
         raise ValueError(f"not a whole Parquet file; copy or export it again ({error})") from None
 
 
-def read_hub(name: str, options: DatasetOptions, max_bytes: int, max_nesting: int) -> Iterator[Record]:
-    if not find_spec("datasets"):
-        raise UsageError(missing_extra("hub", f"{name} is not a file, and a Hugging Face dataset"))
-    import datasets
-
+def read_arrow(file: BinaryIO, max_bytes: int, max_nesting: int) -> Iterator[Record]:
+    """An Arrow stream, as `save_to_disk` writes it."""
     try:
-        # The cache is memory-mapped, and a second pass over it downloads nothing.
-        loaded = datasets.load_dataset(name, options.dataset_subset, split=options.dataset_split)
-        splits = loaded if isinstance(loaded, dict) else {options.dataset_split: loaded}
-        if len(splits) > 1:
-            raise ValueError(f"it has the splits {', '.join(map(str, splits))}")
-        for number, row in enumerate(next(iter(splits.values())), 1):
-            yield number, _record(row, max_bytes, max_nesting)
-    # The library's errors, and those of the HTTP clients under it, share no base class.
-    except Exception as error:
-        reason = str(error).partition("\nExample of usage")[0].replace("\n", " ").rstrip(".")
-        raise ValueError(
-            f"not a file, and Hugging Face can't load it: {reason}; "
-            "check the name, dataset_subset and dataset_split, and set HF_TOKEN for a private dataset"
-        ) from None
+        stream = pyarrow.ipc.open_stream(file)
+        yield from read_batches(stream, _features_in(stream.schema.metadata), max_bytes, max_nesting)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise ValueError(f"not a whole Arrow stream; copy or save it again ({error})") from None
 
 
-def _record(row: Any, max_bytes: int, max_nesting: int) -> Any:
-    if isinstance(row, ValueError):
-        return row
+def read_batches(batches: Iterable[Any], features: Json, max_bytes: int, max_nesting: int) -> Iterator[Record]:
+    number = 0
+    stored = schema = None
+    for batch in batches:
+        if stored is None:
+            stored = batch.schema
+            schema = pyarrow.schema(map(_in_microseconds, stored))
+            types = {field.name: field.type for field in schema}
+        for row in _rows(batch if schema == stored else batch.cast(schema, safe=False), max_bytes):
+            number += 1
+            yield number, row if isinstance(row, ValueError) else _record(row, types, features, max_bytes, max_nesting)
+
+
+def _small_batches(parquet: Any) -> Iterator[Any]:
+    for index in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(index)
+        rows = _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)
+        yield from parquet.iter_batches(max(1, min(rows, _BATCH_ROWS)), [index], use_threads=False)
+
+
+def _features_in(metadata: dict[bytes, bytes] | None) -> Json:
+    described = loads((metadata or {}).get(b"huggingface", b"{}"))
+    return described.get("info", {}).get("features") or {}
+
+
+def _in_microseconds(field: Any) -> Any:
+    # Python has no nanoseconds: pyarrow would need pandas for them.
+    timestamp = pyarrow.types.is_timestamp(field.type)
+    return field.with_type(pyarrow.timestamp("us", field.type.tz)) if timestamp else field
+
+
+def _rows(batch: Any, max_bytes: int) -> Iterator[Json | ValueError]:
+    """A large batch is converted a row at a time, and so is one with a bad value, which then fails alone."""
+    is_large = batch.get_total_buffer_size() > _BATCH_BYTES and batch.nbytes > _BATCH_BYTES
+    if len(batch) == 1 and is_large and sum(map(_text_bytes, batch.columns)) > max_bytes:
+        yield too_long(max_bytes)
+        return
+    if len(batch) == 1 or not is_large:
+        try:
+            rows = batch.to_pylist(maps_as_pydicts="strict")
+        except (ValueError, OverflowError, KeyError) as error:
+            rows = [ValueError(f"a value can't be read: {error}")] if len(batch) == 1 else None
+        if rows is not None:
+            yield from rows
+            return
+    for index in range(len(batch)):
+        yield from _rows(batch.slice(index, 1), max_bytes)
+
+
+def _text_bytes(array: Any) -> int:
+    """About how much text an array holds, found without copying it."""
+    if isinstance(array, pyarrow.StructArray):
+        return sum(map(_text_bytes, array.flatten()))
+    if array.type.id in (pyarrow.lib.Type_LIST, pyarrow.lib.Type_LARGE_LIST):
+        return _text_bytes(array.flatten())
+    if array.type in (pyarrow.string(), pyarrow.large_string(), pyarrow.binary(), pyarrow.large_binary()):
+        return int(array.nbytes) - 9 * len(array)  # Less each value's offset and null mark.
+    return 0
+
+
+def _record(row: Json, types: Json, features: Json, max_bytes: int, max_nesting: int) -> Json | ValueError:
     try:
-        row = {name: _as_json(name, value) for name, value in row.items()}
+        row = {name: as_json(name, value, types[name], features.get(name)) for name, value in row.items()}
         check_nesting(row, max_nesting)
     except ValueError as error:
         return error
     return row if len(dumps(row)) <= max_bytes else too_long(max_bytes)
-
-
-def _as_json(column: str, value: Any) -> Any:
-    match value:
-        case str() | int() | None:
-            return value
-        case float():
-            return value if math.isfinite(value) else None if math.isnan(value) else str(value)
-        case dict():
-            return {str(_as_json(column, key)): _as_json(column, member) for key, member in value.items()}
-        case list() | tuple():
-            return [_as_json(column, member) for member in value]
-        case date() | time():
-            return value.isoformat()
-        case timedelta():
-            return value.total_seconds()
-        case Decimal():
-            return format(value, "f")
-        case UUID():
-            return str(value)
-        case bytes():
-            try:
-                return value.decode()
-            except UnicodeDecodeError:
-                return base64.b64encode(value).decode()
-    raise ValueError(f"'{column}' holds a {type(value).__name__}, which has no JSON form")

@@ -57,6 +57,8 @@ def _header(line: int, titles: list[str] | ValueError, options: DatasetOptions) 
         normalise({name: '{"input": "-"}' if name == PARAMS else "[]" for name in names}, options, 2)
     except MissingColumn as error:
         raise ValueError(f"{error} (line {line} is read as the header: remove any title above the table)") from None
+    except ValueError:
+        pass  # The stand-in's values are at fault, and not the header.
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise ValueError(f"the header on line {line} has {count} columns named '{name}'; rename one")
@@ -67,6 +69,9 @@ def _split(text: TextIO, delimiter: str, max_bytes: int) -> Iterator[tuple[int, 
     """Each record that is not empty, with the line where it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), max_bytes))
     newlines = last = size = quotes = 0
+    # The header's tabs, and those on each line of the current record.
+    header_tabs = None
+    tabs: list[int] = []
 
     def next_line() -> str:
         nonlocal newlines, last, size, quotes
@@ -79,6 +84,7 @@ def _split(text: TextIO, delimiter: str, max_bytes: int) -> Iterator[tuple[int, 
             size += len(piece.encode(errors="replace"))
             overlong = size - ended > max_bytes
             if not overlong:
+                tabs.append(piece.count("\t"))
                 return piece.lstrip("\ufeff")
             if ended and quotes % 2 == 0:
                 break
@@ -89,9 +95,14 @@ def _split(text: TextIO, delimiter: str, max_bytes: int) -> Iterator[tuple[int, 
     reader = csv.reader(iter(next_line, ""), delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         first, size, quotes = newlines + 1, 0, 0
+        tabs.clear()
         try:
             cells = [cell.rstrip(" ") for cell in next(reader)]
+            # Many programs write TSV without quoting, so there a quote may be text.
+            if delimiter == "\t" and last > first and tabs[0] == tabs[-1] == header_tabs:
+                break
             if as_utf8("".join(cells).strip()):
+                header_tabs = header_tabs or sum(tabs)
                 yield first, cells
         except StopIteration:
             return
@@ -105,3 +116,7 @@ def _split(text: TextIO, delimiter: str, max_bytes: int) -> Iterator[tuple[int, 
             raise
         except ValueError as error:
             yield first, error
+    raise ValueError(
+        f"lines {first} to {last} may be one row with a quoted cell, or several rows; "
+        f"if a quote there is text, {_QUOTING}, and otherwise save the file as CSV or JSONL"
+    )

@@ -11,7 +11,8 @@ class DatasetOptions(Section):
     """How a dataset's rows become tasks."""
 
     prompt_column: str | None = Field(
-        default=None, description="Column with the prompt (default: prompt, question, problem, query or messages)"
+        default=None,
+        description="Column with the prompt (default: prompt, question, problem, query, messages or conversations)",
     )
     answer_column: str | None = Field(
         default=None, description="Column with the answer (default: expected_answer, answer or ground_truth)"
@@ -19,7 +20,7 @@ class DatasetOptions(Section):
     prompt_template: str | None = Field(
         default=None, description="Builds the prompt from columns, such as 'Solve: {question}'"
     )
-    dataset_split: str | None = Field(default=None, description="Split of a Hugging Face dataset, such as test")
+    dataset_split: str | None = Field(default=None, description="Split of a Hub dataset or a folder, such as test")
     dataset_subset: str | None = Field(default=None, description="Subset of a Hugging Face dataset, such as main")
     dataset_encoding: str = Field(
         default="utf-8", description="Encoding of a text dataset that has no byte-order mark, such as cp1252"

@@ -1,44 +1,30 @@
 """Reads a dataset of any format as a stream of normalised rows."""
 
-import codecs
-import gzip
-import io
 import re
-import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
-from typing import BinaryIO, cast
 
-from ng_core.datasets.arrow_rows import read_hub, read_parquet
 from ng_core.datasets.columns import MissingColumn
-from ng_core.datasets.csv_rows import read_table
-from ng_core.datasets.json_rows import read_lines, read_values
+from ng_core.datasets.files import read_file
+from ng_core.datasets.hub import read_hub
 from ng_core.datasets.options import DatasetOptions
-from ng_core.datasets.records import Record
-from ng_core.datasets.task_folders import read_task_folders
+from ng_core.datasets.records import Record, joined
+from ng_core.datasets.shards import files_in, files_matching, has_card, is_pattern, partition_of
+from ng_core.datasets.task_folders import has_tasks, read_task_folders
 from ng_core.datasets.tasks import normalise
 from ng_core.jsontext import MAX_BODY_BYTES, MAX_NESTING, Json
 from ng_core.protocol.errors import UsageError
 
 # A column that none of the first rows has is a mistake in the settings, not in each row.
 _ROWS_AHEAD = 100
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_UNKNOWN_FORMAT = "not a known format; save it as .jsonl, .json, .csv, .tsv or .parquet"
+_HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?")
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """A normalised row, or why it is unreadable. `line` is where it starts, or its number in a binary format."""
+    """A normalised row, or why it is unreadable. `line` is where it starts in a text file, and else its number."""
 
     line: int
     data: Json | None
@@ -48,18 +34,12 @@ class Row:
 def read_rows(
     source: str, options: DatasetOptions, *, max_row_bytes: int = MAX_BODY_BYTES, max_nesting: int = MAX_NESTING
 ) -> Iterator[Row]:
-    """Every row of a file or a Hugging Face dataset. A problem with the whole of it raises UsageError on reading."""
+    """Every row of a file, a folder, a pattern or a Hub dataset. A problem with the whole raises UsageError."""
     try:
-        if name := _hub_name(source):
-            records = read_hub(name, options, max_row_bytes, max_nesting)
-        else:
-            records = _read_file(Path(source), options, max_row_bytes, max_nesting)
-        yield from _normalised(records, options, max_nesting)
-    except (EOFError, zlib.error, gzip.BadGzipFile):
-        raise UsageError(f"{source}: the gzip file is cut short or damaged; copy it again") from None
-    except UnicodeError as error:
-        raise UsageError(f"{source}: {error}; save the file as UTF-8, or set dataset_encoding") from None
-    except FileNotFoundError:
+        yield from _normalised(_records(source, options, max_row_bytes, max_nesting), options, max_nesting)
+    except FileNotFoundError as error:
+        if error.filename and Path(error.filename) != Path(source):
+            raise UsageError(f"{source}: {error.filename} is missing") from None
         hint = f" (for a Hugging Face dataset, write hf://{source})" if _like_hub_name(source) else ""
         raise UsageError(f"{source}: no such file{hint}") from None
     except OSError as error:
@@ -95,65 +75,48 @@ def _normalised(records: Iterator[Record], options: DatasetOptions, max_nesting:
         yield from held
 
 
-def _hub_name(source: str) -> str | None:
+def _records(source: str, options: DatasetOptions, max_bytes: int, max_nesting: int) -> Iterator[Record]:
+    path = Path(source)
+    if hub := _hub_name(source):
+        return read_hub(hub["name"], hub["revision"], options, max_bytes, max_nesting)
+    if path.is_dir():
+        if has_tasks(path):
+            return read_task_folders(path, max_bytes)
+        if has_card(path):
+            return read_hub(source, None, options, max_bytes, max_nesting)
+        return _read_shards(files_in(path, options), path, options, max_bytes, max_nesting)
+    if (options.dataset_split or options.dataset_subset) and (path.exists() or is_pattern(source)):
+        raise ValueError("this names files; remove dataset_split and dataset_subset, which are for whole datasets")
+    if is_pattern(source):
+        root = Path(*takewhile(lambda part: not re.search(r"[*?[]", part), path.parts))
+        return _read_shards(files_matching(source), root.expanduser(), options, max_bytes, max_nesting)
+    return read_file(path, options, max_bytes, max_nesting)
+
+
+def _read_shards(
+    files: list[Path], root: Path, options: DatasetOptions, max_bytes: int, max_nesting: int
+) -> Iterator[Record]:
+    def records(file: Path) -> Iterator[Record]:
+        partition = partition_of(file.relative_to(root))
+        for line, row in read_file(file, options, max_bytes, max_nesting):
+            if isinstance(row, dict):
+                row |= {name: value for name, value in partition.items() if name not in row}
+            yield line, row
+
+    return joined((str(file.relative_to(root)), records(file)) for file in files)
+
+
+def _hub_name(source: str) -> re.Match[str] | None:
     if source.startswith("hf://"):
         name = source.removeprefix("hf://")
-        name = name.removeprefix("datasets/") if name.count("/") > 1 else name
-        if not _HUB_NAME.fullmatch(name):
+        name = name.removeprefix("datasets/") if name.partition("@")[0].count("/") > 1 else name
+        if not (match := _HUB_NAME.fullmatch(name)):
             raise ValueError("write a Hugging Face dataset as hf://owner/name, with dataset_subset and dataset_split")
-        return name
+        return match
     # A first part that is a folder here shows a path.
-    return source if _like_hub_name(source) and not Path(source).parent.exists() else None
+    return _HUB_NAME.fullmatch(source) if _like_hub_name(source) and not Path(source).parent.exists() else None
 
 
 def _like_hub_name(source: str) -> bool:
     # A name may end in a version, such as v1.0, but not in an extension.
-    return bool(_HUB_NAME.fullmatch(source)) and not Path(source).suffix[1:2].isalpha()
-
-
-def _read_file(path: Path, options: DatasetOptions, max_bytes: int, max_nesting: int) -> Iterator[Record]:
-    if path.is_dir():
-        yield from read_task_folders(path, max_bytes)
-        return
-    if path.exists() and not path.is_file():
-        raise ValueError("a dataset is read twice, so it can't be a pipe or a device; save it to a file")
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    with ExitStack() as stack:
-        file: BinaryIO = stack.enter_context(path.open("rb"))
-        if options.dataset_split or options.dataset_subset:
-            raise ValueError("this is a file; remove dataset_split and dataset_subset, which are for Hugging Face")
-        if _peek(file).startswith(b"\x1f\x8b"):
-            file = cast(BinaryIO, stack.enter_context(gzip.open(file)))
-        magic = _peek(file)
-        if magic.startswith(b"version https://git-lfs"):
-            raise ValueError("this is a Git LFS pointer; fetch the data with git lfs pull")
-        if magic.startswith(b"PAR1") or (magic and suffix == ".parquet"):
-            yield from read_parquet(file, max_bytes, max_nesting)
-            return
-        if magic.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            raise ValueError(f"a spreadsheet or a zip archive is {_UNKNOWN_FORMAT}")
-
-        encoding = next((name for mark, name in _MARKS.items() if magic.startswith(mark)), options.dataset_encoding)
-        text = stack.enter_context(io.TextIOWrapper(file, encoding, errors="surrogateescape"))
-        head = text.read(1 << 16)
-        text.seek(0)
-        if "\0" in head[:2]:
-            raise ValueError("not UTF-8 text; if it is UTF-16, set dataset_encoding to utf-16-le or utf-16-be")
-        if re.match(r"\s*\[" if suffix == ".json" else r"\s*\[\s*(\{|\]\s*\Z)", head):
-            yield from read_values(text, max_bytes, max_nesting, array=True)
-        elif re.match(r"\s*\{[ \t]*\n\s*\"", head):
-            yield from read_values(text, max_bytes, max_nesting, array=False)
-        elif suffix in (".jsonl", ".ndjson") or re.match(r'\s*(\{\s*"|\Z)', head):
-            yield from read_lines(text, max_bytes, max_nesting)
-        elif suffix == ".json":
-            raise ValueError(f"must start with a JSON array or object, not {head.lstrip()[:20]!r}")
-        elif suffix in (".csv", ".tsv", ".txt"):
-            yield from read_table(text, head, options, max_bytes)
-        else:
-            raise ValueError(_UNKNOWN_FORMAT)
-
-
-def _peek(file: BinaryIO) -> bytes:
-    start = file.read(32)
-    file.seek(0)
-    return start
+    return bool(_HUB_NAME.fullmatch(source)) and "@" not in source and not Path(source).suffix[1:2].isalpha()

@@ -18,8 +18,6 @@ _CANARY = re.compile(r"\A(\s*(<!--|#).*canary.*\n)+\s*", re.IGNORECASE)
 
 def read_task_folders(folder: Path, max_bytes: int) -> Iterator[Record]:
     tasks = [folder] if is_task(folder) else sorted(filter(is_task, folder.iterdir()))
-    if not tasks:
-        raise ValueError("this is a folder, and no folder in it has a task.yaml or a task.toml; name one file in it")
     for number, task in enumerate(tasks, 1):
         file = task / ("instruction.md" if (task / "task.toml").exists() else "task.yaml")
         try:
@@ -36,6 +34,10 @@ def read_task_folders(folder: Path, max_bytes: int) -> Iterator[Record]:
                 number,
                 {"task_name": task.resolve().name, "prompt": found["instruction"], "task_path": str(task.resolve())},
             )
+
+
+def has_tasks(folder: Path) -> bool:
+    return is_task(folder) or any(map(is_task, folder.iterdir()))
 
 
 def is_task(folder: Path) -> bool:

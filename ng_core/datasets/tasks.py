@@ -6,18 +6,21 @@ from typing import Any
 from pydantic import ValidationError
 
 from ng_core.datasets.columns import Columns, MissingColumn
+from ng_core.datasets.media import refuse_unsent_media
 from ng_core.datasets.options import DatasetOptions
+from ng_core.datasets.published import read_published
+from ng_core.datasets.sharegpt import is_sharegpt, prompt_and_reply
 from ng_core.jsontext import Json, as_text, loads_within
 from ng_core.protocol.errors import describe_invalid, did_you_mean
 from ng_core.protocol.wire import OUTPUT_FIELDS, ResponsesRequest, keep_aside, text_of, without_nulls
 
 PARAMS = "responses_create_params"
-PROMPT_COLUMNS = ("prompt", "question", "problem", "query", "messages")
+PROMPT_COLUMNS = ("prompt", "question", "problem", "query", "messages", "conversations")
 ANSWER_COLUMNS = ("expected_answer", "answer", "ground_truth", "reward_model.ground_truth")
 KNOWN_COLUMNS = frozenset({PARAMS, "tools", *PROMPT_COLUMNS, *ANSWER_COLUMNS})
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 def normalise(row: Json, options: DatasetOptions, max_nesting: int) -> Json:
@@ -26,14 +29,28 @@ def normalise(row: Json, options: DatasetOptions, max_nesting: int) -> Json:
     given = _decoded(PARAMS, row.get(PARAMS), max_nesting)
     if given is not None and not isinstance(given, dict):
         raise ValueError(f"{PARAMS} must be an object with 'input'")
+    # A user who names columns has a reading of their own.
+    is_as_published = given is None and not (options.prompt_column or options.prompt_template or options.answer_column)
+    published = read_published(columns) if is_as_published else None
+    reply = None
     if given is None or options.prompt_column or options.prompt_template:
-        params = {**(given or {}), **_plain_request(row, columns, options, max_nesting)}
+        name, prompt = ("prompt", published.prompt) if published else _find_prompt(row, columns, options)
+        if isinstance(prompt, str) and not options.prompt_template and _MESSAGES_AS_TEXT.match(prompt):
+            prompt = _decoded(name, prompt, max_nesting)
+        if is_sharegpt(prompt):
+            prompt, reply = prompt_and_reply(prompt, row.get("system"))
+        params = {**(given or {}), **_plain_request(row, name, prompt, max_nesting)}
     else:
         params = _checked(given, PARAMS)
     if given and params is not given:
         _checked(params, PARAMS)
+    refuse_unsent_media(row, params)
 
     answer = find_answer(columns, options)
+    if published and published.answer:
+        answer = ("the right option", published.answer)
+    elif answer is None and not options.answer_column and not _blank(reply):
+        answer = ("the last reply", reply)
     if options.answer_column and answer is None:
         raise ValueError(f"no answer: '{options.answer_column}' is empty")
 
@@ -42,6 +59,10 @@ def normalise(row: Json, options: DatasetOptions, max_nesting: int) -> Json:
     if PARAMS in row and params is not given:
         keep_aside(row, PARAMS)
     row[PARAMS] = params
+    if published and published.options:
+        if "options" in row:
+            keep_aside(row, "options")
+        row["options"] = published.options
     if answer and answer[0] != "expected_answer":
         if "expected_answer" in row:
             keep_aside(row, "expected_answer")
@@ -95,10 +116,7 @@ def _find_prompt(row: Json, columns: Columns, options: DatasetOptions) -> tuple[
     )
 
 
-def _plain_request(row: Json, columns: Columns, options: DatasetOptions, max_nesting: int) -> Json:
-    name, prompt = _find_prompt(row, columns, options)
-    if isinstance(prompt, str) and not options.prompt_template and _MESSAGES_AS_TEXT.match(prompt):
-        prompt = _decoded(name, prompt, max_nesting)
+def _plain_request(row: Json, name: str, prompt: Any, max_nesting: int) -> Json:
     if isinstance(prompt, str):
         params = {"input": [{"role": "user", "content": prompt}]}
     elif isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt):

@@ -1,9 +1,11 @@
 import io
 import json
 import sys
+import tracemalloc
 from datetime import date, timedelta
 from decimal import Decimal
 
+import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -26,7 +28,7 @@ def test_parquet_values_become_json(read):
         day=[date(2024, 2, 1)],
         at=pyarrow.array([1_000_001_001], pyarrow.timestamp("ns")),
         took=[timedelta(minutes=1)],
-        blobs=[[b"text", b"\xff"]],
+        blobs=[[b"/w==", b"\xff"]],
         scores=[[0.5, float("nan"), float("-inf")]],
         counts=pyarrow.array([[(1, 2**64 - 1)]], pyarrow.map_(pyarrow.int8(), pyarrow.uint64())),
     )
@@ -36,7 +38,7 @@ def test_parquet_values_become_json(read):
         "day": "2024-02-01",
         "at": "1970-01-01T00:00:01.000001",
         "took": 60.0,
-        "blobs": ["text", "/w=="],
+        "blobs": ["/w==", {"base64": "/w=="}],
         "scores": [0.5, None, "-inf"],
         "counts": {"1": 2**64 - 1},
         "responses_create_params": {"input": [{"role": "user", "content": "2+2?"}]},
@@ -55,6 +57,27 @@ def test_parquet_rows_are_numbered_and_fail_alone(read):
         250: "the row is lo",
         300: "a value can't",
     }
+
+
+def test_a_row_does_not_gain_the_keys_of_other_rows(read):
+    def row(key):
+        tool = {"type": "function", "name": "f", "parameters": {"properties": {key: {"type": "string"}}}}
+        return {"prompt": "q", "tools": [tool], "ground_truth": {key: "x"}, "notes": [None]}
+
+    rows = [row("city"), row("amount")]
+    content = parquet(**{name: [row[name] for row in rows] for name in rows[0]})
+    assert read("a.parquet", content) == read("a.jsonl", "\n".join(map(json.dumps, rows)))
+
+
+def test_large_rows_are_converted_one_at_a_time(read, tmp_path):
+    messages = [[{"role": "user", "content": "x" * size}] for size in [2**19] * 40 + [2**25]]
+    (tmp_path / "a.parquet").write_bytes(parquet(prompt=messages))
+    tracemalloc.start()
+    errors = [row.error for row in read_rows(str(tmp_path / "a.parquet"), DatasetOptions(), max_row_bytes=2**20)]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert errors[:40] == [None] * 40 and "max_body_bytes" in errors[40]
+    assert peak < 2**24
 
 
 CARD = """---
@@ -97,13 +120,75 @@ def test_a_hub_dataset_by_subset_and_split(hub):
     [
         ("hf://owner/sums", {}, "'main', 'small'.*dataset_subset"),
         ("hf://owner/sums", {"dataset_subset": "main"}, "splits train, test.*dataset_split"),
-        ("hf://owner/sums", {"dataset_subset": "main", "dataset_split": "dev"}, "dev.*'train', 'test'"),
+        ("hf://owner/sums", {"dataset_subset": "main", "dataset_split": "dev"}, "no split 'dev'.*train, test"),
+        ("hf://owner/sums@v1", {}, "the folder owner/sums would be read"),
         ("other/sums-v1.0", {}, "not a file, and Hugging Face can't load it: Couldn't reach"),
     ],
 )
 def test_hub_mistakes_name_the_choices(hub, source, options, message):
     with pytest.raises(UsageError, match=message):
         hub(source, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("test.csv", "question,answer\na,007\nb,1.10\n"),
+        ("test.tsv", "question\tanswer\na\t007\nNA\t1\n"),
+        ("test.jsonl", '{"question": "a", "answer": "1969-07-20"}\n{"question": "b", "extra": 1e-12}\n'),
+    ],
+)
+def test_text_files_on_the_hub_are_not_retyped(hub, tmp_path, name, content):
+    clone = tmp_path / "owner" / "golds"
+    clone.mkdir()
+    (clone / name).write_text(content)
+    assert [row.data for row in hub("hf://owner/golds")] == [row.data for row in hub(f"owner/golds/{name}")]
+
+
+def test_a_cards_labels_and_subsets_hold_for_a_folder_too(hub, tmp_path):
+    features = "[{name: question, dtype: string}, {name: answer, dtype: {class_label: {names: {0: a, 1: b}}}}]"
+    card = CARD.replace("configs:", f"dataset_info:\n- {{config_name: small, features: {features}}}\nconfigs:")
+    (tmp_path / "owner/sums/README.md").write_text(card)
+    assert [row.data["answer"] for row in hub("owner/sums", dataset_subset="small")] == ["a", "b"]
+
+
+def test_a_revision_is_asked_of_the_hub(hub, monkeypatch):
+    asked = []
+    load = datasets.load_dataset_builder
+
+    def builder_of_the_clone(name, subset, revision):
+        asked.append((name, revision))
+        return load("owner/sums", subset)
+
+    monkeypatch.setattr(datasets, "load_dataset_builder", builder_of_the_clone)
+    assert len(hub("hf://datasets/other/sums@refs/pr/1", dataset_subset="small")) == 2
+    assert asked == [("other/sums", "refs/pr/1")]
+
+
+def test_features_are_honoured_however_a_dataset_is_stored(hub):
+    messages = [{"role": "user", "content": "Is it?", "name": None}]
+    labels = datasets.ClassLabel(names=["no", "yes"])
+    features = {"messages": datasets.List(datasets.Json()), "answer": labels, "meta": {"tags": datasets.List(labels)}}
+    columns = {"messages": [messages] * 2, "answer": [0, -1], "meta": [{"tags": [1]}] * 2}
+    dataset = datasets.Dataset.from_dict(columns, datasets.Features(features))
+    dataset.to_parquet("owner/typed/test.parquet")
+    dataset.save_to_disk("saved", num_shards=2)
+    datasets.DatasetDict(train=dataset.select([1]), test=dataset).save_to_disk("splits")
+
+    rows = hub("owner/typed/test.parquet")
+    assert [row.data.get("expected_answer") for row in rows] == ["no", None]
+    assert (rows[0].data["messages"], rows[0].data["meta"]) == (messages, {"tags": ["yes"]})
+    assert hub("hf://owner/typed") == hub("saved") == hub("splits", dataset_split="test") == rows
+    with pytest.raises(UsageError, match="splits train, test"):
+        hub("splits")
+
+
+def test_a_row_with_an_image_feature_fails(hub):
+    features = datasets.Features(question=datasets.Value("string"), figure=datasets.Image())
+    columns = {"question": ["a", "b"], "figure": [{"bytes": b"\x89PNG", "path": None}, None]}
+    datasets.Dataset.from_dict(columns, features).to_parquet("a.parquet")
+    with_image, without = hub("a.parquet")
+    assert "'figure' holds media" in with_image.error and without.error is None
 
 
 def test_the_missing_extra_is_named(monkeypatch):

@@ -8,7 +8,7 @@ import sys
 import tracemalloc
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
@@ -192,6 +192,8 @@ def test_an_unknown_encoding_is_refused(encoding):
         ("a.csv", "question,answer,Answer\nq,1,2\n", {}, "2 columns named 'answer'"),
         ("a.csv", 'question,answer\n"a,1\nb,2\n"c",3\n', {}, "quote in the row on line 2"),
         ("a.csv", 'question,answer\n"a,1\nb,2', {}, "quote in the row on line 2"),
+        ("a.tsv", 'question\tanswer\na\t1\n"b\t2\nc\t3\nd 5"\t4\n', {}, "lines 3 to 5 may be one row"),
+        ("a.tsv", 'question\tanswer\n"b\t2\nd\t5"\n', {}, "lines 2 to 3 may be one row"),
         ("a.csv", CSV, {"prompt_column": "qestion"}, "prompt_column names 'qestion'.*did you mean 'question'"),
         ("a.jsonl", JSONL * 80, {"answer_column": "anser"}, "answer_column names 'anser'.*did you mean 'answer'"),
         ("a.jsonl", '{"text": "hi"}\n' * 3, {}, "set prompt_column"),
@@ -250,6 +252,8 @@ def test_an_array_is_split_wherever_its_chunks_end(read, values, indent, chunk):
 @settings(deadline=None, max_examples=60)
 @given(st.lists(AWKWARD, min_size=1, max_size=4), st.sampled_from(",;\t|"))
 def test_what_a_csv_writer_wrote_comes_back(read, texts, delimiter):
+    # In a TSV file, a quoted cell with a tab and a line break may look like two rows.
+    assume(delimiter != "\t" or not any("\t" in text and "\n" in text for text in texts))
     rows = [{"question": f"<{text}>", "answer": "1"} for text in texts]
     content = io.StringIO()
     csv.writer(content, delimiter=delimiter).writerows([rows[0].keys(), *(row.values() for row in rows)])

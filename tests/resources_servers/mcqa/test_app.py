@@ -20,10 +20,13 @@ def test_rows_are_scored_and_a_bad_gold_fails(project):
         {"expected_answer": "C"},
         {"grading_mode": "loose"},
     ]
-    project.write("in.jsonl", right + [row | change for change in changes])
+    mmlu = {"question": "Which is prime?", "subject": "algebra", "choices": ["21", "29"], "answer": 1}
+    project.write("in.jsonl", [*right, *(row | change for change in changes), mmlu])
     configs = ["models_servers/mock_model/configs/mock_model.yaml", "resources_servers/mcqa/configs/mcqa.yaml"]
     project.write("mesh.yaml", {"config_paths": configs})
-    project.collect(status=1)
+    script = "+policy_model.scripts=[{when: \"B: 29\", replies: ['\\boxed{B}']}]"
+    project.collect(script, status=1)
     found = [(record["reward"], record["extracted_answer"]) for record in project.records()]
-    assert found == [*((1, row["expected_answer"]) for row in examples), (1, "B"), (1, "B"), (0, "A"), (0, None)]
+    assert found[: len(examples)] == [(1, row["expected_answer"]) for row in examples]
+    assert found[len(examples) :] == [(1, "B"), (1, "B"), (0, "A"), (0, None), (1, "B")]
     assert [failure["error"]["type"] for failure in project.failures()] == ["unreadable_gold", "invalid_task"]
