@@ -1,36 +1,87 @@
-"""Runs one test inside the sandbox, under any Python 3: `python3 run.py [FUNCTION] < input`. It sees no answer."""
+"""Runs one test inside the sandbox, under any Python 3: `python3 run.py MODE < input`. It sees no answer."""
 
+import builtins
+import contextlib
 import json
+import numbers
 import os
 import runpy
 import sys
 import threading
+import types
+from typing import Any
 
-# Solutions to contest problems take these for granted.
-_GIVEN = "typing collections functools itertools heapq bisect string math".split()  # noqa: SIM905
+# The harnesses of LiveCodeBench, APPS and TACO import these for a solution. A later name replaces an earlier one.
+_NAMES_FROM = (  # noqa: SIM905
+    "typing string re datetime collections heapq bisect copy math random statistics itertools functools operator io "
+    "sys json"
+).split()
+_MODULES = (*_NAMES_FROM, "time", "fractions")
 
 
 def main() -> None:
     sys.setrecursionlimit(100_000)
     threading.stack_size(2**24)  # Not the main thread's, which is far larger.
     getattr(sys, "set_int_max_str_digits", int)(0)
-    known = {name: __import__(name) for name in (*_GIVEN, "re", "sys")}
-    for module in _GIVEN:
-        known.update(
-            {name: value for name, value in vars(known[module]).items() if name[0] != "_" and name not in known}
-        )
-    del known["pow"]  # That of math takes no modulus.
-    function, sys.argv = sys.argv[1:], ["solution.py"]
-    if not function:
-        runpy.run_path("solution.py", known, "__main__")
+    mode = sys.argv.pop()
+    sys.argv[0] = "solution.py"
+    if mode == "program":
+        runpy.run_path("solution.py", _given_names(), "__main__")
         return
-    arguments, results = json.load(sys.stdin), os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # What it prints is not its answer.
-    members = runpy.run_path("solution.py", known)
-    is_method = hasattr(members.get("Solution"), function[0])
-    call = getattr(members["Solution"](), function[0]) if is_method else members[function[0]]
-    with results:
-        json.dump(call(*arguments), results)
+    test = json.load(sys.stdin)
+    with os.fdopen(os.dup(1), "w") as results:
+        os.dup2(2, 1)  # What it prints is not its answer.
+        # Dataclasses and pickling look a class's module up by its name.
+        solution = sys.modules["solution"] = types.ModuleType("solution")
+        members = vars(solution)
+        members.update(_given_names())
+        exec(compile(_source(), "solution.py", "exec"), members)
+        results.write(_call(members, *test) if mode == "call" else _evaluate(members, *test))
+
+
+def _source() -> bytes:
+    with open("solution.py", "rb") as file:
+        return file.read()
+
+
+def _given_names() -> Any:
+    known = {}
+    for module in map(__import__, _NAMES_FROM):
+        names = getattr(module, "__all__", vars(module))
+        # The built-in pow takes a modulus, unlike those of math and operator.
+        known.update({name: getattr(module, name) for name in names if name[0] != "_" and name not in vars(builtins)})
+    known.update({name: __import__(name) for name in _MODULES})
+    if b"np." in _source():
+        with contextlib.suppress(ImportError):
+            known["np"] = __import__("numpy")
+    return known
+
+
+def _call(members: Any, function: str, arguments: Any, with_integer_keys: Any) -> str:
+    for index in with_integer_keys:
+        arguments[index] = {int(key): value for key, value in arguments[index].items()}
+    is_method = hasattr(members.get("Solution"), function)
+    call = getattr(members["Solution"](), function) if is_method else members[function]
+    return json.dumps(_plain(call(*arguments)))
+
+
+def _evaluate(members: Any, setup: str, expression: str) -> str:
+    exec(setup, members)
+    return ascii(_plain(eval(expression, members)))
+
+
+def _plain(value: Any) -> Any:
+    """The built-in value that equals a Counter, a named tuple, a Fraction, a NumPy array and the like."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, dict):
+        return {_plain(key): _plain(member) for key, member in value.items()}
+    for container in (list, tuple, set):
+        if isinstance(value, container):
+            return container(map(_plain, value))
+    if isinstance(value, numbers.Number) and not isinstance(value, (int, complex)):
+        return float(value)  # type: ignore[arg-type]
+    return value
 
 
 if __name__ == "__main__":

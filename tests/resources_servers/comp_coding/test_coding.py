@@ -1,6 +1,13 @@
+import base64
+import json
+import pickle
+import zlib
+
 import pytest
+from pydantic import ValidationError
 
 from resources_servers.comp_coding.matching import code_in, same_text
+from resources_servers.comp_coding.task import Task
 from tests.support.project import mesh
 from tests.support.sandboxes import require, sandbox_block
 
@@ -15,6 +22,12 @@ CASES = [
         {"fn_name": "f", "inputs": [[]], "outputs": [[True]]},
         None,
     ),
+    (
+        "def f(nums): return reduce(xor, nums), deepcopy(mean(nums)), fractions.Fraction(4, 2).numerator",
+        {"fn_name": "f", "inputs": [[[1, 3]]], "outputs": [[2, 2, 2]]},
+        None,
+    ),
+    ("def f(ages): return {1: ages[7]}", {"fn_name": "f", "inputs": [[{"7": 3}]], "outputs": [{"1": 3}]}, None),
     ("print(3)", SUM, "wrong answer"),
     ("def pair(a, b):\n    print('thinking')\n    return a, b", PAIRS, None),
     ("class Solution:\n    def pair(self, a: int, b: str) -> List: return [a, b]", AS_TEXT, None),
@@ -45,8 +58,61 @@ def test_programs_in_a_sandbox(project, provider):
     project.collect(status=1)
     reasons = [*(reason for _, _, reason in CASES), "no code block"]
     assert [(row["reason"], row["reward"]) for row in project.records()] == [(why, why is None) for why in reasons]
-    assert project.records()[2]["result"] == [True, False]
+    assert project.records()[4]["result"] == [True, False]
     assert ["equally many" in row["error"]["message"] for row in project.failures()] == [True]
+
+
+def packed(value):
+    return base64.b64encode(zlib.compress(pickle.dumps(value))).decode()
+
+
+def live_code_bench(private, **columns):
+    public = [{"input": "[1]\n2", "output": "[1, 2]", "testtype": "functional"}]
+    tests = {"public_test_cases": json.dumps(public), "private_test_cases": private}
+    return {"starter_code": "class Solution:", "metadata": '{"func_name": "push"}', **tests, **columns}
+
+
+def test_rows_as_benchmarks_publish_them(project):
+    require("bubblewrap")
+    hidden = packed(json.dumps([{"input": "[]\n5", "output": "[5]", "testtype": "functional"}]))
+    mbpp = {
+        "test_setup_code": "word = 'aab'",
+        "test_list": ["assert count(word) == {'a': 2, 'b': 1}", "assert set(count('')) == set(word[:0])"],
+    }
+    taco = {"input_output": json.dumps(SUM), "starter_code": "", "solutions": "[]"}
+    cases = [
+        ("text", mbpp, "def count(s): return Counter(s)", 1),
+        ("text", mbpp, "def count(s): return {'a': 2, 'b': 1}", 0),
+        ("text", mbpp, "class count(str):\n    def __eq__(self, other): return True", 0),
+        ("text", mbpp, "exit(0)", 0),
+        ("question", taco, "print(sum(map(int, stdin.read().split())))", 1),
+        ("question_content", live_code_bench(hidden), "class Solution:\n    def push(s, a, b): return [*a, b]", 1),
+        ("question_content", live_code_bench(hidden), "class Solution:\n    def push(s, a, b): return [1, 2]", 0),
+    ]
+    project.write("in.jsonl", [{name: f"Task {n}.", **row} for n, (name, row, _, _) in enumerate(cases)])
+    scripts = [{"when": f"Task {n}.", "replies": [f"```python\n{case[2]}\n```"]} for n, case in enumerate(cases)]
+    coding = {"comp_coding": {"sandbox_server": "sandbox"}}
+    model = {"mock_model": {"scripts": scripts}}
+    project.write("mesh.yaml", mesh(model, coding, sandbox=sandbox_block(provider="bubblewrap")))
+    project.collect()
+    assert [row["reward"] for row in project.records()] == [reward for *_, reward in cases]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (live_code_bench(packed(print)), "must hold one string"),
+        (live_code_bench("not base64"), "private_test_cases"),
+        (live_code_bench("[]", metadata="{}"), "func_name"),
+        ({"input_output": ""}, "Expecting value"),
+        ({"test_list": ["print(1)"]}, "one assert statement"),
+        ({"test_list": ["assert f()"], "test": "check(f)"}, "'test'"),
+        ({"prompt": "q"}, "has no tests"),
+    ],
+)
+def test_tests_that_are_not_understood_are_refused(row, message):
+    with pytest.raises(ValidationError, match=message):
+        Task.model_validate(row)
 
 
 @pytest.mark.parametrize(
@@ -56,6 +122,13 @@ def test_programs_in_a_sandbox(project, provider):
         ("```\r\na\r\n```\r\n```bash\nb\n```", "a"),
         ("<think>\n```python\na\n```\n</think>None.", None),
         ("```python\ncut off", None),
+        ("I put it in ``` marks.\n```python\na\n```", "a"),
+        ("Between ``` and ```, or after ```\n```\na\n```", "a"),
+        ("``` opens a block.\n```\na\n```", "a"),
+        ("Here is a ```python block:\n```python\na\n```\nIt ends with ```.", "a"),
+        ("```python\nprint('```')  # or ```\n# ```\n```", "print('```')  # or ```\n# ```"),
+        ("````python\ns = '''\n```\n'''\n````", "s = '''\n```\n'''"),
+        ("1. Run:\n   ```python\n   a\n   ``` and see", "   a"),
         ("```c++\nx\n```\nSo: ```Python title\na```", "a"),
     ],
 )
@@ -68,6 +141,9 @@ def test_the_code_that_counts(reply, code):
     [
         ("0.3333333 \r\na", "0.333333333\na\n", True),
         ("1 2", "1\n2", False),
+        ("1\n2", "1\n\n2\n", True),
+        ("3.0", "3", True),
+        ("3.0000001", "3", False),
         ("1e18", str(10**18), False),
         ("nan", "1.0", False),
     ],
