@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ng_core.protocol.errors import UsageError
-from resources_servers.google_search.extraction import decode, from_html
+from resources_servers.google_search.extraction import declared_encoding, from_html
 
 _HTML = (".html", ".htm")
 _SUFFIXES = (".txt", ".md", ".markdown", ".rst", *_HTML)
@@ -37,14 +37,19 @@ def _from_files(folder: Path, names: list[Path]) -> Iterator[Document]:
         fix = f"convert them to one of {', '.join(_SUFFIXES)}, or move them away"
         raise UsageError(f"documents: {len(unread)} files can't be searched, such as {folder / unread[0]}; {fix}")
     for name in (name for name in names if name.suffix.lower() in _SUFFIXES):
+        is_html = name.suffix.lower() in _HTML
         try:
-            text = re.sub(r"\r\n?", "\n", decode((folder / name).read_bytes()))
+            data = (folder / name).read_bytes()
+            text = re.sub(r"\r\n?", "\n", data.decode(declared_encoding(data, None, is_html=is_html)))
+        except UnicodeDecodeError as error:
+            problem = f"is not valid {error.encoding} at byte {error.start}"
+            raise UsageError(f"documents: {folder / name} {problem}; save it as UTF-8") from None
         except OSError as error:
             raise UsageError(f"documents: {folder / name} can't be read: {error.strerror}") from None
         if "\0" in text:
             raise UsageError(f"documents: {folder / name} is not text; save it as UTF-8, or remove it")
         heading = re.match(r"\s*# +(.+)", text)
-        title, text = from_html(text) if name.suffix.lower() in _HTML else (heading[1] if heading else "", text)
+        title, text = from_html(text) if is_html else (heading[1] if heading else "", text)
         yield Document(f"local://{name.as_posix()}", title.strip() or name.stem, text)
 
 

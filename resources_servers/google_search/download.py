@@ -21,6 +21,8 @@ _CONNECT_SECONDS = 5
 _MAX_URL_CHARS = 8192
 _TICK_SECONDS = 0.1
 _MAX_STALL_SECONDS = 1
+# Only these are a name server's answer. Any other error says nothing about the name.
+_NO_SUCH_HOST = (socket.EAI_NONAME, socket.EAI_NODATA)
 
 
 class UnreachableError(ToolError):
@@ -80,8 +82,13 @@ async def _get(session: aiohttp.ClientSession, url: URL, config: SearchConfig) -
     if url.scheme not in ("http", "https") or not url.raw_host or len(str(url)) > _MAX_URL_CHARS:
         raise ToolError(f"a URL must start with http:// or https:// and have at most {_MAX_URL_CHARS} characters")
     try:
-        found = await asyncio.get_running_loop().getaddrinfo(url.raw_host, url.port, type=socket.SOCK_STREAM)
-    except socket.gaierror:
+        async with asyncio.timeout(config.browse_timeout / 2):
+            found = await asyncio.get_running_loop().getaddrinfo(url.raw_host, url.port, type=socket.SOCK_STREAM)
+    except TimeoutError:
+        raise _dns_outage(url, "it took too long") from None
+    except socket.gaierror as error:
+        if error.errno not in _NO_SUCH_HOST:
+            raise _dns_outage(url, error.strerror) from None
         raise UnreachableError("the URL's host is not known") from None
     addresses = [str(entry[4][0]) for entry in found]
     if not all(may_connect(address, config.allowed_networks) for address in addresses):
@@ -96,6 +103,11 @@ async def _get(session: aiohttp.ClientSession, url: URL, config: SearchConfig) -
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError):
             if not addresses:
                 raise
+
+
+def _dns_outage(url: URL, reason: str | None) -> MeshError:
+    message = f"DNS gave no answer for {url.raw_host}: {reason}"
+    return MeshError("upstream_unavailable", message, status=502, retryable=True)
 
 
 async def _page(reply: aiohttp.ClientResponse, max_bytes: int) -> Page:

@@ -21,12 +21,30 @@ class _Result(BaseModel):
     content: str | None = None
 
 
+class _Infobox(BaseModel):
+    """SearXNG's summary of a subject. By default, Wikipedia's hit comes only as one."""
+
+    infobox: str | None = None
+    id: str | None = None
+    content: str | None = None
+    urls: list[_Result] | None = None
+
+    def as_result(self) -> _Result:
+        url = self.id or next((link.url for link in self.urls or () if link.url), None)
+        return _Result(url=url, title=self.infobox, content=self.content)
+
+
 class _Reply(BaseModel):
     results: list[_Result]
+    infoboxes: list[_Infobox] = []
     unresponsive_engines: Any = None
 
     def hits(self, count: int) -> list[Document]:
-        return [Document(hit.url, hit.title or "", hit.content or "") for hit in self.results if hit.url][:count]
+        by_url: dict[str, Document] = {}
+        for hit in [*(box.as_result() for box in self.infoboxes), *self.results]:
+            if hit.url:
+                by_url.setdefault(hit.url, Document(hit.url, hit.title or "", hit.content or ""))
+        return list(by_url.values())[:count]
 
 
 def _failure(type: str, message: str, retry_after: float | None = None) -> MeshError:
@@ -71,16 +89,24 @@ class _Service:
         raise _failure("upstream_not_found" if status in (301, 308, 404, 405) else "upstream_rejected", message)
 
 
+def _without_command(word: str) -> str:
+    """SearXNG's commands choose engines, languages, time-outs and redirects, with which a model could cause a failure.
+
+    An operator such as `!=` is none.
+    """
+    is_command = re.match(r"!!|[!:]\w", word) or (word.startswith("<") and word[1:].isdigit())
+    return word.lstrip("!:<") if is_command else word
+
+
 class Searxng(_Service):
     if_refused = "Check searxng_url, and that search.formats in SearXNG's settings.yml lists json"
 
     async def search(self, query: str, count: int) -> list[Document]:
-        # These prefixes choose engines, time-outs and redirects, with which a model could cause a failure.
-        if not (query := re.sub(r"(?<!\S)[!:<]+", "", query).strip()):
+        if not (query := " ".join(map(_without_command, query.split())).strip()):
             return []
         reply = await self._ask(query)
         # Some engine is nearly always down. A word that all of them know tells an outage from a query without hits.
-        if not reply.results and reply.unresponsive_engines and not (await self._ask("wikipedia")).results:
+        if not reply.hits(1) and reply.unresponsive_engines and not (await self._ask("wikipedia")).results:
             raise _failure("upstream_unavailable", f"SearXNG's engines do not answer: {reply.unresponsive_engines}")
         return reply.hits(count)
 

@@ -58,6 +58,8 @@ def test_pages(upstream):
         "moved": ((302, b"", {"Location": "article"}), STORY.strip()),
         "zipped": ((200, gzip.compress(b"a < b"), PLAIN | {"Content-Encoding": "gzip"}), "a < b"),
         "latin": ((200, b"<p>caf\xe9</p>", {"Content-Type": "text/html; charset=latin-1"}), "café"),
+        "declared": ((200, b"<meta charset=latin-1><p>se\xf1or</p>", HTML), "señor"),
+        "undeclared": ((200, b"se\xf1or", PLAIN), "se\ufffdor"),
         "odd": ((200, b"fine", {"Content-Type": "text/plain; charset=nonsense"}), "fine"),
         "surrogate": ((200, b"<p>fine+2AA-</p>", {"Content-Type": "text/html; charset=utf-7"}), "fine"),
         "empty": ((200, b"", HTML), "No text found."),
@@ -217,6 +219,20 @@ def test_a_dead_site_is_a_tool_result_and_a_dead_network_a_failure():
 
     with Upstream() as first, Upstream() as second, Upstream() as dead:
         asyncio.run(main(first, second, dead))
+
+
+def test_an_unknown_host_is_a_tool_result_and_a_dns_outage_a_failure(monkeypatch):
+    def look_up(host, *rest):
+        if host == "slow.test":
+            time.sleep(0.2)
+        raise socket.gaierror(socket.EAI_AGAIN if host == "outage.test" else socket.EAI_NONAME, "no address")
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    assert browse("http://unknown.test/") == ["error: the URL's host is not known"]
+    for host, seconds in (("outage.test", 20), ("slow.test", 0.1)):
+        with pytest.raises(MeshError, match="DNS gave no answer") as failure:
+            browse(f"http://{host}/", browse_timeout=seconds)
+        assert failure.value.retryable
 
 
 def test_a_page_that_times_out_on_a_stalled_machine_is_a_failure(upstream):

@@ -75,6 +75,14 @@ def test_a_folder(project):
     ]
 
 
+def test_an_encoding_is_declared_or_utf8(tmp_path):
+    (tmp_path / "a.html").write_text('<meta charset="iso-8859-1"><p>señor niño</p>', encoding="latin-1")
+    assert [document.text for document in read_documents(tmp_path)] == ["señor niño"]
+    (tmp_path / "b.txt").write_text("señor niño", encoding="latin-1")
+    with pytest.raises(UsageError, match=r"b\.txt is not valid utf-8 at byte 2; save it as UTF-8"):
+        list(read_documents(tmp_path))
+
+
 def test_a_dataset_file(project):
     file = project.write("docs.csv", "Title;URL;Text\nTides;wiki/tides;High at six.\n;;No name.\n")
     assert list(read_documents(file)) == [

@@ -33,13 +33,13 @@ def tavily(upstream, reply):
     return asyncio.run(main())
 
 
-def searxng(query, known, down=(), formats=("html", "json")):
+def searxng(query, known, down=(), formats=("html", "json"), infoboxes=()):
     async def answer(request):
         form = await request.post()
         if form["format"] not in formats:
             raise web.HTTPForbidden
         results = [{"url": None, "title": "An answer box"}, *RESULTS] if form["q"] in known else []
-        return web.json_response({"query": form["q"], "results": results, "unresponsive_engines": down})
+        return web.json_response({"results": results, "infoboxes": infoboxes, "unresponsive_engines": down})
 
     async def main():
         app = web.Application()
@@ -91,6 +91,17 @@ def test_a_refused_query_is_the_models_mistake(upstream):
 def test_searxng_gets_the_query_without_its_control_prefixes():
     assert searxng("!!g <1 :fr café & site:a.test", known=["g 1 fr café & site:a.test"]) == HITS
     assert searxng("!!", known=[""]) == []
+
+
+@pytest.mark.parametrize("query", ["P != NP", "a <= b < c", "x := 1", "css ::before <div>"])
+def test_searxng_gets_operators_as_they_are(query):
+    assert searxng(query, known=[query]) == HITS
+
+
+def test_searxng_shows_an_infobox():
+    box = {"infobox": "Tide", "id": None, "content": "The sea's rise.", "urls": [{"url": "https://pages.test/tide"}]}
+    hits = searxng("tides", known=[], down=[["brave", "timeout"]], infoboxes=[box])
+    assert hits == [("https://pages.test/tide", "Tide", "The sea's rise.")]
 
 
 def test_searxng_tells_an_outage_from_a_query_without_hits():
