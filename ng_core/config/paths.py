@@ -28,8 +28,10 @@ def not_found(name: str, origin: Origin) -> str:
 
 def _candidates(name: str | Path, origin: Origin) -> list[Path]:
     path = Path(name if "\0" in str(name) else os.path.expanduser(name))
-    if path.is_absolute() or not path.parts:
+    if path.is_absolute():
         return [path]
+    if not path.parts:
+        return [origin.file.parent if origin.file else path]
     first, *rest = path.parts
     spellings = [path]
     if kind := KIND_NAMES.get(first):
