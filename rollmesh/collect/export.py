@@ -17,6 +17,7 @@ from ng_core.jsontext import MAX_NESTING, Json, dumps, loads_within
 from ng_core.protocol.apis import as_chat
 from ng_core.protocol.apis.bodies import TOKEN_FIELDS
 from ng_core.protocol.errors import MeshError, RunError, UsageError
+from rollmesh.results.names import stem_of
 from rollmesh.results.rows import PASS, failure_of
 from rollmesh.results.saved_rollouts import SavedRollouts
 
@@ -32,7 +33,7 @@ class Exported(NamedTuple):
 async def export(source: Path, config: MeshConfig) -> Exported:
     settings, options = config.settings, config.settings.export
     with SavedRollouts(source, settings) as saved:
-        target = settings.output_jsonl_fpath or source.with_name(f"{source.stem}_{options.format}.jsonl")
+        target = settings.output_jsonl_fpath or source.with_name(f"{stem_of(source)}_{options.format}.jsonl")
         if os.path.exists(target) and (target.samefile(source) or not target.is_file()):
             raise UsageError(f"{target} is the input, or no plain file; choose another +output_jsonl_fpath")
         if os.path.exists(target) and not settings.overwrite:
@@ -136,9 +137,19 @@ def _message(message: Json) -> Json:
     """Chat templates want content as text, and arguments as an object where the model wrote a valid one."""
     for function in (call["function"] for call in message.get("tool_calls", ())):
         with contextlib.suppress(ValueError, AttributeError):
-            if isinstance(arguments := loads_within(function["arguments"].encode() or b"{}", MAX_NESTING), dict):
+            arguments = loads_within(function["arguments"].encode() or b"{}", MAX_NESTING)
+            if isinstance(arguments, dict) and _survives_loading(arguments):
                 function["arguments"] = arguments
     return {name: value or "" for name, value in message.items() if name not in TOKEN_FIELDS}
+
+
+def _survives_loading(value: object) -> bool:
+    """`load_dataset` refuses integers of more than 64 bits, and rounds to ten decimals. Text keeps such numbers."""
+    if isinstance(value, dict | list):
+        return all(map(_survives_loading, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, float):
+        return abs(value) < 1e16 and round(value, 10) == value
+    return not isinstance(value, int) or -(2**63) <= value < 2**63
 
 
 async def _write(target: Path, rows: Iterator[Json | None]) -> None:

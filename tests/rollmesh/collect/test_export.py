@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 
+import datasets
 import pytest
 
 from benchmarks.training import TRL_HOME, install_trl
@@ -33,6 +34,19 @@ def test_a_collected_tool_call(project):
     assert answer == {"role": "assistant", "content": "Cold."}
     assert [tool["function"]["name"] for tool in json.loads(example["tools"])] == ["get_weather"]
     assert "out_sft.jsonl exists" in export(project, status=2).stderr
+
+
+def test_numbers_in_arguments_survive_load_dataset(project):
+    def called(arguments):
+        call = {"type": "function_call", "call_id": "1", "name": "f", "arguments": json.dumps(arguments)}
+        return rollout(0, 1, "Done.", [call, {"type": "function_call_output", "call_id": "1", "output": "ok"}])
+
+    extreme = [{"n": 10**22 + 1}, {"within": [1e-12]}, {"x": 0.123456789012}]
+    project.write("out.jsonl", [called(arguments) for arguments in [{"n": 2.5}, *extreme]])
+    export(project)
+    loaded = datasets.Dataset.from_json(str(project.folder / "out_sft.jsonl"), cache_dir=str(project.folder / "cache"))
+    plain, *texts = (row["messages"][1]["tool_calls"][0]["function"]["arguments"] for row in loaded)
+    assert (plain, list(map(json.loads, texts))) == ({"n": 2.5}, extreme)
 
 
 def test_what_is_left_out_is_counted(project):
