@@ -11,6 +11,7 @@ from ng_cli.viewer.index import Entry, Index
 from ng_core.config.dump import to_yaml
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import UsageError, did_you_mean
+from rollmesh.results.names import stem_of
 from rollmesh.results.rows import BOM, number, parse
 
 _EPISODES = re.compile(r"(step|validation)_(\d+)")
@@ -99,7 +100,7 @@ class Run:
         return curves
 
     def _beside(self, name: str) -> Path:
-        return self.folder / (name if self.training else f"{self.path.stem}_{name}")
+        return self.folder / (name if self.training else f"{stem_of(self.path)}_{name}")
 
     def _parts(self) -> dict[Path, str]:
         if not self.training:

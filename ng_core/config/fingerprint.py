@@ -103,7 +103,8 @@ def _file_digests(spec: ServerSpec, config: MeshConfig) -> dict[str, str]:
     results = config.settings.output_dir.resolve()
     output = config.settings.output_jsonl_fpath and config.settings.output_jsonl_fpath.resolve()
     endings = ("failures.jsonl", "metrics.json", "run.json", "logs")
-    output_names = {f"{output.stem}_{ending}" for ending in endings} if output else set()
+    stems = (output.stem, output.name) if output else ()
+    output_names = {f"{stem}_{ending}" for stem in stems for ending in endings}
 
     def is_result(entry: Path) -> bool:
         if output and entry.parent == output.parent:

@@ -12,6 +12,7 @@ from ng_core.locks import is_open_as, try_lock
 from ng_core.protocol.errors import ResumableError, RunError, UsageError
 from rollmesh.collect.ownership import refuse_foreign_files
 from rollmesh.collect.plan import FORMAT_VERSION, RunRecord
+from rollmesh.results.names import stem_of
 
 Index = tuple[int, int]
 START_AGAIN = "Pass +overwrite=true to discard it and start again, or choose another +output_jsonl_fpath."
@@ -28,8 +29,9 @@ class RunFiles:
         if rollouts.suffix in (".gz", ".csv", ".parquet") or not rollouts.name:
             raise UsageError(f"output_jsonl_fpath: {rollouts} must name a plain JSONL file, such as rollouts.jsonl")
         self.rollouts = rollouts
+        self._stem = stem_of(rollouts)
         self.failures, self.metrics, self.run, self.logs = (
-            rollouts.with_name(f"{rollouts.stem}_{part}")
+            rollouts.with_name(f"{self._stem}_{part}")
             for part in ("failures.jsonl", "metrics.json", "run.json", "logs")
         )
         self.paths = (rollouts, self.failures, self.metrics, self.run)
@@ -37,6 +39,8 @@ class RunFiles:
         self.failed: dict[Index, int] = {}
         self._failure_lines = 0
         self._record: Json | None = None
+        # How long the rollouts file was after our last write to it.
+        self._size: int | None = None
 
     def __enter__(self) -> Self:
         try:
@@ -99,7 +103,7 @@ class RunFiles:
                 self.failures.unlink(missing_ok=True)
                 self.metrics.unlink(missing_ok=True)
             self.failures.open("ab").close()
-        self._record = record | {"suffix": self.rollouts.suffix}
+        self._record = record | {"suffix": self.rollouts.name.removeprefix(self._stem)}
         _write_json(self.run, self._record)
 
     def mark_as_mixed(self, servers: str) -> None:
@@ -114,8 +118,10 @@ class RunFiles:
         _write_json(self.metrics, metrics)
 
     def add_rollout(self, record: Json) -> None:
+        self._stop_if_edited()
         with _writing(self.rollouts):
             _append(self._fd, record)
+            self._size = os.fstat(self._fd).st_size
         self.failed.pop(index_of(record), None)
 
     def add_failure(self, record: Json) -> None:
@@ -138,6 +144,7 @@ class RunFiles:
         with _writing(self.rollouts):
             os.fsync(self._fd)
         self._stop_if_moved()
+        self._stop_if_edited()
         if self._failure_lines != len(self.failed):
             _replace(self.failures, (dumps(self.failure(index)) + b"\n" for index in sorted(self.failed)))
 
@@ -146,6 +153,10 @@ class RunFiles:
         if not is_open_as(self.rollouts, self._fd):
             fix = "To go on, keep its files together and name their new place with +output_jsonl_fpath"
             raise RunError(f"{self.rollouts} has been moved or deleted during the run. {fix}")
+
+    def _stop_if_edited(self) -> None:
+        if self._size not in (None, os.fstat(self._fd).st_size):
+            raise RunError(f"another program has changed {self.rollouts} during the run. Check it before you resume")
 
     def _lines(self, path: Path, *, mend: bool) -> Iterator[tuple[int, int, Json]]:
         """Each line's number, offset and record. A last line that a kill cut short is dropped."""

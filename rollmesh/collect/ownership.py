@@ -23,7 +23,8 @@ def refuse_foreign_files(rollouts: Path, failures: Path, metrics: Path, run: Pat
         raise UsageError(f"{run} exists, and is no run's record. {_FIX}")
     # Two runs whose names differ only in the suffix would share the other files.
     suffix = str((record or {}).get("suffix", ".jsonl"))
-    if record and suffix != rollouts.suffix and (other := rollouts.with_name(rollouts.stem + suffix)).exists():
+    other = rollouts.with_name(run.name.removesuffix("_run.json") + suffix)
+    if record and other != rollouts and other.exists():
         raise UsageError(f"{run} is the record of the run in {other}; choose another +output_jsonl_fpath")
     if failures.exists() and (failures.with_name(f"{failures.stem}_run.json").exists() or _is_no_failure(failures)):
         raise UsageError(f"{failures} exists, and does not hold this run's failures. {_FIX}")

@@ -33,6 +33,7 @@ from rollmesh.collect.collector import Job, collect
 from rollmesh.collect.display import Display
 from rollmesh.collect.files import Index, RunFiles, index_of
 from rollmesh.collect.plan import Plan, RunRecord, make_plan
+from rollmesh.results.names import stem_of
 from rollmesh.results.saved_rollouts import SavedRollouts
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ async def reverify(source: Path, config: MeshConfig, display: Display) -> tuple[
     with contextlib.ExitStack() as stack:
         earlier = EarlierRun(source, config.settings, stack)
         await earlier.index()
-        target = typed.get("output_jsonl_fpath") or source.with_name(f"{source.stem}_reverified.jsonl")
+        target = typed.get("output_jsonl_fpath") or source.with_name(f"{stem_of(source)}_reverified.jsonl")
         if set(map(os.path.realpath, earlier.files.paths)) & set(map(os.path.realpath, RunFiles(target).paths)):
             raise UsageError(f"the output would overwrite the run in {source}; choose another +output_jsonl_fpath")
         job = Job(partial(_plan, earlier, typed | {"output_jsonl_fpath": target}), partial(Reverification, earlier))

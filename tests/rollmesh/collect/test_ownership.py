@@ -1,10 +1,14 @@
 """A collection replaces no file but its own, and what it says about going on is safe to follow."""
 
+import json
+import os
 import shlex
 import signal
+import subprocess
 
 import pytest
 
+from rollmesh.collect.files import RunFiles
 from tests.support.project import mesh, wait_for
 
 # The first three rollouts are scored, and the others wait for the test.
@@ -88,3 +92,36 @@ def test_what_a_killed_launcher_kept_for_its_servers_is_swept(project):
     project.write("go", "")
     project.collect()
     assert [path.name for path in project.folder.glob("out_logs/.state_*")] == [".state_mine"]
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_an_edit_of_the_output_during_a_run_is_noticed(project, in_place):
+    collector = held_collection(project)
+    output = project.folder / "out.jsonl"
+    if in_place:
+        os.truncate(output, 0)
+    else:
+        subprocess.run(["sed", "-i", "1d", output], check=True)
+    project.write("go", "")
+    assert "out.jsonl" in collector.ends_with(1).stderr.partition("during the run")[0]
+
+
+def test_names_with_dots_are_kept_apart(tmp_path):
+    for name in ("qwen2.5-7b", "qwen2.5-14b"):
+        with RunFiles(tmp_path / name) as files:
+            files.begin({"format_version": 2, "fingerprint": {}}, afresh=True)
+    assert sorted(path.name for path in tmp_path.glob("*_run.json")) == ["qwen2.5-14b_run.json", "qwen2.5-7b_run.json"]
+
+
+def test_a_run_that_was_stored_under_the_short_name_resumes(project):
+    project.write("mesh.yaml", mesh())
+    project.prompts(2)
+    project.collect("+output_jsonl_fpath=qwen2.jsonl", "+limit=1")
+    (project.folder / "qwen2.jsonl").rename(project.folder / "qwen2.5-7b")
+    record = json.loads((project.folder / "qwen2_run.json").read_text())
+    del record["suffix"]
+    project.write("qwen2_run.json", json.dumps(record))
+    project.collect("+output_jsonl_fpath=qwen2.5-7b")
+    assert len((project.folder / "qwen2.5-7b").read_text().splitlines()) == 2
+    assert RunFiles(project.folder / "qwen2.5-7b").run.name == "qwen2_run.json"
+    assert RunFiles(project.folder / "qwen2.5-14b").run.name == "qwen2.5-14b_run.json"
