@@ -21,7 +21,7 @@ def read_parquet(file: BinaryIO, max_bytes: int, max_nesting: int) -> Iterator[R
         # Without a buffer size, pyarrow loads a whole row group, which may be the whole file.
         parquet = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         features = _features_in(parquet.metadata.metadata) or _features_in(parquet.schema_arrow.metadata)
-        yield from read_batches(_small_batches(parquet), features, max_bytes, max_nesting)
+        yield from read_batches(_small_batches(parquet, max_bytes), features, max_bytes, max_nesting)
     except (pyarrow.ArrowException, OSError) as error:
         raise ValueError(f"not a whole Parquet file; copy or export it again ({error})") from None
 
@@ -39,6 +39,10 @@ def read_batches(batches: Iterable[Any], features: Json, max_bytes: int, max_nes
     number = 0
     stored = schema = None
     for batch in batches:
+        if isinstance(batch, ValueError):
+            number += 1
+            yield number, batch
+            continue
         if stored is None:
             stored = batch.schema
             schema = pyarrow.schema(map(_in_microseconds, stored))
@@ -48,9 +52,16 @@ def read_batches(batches: Iterable[Any], features: Json, max_bytes: int, max_nes
             yield number, row if isinstance(row, ValueError) else _record(row, types, features, max_bytes, max_nesting)
 
 
-def _small_batches(parquet: Any) -> Iterator[Any]:
+def _small_batches(parquet: Any, max_bytes: int) -> Iterator[Any]:
+    """Record batches, and an error in place of a row that the file's index shows to be too long."""
     for index in range(parquet.num_row_groups):
         group = parquet.metadata.row_group(index)
+        columns = map(group.column, range(group.num_columns))
+        text_bytes = sum(column.total_uncompressed_size for column in columns if column.physical_type == "BYTE_ARRAY")
+        # The size includes headers and offsets, hence the margin.
+        if group.num_rows == 1 and text_bytes > 2 * max_bytes + _BATCH_BYTES:
+            yield too_long(max_bytes)
+            continue
         rows = _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)
         yield from parquet.iter_batches(max(1, min(rows, _BATCH_ROWS)), [index], use_threads=False)
 

@@ -80,6 +80,12 @@ def test_large_rows_are_converted_one_at_a_time(read, tmp_path):
     assert peak < 2**24
 
 
+def test_an_overlong_row_in_a_group_of_its_own_is_not_loaded(read, monkeypatch):
+    monkeypatch.delattr(pyarrow.parquet.ParquetFile, "iter_batches")
+    [row] = read("a.parquet", parquet(prompt=["x" * 2**21]), max_row_bytes=1000)
+    assert "max_body_bytes" in row.error
+
+
 CARD = """---
 configs:
 - config_name: main
