@@ -34,6 +34,7 @@ def normalise(row: Json, options: DatasetOptions, max_nesting: int) -> Json:
     published = read_published(columns) if is_as_published else None
     reply = None
     if given is None or options.prompt_column or options.prompt_template:
+        prompt: Any
         name, prompt = ("prompt", published.prompt) if published else _find_prompt(row, columns, options)
         if isinstance(prompt, str) and not options.prompt_template and _MESSAGES_AS_TEXT.match(prompt):
             prompt = _decoded(name, prompt, max_nesting)

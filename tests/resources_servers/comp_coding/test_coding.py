@@ -88,14 +88,18 @@ def test_rows_as_benchmarks_publish_them(project):
         ("question", taco, "print(sum(map(int, stdin.read().split())))", 1),
         ("question_content", live_code_bench(hidden), "class Solution:\n    def push(s, a, b): return [*a, b]", 1),
         ("question_content", live_code_bench(hidden), "class Solution:\n    def push(s, a, b): return [1, 2]", 0),
+        # This is a failure where the machine's own Python lacks NumPy, and never a 0.
+        ("question", taco, "import numpy; print(np.sum(list(map(int, input().split()))))", 1),
     ]
     project.write("in.jsonl", [{name: f"Task {n}.", **row} for n, (name, row, _, _) in enumerate(cases)])
     scripts = [{"when": f"Task {n}.", "replies": [f"```python\n{case[2]}\n```"]} for n, case in enumerate(cases)]
     coding = {"comp_coding": {"sandbox_server": "sandbox"}}
     model = {"mock_model": {"scripts": scripts}}
     project.write("mesh.yaml", mesh(model, coding, sandbox=sandbox_block(provider="bubblewrap")))
-    project.collect()
-    assert [row["reward"] for row in project.records()] == [reward for *_, reward in cases]
+    project.start_collector().process.wait(120)
+    outcomes = [row["reward"] for row in project.records()] + [row["error"]["type"] for row in project.failures()]
+    assert outcomes[:-1] == [reward for *_, reward in cases[:-1]]
+    assert outcomes[-1] in (1, "missing_library")
 
 
 @pytest.mark.parametrize(
