@@ -49,8 +49,9 @@ async def run_tests(agent: Sandbox, run: TestRun) -> Results:
     results = await _with_their_cpus(agent, run)
     if results.shared_links:
         # A service may have made them, or the tests themselves. In copies of the folders only the tests can.
-        again = await _with_their_cpus(agent, dataclasses.replace(run, share_folders=False))
-        results = dataclasses.replace(again, withheld={"links": results.shared_links} | again.withheld)
+        links = results.shared_links
+        results = await _with_their_cpus(agent, dataclasses.replace(run, share_folders=False))
+        results.withheld.setdefault("links", links)
     return results
 
 
