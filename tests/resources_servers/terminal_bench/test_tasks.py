@@ -26,6 +26,7 @@ IMPORTS = """
         assert answer == 42
 """
 AT_THE_TOP = "import sys; sys.path.append('/app')\nfrom mine import answer\ndef test_answer(): assert answer == 42"
+ANSWERS = "echo answer = 42 > mine.py"
 SERVED = (
     "from urllib.request import urlopen\ndef test_served(): assert [urlopen('http://localhost:8000') for _ in 'ab']"
 )
@@ -46,7 +47,7 @@ CASES = {
         1,
     ),
     "hangs": (terminal_bench_task, [IMPORTS], {"max_test_timeout_sec": 8}, ["echo 'while 1: 0' > mine.py"], 0),
-    "collection": (terminal_bench_task, [AT_THE_TOP], {}, ["echo 'def (' > mine.py"], 0),
+    "collection": (terminal_bench_task, [AT_THE_TOP, ANSWERS], {}, ["echo 'def (' > mine.py"], 0),
     "stops-early": (terminal_bench_task, [IMPORTS], {}, ["echo 'raise KeyboardInterrupt' > mine.py"], 0),
     "skips": (
         harbor_task,
@@ -57,7 +58,7 @@ CASES = {
     ),
     "exits": (
         harbor_task,
-        [AT_THE_TOP],
+        [AT_THE_TOP, ANSWERS],
         {},
         ["echo 'print(\"PASSED test_answer\"); import os; os._exit(0)' > mine.py"],
         0,
@@ -78,7 +79,13 @@ CASES = {
         0.75,
     ),
     "two-runs": (terminal_bench_task, [TWO_FILES], {"run": f"{PYTEST} -k long; {PYTEST} -k test_b"}, ["touch b"], 0.5),
-    "run-inside-a-test": (terminal_bench_task, [NESTED], {}, ["echo 'def test_mine(): pass' > test_mine.py"], 0),
+    "run-inside-a-test": (
+        terminal_bench_task,
+        [NESTED],
+        {},
+        ["echo 'def test_mine(): pass' > test_mine.py"],
+        "pytest crashed",
+    ),
     "not-mended": (
         terminal_bench_task,
         [TWO_FILES, "mv /pytest /usr/bin"],
