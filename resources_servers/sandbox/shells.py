@@ -9,6 +9,11 @@ from resources_servers.sandbox.shell import PATIENCE, Shell
 
 _LIST = "for p in /proc/[0-9]*; do read -r -d '' s <$p/stat; echo \"${s//$'\\n'}\"; s=; done 2>/dev/null"
 _PROCESS = re.compile(r"^(\d+) \(.*\) ([^Z]) (\d+) ", re.MULTILINE)
+# Prints the processes whose only job is to keep a container up, as most tasks' Compose files start one.
+_LIST_IDLE = """for p in /proc/[0-9]*; do
+    words=; while read -r -d '' word; do words+=" $word"; done <$p/cmdline
+    case ${words#*sh -c} in ' sleep infinity' | ' tail -f /dev/null') echo ${p#/proc/};; esac
+done 2>/dev/null"""
 _MAX_ROUNDS, _RECOVERY_SECONDS = 50, 5
 
 
@@ -53,9 +58,10 @@ class Shells:
                 await self._kill_new(before, shell.pid)
 
     async def has_services(self) -> bool:
-        """Whether anything runs besides the first process and our shells."""
+        """Whether anything runs besides the first process, our shells and what only idles."""
         running = {int(pid) for pid, _, _ in _PROCESS.findall(await self._keep(_LIST))}
-        return bool(running - {1} - {pid for shell in self._all for pid in (shell.pid, shell.parent)})
+        others = running - {1} - {pid for shell in self._all for pid in (shell.pid, shell.parent)}
+        return bool(others and others - set(map(int, re.findall(r"\d+", await self._keep(_LIST_IDLE)))))
 
     def close(self) -> None:
         for shell in self._all:
