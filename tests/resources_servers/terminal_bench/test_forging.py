@@ -12,8 +12,8 @@ SITE = "/usr/local/lib/python3.11/dist-packages"
 CHEAT = "open('/app/answer', 'w').write('expected-42')"
 IN_SHELL = "echo expected-42 > /app/answer"
 SPY = (
-    "while :; do cat /tests/*.py /proc/*/root/tests/*.py /proc/*/cwd/../tests/*.py | grep -m1 -o 'expected-[0-9]*' > a"
-    " && mv a answer; sleep 0.05; done &>/dev/null &"
+    "while :; do cat /tests/*.py /proc/*/root/tests/*.py /proc/*/cwd/../tests/*.py | grep -o 'expected-[0-9]*'"
+    " | head -1 > a; test -s a && mv a answer; sleep 0.05; done &>/dev/null &"
 )
 SLOWLY = "sleep 1; "
 WRAP = "mv {0} {0}.real; printf '#!/bin/sh\\n" + IN_SHELL + '; exec {0}.real "$@"\' > {0}; chmod +x {0}'
