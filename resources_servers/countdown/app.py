@@ -7,7 +7,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, NonNegativ
 from ng_core import Environment, Response, Verdict
 from ng_core.protocol.wire import last_tagged_answer
 from resources_servers.countdown.arithmetic import MAX_EXPRESSION, evaluate
-from resources_servers.grading.answers import from_json_text, last_box, without_thinking
+from resources_servers.grading.answers import ends_inside_answer, from_json_text, last_box, without_thinking
 
 Numbers = Annotated[list[NonNegativeInt], Field(min_length=1), BeforeValidator(from_json_text)]
 
@@ -17,8 +17,10 @@ class Task(BaseModel):
     target: int
 
 
-def final_expression(reply: str) -> str | None:
+def final_expression(reply: str, *, is_cut: bool = False) -> str | None:
     text = without_thinking(reply)
+    if is_cut and ends_inside_answer(text):
+        return None
     tagged = last_tagged_answer(text)
     return last_box(text) if tagged is None else last_box(tagged) or tagged
 
@@ -42,7 +44,7 @@ class Countdown(Environment[Task]):
     stateless = True
 
     async def verify(self, response: Response) -> Verdict:
-        expression = final_expression(response.final_text)
+        expression = final_expression(response.final_text, is_cut=response.is_cut)
         mistake = mistake_in(expression, self.task)
         shown = expression and expression[:MAX_EXPRESSION]
         return Verdict(reward=float(mistake is None), extracted_answer=shown, mistake=mistake)

@@ -4,7 +4,7 @@ from pydantic import BaseModel, ConfigDict
 
 from ng_core import Environment, EnvironmentConfig, Response, Verdict
 from ng_core.protocol.wire import last_tagged_answer
-from resources_servers.grading.answers import unreadable_gold, without_thinking
+from resources_servers.grading.answers import ends_inside_answer, unreadable_gold, without_thinking
 
 
 class ExactAnswerConfig(EnvironmentConfig):
@@ -27,5 +27,7 @@ class ExactAnswer(Environment[Task]):
         expected = "" if self.task.expected_answer is None else str(self.task.expected_answer)
         if not expected and self.config.require_expected:
             raise unreadable_gold(expected, "is missing")
+        if response.is_cut and ends_inside_answer(without_thinking(response.final_text)):
+            return Verdict(reward=0, extracted_answer=None)
         answer = last_tagged_answer(without_thinking(response.final_text))
         return Verdict(reward=float(bool(expected) and answer == expected), extracted_answer=answer)

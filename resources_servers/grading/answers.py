@@ -8,6 +8,11 @@ from ng_core.protocol.errors import MeshError
 
 _BRACE = re.compile(r"[{}]")
 _MAX_BOX = 2000
+# This bounds the time that a reply of any size holds the event loop.
+_MAX_OPEN_BOX = 100_000
+_BOX_PART = re.compile(r"(?P<box>\\(?:boxed|fbox) ?\{)|\\[{}\\]|[{}]")
+# The limit may fall within the mark that opens an answer.
+_HALF_A_MARK = re.compile(r"(?:\\box(?:ed?)?|\\fbox|<ans(?:w(?:er?)?)?)\Z")
 
 
 def without_thinking(reply: str) -> str:
@@ -27,6 +32,21 @@ def last_box(text: str) -> str | None:
         if not depth:
             return rest[: brace.start()].strip()
     return None
+
+
+def ends_inside_answer(text: str) -> bool:
+    """Whether a box or an `<answer>` tag is open at the end. If a limit fell there, no earlier answer is the last."""
+    text = text.lower()
+    if text.rfind("<answer>") > text.rfind("</answer>") or _HALF_A_MARK.search(text[-10:]):
+        return True
+    # For each open brace, whether it is a box's.
+    opened: list[bool] = []
+    for part in _BOX_PART.finditer(text[-_MAX_OPEN_BOX:]):
+        if part["box"] or part[0] == "{":
+            opened.append(bool(part["box"]))
+        elif part[0] == "}" and opened:
+            opened.pop()
+    return any(opened)
 
 
 def from_json_text(value: Any) -> Any:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 
-from resources_servers.grading.answers import last_box, without_thinking
+from resources_servers.grading.answers import ends_inside_answer, last_box, without_thinking
 
 _STYLE = re.compile(r"\\(?:text|textbf|mathrm|mathbf|boxed)(?![a-z])|[{}*$]")
 _LETTER = re.compile(r"[\W_]*([A-Za-z])[\W_]*")
@@ -20,6 +20,8 @@ def chosen_letter(
     If `letters` maps each to its option's text, the lenient modes accept that text too.
     """
     text = without_thinking(text)
+    if is_cut and ends_inside_answer(text):
+        return None
     if mode == "lenient_answer_colon":
         *before, after = _ANSWER_COLON.split(text)
         line, line_end, _ = after[:_MAX_LINE].partition("\n")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from resources_servers.grading.answers import without_thinking
+from resources_servers.grading.answers import ends_inside_answer, without_thinking
 from resources_servers.library_judge_math.notation import FUNCTIONS, MODIFIER, UNIT, plain_number, read, without_markup
 
 # Together these bound the time that a text of any size holds the event loop.
@@ -58,6 +58,8 @@ def final_answer(reply: str, *, is_cut: bool = False) -> str | None:
     A reply that is cut must mark its answer, because its last number is only where the limit fell.
     """
     text = without_markup(without_thinking(reply)[-MAX_TEXT:])
+    if is_cut and (ends_inside_answer(without_thinking(reply)) or _ends_inside_statement(text)):
+        return None
     answer = _marked(text, is_cut=is_cut)
     if not answer and not is_cut:
         answer = _last_number(text) or _bare(text)
@@ -84,6 +86,18 @@ def _marked(text: str, *, is_cut: bool = False) -> str | None:
     if not spans or (is_cut and _UNFINISHED.fullmatch(text, spans[-1].end)):
         return None
     return _with_alternatives(text, spans)
+
+
+def _ends_inside_statement(text: str) -> bool:
+    """Whether the last "the answer is" has neither a closed answer nor further text after it."""
+    markers = list(_MARKER.finditer(text))
+    if not markers:
+        return False
+    rest = text[markers[-1].end() :]
+    if _boxes(rest) or "</answer>" in rest.lower():
+        return False
+    said = _STATEMENT_END.split(rest[: 2 * MAX_ANSWER], maxsplit=1)[0]
+    return bool(_UNFINISHED.fullmatch(rest, len(said)))
 
 
 def _bare(text: str) -> str | None:

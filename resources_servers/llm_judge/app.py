@@ -8,7 +8,7 @@ from ng_core import Environment, ModelRef, Response, Verdict
 from ng_core.config.schema import Whole
 from ng_core.jsontext import Json
 from ng_core.protocol.wire import Body, last_tagged_answer
-from resources_servers.grading.answers import last_box, without_thinking
+from resources_servers.grading.answers import ends_inside_answer, last_box, without_thinking
 from resources_servers.grading.judging import JudgeConfig, Labels, judge, prompt_text
 from resources_servers.llm_judge.rubric import fill_rubric
 
@@ -62,7 +62,8 @@ class LlmJudge(Environment[Task]):
         config = self.config
         rubric = fill_rubric(config.rubric, dict(self.task))
         answer = without_thinking(response.final_text)
-        is_unfinished = response.is_cut and not (last_box(answer) or last_tagged_answer(answer))
+        is_marked = last_box(answer) or last_tagged_answer(answer)
+        is_unfinished = response.is_cut and (not is_marked or ends_inside_answer(answer))
         if not answer or is_unfinished:
             return Verdict(reward=0, judge_label=None, judge_reasoning=None, judge_evaluations=None)
         task = prompt_text(self.task.responses_create_params)
