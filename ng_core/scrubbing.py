@@ -10,11 +10,19 @@ MASK = "***"
 # Starts each key that a server makes for itself, so that a launcher masks it without knowing it.
 OWN_KEY_PREFIX = "rollmesh-key-"
 _OWN_KEY = re.compile(OWN_KEY_PREFIX + "[0-9a-f]+")
-# A long name without a password is a token.
-_URL_PASSWORD = re.compile(r"(://[^/\s:@]{0,256}:|://(?=[\w-]{20}[\w-]{0,1004}@))([^/\s@]{1,1024})(?=@)")
+_URL_PASSWORD = re.compile(r"(://[^/\s:@]{0,256}:)([^/\s@]{1,1024})(?=@)")
+# A name is a token if it is long, or stands alone in a web address. `ssh://git@host` has none.
+_URL_TOKEN = re.compile(
+    r"(://(?=[\w-]{20,4096}(?::[^/\s@]{0,1024})?@)|(?i:https?)://(?=[^/\s:@\"',]{1,4096}:?@))([^:@]+)"
+)
 _URL_PARAMETER = re.compile(r"[?&;#]([\w.-]{1,64})=")
 # A colon before a space ends the URL, as in `URL: what went wrong`.
 _URL_VALUE = re.compile(r"""(?:[^&\s:"']|:(?=\S)){1,4096}""")
+# OAuth and Azure Functions call a key `code`. A status, a language or a program does not look as random as one.
+_URL_CODE = re.compile(
+    r"""[?&;#](?:auth_?)?code=(?=[^&\s"']{0,256}[a-z])(?=[^&\s"']{0,256}\d|[^&\s"']{32})"""
+    r"((?:[\w.~/+=-]|%2[BbFf]|%3[Dd]){12,4096})(?![\w.~/+=%(-])"
+)
 _SIGNATURE = re.compile(r"(/rollouts/[\w.-]{1,128}(?:~|%7[Ee]))[0-9a-f]{32}")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -56,9 +64,11 @@ def _secret_spans(text: str) -> Iterator[tuple[int, int]]:
     """Where the URLs in a text have passwords and keys. An access log has a URL without its start."""
     if "://" in text or "?" in text:
         yield from (match.span(2) for match in _URL_PASSWORD.finditer(text))
+        yield from (match.span(2) for match in _URL_TOKEN.finditer(text))
         for name in _URL_PARAMETER.finditer(text):
             if is_secret_parameter(name[1]) and (value := _URL_VALUE.match(text, name.end())):
                 yield value.span()
+        yield from (match.span(1) for match in _URL_CODE.finditer(text))
 
 
 def printable(text: str) -> str:

@@ -7,11 +7,15 @@ _SECRET_FIELD = re.compile(
     r"|(^|access_?|auth_?|api_?|hf_?|bearer_?)token$"
 )
 # A variable has no type to go by, so a vaguer name is enough.
-_SECRET_VARIABLE = re.compile(r"_(key|token|pass|pwd)$")
+_SECRET_VARIABLE = re.compile(r"_(key|token|pass|pwd|pw|pat|jwt|cookie)$")
 _HARMLESS_VARIABLE = re.compile(
     r"(eos|bos|pad|unk|sep|cls|mask|stop|start|end|per)_token$|(answer|prompt|label|input|output|column|reward)_key$"
+    # A pattern, and a switch.
+    r"|(file|name|path|glob|regex|search|match|include|exclude|ignore|answer)_pat$"
+    r"|(^|_)(use|no|enable|disable|require|skip|with)_(auth|jwt|cookie)$"
 )
-_SECRET_PARAMETER = re.compile(r"^(key|sig|auth|pass|pwd|jwt|bearer|cookie|pat)$|(^|_)signature$")
+_SECRET_PARAMETER = re.compile(r"^(key|sig|pass|pwd|pw|jwt|cookie|pat)$|(^|_)(signature|auth|bearer)$")
+_LOGIN_PARAMETER = re.compile(r"^u$|(^|_)(user|userpwd|login|auth)$")
 
 
 def is_secret_name(name: str | int, *, variable: bool = False) -> bool:
@@ -22,7 +26,14 @@ def is_secret_name(name: str | int, *, variable: bool = False) -> bool:
 
 def is_secret_parameter(name: str) -> bool:
     """Whether a flag or a URL's parameter, whose names are the tersest, may hold one."""
-    return is_secret_name(name, variable=True) or bool(_SECRET_PARAMETER.search(_words(name)))
+    words = _words(name)
+    tersely = _SECRET_PARAMETER.search(words) and not _HARMLESS_VARIABLE.search(words)
+    return bool(tersely) or is_secret_name(name, variable=True)
+
+
+def is_login_parameter(name: str) -> bool:
+    """Whether a flag may take `name:password`, as curl's `--user` does."""
+    return bool(_LOGIN_PARAMETER.search(_words(name)))
 
 
 def _words(name: str | int) -> str:

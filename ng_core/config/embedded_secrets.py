@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from ng_core.config.tree import KeyPath, leaves, map_leaves
 from ng_core.jsontext import Json
 from ng_core.scrubbing import MASK, Scrubber, secrets_in_urls
-from ng_core.secret_names import is_secret_name, is_secret_parameter
+from ng_core.secret_names import is_login_parameter, is_secret_name, is_secret_parameter
 
 # A shorter value of unknown type is more likely a word, which logs should go on showing.
 LIKELY_KEY_LENGTH = 12
@@ -21,6 +21,8 @@ _VALUE = r"""(?:(?i:bearer|basic|token) +)?("[^"]+"|'[^']+'|(?!--)[^\s"'&;,}]+)"
 # Both look ahead, so that one match does not swallow the next, as in `--env API_KEY=x`.
 _FLAG_AND_VALUE = re.compile(rf"(?<!\S){_FLAG.pattern}(?=(?:=| +){_VALUE})")
 _NAME_AND_VALUE = re.compile(rf"""(?<![\w./-])([A-Za-z][\w.-]{{0,63}})(?=["']? ?[=:] ?(?!//){_VALUE})""")
+# After a colon: the group of `docker run --user 1000:1000`, a port, or the rest of a URL or a path.
+_NO_PASSWORD = re.compile(r"\d{1,5}(/.*)?|[/\\].*|\$[({]?(id\b|GID).*|root|users|staff|wheel|nogroup|docker|www-data")
 
 
 def embedded_secrets(tree: Json) -> dict[KeyPath, set[str]]:
@@ -28,7 +30,7 @@ def embedded_secrets(tree: Json) -> dict[KeyPath, set[str]]:
     found = {path: set(_secrets_within(path, value)) for path, value in leaves(tree) if isinstance(value, str)}
     for path, secret in _values_of_secret_flags(tree):
         found[path] = {secret}
-    return {path: secrets for path, secrets in found.items() if secrets}
+    return {path: secrets | _passwords_in(secrets) for path, secrets in found.items() if secrets}
 
 
 def mask_embedded(tree: Json, found: dict[KeyPath, set[str]]) -> Json:
@@ -41,6 +43,12 @@ def mask_embedded(tree: Json, found: dict[KeyPath, set[str]]) -> Json:
         return scrub_urls(value) if isinstance(value, str) else value
 
     return dict(map_leaves(tree, masked))
+
+
+def _passwords_in(secrets: set[str]) -> set[str]:
+    """Of each `name:password`, for a service that echoes the password alone."""
+    passwords = {secret.partition(":")[2] for secret in secrets}
+    return {password for password in passwords if len(password) >= LIKELY_KEY_LENGTH}
 
 
 def _values_of_secret_flags(tree: Json) -> Iterator[tuple[KeyPath, str]]:
@@ -84,4 +92,14 @@ def _is_secret(name: str, value: str) -> bool:
     # A switch such as `--no-password` takes no value.
     if not value or name.startswith("no-"):
         return False
+    if is_login_parameter(name) and _is_login(value):
+        return True
     return is_secret_name(name) or (is_secret_parameter(name) and len(value) >= LIKELY_KEY_LENGTH)
+
+
+def _is_login(value: str) -> bool:
+    """Whether it is `name:password`. All of that is secret, because some services take their key as the name."""
+    user, colon, password = value.partition(":")
+    if not colon or password == user or _NO_PASSWORD.fullmatch(password):
+        return False
+    return bool(password) or len(user) >= LIKELY_KEY_LENGTH

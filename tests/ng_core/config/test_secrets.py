@@ -44,6 +44,13 @@ def shown_args(config):
         ([f"host=db password={KEY} user=me"], ["host=db password=*** user=me"]),
         ([f"https://host/mcp?tavilyApiKey={KEY}&depth=2"], ["https://host/mcp?tavilyApiKey=***&depth=2"]),
         ([f"https://{KEY}-abc@host/repo"], ["https://***@host/repo"]),
+        ([f"https://{KEY}@host/r.git"], ["https://***@host/r.git"]),
+        (["--user", f"me:{KEY}", "-u", "me:hunter2"], ["--user", "***", "-u", "***"]),
+        ([f"--proxy-user=me:{KEY}", "-u", f"{KEY}:"], ["--proxy-user=***", "-u", "***"]),
+        (["-c", f"curl -u 'me:{KEY}' host"], ["-c", "curl -u '***' host"]),
+        ([f"GITHUB_PAT={KEY}", "--gitlab-pat", KEY], ["GITHUB_PAT=***", "--gitlab-pat", "***"]),
+        ([f"DB_PW={KEY}", f"NPM_AUTH={KEY}", f"APP_JWT={KEY}"], ["DB_PW=***", "NPM_AUTH=***", "APP_JWT=***"]),
+        ([f"https://host/api?n=1&code={KEY}%3D=&m=2"], ["https://host/api?n=1&code=***&m=2"]),
     ],
 )
 def test_a_secret_in_a_command_line_is_masked_and_known_to_the_logs(project, args, shown):
@@ -56,6 +63,9 @@ def test_a_secret_in_a_command_line_is_masked_and_known_to_the_logs(project, arg
 def test_what_only_looks_like_a_secret_stays(project):
     args = ["--max-tokens", 9, "--tokenizer", "Qwen/Qwen3-4B-Base", "--key", "name", "--no-password", "notes.sqlite"]
     args += ["--eos-token", "<|end_of_text|>", "--api-key", "--verbose", "ssh://git@host/repo?answer_key=solution"]
+    args += ["--user", "1000:1000", "-u", "node:node", "--user=app:staff", "-u", "server.py", "--user", "somebody-else"]
+    args += ["-u", "http://host:80/mcp", "-u", "localhost:8080", "FILE_PAT=tests/**/test_*.py", "PATH=/usr/local/bin"]
+    args += ["http://host/?code=404&use_auth=1", "http://host/?code=invalid_request_error", "/?code=import%20base64"]
     config = load(project, with_mcp(command="server", args=args) | {"hint": "Say password: swordfish-and-chips"})
     assert shown_args(config) == args
     assert config.public["hint"] == "Say password: swordfish-and-chips"
