@@ -17,6 +17,7 @@ from ng_core.jsontext import MAX_NESTING, Json, dumps, loads_within
 from ng_core.protocol.apis import as_chat
 from ng_core.protocol.apis.bodies import TOKEN_FIELDS
 from ng_core.protocol.errors import MeshError, RunError, UsageError
+from rollmesh.collect.ownership import refuse_foreign_export_target
 from rollmesh.results.rows import PASS, failure_of
 from rollmesh.results.saved_rollouts import SavedRollouts
 
@@ -35,6 +36,8 @@ async def export(source: Path, config: MeshConfig) -> Exported:
         target = settings.output_jsonl_fpath or source.with_name(f"{source.stem}_{options.format}.jsonl")
         if os.path.exists(target) and (target.samefile(source) or not target.is_file()):
             raise UsageError(f"{target} is the input, or no plain file; choose another +output_jsonl_fpath")
+        if os.path.exists(target):
+            refuse_foreign_export_target(target, source)
         if os.path.exists(target) and not settings.overwrite:
             raise UsageError(f"{target} exists; pass +overwrite=true, or choose another +output_jsonl_fpath")
         selection = Selection(saved, options)

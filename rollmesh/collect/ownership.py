@@ -1,11 +1,16 @@
-"""A run has several files but is given one name. It must not take another's file by one of the other names."""
+"""What a collection and an export may replace: only files of their own kind, and never a user's."""
 
+import itertools
+import os
 from pathlib import Path
 
 from ng_core.jsontext import MAX_BODY_BYTES, loads
 from ng_core.protocol.errors import UsageError
 
 _FIX = "Move it, or choose another +output_jsonl_fpath."
+# A run's first lines may be damaged ones.
+_LINES_SAMPLED = 100
+_EXPORTED_COLUMNS = (["messages", "tools"], ["prompt", "chosen", "rejected", "tools"])
 
 
 def refuse_foreign_files(rollouts: Path, failures: Path, metrics: Path, run: Path) -> None:
@@ -29,6 +34,52 @@ def refuse_foreign_files(rollouts: Path, failures: Path, metrics: Path, run: Pat
         raise UsageError(f"{failures} exists, and does not hold this run's failures. {_FIX}")
     if metrics.exists() and not {"format_version", "expected"} <= (_object_in(metrics) or {}).keys():
         raise UsageError(f"{metrics} exists, and does not hold a run's metrics. {_FIX}")
+    if rollouts.is_file() and rollouts.stat().st_size:
+        if not run.exists():
+            raise UsageError(f"{rollouts} exists, and {run} is missing, so no record says that a run wrote it. {_FIX}")
+        if not _holds_rollouts(rollouts):
+            raise UsageError(f"{rollouts} exists, and does not hold a run's rollouts. {_FIX}")
+
+
+def refuse_foreign_export_target(target: Path, source: Path) -> None:
+    """An export replaces only an earlier export or an empty file, and neither if a run needs it."""
+    for record in _records_beside(source):
+        dataset = str((_object_in(record) or {}).get("input", ""))
+        if os.path.exists(dataset) and target.samefile(dataset):
+            raise UsageError(f"{target} is the dataset of the run in {source}; choose another +output_jsonl_fpath")
+    if records := _records_beside(target):
+        raise UsageError(f"{target} belongs to the run in {records[0]}; choose another +output_jsonl_fpath")
+    try:
+        with target.open("rb") as file:
+            is_export = all(map(_is_exported, iter(lambda: file.readline(4 * MAX_BODY_BYTES), b"")))
+    except OSError as error:
+        raise UsageError(f"can't read {target}: {error.strerror}") from None
+    if not is_export:
+        raise UsageError(f"{target} exists, and is not as an export wrote it. {_FIX}")
+
+
+def _records_beside(path: Path) -> list[Path]:
+    """The records of the runs whose rollouts or failures would have this name."""
+    stems = (path.stem, path.name.removesuffix("_failures.jsonl"))
+    return [record for stem in stems if os.path.exists(record := path.with_name(f"{stem}_run.json"))]
+
+
+def _is_exported(line: bytes) -> bool:
+    """An export has no record, but few other files have just these columns, with `tools` as text."""
+    row = _object_from(line) or {}
+    return list(row) in _EXPORTED_COLUMNS and isinstance(row["tools"], str)
+
+
+def _holds_rollouts(path: Path) -> bool:
+    with path.open("rb") as file:
+        for number, line in enumerate(itertools.islice(file, _LINES_SAMPLED)):
+            row = _object_from(line)
+            if row is not None and "_ng_task_index" in row:
+                return True
+            # A kill may have cut the only line short.
+            if number == 0 and row is None and line.startswith(b"{") and not line.endswith(b"\n"):
+                return True
+    return False
 
 
 def _is_no_failure(path: Path) -> bool:
@@ -41,7 +92,14 @@ def _is_no_failure(path: Path) -> bool:
 def _object_in(path: Path, *, first_line: bool = False) -> dict[str, object] | None:
     try:
         with path.open("rb") as file:
-            value = loads(file.readline(2 * MAX_BODY_BYTES) if first_line else file.read(2 * MAX_BODY_BYTES))
-    except (OSError, ValueError):
+            return _object_from(file.readline(2 * MAX_BODY_BYTES) if first_line else file.read(2 * MAX_BODY_BYTES))
+    except OSError:
+        return None
+
+
+def _object_from(data: bytes) -> dict[str, object] | None:
+    try:
+        value = loads(data)
+    except ValueError:
         return None
     return value if isinstance(value, dict) else None

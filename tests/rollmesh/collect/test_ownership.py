@@ -35,6 +35,7 @@ def held_collection(project, *arguments, **settings):
     [
         ("out_metrics.json", '{"accuracy": 0.9}'),
         ("out_run.json", "my notes"),
+        ("out.jsonl", '{"mine":1}\n'),
         ("out_failures.jsonl", '{"prompt": "a task that I keep failing"}\n'),
     ],
 )

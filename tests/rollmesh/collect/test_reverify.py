@@ -148,6 +148,7 @@ def run(module_project):
         ("+env={resources_servers:{example_counter:{}}}", "the reward of 'env' may need session state"),
         ("+agent={responses_api_agents:{solver_judge:{model_server:model,resources_server:env}}}", "verifier alone"),
         ("+output_jsonl_fpath=out_failures.jsonl", "would overwrite the run"),
+        ("+output_jsonl_fpath=mesh.yaml", "no record says that a run wrote it"),
         ("+input_jsonl_fpath=out.jsonl", "not the saved rollouts"),
     ],
 )
