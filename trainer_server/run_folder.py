@@ -13,6 +13,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from ng_core.digests import file_digests
 from ng_core.fingerprint import Fingerprint
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.locks import is_open_as, try_lock
@@ -32,6 +33,8 @@ class RunFolder:
         self.final, self.sync, self._checkpoints = path / "final", path / ".rollmesh_sync", path / "checkpoints"
         self._metrics, self._failures = path / "metrics.jsonl", path / "failures.jsonl"
         self._episodes, self._record, self._scratch = path / "episodes", path / "run.json", path / ".rollmesh_scratch"
+        # It lists the files that we wrote in `episodes/`, with their checksums.
+        self._episode_list = path / ".rollmesh_episodes.jsonl"
         self.rows: list[Json] = []
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -88,14 +91,17 @@ class RunFolder:
             for folder in (*self.checkpoints(), self.final):
                 self._discard(folder)
             self._failures.unlink(missing_ok=True)
+        written = list(self._written_episodes())
         self._replace(self._record, [dumps({"format_version": FORMAT_VERSION, "fingerprint": fingerprint})])
+        self._replace(self._episode_list, _lines(written))
         self.rows = [] if step is None else self.saved_rows(step)
         self._replace(self._metrics, _lines(self.rows))
         if step is not None and self._failures.exists():
             self._replace(self._failures, _lines(self._counted_failures(step, position or {})))
         for path, number in _numbered(self._episodes, _EPISODES).items():
             if step is None or number > step:
-                path.unlink()
+                self._discard_episodes(path, written)
+        self._replace(self._episode_list, _lines(row for row in written if step is not None and row["step"] <= step))
 
     def saved_rows(self, last_step: int) -> list[Json]:
         return [row for row in _rows_in(self._metrics) if row["step"] <= last_step]
@@ -112,7 +118,10 @@ class RunFolder:
         lines = _lines(rows)
         if first := next(lines, None):
             self._episodes.mkdir(exist_ok=True)
-            self._replace(self._episodes / f"{name}.jsonl", itertools.chain([first], lines))
+            path = self._episodes / f"{name}.jsonl"
+            self._discard_episodes(path, self._written_episodes())
+            self._replace(path, itertools.chain([first], lines))
+            self._append(self._episode_list, _entry_of(path))
 
     def save_checkpoint(self, state: Json, write: Callable[[Path], None], keep_last: int) -> None:
         self._write_whole(self._checkpoints / f"step_{state['step']}", state, write)
@@ -190,9 +199,23 @@ class RunFolder:
             self._scratch.mkdir(exist_ok=True)
             shutil.rmtree(folder.rename(old))
         elif os.path.lexists(folder):
-            names = (folder.with_name(f"{folder.name}_kept_{number}") for number in itertools.count(1))
-            kept = folder.rename(next(name for name in names if not os.path.lexists(name)))
-            logger.warning("%s holds files that this run did not write, so it is kept as %s", folder, kept)
+            _set_aside(folder)
+
+    def _written_episodes(self) -> Iterator[Json]:
+        if self._episode_list.exists():
+            yield from _rows_in(self._episode_list)
+            return
+        # A run from before that list wrote scored rollouts, for the steps that it has metrics of.
+        steps = {row["step"] for row in _rows_in(self._metrics)}
+        for path, number in _numbered(self._episodes, _EPISODES).items():
+            if number in steps and _starts_with_rollout(path):
+                yield _entry_of(path)
+
+    def _discard_episodes(self, path: Path, written: Iterable[Json]) -> None:
+        if path.is_file() and not path.is_symlink() and _entry_of(path) in written:
+            path.unlink()
+        elif os.path.lexists(path):
+            _set_aside(path)
 
     def _append(self, path: Path, row: Json) -> None:
         self.stop_if_moved()
@@ -210,6 +233,23 @@ class RunFolder:
         with draft.open("wb") as file:
             file.writelines(chunks)
         draft.replace(path)
+
+
+def _set_aside(path: Path) -> None:
+    names = (path.with_stem(f"{path.stem}_kept_{number}") for number in itertools.count(1))
+    kept = path.rename(next(name for name in names if not os.path.lexists(name)))
+    logger.warning("%s holds something that this run did not write, so it is kept as %s", path, kept)
+
+
+def _entry_of(episodes: Path) -> Json:
+    step = int(episodes.stem.rpartition("_")[2])
+    return {"step": step, "name": episodes.name, "checksum": file_digests([episodes])[0]}
+
+
+def _starts_with_rollout(path: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError, AttributeError), path.open("rb") as file:
+        return bool(loads(file.readline()).keys() >= {"reward", "source"})
+    return False
 
 
 def _numbered(folder: Path, pattern: re.Pattern[str]) -> dict[Path, int]:

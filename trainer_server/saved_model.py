@@ -11,6 +11,10 @@ from ng_core.protocol.errors import UsageError
 
 FORMAT_VERSION = 2
 _STATE = "trainer_state.json"
+# To read all weights again before each deletion would hold up training.
+_LARGE_BYTES = 16 * 2**20
+# A copy of a folder gets its time stamps in any order.
+_COPY_SECONDS = 2
 # Format 1 has no list of files. These are the ones that it could write.
 _FORMAT_1_FILES = (
     *("config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json"),
@@ -52,8 +56,12 @@ class SavedModel:
         return state is not None and all(state["files"].values())
 
     def holds_only_our_files(self) -> bool:
+        """Whether nothing has been added or edited, so that to delete it loses nothing of the user's."""
         state = self.state()
-        return state is not None and not self.path.is_symlink() and set(self._names()) <= state["files"].keys()
+        if state is None or self.path.is_symlink():
+            return False
+        files = state["files"]
+        return all(name in files and not self._is_edited(name, files[name]) for name in self._names())
 
     def damage(self) -> str | None:
         """What is wrong with it. This reads every file."""
@@ -66,6 +74,18 @@ class SavedModel:
             return next((f"{name} is not whole" for name in names if not _is_whole(self.path / name)), None)
         changed = (name for name, now in zip(names, self._digests(names), strict=True) if now != state["files"][name])
         return next((f"{name} is not as it was written" for name in changed), None)
+
+    def _is_edited(self, name: str, checksum: str | None) -> bool:
+        if not (file := self.path / name).is_file():
+            return True
+        status = file.stat()
+        # The state is written last.
+        seconds_after_state = status.st_mtime - (self.path / _STATE).stat().st_mtime
+        if checksum is None:
+            return seconds_after_state > _COPY_SECONDS
+        if status.st_size > _LARGE_BYTES and seconds_after_state <= 0:
+            return False
+        return self._digests([name]) != [checksum]
 
     def _names(self) -> list[str]:
         files = (path for path in self.path.rglob("*") if path.is_symlink() or not path.is_dir())

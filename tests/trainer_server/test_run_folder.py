@@ -27,6 +27,13 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
+def stored_run(tmp_path):
+    """With one time stamp for all its files, whenever Git wrote them."""
+    for path in shutil.copytree(STORED, tmp_path / "run").rglob("*"):
+        os.utime(path, (0, 0))
+    return RunFolder(tmp_path / "run")
+
+
 @pytest.fixture
 def run(tmp_path):
     run = RunFolder(tmp_path / "run")
@@ -54,7 +61,7 @@ def test_a_damaged_checkpoint_is_named_with_the_one_before(run, harm):
 
 @pytest.mark.parametrize("file", ["model.safetensors", "optimizer.pt"])
 def test_a_checkpoint_of_format_1_is_checked_as_far_as_it_can_be_and_never_pruned(tmp_path, file):
-    run = RunFolder(shutil.copytree(STORED, tmp_path / "run"))
+    run = stored_run(tmp_path)
     os.truncate(run.verified_checkpoint() / file, 5000)
     with pytest.raises(UsageError, match=f"{file} is not whole. There is no earlier"):
         run.verified_checkpoint()
@@ -62,8 +69,50 @@ def test_a_checkpoint_of_format_1_is_checked_as_far_as_it_can_be_and_never_prune
     run.save_final(4, write)
     assert names(run.path / "checkpoints") == ["step_2", "step_4"]
     run.begin(None, {}, None)
-    assert names(run.path / "checkpoints") == []
+    assert names(run.path / "checkpoints") == ["step_2_kept_1"]
     assert not list(run.path.glob("final*"))
+
+
+def test_a_run_of_format_1_is_discarded_but_for_what_the_user_wrote(tmp_path):
+    run = stored_run(tmp_path)
+    for name in ("final/generation_config.json", "episodes/step_1.jsonl"):
+        (run.path / name).write_text('{"mine": 1}')
+    shutil.copy(run.path / "episodes/step_2.jsonl", run.path / "episodes/step_100.jsonl")
+    run.begin(None, {}, None)
+    assert (run.path / "final_kept_1/generation_config.json").read_text() == '{"mine": 1}'
+    assert names(run.path / "episodes") == ["step_100_kept_1.jsonl", "step_1_kept_1.jsonl"]
+    assert names(run.path / "checkpoints") == []
+
+
+@pytest.mark.parametrize("size", [4, 17 * 2**20])
+def test_an_edited_model_is_neither_replaced_nor_pruned(run, caplog, size):
+    save(run, 1)
+    run.save_final(1, write)
+    for folder in ("final", "checkpoints/step_1"):
+        os.utime(run.path / folder / "trainer_state.json", (0, 0))
+        os.truncate(run.path / folder / "model.safetensors", size)
+    save(run, 2, keep_last=1)
+    run.save_final(2, write)
+    assert names(run.path / "checkpoints") == ["step_1", "step_2"]
+    assert (run.final_step(), (run.path / "final_kept_1/model.safetensors").stat().st_size) == (2, size)
+    assert "is kept as" in caplog.text
+
+
+def test_only_episodes_that_are_as_we_wrote_them_are_dropped_or_replaced(run, caplog):
+    episodes = run.path / "episodes"
+    for step in (1, 2, 3):
+        run.save_episodes(f"step_{step}", [{"reward": step}])
+    (episodes / "step_3.jsonl").write_text("edited")
+    shutil.copy(episodes / "step_1.jsonl", episodes / "step_100.jsonl")
+    run.begin(1, {}, None)
+    assert names(episodes) == ["step_1.jsonl", "step_100_kept_1.jsonl", "step_3_kept_1.jsonl"]
+    assert "step_100_kept_1.jsonl" in caplog.text
+
+    (episodes / "step_2.jsonl").write_text("mine")
+    run.save_episodes("step_2", [{"reward": 2}])
+    assert (episodes / "step_2_kept_1.jsonl").read_text() == "mine"
+    run.begin(None, {}, None)
+    assert names(episodes) == ["step_100_kept_1.jsonl", "step_2_kept_1.jsonl", "step_3_kept_1.jsonl"]
 
 
 def test_nothing_that_the_user_has_put_there_is_deleted(run):
