@@ -18,6 +18,11 @@ _URL_TOKEN = re.compile(
 _URL_PARAMETER = re.compile(r"[?&;#]([\w.-]{1,64})=")
 # A colon before a space ends the URL, as in `URL: what went wrong`.
 _URL_VALUE = re.compile(r"""(?:[^&\s:"']|:(?=\S)){1,4096}""")
+# OAuth and Azure Functions call a key `code`. A status, a language or a program does not look as random as one.
+_URL_CODE = re.compile(
+    r"""[?&;#](?:auth_?)?code=(?=[^&\s"']{0,256}[a-z])(?=[^&\s"']{0,256}\d|[^&\s"']{32})"""
+    r"((?:[\w.~/+=-]|%2[BbFf]|%3[Dd]){12,4096})(?![\w.~/+=%(-])"
+)
 _SIGNATURE = re.compile(r"(/rollouts/[\w.-]{1,128}(?:~|%7[Ee]))[0-9a-f]{32}")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -63,6 +68,7 @@ def _secret_spans(text: str) -> Iterator[tuple[int, int]]:
         for name in _URL_PARAMETER.finditer(text):
             if is_secret_parameter(name[1]) and (value := _URL_VALUE.match(text, name.end())):
                 yield value.span()
+        yield from (match.span(1) for match in _URL_CODE.finditer(text))
 
 
 def printable(text: str) -> str:

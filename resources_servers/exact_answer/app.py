@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from ng_core import Environment, EnvironmentConfig, Response, Verdict
 from ng_core.protocol.wire import last_tagged_answer
-from resources_servers.grading.answers import unreadable_gold, without_thinking
+from resources_servers.grading.answers import ends_inside_answer, unreadable_gold, without_thinking
 
 # How Python prints a whole float, and a very large or small one.
 _PRINTED_FLOAT = re.compile(r"-?(0|[1-9]\d*)\.0|-?[1-9](\.\d+)?e[-+]\d{2,3}")
@@ -33,6 +33,8 @@ class ExactAnswer(Environment[Task]):
         expected = "" if self.task.expected_answer is None else str(self.task.expected_answer)
         if not expected and self.config.require_expected:
             raise unreadable_gold(expected, "is missing")
+        if response.is_cut and ends_inside_answer(without_thinking(response.final_text)):
+            return Verdict(reward=0, extracted_answer=None)
         answer = last_tagged_answer(without_thinking(response.final_text))
         is_correct = bool(expected) and answer in _spellings(self.task.expected_answer)
         return Verdict(reward=float(is_correct), extracted_answer=answer)

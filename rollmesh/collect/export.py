@@ -19,6 +19,7 @@ from ng_core.protocol.apis.bodies import without_chat_fields
 from ng_core.protocol.errors import MeshError, RunError, UsageError
 from ng_core.protocol.wire import as_items
 from rollmesh.collect.as_shown import as_shown
+from rollmesh.collect.ownership import refuse_foreign_export_target
 from rollmesh.results.names import stem_of
 from rollmesh.results.rows import PASS, failure_of
 from rollmesh.results.saved_rollouts import SavedRollouts
@@ -39,6 +40,8 @@ async def export(source: Path, config: MeshConfig) -> Exported:
         target = settings.output_jsonl_fpath or source.with_name(f"{stem_of(source)}_{options.format}.jsonl")
         if os.path.exists(target) and (target.samefile(source) or not target.is_file()):
             raise UsageError(f"{target} is the input, or no plain file; choose another +output_jsonl_fpath")
+        if os.path.exists(target):
+            refuse_foreign_export_target(target, source)
         if os.path.exists(target) and not settings.overwrite:
             raise UsageError(f"{target} exists; pass +overwrite=true, or choose another +output_jsonl_fpath")
         if options.format == "sft" and options.min_reward is None:
