@@ -1,13 +1,16 @@
 """The one-file API for tools and verifiers. `resources_servers.server` serves it over HTTP."""
 
+import hashlib
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
 
+from ng_core.config.embedded_secrets import may_be_secret
 from ng_core.config.schema import (
     DefinitionError,
     FurtherFiles,
@@ -82,13 +85,26 @@ class EnvironmentConfig(ServerConfig):
     mcp_servers: dict[str, McpServer] = Field(default_factory=dict, description="Their tools are offered too.")
 
     def further_files(self, fields: Json) -> FurtherFiles:
-        programs = {}
+        programs, folders, modules = {}, [], []
         for name, server in self.mcp_servers.items():
-            folder = Path(fields.get("mcp_servers", {}).get(name, {}).get("cwd") or "")
+            folder = Path(fields.get("mcp_servers", {}).get(name, {}).get("cwd") or "").resolve()
             for word in (server.command or "", *server.args):
                 if word.endswith((".py", ".js", ".mjs", ".ts", ".sh")) and os.path.isfile(folder / word):
                     programs[f"mcp_servers.{name}: {Path(word).name}"] = (folder / word).resolve()
-        return FurtherFiles(programs)
+            # If the module is a package, its `__main__` is what runs.
+            modules += [f"{module}.__main__" for flag, module in pairwise(server.args) if flag == "-m"]
+            search_path = server.env["PYTHONPATH"].get_secret_value() if "PYTHONPATH" in server.env else ""
+            folders += [folder, *(folder / part for part in search_path.split(os.pathsep) if part)]
+        return FurtherFiles(programs, folders, modules)
+
+    def digests_of_fields(self) -> dict[str, str | None]:
+        """Every value of `env` is hidden, but one that is no secret must still count."""
+        return {
+            f"mcp_servers.{name}.env.{variable}": hashlib.sha256(os.fsencode(value)).hexdigest()[:16]
+            for name, server in self.mcp_servers.items()
+            for variable, hidden in server.env.items()
+            if not may_be_secret(variable, value := hidden.get_secret_value())
+        }
 
 
 def tool(method: Method) -> Method:

@@ -16,6 +16,15 @@ DIGEST = " (digest)"
 NOT_THERE = "not there"
 
 
+class WatchedPath(BaseModel):
+    model_config = ConfigDict(defer_build=True, frozen=True)
+
+    path: str
+    digest: str
+    # Whether only the server's own process reads it, and only to import it.
+    is_code: bool = False
+
+
 class Fingerprint(BaseModel):
     model_config = ConfigDict(defer_build=True, frozen=True)
 
@@ -23,6 +32,11 @@ class Fingerprint(BaseModel):
     values: Json = Field(default_factory=dict)
     # The settings that are not at their defaults, without the defaults inside them.
     chosen: Json = Field(default_factory=dict)
+    # Of a server: where the files behind its entries are, and the paths among them that take results.
+    paths: dict[str, WatchedPath] = Field(default_factory=dict)
+    results: list[str] = Field(default_factory=list)
+    # Whether a run must ask the server for changes as it goes.
+    is_watched: bool = False
 
     @classmethod
     def of_parts(cls, parts: dict[str, "Fingerprint"], scrub: Scrubber) -> Self:

@@ -26,6 +26,7 @@ async def train(run: Run) -> None:
         batch = await run.pool.next_batch(steps_left=config.max_steps - run.step)
         if config.feedback:  # Reports may take hours to come, and a pause in that time must hold the served weights.
             await run.wait_while_paused()
+        await run.inputs.confirm()
         sampled = time.monotonic()
 
         samples = run.mini_batches([group.episodes for group in batch.groups.values()], run.estimate, config)
@@ -99,6 +100,7 @@ async def _validate_if_due(run: Run) -> None:
     await run.sync.repair()
     with contextlib.closing(Validation(run.sources.values(), run.rollouts, config)) as validation:
         await validation.run()
+        await run.inputs.confirm()
         errors = [error for outcome in validation.outcomes for error in outcome.errors]
         count = len(errors) + sum(len(outcome.rows) for outcome in validation.outcomes)
         stop_if_failing(errors, count, count, config)

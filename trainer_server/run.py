@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ng_core.client.addresses import reached_from
+from ng_core.client.input_check import InputCheck, InputsChanged
 from ng_core.client.runner import Runner
 from ng_core.config.implementations import load_function
 from ng_core.fingerprint import Fingerprint
@@ -62,6 +63,11 @@ class Run:
         self.folder, fingerprint = RunFolder(config.folder), self._take_fingerprint(context)
         state = None if afresh else self.folder.saved_state(fingerprint)
         self._fingerprint = fingerprint.after(state["fingerprint"] if state else {})
+        instances = context.directory.instances
+        reached = reached_from(context.key, instances)
+        self.inputs = InputCheck(
+            mesh, (i for i in instances if i.process_name in reached), self._fingerprint, [config.folder]
+        )
         self.step: int = state["step"] if state else 0
         if self.step > config.max_steps:
             raise UsageError(f"max_steps is {config.max_steps}, but {config.folder} is already at step {self.step}")
@@ -96,6 +102,10 @@ class Run:
         self.estimate = built_in or await self.in_worker(load_function, config.advantage)
         # Meanwhile the model server loads too.
         make_learner = await self.in_worker(self._prepare_learner)
+        try:
+            await self.inputs.confirm()
+        except InputsChanged as error:
+            raise UsageError(str(error)) from None
         policy = await self.sync.policy()
         if problem := policy_problem(config, gives_actions="blueprint" in policy):
             raise UsageError(problem)

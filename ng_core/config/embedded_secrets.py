@@ -21,6 +21,16 @@ _VALUE = r"""(?:(?i:bearer|basic|token) +)?("[^"]+"|'[^']+'|(?!--)[^\s"'&;,}]+)"
 # Both look ahead, so that one match does not swallow the next, as in `--env API_KEY=x`.
 _FLAG_AND_VALUE = re.compile(rf"(?<!\S){_FLAG.pattern}(?=(?:=| +){_VALUE})")
 _NAME_AND_VALUE = re.compile(rf"""(?<![\w./-])([A-Za-z][\w.-]{{0,63}})(?=["']? ?[=:] ?(?!//){_VALUE})""")
+_SECRET_WORD = re.compile(r"(?i)secret|passw|cred|(^|_)(key|token|auth|pass|pwd?|pat|pin|cookie|session|dsn)(_|$)")
+# A long stretch of letters and digits together, or a UUID.
+_RANDOM_TEXT = re.compile(r"(?=[a-z]{0,64}\d)(?=\d{0,64}[a-z])[a-z\d]{16}|[\da-f]{8}(-[\da-f]{4}){3}-", re.IGNORECASE)
+
+
+def may_be_secret(variable: str, value: str) -> bool:
+    """Whether an environment variable looks like a secret, by its name or by its value's form."""
+    if is_secret_parameter(variable) or _SECRET_WORD.search(variable):
+        return True
+    return bool(_RANDOM_TEXT.search(value) or _SCHEME.match(value) or any(_secrets_within(("options",), value)))
 
 
 def embedded_secrets(tree: Json) -> dict[KeyPath, set[str]]:

@@ -8,19 +8,21 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from ng_core.config.load import MeshConfig
-from ng_core.config.schema import File, Operational, ServerConfig
+from ng_core.config.schema import Code, File, Operational, ServerConfig
 from ng_core.config.secrets import is_secret_name, is_typed_secret
 from ng_core.config.servers import ServerSpec
 from ng_core.config.tree import KeyPath, leaves
 from ng_core.config.user_modules import imported_by
 from ng_core.digests import path_digest
-from ng_core.fingerprint import DIGEST, NOT_THERE, Fingerprint
+from ng_core.fingerprint import DIGEST, NOT_THERE, Fingerprint, WatchedPath
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import dotted
+from ng_core.run_outputs import outputs_of
 from ng_core.scrubbing import MASK
 
 # Format 1 did not store a field at its default, so a run that names none of these may have had these values.
 _FORMER_DEFAULTS = {"per_rollout": False, "max_answer_chars": 16_000}
+_MODULE = "imported module "
 
 
 def server_fingerprint(spec: ServerSpec, config: MeshConfig) -> Fingerprint:
@@ -35,7 +37,13 @@ def server_fingerprint(spec: ServerSpec, config: MeshConfig) -> Fingerprint:
     for name, digest in spec.valid.digests_of_fields().items():
         values.pop(name, None)
         values |= {name + DIGEST: digest} if digest else {}
-    return Fingerprint(values=code | values | _file_digests(spec, config), chosen=code | chosen)
+    results = _results(config)
+    digests, paths = _files(spec, results)
+    # A trainer reads its own files once.
+    is_watched = spec.kind != "trainer_server" and (bool(paths) or spec.valid.has_digests_in_use)
+    return Fingerprint(
+        values=code | values | digests, chosen=code | chosen, paths=paths, results=results, is_watched=is_watched
+    )
 
 
 def _without_former_defaults(fields: Json) -> Json:
@@ -81,36 +89,45 @@ def _is_decisive(spec: ServerSpec, name: str) -> bool:
     return not (inherited or (info and Operational in info.metadata))
 
 
-def _file_digests(spec: ServerSpec, config: MeshConfig) -> dict[str, str]:
-    """Of the data that its fields name, and of the user's modules that its code imports."""
+def _results(config: MeshConfig) -> list[str]:
+    """A field may name a folder that also takes the run's results."""
+    output = config.settings.output_jsonl_fpath
+    outputs = outputs_of(output.resolve()) if output and output.name else []
+    return [str(path) for path in (config.settings.output_dir.resolve(), *outputs)]
+
+
+def _files(spec: ServerSpec, results: list[str]) -> tuple[dict[str, str], dict[str, WatchedPath]]:
+    """The digests of the data that its fields name and of the user's modules that its code imports, and their paths."""
     if spec.source is None:
-        return {}
+        return {}, {}
     data: dict[str, Path | None] = {}
-    code = [Path(spec.source.file)] if spec.source.file else []
+    # The settings have the contents of these already.
+    in_settings = {"entrypoint": Path(spec.source.file)} if spec.source.file else {}
+    code_fields = {"entrypoint"}
     for path, value in _paths_in(spec.valid, ()):
         if _is_decisive(spec, str(path[0])):
             found = spec.found_paths.get(path)
             file = Path(type(value)(found).parts()[0] if isinstance(value, File) else found) if found else None
-            code += [file] if file and file.suffix == ".py" else []
-            # The settings have the contents of such a field already.
-            data |= {} if isinstance(value, File) and len(path) == 1 else {dotted(path): file}
+            code_fields |= {dotted(path)} if isinstance(value, Code) else set()
+            if not (isinstance(value, File) and len(path) == 1):
+                data[dotted(path)] = file
+            elif file:
+                in_settings[dotted(path)] = file
     further = spec.valid.further_files(spec.launch_fields())
-    code += [file for file in further.files.values() if file.suffix == ".py"]
-    folders = [*dict.fromkeys(file.parent for file in code), *further.import_folders, Path.cwd()]
-    modules = spec.loaded_modules | imported_by(code, folders)
-    data |= further.files | {f"imported module {name}": file for name, file in modules.items()}
-    # A field may name a folder that also takes the run's results.
-    results = config.settings.output_dir.resolve()
-    output = config.settings.output_jsonl_fpath and config.settings.output_jsonl_fpath.resolve()
-    endings = ("failures.jsonl", "metrics.json", "run.json", "logs")
-    output_names = {f"{output.stem}_{ending}" for ending in endings} if output else set()
-
-    def is_result(entry: Path) -> bool:
-        if output and entry.parent == output.parent:
-            return entry in (output, results) or entry.name in output_names
-        return entry == results
-
-    return {name + DIGEST: path_digest(file, is_result) if file else NOT_THERE for name, file in data.items()}
+    code = [file for file in (in_settings | data).values() if file and file.suffix == ".py"]
+    programs = [file for file in further.files.values() if file.suffix == ".py"]
+    folders = [*dict.fromkeys(file.parent for file in code + programs), *further.import_folders, Path.cwd()]
+    # Another process, such as an MCP server, imports these anew each time that it starts.
+    of_programs = imported_by(programs, folders, further.modules)
+    modules = spec.loaded_modules | imported_by(code, folders) | of_programs
+    data |= further.files | {_MODULE + name: file for name, file in modules.items()}
+    own_code = code_fields | {_MODULE + name for name in modules.keys() - of_programs.keys()}
+    paths = {
+        name + DIGEST: WatchedPath(path=str(file), digest=path_digest(file, results), is_code=name in own_code)
+        for name, file in (in_settings | data).items()
+        if file
+    }
+    return {name + DIGEST: paths[name + DIGEST].digest if file else NOT_THERE for name, file in data.items()}, paths
 
 
 def _paths_in(value: object, path: KeyPath) -> Iterator[tuple[KeyPath, Path | File]]:

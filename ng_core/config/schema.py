@@ -149,6 +149,8 @@ class FurtherFiles:
     files: dict[str, Path] = field(default_factory=dict)
     # Where the Python files among them find their modules.
     import_folders: list[Path] = field(default_factory=list)
+    # Modules that are run by name, as with `python -m`.
+    modules: list[str] = field(default_factory=list)
 
 
 class ServerConfig(Section):
@@ -158,6 +160,8 @@ class ServerConfig(Section):
     aliases: ClassVar[dict[str, str]] = {}
     # Fields that the top-level setting of the same name sets too. The stronger layer wins.
     shared_settings: ClassVar[tuple[str, ...]] = ()
+    # Whether the server has a `digests_in_use` of its own.
+    has_digests_in_use: ClassVar[bool] = False
 
     host: Host | None = None
     port: Port | None = None

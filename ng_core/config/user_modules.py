@@ -6,6 +6,7 @@ import importlib.util
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 
 from ng_core.config.paths import PACKAGE_ROOT
@@ -16,22 +17,24 @@ _KIND_PACKAGES = ("models_servers", "resources_servers", "agent_servers", "train
 
 def loaded_since(before: set[str]) -> dict[str, Path]:
     """However they were found: by a name that was worked out, or on a path that the user's code has added."""
-    files = {name: getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in sys.modules.keys() - before}
-    return {name: Path(file) for name, file in files.items() if isinstance(file, str) and _is_users(Path(file))}
+    # A copy, because another thread may be importing.
+    modules = sys.modules.copy()
+    files = {name: getattr(modules[name], "__dict__", {}).get("__file__") for name in modules.keys() - before}
+    return {name: Path(file) for name, file in files.items() if isinstance(file, str) and _is_users(file)}
 
 
-def imported_by(files: Iterable[Path], folders: list[Path]) -> dict[str, Path]:
+def imported_by(files: Iterable[Path], folders: list[Path], modules: Iterable[str] = ()) -> dict[str, Path]:
     """By their import statements, without running any: also those in a function, or under another interpreter.
 
-    Modules are looked for in `folders`, and then where this interpreter finds them.
+    Modules are looked for in `folders`, and then where this interpreter finds them. Those in `modules` count too.
     """
     found: dict[str, Path] = {}
-    waiting = [(file, "") for file in files]
-    for file, package in waiting:
-        for name in _names_in(file, package):
+    waiting = [*map(_with_packages, modules), *(_names_in(file, "") for file in files)]
+    for names in waiting:
+        for name in names:
             if name not in found and (module := find_module(name, folders)):
                 found[name] = module
-                waiting.append((module, name if module.name == "__init__.py" else name.rpartition(".")[0]))
+                waiting.append(_names_in(module, name if module.name == "__init__.py" else name.rpartition(".")[0]))
     return found
 
 
@@ -43,8 +46,12 @@ def _names_in(file: Path, package: str) -> Iterator[str]:
         return
     for node in nodes:
         for name in _imported_in(node, package):
-            parts = name.split(".")
-            yield from (".".join(parts[: count + 1]) for count in range(len(parts)))
+            yield from _with_packages(name)
+
+
+def _with_packages(name: str) -> Iterator[str]:
+    parts = name.split(".")
+    return (".".join(parts[: count + 1]) for count in range(len(parts)))
 
 
 def _imported_in(node: ast.AST, package: str) -> list[str]:
@@ -77,11 +84,16 @@ def find_module(name: str, folders: list[Path]) -> Path | None:
     for place in (place.joinpath(*below) for place in places):
         for file in (place / "__init__.py", place.with_name(f"{place.name}.py")):
             if file.is_file():
-                return file if _is_users(file) else None
+                return file if _is_users(str(file)) else None
     return None
 
 
-def _is_users(file: Path) -> bool:
-    is_library = {"site-packages", "dist-packages"} & {*file.parts} or file.is_relative_to(sysconfig.get_path("stdlib"))
-    is_ours = any(file.is_relative_to(PACKAGE_ROOT / package) for package in (*_OUR_PACKAGES, *_KIND_PACKAGES))
-    return file.is_absolute() and not (is_library or is_ours)
+def _is_users(file: str) -> bool:
+    is_library = "/site-packages/" in file or "/dist-packages/" in file
+    return file.startswith("/") and not (is_library or file.startswith(_folders_of_python_and_ours()))
+
+
+@cache
+def _folders_of_python_and_ours() -> tuple[str, ...]:
+    ours = (f"{PACKAGE_ROOT / package}/" for package in (*_OUR_PACKAGES, *_KIND_PACKAGES))
+    return (f"{sysconfig.get_path('stdlib')}/", *ours)

@@ -9,11 +9,13 @@ import yaml
 
 from ng_core.datasets.records import Record, too_long
 from ng_core.digests import path_digest
-from ng_core.fingerprint import DIGEST
+from ng_core.fingerprint import DIGEST, WatchedPath
 from ng_core.jsontext import Json
 
 # Harbor's instructions may begin with comments that mark them as benchmark data.
 _CANARY = re.compile(r"\A(\s*(<!--|#).*canary.*\n)+\s*", re.IGNORECASE)
+
+_TASK = "the task in "
 
 
 def read_task_folders(folder: Path, max_bytes: int) -> Iterator[Record]:
@@ -46,5 +48,13 @@ def task_digest(row: Json) -> Json:
     """For a fingerprint. A row has only the instruction, and the tests and the image decide its reward."""
     path = row.get("task_path")
     if isinstance(path, str) and os.path.isdir(path) and is_task(Path(path)):
-        return {f"the task in {path}{DIGEST}": path_digest(Path(path))}
+        return {f"{_TASK}{path}{DIGEST}": path_digest(Path(path))}
     return {}
+
+
+def task_paths(experiment: Json) -> dict[str, WatchedPath]:
+    """The entries that `task_digest` has put into a fingerprint, if their folders are on this machine."""
+    paths = {name: name.partition(_TASK)[2].removesuffix(DIGEST) for name in experiment if name.endswith(DIGEST)}
+    return {
+        name: WatchedPath(path=path, digest=experiment[name]) for name, path in paths.items() if os.path.isdir(path)
+    }

@@ -22,6 +22,7 @@ from ng_core.logs import ThrottledLog
 from ng_core.protocol.errors import MeshError
 from ng_core.server.base import Call, Route, Server
 from ng_core.server.guard import Access, Guard
+from ng_core.server.inputs import Inputs
 from ng_core.server.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class ServerApp:
         routes = [
             *server.routes(),
             Route("GET", "/health", server.health, summary="Ready or not", limited=False),
+            Route("GET", "/inputs", Inputs(server).report, summary="Which of its files have changed", limited=False),
             Route("GET", "/metrics", self._render_metrics, summary="Prometheus metrics", limited=False),
         ]
         if any(route.for_editors for route in routes):

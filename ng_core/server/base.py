@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from ng_core.client.addresses import Directory
 from ng_core.config.schema import Implementation, ServerConfig
+from ng_core.fingerprint import Fingerprint
 from ng_core.jsontext import Json, loads_within
 from ng_core.protocol.errors import MeshError, bad_request
 from ng_core.scrubbing import Scrubber
@@ -28,6 +29,7 @@ class Context:
     max_nesting: int
     # A folder, not yet made, whose files outlive a restart of this replica but not the launcher.
     state_dir: Path
+    fingerprint: Fingerprint = field(default_factory=Fingerprint)
 
     @property
     def max_body_bytes(self) -> int:
@@ -118,6 +120,10 @@ class Server(Implementation):
 
     async def health(self, call: Call) -> Json:
         return {"status": "ok"}
+
+    async def digests_in_use(self, stored: list[str]) -> dict[str, str]:
+        """For a run's fingerprint: what only the running server knows. `stored` names those that the run has."""
+        return {}
 
     def gauges(self) -> dict[str, float]:
         """Further values for `/metrics`."""

@@ -40,7 +40,7 @@ class WorkspaceConfig(EnvironmentConfig):
 
         file = Path(fields["nexau_agent_config_path"])
         own = files_of_agent(file, Path(fields.get("nexau_agent_workspace") or file.parent))
-        return FurtherFiles(programs.files | own.files, own.import_folders)
+        return FurtherFiles(programs.files | own.files, own.import_folders + programs.import_folders, programs.modules)
 
 
 @dataclass

@@ -91,6 +91,9 @@ class SandboxServer(Server):
             Route("POST", "/close", self._close, Handle, summary="Remove it", limited=False),
         ]
 
+    async def digests_in_use(self, stored: list[str]) -> dict[str, str]:
+        return await self._providers.image_digests(stored)
+
     def gauges(self) -> dict[str, float]:
         return {"sandboxes_running": self._running, "sandboxes_queued": self._queued}
 

@@ -9,6 +9,8 @@ from ng_core.config.schema import Count, Operational, Positive, ServerConfig
 
 
 class SandboxConfig(ServerConfig):
+    has_digests_in_use = True
+
     provider: Annotated[Literal["auto", "docker", "bubblewrap"], Operational] = "auto"
     default_image: str = "python:3.13-slim-bookworm"
     images: dict[str, str] = Field(default_factory=dict)

@@ -56,6 +56,15 @@ class Docker:
             status = getattr(error, "status_code", None)
             raise MeshError("sandbox_failed", message, status=400 if status == 400 else 502, retryable=True) from None
 
+    def image_ids(self, names: set[str]) -> dict[str, str]:
+        """Of those that are on this machine. It blocks."""
+        ids = {}
+        for name in names:
+            # A Dockerfile's base may be a variable, which is no name at all.
+            with contextlib.suppress(docker.errors.APIError):
+                ids[name] = self.api.inspect_image(name)["Id"].removeprefix("sha256:")[:12]
+        return ids
+
     async def prepare(self, spec: Spec, context: Path | None) -> "DockerBox":
         """Get its images, which takes no slot."""
         default = {"image": spec.image or self.config.default_image, "command": ["true"]}

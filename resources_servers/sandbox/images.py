@@ -28,6 +28,8 @@ class Images:
     def __init__(self, config: SandboxConfig) -> None:
         self._config, self._slots = config, asyncio.Semaphore(_AT_ONCE)
         self._work: dict[str, asyncio.Task[None]] = {}
+        # The names that sandboxes, or the builds for them, have started from.
+        self.used: set[str] = set()
 
     async def of(self, service: Json, spec: Spec, context: Path | None) -> str:
         timeout = spec.build_timeout or self._config.build_timeout
@@ -50,7 +52,9 @@ class Images:
         return await self._once(image, argv, text, timeout)
 
     def _mapped(self, image: str) -> str:
-        return next((local for pattern, local in self._config.images.items() if fnmatchcase(image, pattern)), image)
+        image = next((local for pattern, local in self._config.images.items() if fnmatchcase(image, pattern)), image)
+        self.used.add(image)
+        return image
 
     async def _once(self, image: str, argv: list[str], dockerfile: str, timeout: float) -> str:
         if image not in self._work:

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ng_core.fingerprint import DIGEST
 from ng_core.protocol.errors import MeshError, bad_request, missing_extra
 from resources_servers.hosting.sandbox_wire import Examination, Spec
 from resources_servers.sandbox.box import Box, Examiner
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from resources_servers.sandbox.docker_box import Docker
 
 logger = logging.getLogger(__name__)
+_IMAGE = "the image "
 
 
 class Providers:
@@ -56,6 +58,14 @@ class Providers:
         if context and not context.exists():
             raise MeshError("unknown_context", "send its files to /contexts first", status=404, retryable=True)
         return await self._docker.prepare(spec, context)
+
+    async def image_digests(self, stored: list[str]) -> dict[str, str]:
+        """What each image's name stands for now: of those that have been used, and those that a run has stored."""
+        if self._docker is None:
+            return {}
+        names = {name.removeprefix(_IMAGE).removesuffix(DIGEST) for name in stored if name.startswith(_IMAGE)}
+        ids = await self._docker.call(self._docker.image_ids, names | self._docker.images.used)
+        return {f"{_IMAGE}{name}{DIGEST}": id for name, id in ids.items()}
 
     def examiner(self, agent: Box, examination: Examination, live: bool) -> Examiner:
         if isinstance(agent, AgentBox):

@@ -5,6 +5,7 @@ import logging
 import time
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ng_core.client.runner import FATAL_ERRORS, Runner, kept_episode
@@ -16,6 +17,7 @@ from ng_core.protocol.usage import Usage
 from ng_core.protocol.wire import keep_aside
 from rollmesh.collect.display import Display
 from rollmesh.collect.files import Index, RunFiles
+from rollmesh.collect.held_scores import HeldScores
 from rollmesh.collect.plan import FORMAT_VERSION, Plan
 from rollmesh.collect.spending import Spending, can_afford
 from rollmesh.collect.tally import Tally
@@ -62,7 +64,8 @@ class Collection:
         if self.settings.max_cost and (unpriced := self.spending.unpriced()):
             raise UsageError(f"max_cost needs the prices of {unpriced[0]}: set its prices.input and prices.output")
 
-    async def run(self) -> None:
+    async def run(self, held: HeldScores) -> None:
+        self._held = held
         started, seconds_before = time.monotonic(), self.times["seconds"]
         missing = self.tally.expected - self.tally.scored
         self._at_once = within_open_file_limit(min(self.settings.num_samples_in_parallel, missing))
@@ -74,13 +77,18 @@ class Collection:
             with self.display.progress(self.tally) as redraw:
                 async with asyncio.TaskGroup() as rollouts:
                     ticker = rollouts.create_task(self._tick_forever(redraw, update_time))
+                    releaser = rollouts.create_task(held.release_forever())
                     stop = await self._start_all(rollouts)
                     while self._running:
                         await self._next_finish()
                     ticker.cancel()
+                    releaser.cancel()
+                if held:
+                    await held.release()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         finally:
+            await held.release_if_quick()
             update_time()
             await self._count_spending()
         if stop:
@@ -146,7 +154,7 @@ class Collection:
             self._failed(index, row, error)
             self._stop_if_hopeless(error, failed_before=earlier is not None)
         else:
-            self._scored(index, row, data | result)
+            self._held.add(partial(self._scored, index, row, data | result))
             for times in (self.times, self._agent_times[agent]):
                 times["rollout_seconds"] += time.monotonic() - started
                 times["rollouts_timed"] += 1
@@ -191,7 +199,7 @@ class Collection:
             raise ResumableError(f"stopped early: {error}")
         outage = error.retryable or error.type.startswith("upstream_")
         # Rows that always fail come first in a resumed run, and must not keep it from going on.
-        self._failures_in_a_row += not failed_before and (outage or not self.tally.scored)
+        self._failures_in_a_row += not failed_before and (outage or not (self.tally.scored or self._held))
         if self._failures_in_a_row >= self.settings.max_consecutive_failures and not self._stop:
             count = f"{self._failures_in_a_row} failures in a row (max_consecutive_failures)"
             self._stop = f"stopped early after {count}: {error}"

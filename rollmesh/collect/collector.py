@@ -11,15 +11,18 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ng_core.background import alongside
 from ng_core.client.addresses import RAY_DETECTION_SECONDS, ServerInstance
+from ng_core.client.input_check import InputCheck, InputsChanged
 from ng_core.config.load import MeshConfig
 from ng_core.config.tree import Origin
 from ng_core.config.yaml_reader import read_yaml
 from ng_core.fingerprint import Fingerprint
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, RunError, UsageError
+from ng_core.run_outputs import outputs_of
 from rollmesh.collect.collection import Collection
 from rollmesh.collect.display import Display
 from rollmesh.collect.files import START_AGAIN, RunFiles
+from rollmesh.collect.held_scores import HeldScores
 from rollmesh.collect.plan import Plan, RunRecord, differences, make_plan
 from rollmesh.launch.choice import launcher_for
 from rollmesh.launch.head import client_of_head
@@ -130,12 +133,20 @@ async def _collect(
 
         async def work(mesh: "Mesh") -> None:
             await collection.prepare(mesh)
+            check = InputCheck(
+                mesh, plan.servers.values(), record["fingerprint"]["experiment"], outputs_of(files.rollouts)
+            )
+            held = HeldScores(check, files.save_record)
+            try:
+                await held.release()
+            except InputsChanged as error:
+                raise UsageError(str(error)) from None
             # Not sooner: a mesh that fails to start must not cost the run that +overwrite would replace.
             files.begin(record, afresh=not resuming)
             raise_open_file_limit()
             tune_gc()
             try:
-                await collection.run()
+                await collection.run(held)
             except asyncio.CancelledError:
                 display.stopped()
                 raise

@@ -37,6 +37,7 @@ class RunFiles:
         self.failed: dict[Index, int] = {}
         self._failure_lines = 0
         self._record: Json | None = None
+        self._saved_entries = 0
 
     def __enter__(self) -> Self:
         try:
@@ -101,6 +102,13 @@ class RunFiles:
             self.failures.open("ab").close()
         self._record = record | {"suffix": self.rollouts.suffix}
         _write_json(self.run, self._record)
+
+    def save_record(self) -> None:
+        """Write it again if its fingerprint has grown."""
+        if self._record and self._saved_entries != len(self._record["fingerprint"]["experiment"]):
+            self._saved_entries = len(self._record["fingerprint"]["experiment"])
+            self._stop_if_moved()
+            _write_json(self.run, self._record)
 
     def mark_as_mixed(self, servers: str) -> None:
         """No config continues the run after this, not even the one that began it."""

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 REPORT_SECONDS = 0.5
 _MISSED_AFTER_SECONDS = 5
 _PROBE_SECONDS = 2
-_RELAYED = re.compile(r"/servers/([\w.-]+)/(health|metrics|usage|status)")
+_RELAYED = re.compile(r"/servers/([\w.-]+)/(health|metrics|usage|status|inputs)")
 
 
 class Report(Body):
@@ -76,7 +76,9 @@ class Head(Server):
             Route("GET", "/global_config_dict_yaml", self.show_config, summary="The config, without secrets"),
         ]
         report = Route("POST", "/server_instances", self.take_report, Report, summary="ng_serve's heartbeat")
-        relay = Route("GET", "/servers/{name}/{page}", self.relay, summary="Its health, metrics, usage or status")
+        relay = Route(
+            "GET", "/servers/{name}/{page}", self.relay, summary="Its health, metrics, usage, status or inputs"
+        )
         return routes + [report] * self._alone + [relay] * self._gateway
 
     def template_of(self, path: str) -> tuple[str, dict[str, str]]:

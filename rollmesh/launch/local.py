@@ -190,6 +190,7 @@ class Launcher:
             replica=instance.replica,
             source=spec.source,
             fields=spec.launch_fields(),
+            fingerprint=instance.fingerprint,
             socket_fd=socket_fd,
             exposed=is_exposed(host, spec.valid.public_url),
             directory=self.directory(spec.key),

@@ -4,6 +4,7 @@ from pydantic import BaseModel, ConfigDict
 
 from ng_core.client.addresses import Directory
 from ng_core.config.implementations import Source
+from ng_core.fingerprint import Fingerprint
 from ng_core.jsontext import Json
 
 # One line each. The first heartbeat says that the server is ready.
@@ -19,6 +20,7 @@ class Orders(BaseModel):
     replica: int
     source: Source
     fields: Json
+    fingerprint: Fingerprint
     socket_fd: int
     # Whether other machines reach it.
     exposed: bool

@@ -54,9 +54,8 @@ def _level(orders: Orders) -> int:
 
 
 def _build(orders: Orders) -> Server:
-    context = Context(
-        orders.key, Scrubber(orders.secrets), orders.directory, orders.max_nesting, Path(orders.state_dir)
-    )
+    scrub, state_dir = Scrubber(orders.secrets), Path(orders.state_dir)
+    context = Context(orders.key, scrub, orders.directory, orders.max_nesting, state_dir, orders.fingerprint)
     if orders.source.kind == "trainer_server" and orders.replica and orders.fields.get("nodes", 1) > 1:
         from rollmesh.launch.further_node import FurtherNode
 

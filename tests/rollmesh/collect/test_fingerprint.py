@@ -102,6 +102,41 @@ def test_the_modules_of_an_agents_function_and_of_another_interpreter_count(proj
         assert "imported module helper has changed" in changes_by(lambda: edit(helper), key)
 
 
+def write_mcp_server(project, **fields):
+    servers = {"mcp_servers": {"tools": {"command": "python", **fields}}}
+    project.write("mesh.yaml", mesh(resources={"example_simple_weather": servers}))
+
+
+@pytest.mark.parametrize(
+    ("module", "edited"),
+    [("srv", "srv"), ("pack", "pack.__main__"), ("pack", "pack.rules"), ("far", "far")],
+)
+def test_an_mcp_server_that_is_run_as_a_module_counts(project, module, edited):
+    files = {name: project.write(f"mcp/{name.replace('.', '/')}.py", "") for name in ("srv", "pack.rules")}
+    files["pack.__main__"] = project.write("mcp/pack/__main__.py", "from . import rules")
+    files["far"] = project.write("mcp/lib/far.py", "")
+    write_mcp_server(project, args=["-m", module], cwd="mcp", env={"PYTHONPATH": "lib"})
+    assert changes_by(lambda: edit(files[edited]), "env").startswith(f"imported module {edited} has changed")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "counts"),
+    [
+        ("OFFSET", "offset-of-", True),
+        ("MAX_TOKENS", "4096", True),
+        ("GITHUB_PAT", "short", False),
+        ("SERVICE", "sk-a1b2c3d4e5f6g7h8i9", False),
+        ("DATABASE", "postgresql://me:hunter@localhost/db", False),
+        ("DATABASE", "host=localhost password=hunter", False),
+    ],
+)
+def test_an_mcp_servers_variable_counts_unless_it_looks_secret_and_is_never_shown(project, name, value, counts):
+    write_mcp_server(project, env={name: value + "1"})
+    assert value not in repr(fingerprint_of("env").values)
+    changes = changes_by(lambda: write_mcp_server(project, env={name: value + "2"}), "env")
+    assert changes.partition(";")[0] == (f"mcp_servers.tools.env.{name} has changed" if counts else "")
+
+
 def test_a_secret_may_be_given_later(project, monkeypatch):
     def give():
         monkeypatch.setenv("DEV_NODE_TOKEN", "the-nodes-token")
