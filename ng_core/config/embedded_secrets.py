@@ -30,7 +30,8 @@ def may_be_secret(variable: str, value: str) -> bool:
     """Whether an environment variable looks like a secret, by its name or by its value's form."""
     if is_secret_parameter(variable) or _SECRET_WORD.search(variable):
         return True
-    return bool(_RANDOM_TEXT.search(value) or _SCHEME.match(value) or any(_secrets_within(("options",), value)))
+    holds_one = secrets_in_urls(value) or any(_secrets_within(("options",), value))
+    return bool(holds_one or _RANDOM_TEXT.search(value) or _SCHEME.match(value))
 
 
 def embedded_secrets(tree: Json) -> dict[KeyPath, set[str]]:

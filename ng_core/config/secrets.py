@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, SecretStr
 
@@ -75,9 +75,14 @@ def _is_secret_field(model: type[BaseModel], name: str) -> bool:
 
 
 def is_typed_secret(model: type[BaseModel] | None, path: KeyPath) -> bool:
+    is_key = False
     for name in path:
-        if model and (field := model.model_fields.get(str(name))):
+        if is_key:
+            # The user chooses a mapping's keys, and one may be spelt like a field of its values.
+            is_key = False
+        elif model and (field := model.model_fields.get(str(name))):
             if _mentions_secret(field.annotation):
                 return True
             model = nested_model(field.annotation)
+            is_key = get_origin(field.annotation) is dict
     return False

@@ -190,3 +190,31 @@ def test_unreadable_rows_and_huge_rewards_are_counted_and_a_damaged_checkpoint_i
 def test_our_example_rows_are_not_trained_on_by_accident(project):
     refusal = project.run("ng_train", "+config_paths=[configs/train_math.yaml]", status=2)
     assert "has no train dataset of its own; set train_fpath" in refusal.stderr
+
+
+def test_an_edited_file_stops_training_before_its_rewards_are_learnt(project, guesser):
+    write_task(project, guesser, max_steps=4)
+    # The first verification after step 1 makes the edit.
+    editing = """
+        import os
+        from pathlib import Path
+        from ng_core import Environment, EnvironmentConfig
+
+        class Config(EnvironmentConfig):
+            gold: Path = Path("gold.txt")
+
+        class Say(Environment):
+            config: Config
+
+            async def verify(self, response):
+                if os.path.exists("run/episodes/step_1.jsonl") and not os.path.exists("edited"):
+                    Path("edited").touch()
+                    self.config.gold.write_text("0")
+                return int(self.config.gold.read_text())
+    """
+    project.write("env.py", editing)
+    gold = project.write("gold.txt", "1")
+    assert f"env.gold has changed: {gold}" in start_training(project).ends_with(1).output
+    gold.write_text("1")
+    assert "resuming from run/checkpoints/step_" in start_training(project).ends_with(0).output
+    assert [row["reward_mean"] for row in step_rows(project)] == [1] * 4

@@ -1,8 +1,11 @@
+import secrets
+import subprocess
+
 import pytest
 
 from resources_servers.comp_coding.matching import code_in, same_text
 from tests.support.project import mesh
-from tests.support.sandboxes import require, sandbox_block
+from tests.support.sandboxes import BASE, require, sandbox_block
 
 SUM = {"inputs": ["1 2\n", "5 5\n"], "outputs": ["3\n", "10"]}
 PAIRS = {"fn_name": "pair", "inputs": [[1, "a"], [2, "b"]], "outputs": [[1, "a"], [2, "b"]]}
@@ -47,6 +50,31 @@ def test_programs_in_a_sandbox(project, provider):
     assert [(row["reason"], row["reward"]) for row in project.records()] == [(why, why is None) for why in reasons]
     assert project.records()[2]["result"] == [True, False]
     assert ["equally many" in row["error"]["message"] for row in project.failures()] == [True]
+
+
+@pytest.mark.docker
+def test_an_image_that_is_rebuilt_under_its_name_refuses_the_run(project):
+    require("docker")
+    name, built = f"rollmesh-test-{secrets.token_hex(4)}", []
+
+    def build():
+        argv = ["docker", "build", "--quiet", "--network=none", f"--tag={name}", "-"]
+        built.append(subprocess.check_output(argv, input=f"FROM {BASE}\nENV V={name}{len(built)}", text=True).strip())
+
+    project.prompts(2, prompt="```python\nprint(3)\n```", unit_tests={"inputs": [""], "outputs": ["3"]})
+    coding = {"code_gen": {"sandbox_server": "sandbox", "image": name}}
+    sandbox = sandbox_block(provider="docker", images={}, default_image=BASE)
+    project.write("mesh.yaml", mesh({"mock_model": {}}, coding, sandbox=sandbox))
+    try:
+        build()
+        project.collect("+limit=1")
+        build()
+        assert f"sandbox.the image {name} has changed" in project.collect(status=2).stderr
+        subprocess.run(["docker", "tag", built[0], name], check=True)
+        project.collect()
+        project.assert_each_scored_once(2)
+    finally:
+        subprocess.run(["docker", "rmi", *built], capture_output=True)
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,7 @@ def test_an_mcp_server_that_is_run_as_a_module_counts(project, module, edited):
 )
 def test_an_mcp_servers_variable_counts_unless_it_looks_secret_and_is_never_shown(project, name, value, counts):
     write_mcp_server(project, env={name: value + "1"})
-    assert value not in repr(fingerprint_of("env").values)
+    assert value not in repr([fingerprint_of("env"), load_config(["+config_paths=[mesh.yaml]"]).public])
     changes = changes_by(lambda: write_mcp_server(project, env={name: value + "2"}), "env")
     assert changes.partition(";")[0] == (f"mcp_servers.tools.env.{name} has changed" if counts else "")
 
