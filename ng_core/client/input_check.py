@@ -14,7 +14,7 @@ from ng_core.datasets.task_folders import task_paths
 from ng_core.file_watch import FileWatch
 from ng_core.fingerprint import DIGEST, NOT_THERE
 from ng_core.jsontext import Json
-from ng_core.protocol.errors import MeshError, RunError
+from ng_core.protocol.errors import MeshError, ResumableError
 from ng_core.protocol.inputs import InputsQuery, InputsReport
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ _ADVICE = (
 )
 
 
-class InputsChanged(RunError):
+class InputsChanged(ResumableError):
     """What has been scored since the last check that passed must be dropped."""
 
 

@@ -83,7 +83,7 @@ class Collection:
                         await self._next_finish()
                     ticker.cancel()
                     releaser.cancel()
-                if held:
+                if held.awaits_check:
                     await held.release()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
@@ -175,8 +175,12 @@ class Collection:
     def _failed(self, index: Index, row: Row, error: MeshError) -> None:
         error.message = self.display.log_sink.scrub(error.message)
         episode = {name: value for name, value in error.partial.items() if value}
-        record = self._identity(index, row) | {"line": row.line, "error": error.to_json()} | episode
+        failure = self._identity(index, row) | {"line": row.line, "error": error.to_json()}
+        record = failure | episode
         self.files.add_failure(record)
+        if kept_episode(episode):
+            # Its tools may have read the changed file, so the response must not be scored later.
+            self._held.if_changed(partial(self.files.add_failure, failure))
         self._count_failure(index, record)
         self._log.warning(f"{error.server} {error.type}", f"line {row.line} failed: {error}")
 
@@ -199,7 +203,7 @@ class Collection:
             raise ResumableError(f"stopped early: {error}")
         outage = error.retryable or error.type.startswith("upstream_")
         # Rows that always fail come first in a resumed run, and must not keep it from going on.
-        self._failures_in_a_row += not failed_before and (outage or not (self.tally.scored or self._held))
+        self._failures_in_a_row += not failed_before and (outage or not (self.tally.scored or self._held.has_scores))
         if self._failures_in_a_row >= self.settings.max_consecutive_failures and not self._stop:
             count = f"{self._failures_in_a_row} failures in a row (max_consecutive_failures)"
             self._stop = f"stopped early after {count}: {error}"

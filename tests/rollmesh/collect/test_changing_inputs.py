@@ -24,7 +24,8 @@ ENVIRONMENT = """
             Path("answer.py").write_text(f"N = {self.task.n}")
             importlib.invalidate_caches()
             importlib.import_module("ans" + "wer")
-            return int((self.config.folder / "gold.txt").read_text())
+            gold = int((self.config.folder / "gold.txt").read_text())
+            return 1 / gold if self.task.n == 3 else gold
 """
 MODULES = ("eager.py", "lazy.py", "vendor/vendored.py", "package/__init__.py", "package/dynamic.py")
 CONFIG = mesh({"mock_model": {}}, {"mine": {"entrypoint": "env.py"}})
@@ -47,6 +48,7 @@ def test_an_edit_stops_the_run_and_it_resumes_with_the_files_and_modules_that_it
     project.write("go", "")
     assert f"env.folder has changed: {gold}" in collector.ends_with(1).stderr
     assert [record["reward"] for record in project.records()] == [1, 1]
+    assert not any("response" in failure for failure in project.failures())
 
     gold.write_text("1")
     edited = [project.write(name, "# edited") for name in ("vendor/vendored.py", "package/dynamic.py")]
