@@ -8,9 +8,10 @@ _RECORD = "_run.json"
 
 def outputs_of(rollouts: Path) -> list[Path]:
     """The rollouts file and all that goes with it, including the drafts of the files that are replaced."""
-    names = [f"{rollouts.stem}_{ending}" for ending in ("failures.jsonl", "metrics.json", "run.json")]
+    stems = dict.fromkeys((rollouts.stem, rollouts.name))
+    names = [f"{stem}_{ending}" for stem in stems for ending in ("failures.jsonl", "metrics.json", "run.json")]
     drafts = [f".{name}.draft" for name in names]
-    return [rollouts, *map(rollouts.with_name, [*names, *drafts, f"{rollouts.stem}_logs"])]
+    return [rollouts, *map(rollouts.with_name, [*names, *drafts, *(f"{stem}_logs" for stem in stems)])]
 
 
 def outputs_among(folder: Path, names: Iterable[str]) -> set[str]:

@@ -8,27 +8,32 @@ import os
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, ClassVar
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from models_servers.server import Caller, ModelConfig, ModelServer
 from models_servers.tokens.engine import Engine, Job
+from models_servers.tokens.families.call_ids import with_label
+from models_servers.tokens.families.family import Turn
+from models_servers.tokens.families.known import FAMILIES, FamilyName, family_named
 from models_servers.tokens.infill import InfillTemplate, filled, template_for
 from models_servers.tokens.kept import KeptCompletions
+from models_servers.tokens.messages import digests
 from models_servers.tokens.parameters import ChatParameters, CompletionParameters, Parameters
-from models_servers.tokens.parsing import ToolFormat
 from models_servers.tokens.sampling import Sample, chat_logprobs, completion_logprobs, sample
-from models_servers.tokens.template import ChatTemplate, digests
+from models_servers.tokens.template import ChatTemplate
 from models_servers.tokens.traces import OpenTrace
 from models_servers.tokens.weight_store import WeightStore
 from models_servers.usage import Prices
 from ng_core.background import together
-from ng_core.config.schema import Count, Operational, Positive, Whole
+from ng_core.config.schema import Count, File, Operational, Positive, Whole
 from ng_core.jsontext import Json, dumps
 from ng_core.modeling.identity import folder_digest, hub_commit
+from ng_core.modeling.source import ModelSource
+from ng_core.modeling.weights import Shapes
 from ng_core.protocol.apis.bodies import TOKEN_FIELDS, chat_choice, completion, refusing_malformed
 from ng_core.protocol.episode import Exchange
 from ng_core.protocol.errors import MeshError, bad_request
@@ -46,14 +51,20 @@ _MAX_TOKEN_CHARACTERS = 128
 _REMEMBERED_ROLLOUTS = 65536
 
 
+def _text_or_file(template: str) -> str:
+    return template if "{{" in template or "{%" in template else File(template)
+
+
 class TokenConfig(ModelConfig):
     takes_broadcasts: ClassVar[bool] = False
 
     revision: str | None = None
+    trust_remote_code: bool = False
     max_new_tokens: Count | None = None
     max_model_len: Count | None = None
+    chat_template: Annotated[str, Field(min_length=1), AfterValidator(_text_or_file)] | None = None
     chat_template_kwargs: Json = Field(default_factory=dict)
-    tool_format: ToolFormat | None = None
+    tool_format: FamilyName | None = None
     fim_template: InfillTemplate | None = None
     return_token_id_information: bool = False
     keep_completions: Annotated[Whole, Operational] = 0
@@ -70,6 +81,12 @@ class TokenConfig(ModelConfig):
     def weights_name(self) -> str:
         """The Hub name or folder that has the weights, as far as we know."""
         return self.model_name
+
+    def model_source(self) -> ModelSource:
+        template = self.chat_template
+        if isinstance(template, File):
+            template = Path(template).read_text(encoding="utf-8-sig")
+        return ModelSource(self.model_files, self.revision, self.trust_remote_code, template)
 
     def gives_token_ids(self) -> bool:
         return True
@@ -114,7 +131,8 @@ class TokenModel(ModelServer):
     def __init__(self, config: TokenConfig, context: Context) -> None:
         super().__init__(config, context)
         folder = config.weights_dir / context.state_dir.name if config.weights_dir else context.state_dir
-        self.weights = WeightStore(folder, {"model_name": config.model_files, "revision": config.revision})
+        self.source = config.model_source()
+        self.weights = WeightStore(folder, asdict(self.source))
         self._draws = OrderedDict[str, int]()
         self._token_counts = Counter(prompt_tokens=0, cached_tokens=0, sampled_tokens=0)
         self._kept = KeptCompletions(config.keep_completions, config.completion_lease)
@@ -125,19 +143,28 @@ class TokenModel(ModelServer):
     def start_engine(self, model: "Description") -> AbstractAsyncContextManager[Engine]:
         raise NotImplementedError
 
+    def weight_layouts(self) -> list[Callable[[], Shapes]]:
+        """A push must fit one of these. They are worked out at the first one."""
+        from ng_core.modeling.published_shapes import weight_shapes, without_extra_layers
+
+        published = functools.cache(lambda: weight_shapes(self.source))
+        return [lambda: without_extra_layers(published(), self.model.layers), published]
+
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         config = self.config
         logger.info("loading %s; a first run downloads it", config.model_files)
-        from ng_core.modeling.language_model import describe, weight_shapes
+        from ng_core.modeling.language_model import describe
 
-        model = self.model = describe(config.model_files, config.revision)
-        self.template = ChatTemplate(model.tokenizer, model.end_tokens, config.chat_template_kwargs, config.tool_format)
+        model = describe(self.source)
+        family = family_named(config.tool_format) if config.tool_format else None
+        self.template = ChatTemplate(model.tokenizer, model.end_tokens, config.chat_template_kwargs, family)
+        model = self.model = replace(model, end_tokens=self.template.end_tokens)
         self._infill = config.fim_template or template_for(model.tokenizer.get_added_vocab())
-        shapes = functools.cache(lambda: weight_shapes(config.model_files, config.revision))
         async with super().lifespan(), self.start_engine(model) as self.engine:
             self.window = min(self.engine.window, config.max_model_len or self.engine.window)
-            await self.weights.attach(self.engine, shapes, model.tied_embeddings)
+            self.weights.origin["context_length"] = self.engine.window
+            await self.weights.attach(self.engine, self.weight_layouts(), model.tied_embeddings)
             yield
 
     def routes(self) -> list[Route]:
@@ -156,11 +183,11 @@ class TokenModel(ModelServer):
         prompt = await asyncio.to_thread(refusing_malformed(self._chat_prompt), params, caller.trace)
         # With `none` the prompt still shows the tools, so that it extends the earlier ones.
         tools = params.tools if params.tool_choice == "auto" else []
-        parser = self.template.parser(prompt.ids, tools)
+        prompt_tail = self.template.prompt_tail(prompt.ids)
 
         async def show(choice: int, so_far: str) -> None:
-            if caller.stream and not self.template.parses_itself:
-                turn = parser.settled(so_far)
+            if caller.stream and self.template.format.knows_reasoning:
+                turn = self.template.family.settled(so_far, prompt_tail, tools)
                 # Once there is text, the reasoning is complete, and has gone out in full.
                 await caller.stream.advance(choice, "reasoning", turn.reasoning)
                 await caller.stream.advance(choice, "text", turn.text)
@@ -168,9 +195,10 @@ class TokenModel(ModelServer):
         samples = await self._sample(prompt, params, params.top_logprobs if params.logprobs else None, caller, show)
         choices = []
         for index, drawn in enumerate(samples):
-            turn = self.template.parse(drawn.text, prompt.ids, tools)
-            calls = turn.calls if params.parallel_tool_calls and not self.template.takes_one_call else turn.calls[:1]
-            choice = chat_choice(index, turn.text, calls, drawn.cut)
+            turn = self.template.parse(drawn.text, prompt.ids, tools, drawn.ids[-1])
+            if self.template.format.takes_one_call or not params.parallel_tool_calls:
+                turn = replace(turn, calls=turn.calls[:1])
+            choice = _choice(index, turn, drawn.cut)
             message = choice["message"]
             message |= {"reasoning_content": turn.reasoning} if turn.reasoning else {}
             if caller.trace:
@@ -183,6 +211,15 @@ class TokenModel(ModelServer):
             choice["logprobs"] = chat_logprobs(drawn.tokens, self.model.tokenizer) if params.logprobs else None
             choices.append(choice)
         return self._reply(caller, prompt, samples, choices)
+
+    async def responses(self, request: Json, caller: Caller) -> Json:
+        response = await super().responses(request, caller)
+        habits = self.template.format.habits
+        name = next((name for name, family in FAMILIES.items() if family is self.template.family), None)
+        # A saved rollout keeps this, so that an export can write out what the template alone would drop.
+        if name and request.get("tools") and not (habits.shows_tools and habits.writes_calls):
+            response["chat_format"] = {"tool_format": name, "habits": habits.unusual()}
+        return response
 
     async def complete(self, request: Json, caller: Caller) -> Json:
         params = check(CompletionParameters, request)
@@ -252,8 +289,8 @@ class TokenModel(ModelServer):
             self._refuse_unknown_ids(prompt + sampled)
             text = self.template.decode(sampled[:-1] if sampled[-1] in self.model.end_tokens else sampled)
             texts = (text, *(text.partition(stop)[0] for stop in params.stop))
-            turns = (self.template.parse(form, prompt, tools) for form in texts)
-            said = [digests([chat_choice(0, turn.text, turn.calls, cut=False)["message"]], b"") for turn in turns]
+            turns = (self.template.parse(form, prompt, tools, sampled[-1]) for form in texts)
+            said = [digests([_choice(0, turn, cut=False)["message"]], b"") for turn in turns]
             if digests([message], b"") in said and prompt == self._extend(params.messages[:at], tools, earlier)[0]:
                 earlier = Earlier(at, prompt + sampled, sampled)
         return earlier
@@ -355,6 +392,13 @@ class TokenModel(ModelServer):
         reply["usage"]["prompt_tokens_details"] = {"cached_tokens": cached}
         self._token_counts.update(prompt_tokens=len(prompt), cached_tokens=cached, sampled_tokens=written)
         return reply
+
+
+def _choice(index: int, turn: Turn, cut: bool) -> Json:
+    choice = chat_choice(index, turn.text, [(call.name, call.arguments) for call in turn.calls], cut)
+    for sent, call in zip(choice["message"].get("tool_calls", ()), turn.calls, strict=True):
+        sent["id"] = with_label(sent["id"], call.label)
+    return choice
 
 
 def _exchange(response_id: str, prompt: TracedPrompt, params: Parameters, choice: int, drawn: Sample) -> Exchange:

@@ -18,6 +18,7 @@ from ng_core.client.addresses import (
     reached_from,
     with_host,
 )
+from ng_core.config.fingerprint import server_fingerprint
 from ng_core.config.load import MeshConfig
 from ng_core.fingerprint import Fingerprint
 from ng_core.jsontext import Json
@@ -43,6 +44,7 @@ class Launcher:
     """Entering starts the servers named by `keys`, and leaving stops them. It keeps `instances` up to date."""
 
     always_exposed = False
+    replica_type = Replica
 
     def __init__(
         self,
@@ -54,7 +56,10 @@ class Launcher:
         *,
         free_ports: bool = False,
         head_url: str | None = None,
+        describe_again: Callable[[], list[ServerInstance]] | None = None,
     ) -> None:
+        # For a config that holds too little to take fingerprints from.
+        self._describe_again = describe_again
         self.instances = instances
         self.own = [instance for instance in instances if instance.process_name in keys and not instance.external]
         self._config, self._log_sink, self._log_dir = config, log_sink, log_dir
@@ -198,8 +203,21 @@ class Launcher:
             state_dir=str(self.state_dir / label(instance)),
             log_level=settings.log_level,
             max_nesting=settings.max_nesting,
+            outlasts_sigterm=any(own.server_type == "trainer_server" for own in self.own),
         )
 
     def _replica(self, instance: ServerInstance, start: Callable[[], Awaitable[Process]]) -> Replica:
-        log_file = self._log_dir / f"{label(instance)}.log"
-        return Replica(instance, start, self._python_of(instance), self._config.settings, self._log_sink, log_file)
+        python, log_file = self._python_of(instance), self._log_dir / f"{label(instance)}.log"
+        changes = partial(self._changes_of, instance)
+        return self.replica_type(instance, start, python, self._config.settings, self._log_sink, log_file, changes)
+
+    def _changes_of(self, instance: ServerInstance) -> list[str]:
+        """How a server's code and files differ from those that it began with."""
+        try:
+            if self._describe_again:
+                now = next(i for i in self._describe_again() if i.process_name == instance.process_name).fingerprint
+            else:
+                now = server_fingerprint(self._config.servers[instance.process_name], self._config)
+        except OSError as error:
+            return [f"{error.filename} can't be read"]
+        return now.changes_from(instance.fingerprint.values)
