@@ -16,6 +16,7 @@ from ng_core.config.implementations import load_function
 from ng_core.jsontext import Json
 from ng_core.protocol.arrays import IMAGE, Array, Arrays, Spaces
 from resources_servers.gymnasium_env.config import GymnasiumConfig
+from resources_servers.gymnasium_env.observations import channels_last, parts_of
 
 # For an environment without a limit of its own, so that every episode ends.
 _MAX_EPISODE_STEPS = 10_000
@@ -41,13 +42,12 @@ class Simulator:
         self._config, self.renders = config, renders
         self._env = env = _make(config, {"render_mode": "rgb_array"} if renders else {})
         self._limit = config.max_episode_steps or (env.spec and env.spec.max_episode_steps) or _MAX_EPISODE_STEPS
-        self._is_dict = isinstance(env.observation_space, spaces.Dict)
-        parts = env.observation_space.spaces if self._is_dict else {"observation": env.observation_space}
-        self._cameras = [name for name, space in parts.items() if _is_image(space)]
-        self._state = {name: s for name, s in parts.items() if not (name in self._cameras or config.hide_state)}
+        parts = list(parts_of(whole := env.observation_space))
+        self._cameras = [part for part in parts if part.is_camera]
+        self._state = [part for part in parts if not (part.is_camera or config.hide_state)]
         # The usual case, for which all of `observe` would take as long as a simple environment's step.
-        whole = self._state.get("observation") if not (self._is_dict or config.image_size) else None
-        self._is_plain = isinstance(whole, spaces.Box) and len(whole.shape) == 1
+        is_vector = isinstance(whole, spaces.Box) and len(whole.shape) == 1
+        self._is_plain = is_vector and not (config.hide_state or config.image_size)
         self._actions = actions = env.action_space
         if not isinstance(actions, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
             raise ValueError(f"its actions are {actions}, not Box, Discrete, MultiDiscrete or MultiBinary")
@@ -98,14 +98,15 @@ class Simulator:
         """Copies, because an environment may write its next observation over this one."""
         if self._is_plain:
             return {"state": numpy.array(self._raw, numpy.float32)}
-        parts = self._raw if self._is_dict else {"observation": self._raw}
         state = [
-            numpy.ravel(parts[name]) if isinstance(space, spaces.Box) else spaces.flatten(space, parts[name])
-            for name, space in self._state.items()
+            numpy.ravel(part.of(self._raw))
+            if isinstance(part.space, spaces.Box)
+            else spaces.flatten(part.space, part.of(self._raw))
+            for part in self._state
         ]
         seen = {"state": numpy.concatenate(state or [[]], dtype=numpy.float32)}
-        for name in self._cameras:
-            seen[IMAGE + name] = numpy.array(parts[name], dtype=numpy.uint8)
+        for camera in self._cameras:
+            seen[IMAGE + camera.name] = channels_last(camera.of(self._raw))
         if size := self._config.image_size:
             seen[IMAGE + "render"] = numpy.array(
                 Image.fromarray(self.render()).resize(size[::-1], Image.Resampling.BOX)
@@ -127,21 +128,18 @@ class Simulator:
             self._env.close()
 
     def _is_finite(self) -> bool:
-        parts = self._raw if self._is_dict else {"observation": self._raw}
-        boxes = (name for name, space in self._state.items() if isinstance(space, spaces.Box))
-        return all(numpy.isfinite(parts[name]).all() for name in boxes)
+        boxes = (part for part in self._state if isinstance(part.space, spaces.Box))
+        return all(numpy.isfinite(part.of(self._raw)).all() for part in boxes)
 
     def _native(self, action: Array) -> Any:
         space = self._actions
         if isinstance(space, spaces.Discrete):
             return int(action[0]) + int(space.start)
         if isinstance(space, spaces.Box):
+            if not numpy.issubdtype(space.dtype, numpy.floating):
+                action = numpy.rint(action)
             return numpy.reshape(action, space.shape).clip(space.low, space.high).astype(space.dtype)
         return (numpy.reshape(action, space.shape) + getattr(space, "start", 0)).astype(space.dtype)
-
-
-def _is_image(space: Any) -> bool:
-    return isinstance(space, spaces.Box) and space.dtype == numpy.uint8 and len(space.shape) == 3
 
 
 def _make(config: GymnasiumConfig, rendering: Json) -> Any:

@@ -141,3 +141,51 @@ def test_each_mujoco_environment_draws_in_its_own_context():
     assert alone.any() and (first(one, 0)["image.render"] == alone).all()
     one.close()
     other.close()
+
+
+def simulator_of(project, observations, actions="Discrete(2)"):
+    """It always observes `seen`, and its reward is the sum of the action."""
+    code = f"""
+        import gymnasium, numpy
+        from gymnasium.spaces import Box, Dict, Discrete, Tuple
+        def pixels(*shape): return Box(0, 255, shape, numpy.uint8)
+        class Still(gymnasium.Env):
+            observation_space, action_space = {observations}, {actions}
+            seen = observation_space.sample()
+            def reset(self, seed, options): return self.seen, {{}}
+            def step(self, action): return self.seen, numpy.sum(action), False, False, {{}}
+    """
+    project.write("still.py", code)
+    simulator = make(env_id=f"{project.folder}/still.py:Still")
+    return simulator, simulator._env.seen
+
+
+@pytest.mark.parametrize(
+    ("given", "shape", "source_of_pixel"),
+    [
+        ((4, 84, 80), (84, 80, 4), (3, 1, 2)),
+        ((4, 84, 80, 3), (84, 80, 12), (3, 1, 2, 2)),
+        ((4, 3, 84, 80), (84, 80, 12), (3, 2, 1, 2)),
+        ((84, 80), (84, 80, 1), (1, 2)),
+        ((2, 5, 3), (2, 5, 3), (1, 2, 2)),
+        ((7, 7, 20), (7, 7, 20), (1, 2, 19)),
+    ],
+)
+def test_images_are_the_right_way_round(project, given, shape, source_of_pixel):
+    simulator, seen = simulator_of(project, f"pixels(*{given})")
+    assert simulator.describe().images == {"observation": shape}
+    assert simulator.observe()["image.observation"][1, 2, -1] == seen[source_of_pixel]
+
+
+def test_cameras_in_nested_spaces(project):
+    space = "Dict(sensors=Dict(arm=Box(0, 1, (2,)), wrist=pixels(8, 8, 3)), z=Tuple([pixels(3, 9, 9), pixels(3, 3)]))"
+    simulator, seen = simulator_of(project, space)
+    assert simulator.describe().images == {"sensors/wrist": (8, 8, 3), "z/0": (9, 9, 3)}
+    assert simulator.observe()["state"].tolist() == [*seen["sensors"]["arm"], *seen["z"][1].ravel()]
+
+
+@pytest.mark.parametrize(("action", "taken"), [(0.9, 1), (0.4, 0), (-0.9, -1), (7.0, 2)])
+def test_an_integer_box_takes_the_nearest_action(project, action, taken):
+    simulator, _ = simulator_of(project, "Discrete(2)", "Box(-2, 2, (1,), int)")
+    simulator.reset(0, None)
+    assert simulator.play(numpy.array([[action]]), None).reward == taken
