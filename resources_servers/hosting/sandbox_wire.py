@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import math
 import tarfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +21,8 @@ Absolute = Annotated[str, Field(pattern=r"^/[^\x00]*$")]
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 # The kinds of change that could steer a task's tests, so that they don't get them unless the task needs that.
 Kind = Literal["programs", "python", "pytest", "shell", "installers", "links", "folders"]
+# A Compose file's mount of this path is left out. It stands for the log folders that other harnesses mount.
+NOT_MOUNTED = "/rollmesh/not-mounted"
 # The same files give the same archive, and so the same image.
 _FILE_TIME = 1_700_000_000
 
@@ -29,21 +32,29 @@ class Message(BaseModel):
 
 
 class Spec(Message):
-    """With neither `image` nor `compose`, it is the server's default sandbox."""
+    """Without `image`, `compose` or `compose_file`, it is the server's default sandbox."""
 
     name: str = "sandbox"
     image: str | None = None
-    # A Compose file, its variables filled in; the service that shells open in; and the files that it refers to.
+    # A Compose file whose variables are filled in.
     compose: Json | None = None
+    # One among the files of `context`, which is laid over `compose`, and all the variables that it gets.
+    compose_file: Text | None = None
+    compose_variables: dict[Annotated[str, Field(pattern=r"^[^\x00=]+$")], Text] = Field(default_factory=dict)
+    # Shells open in the service with this `container_name`, or else this name.
     main: str = "main"
     context: Digest | None = None
     environment: dict[Text, Text] = Field(default_factory=dict)
     workdir: Absolute | None = None
     cpus: Positive | None = None
+    # Without a limit, this many CPUs are kept free for a command that asks for admission.
+    reserved_cpus: Positive | Literal["all"] = 1
     memory_mb: Count | None = None
     disk_mb: Count | None = None
     network: bool = False
     network_build: bool = False
+    # Whether the services beside the main one have the network if the build has.
+    network_services: bool = True
     build_timeout: Positive | None = None
     # Whether `/examine` will be asked of it.
     examined: bool = False
@@ -51,6 +62,14 @@ class Spec(Message):
     beside: str | None = None
     # Folders of the client's machine that it must not see, in case that is the server's too.
     hidden: list[Absolute] = Field(default_factory=list)
+
+    @property
+    def has_compose(self) -> bool:
+        return bool(self.compose or self.compose_file)
+
+    @property
+    def admitted_cpus(self) -> float:
+        return self.cpus or (math.inf if self.reserved_cpus == "all" else self.reserved_cpus)
 
 
 class Handle(Message):
@@ -123,8 +142,8 @@ def broken(message: str) -> MeshError:
     return MeshError(BROKEN, message, status=409)
 
 
-def archive(files: Mapping[str, bytes | Path]) -> bytes:
-    """A path may be a folder. Links stay links."""
+def archive(files: Mapping[str, bytes | Path], level: int = 1) -> bytes:
+    """A path may be a folder. Links stay links. `level` is gzip's."""
 
     def plain(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
         member.uid, member.gid, member.uname, member.gname, member.mtime = 0, 0, "", "", _FILE_TIME
@@ -138,7 +157,7 @@ def archive(files: Mapping[str, bytes | Path]) -> bytes:
                 member = tarfile.TarInfo(name)
                 member.size, member.mode, member.mtime = len(content), 0o755, _FILE_TIME
                 tar.addfile(member, io.BytesIO(content))
-    return gzip.compress(buffer.getvalue(), 1, mtime=0)
+    return gzip.compress(buffer.getvalue(), level, mtime=0)
 
 
 def entries_of(folder: Path) -> dict[str, bytes | Path]:

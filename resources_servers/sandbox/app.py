@@ -113,7 +113,7 @@ class SandboxServer(Server):
                 self._lease(spec.beside)
         finally:
             self._queued -= 1
-        return {"id": await self._start(Lease(box, Shells(box), spec)), "lease": self.config.lease}
+        return {"id": await self._start(Lease(box, Shells(box), box.spec)), "lease": self.config.lease}
 
     async def _examine(self, agent: Lease, order: Examination, call: Call) -> Json:
         if not agent.spec.examined or agent.agent:
@@ -132,7 +132,7 @@ class SandboxServer(Server):
         if "\0" in order.command:
             raise bad_request("a command can't hold a zero byte")
         alone = order.admission == "alone"
-        cpus = math.inf if alone else lease.spec.cpus or self.config.cpus
+        cpus = math.inf if alone else lease.spec.admitted_cpus
         async with self._admission.of(cpus) if order.admission else contextlib.nullcontext():
             if alone:
                 order.timeout *= await asyncio.to_thread(slowdown)

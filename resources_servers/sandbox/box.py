@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from resources_servers.hosting.sandbox_wire import Spec
 from resources_servers.sandbox.handover.order import Report
 
 
@@ -17,6 +18,9 @@ class Pipes:
 
 
 class Box(Protocol):
+    # With the limits that it really has.
+    spec: Spec
+
     async def start(self) -> None: ...
 
     async def spawn(self, argv: list[str], user: str | None, workdir: str | None) -> Pipes: ...

@@ -41,13 +41,13 @@ class BubblewrapBox(PipedBox):
     def __init__(self, spec: Spec, max_processes: int, inner_roots: tuple[str, ...] = ()) -> None:
         """With `inner_roots`, it runs only our own commands, which make sandboxes inside it on those folders."""
         super().__init__()
-        self._spec = spec
+        self.spec = spec
         self._max_processes = max_processes
         self._inner_roots = inner_roots
         self._process: subprocess.Popen[bytes] | None = None
 
     async def start(self) -> None:
-        spec = self._spec
+        spec = self.spec
         assert spec.memory_mb
         self.folder = Path(tempfile.mkdtemp(prefix="rollmesh_sandbox_"))
         # Root is exempt from the limit on processes.
@@ -78,7 +78,7 @@ class BubblewrapBox(PipedBox):
 
     async def over_limit(self) -> str | None:
         """The kernel limits each process, but not their sum."""
-        assert self._process and self._spec.memory_mb
+        assert self._process and self.spec.memory_mb
         pages, pid = 0, self._process.pid
         with contextlib.suppress(OSError):
             first = Path(f"/proc/{pid}/task/{pid}/children").read_text().strip()
@@ -86,8 +86,8 @@ class BubblewrapBox(PipedBox):
                 with contextlib.suppress(OSError):
                     _, resident, shared, *_ = map(int, path.read_text().split())
                     pages += resident - shared
-        over = pages * os.sysconf("SC_PAGE_SIZE") > self._spec.memory_mb * _MB
-        return f"it used more than {self._spec.memory_mb} MB of memory" if over else None
+        over = pages * os.sysconf("SC_PAGE_SIZE") > self.spec.memory_mb * _MB
+        return f"it used more than {self.spec.memory_mb} MB of memory" if over else None
 
     async def require_present(self) -> None:
         assert self._process

@@ -21,7 +21,7 @@ _OWN_PROCESSES = ["--unshare-pid", "--as-pid-1", "--proc", "/proc"]
 class _InnerBox(PipedBox):
     def __init__(self, spec: Spec, outer: BubblewrapBox) -> None:
         super().__init__()
-        self._spec = spec
+        self.spec = spec
         self._outer = outer
         self._first: Pipes | None = None
         self._ended: asyncio.Future[bytes] | None = None
@@ -41,7 +41,7 @@ class _InnerBox(PipedBox):
         self.folder.mkdir()
         self.folder.chmod(0o755)
         argv = ["bwrap", "--unshare-ipc", "--disable-userns", "--bind", root, "/", *mounts]
-        argv += [*common_arguments(self._spec, f"{PIPES}/{self.folder.name}"), *prefix, "bash", "-c", FIRST_PROCESS]
+        argv += [*common_arguments(self.spec, f"{PIPES}/{self.folder.name}"), *prefix, "bash", "-c", FIRST_PROCESS]
         self._first = await self._outer.spawn(argv, None, None)
         said = b"it does not answer"
         with contextlib.suppress(TimeoutError):
@@ -69,7 +69,7 @@ class AgentBox(_InnerBox):
             raise MeshError("sandbox_failed", f"bubblewrap did not start inside bubblewrap: {reason}")
 
     def examiner(self, examination: Examination, live: bool) -> Examiner:
-        return _TestsBox(self._spec, self._outer, examination, live)
+        return _TestsBox(self.spec, self._outer, examination, live)
 
     async def over_limit(self) -> str | None:
         return await self._outer.over_limit()
@@ -109,10 +109,10 @@ class _TestsBox(_InnerBox):
     async def _take_over(self) -> Report:
         order = handing_over.order_for(
             self._examination,
-            self._spec,
+            self.spec,
             self._live,
-            workdir=workdir_of(self._spec),
-            variables=variables_of(self._spec),
+            workdir=workdir_of(self.spec),
+            variables=variables_of(self.spec),
             as_root=False,
             provided=[*FROM_THE_HOST, PIPES],
             agent_root=_AGENT_ROOT,

@@ -13,7 +13,7 @@ class SandboxConfig(ServerConfig):
     default_image: str = "python:3.13-slim-bookworm"
     images: dict[str, str] = Field(default_factory=dict)
     max_containers: Annotated[Count, Operational] = 64
-    cpus: Positive = 1
+    cpus: Positive | None = None
     memory_mb: Count = 2048
     disk_mb: Count = 4096
     max_processes: Annotated[int, Field(ge=32)] = 512

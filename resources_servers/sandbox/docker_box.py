@@ -6,7 +6,6 @@ import ipaddress
 import os
 import random
 import secrets
-import shlex
 import shutil
 import socket
 import threading
@@ -19,18 +18,26 @@ from typing import Any
 
 import docker
 
-from ng_core.jsontext import Json, dumps
+from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, state_lost
 from resources_servers.hosting.sandbox_wire import Spec, broken
 from resources_servers.sandbox import leftovers
 from resources_servers.sandbox.box import Pipes
-from resources_servers.sandbox.compose import PLAIN_KEYS, cleaned, compose_file, memory_of
+from resources_servers.sandbox.compose.mounts import with_own_files
+from resources_servers.sandbox.compose.one_container import read_one_container
+from resources_servers.sandbox.compose.program import find_compose
+from resources_servers.sandbox.compose.project import OPEN_NETWORK, Project, checked
+from resources_servers.sandbox.compose.reading import escaped, read_in_container, read_on_host
+from resources_servers.sandbox.compose.sidecars import wait_until_up
 from resources_servers.sandbox.config import SandboxConfig
-from resources_servers.sandbox.images import Images, docker_name, failure_of, invalid
+from resources_servers.sandbox.images import Images, docker_name, failure_of
 
 # The image's own command runs beside a first process that ignores signals, so the container stays up.
 STAY_UP = ["bash", "-c", '"$@" & trap "" INT TERM HUP QUIT; while read -r _; do :; done', "sandbox"]
-_OPEN, _THREADS, _MB, _SUBNET_BITS = "rollmesh_open", 16, 2**20, 27
+_THREADS, _MB, _SUBNET_BITS = 16, 2**20, 27
+# What the SDK takes of a service under the same name, for its container and for its host config.
+_CONTAINER_KEYS = ("image", "entrypoint", "command", "environment", "working_dir", "user", "hostname", "stdin_open")
+_HOST_KEYS = ("tmpfs", "dns", "extra_hosts")
 
 
 class Docker:
@@ -45,6 +52,7 @@ class Docker:
         leftovers.remove_orphans(self.api)
         self._reaper, self._threads = leftovers.start_reaper(self.owner), ThreadPoolExecutor(_THREADS)
         self.boxes: dict[str, DockerBox] = {}
+        self._readings: dict[str, asyncio.Task[Json]] = {}
         threading.Thread(target=self._watch_for_kills, daemon=True).start()
 
     async def call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -56,25 +64,56 @@ class Docker:
             status = getattr(error, "status_code", None)
             raise MeshError("sandbox_failed", message, status=400 if status == 400 else 502, retryable=True) from None
 
-    async def prepare(self, spec: Spec, context: Path | None) -> "DockerBox":
-        """Get its images, which takes no slot."""
-        default = {"image": spec.image or self.config.default_image, "command": ["true"]}
-        given = spec.compose["services"] if spec.compose else {spec.main: default}
-        if spec.main not in given:
-            raise invalid(f"its Compose file has no service '{spec.main}'")
-        services = {name: cleaned(service, self.config.allow_privileged) for name, service in given.items()}
-        for name, service in services.items():
-            service["image"] = await self.images.of(given[name], spec, context)
-        main = services[spec.main]
+    async def prepare(self, spec: Spec, context: Path) -> "DockerBox":
+        """Read its files and get its images, which takes no slot."""
+        project = await self._project(spec, context)
+        main = project.services[project.main]
+        if spec.image and main.get("image") == spec.image:
+            main.pop("build", None)
+        builds = {service.get("image"): service for service in project.services.values() if "build" in service}
+        images = {}
+        for name, service in project.services.items():
+            # A service may name the image that another one builds.
+            source = service if "build" in service else builds.get(service.get("image"), service)
+            images[name] = await self.images.of(source, spec, context)
+        for name, service in project.services.items():
+            service["image"] = images[name]
+            service.pop("build", None)
         image = (await self.call(self.api.inspect_image, main["image"]))["Config"] or {}
-        own = [main.get("entrypoint", image.get("Entrypoint")), main.get("command")]
-        own[1] = own[1] or (None if "entrypoint" in main else image.get("Cmd"))
-        command = [word for part in own for word in (shlex.split(part) if isinstance(part, str) else part or ())]
-        main |= {"entrypoint": STAY_UP, "command": command or ["true"], "stdin_open": True}
+        entrypoint = main.get("entrypoint", image.get("Entrypoint")) or []
+        command = main.get("command") or (None if "entrypoint" in main else image.get("Cmd")) or []
+        main |= {"entrypoint": STAY_UP, "command": [*entrypoint, *command] or ["true"], "stdin_open": True}
         main["environment"] |= spec.environment
-        if workdir := spec.workdir or (None if spec.compose or spec.image else "/app"):
+        if workdir := spec.workdir or (None if spec.has_compose or spec.image else "/app"):
             main["working_dir"] = workdir
-        return DockerBox(self, spec, services, context)
+        # A task's programs count the machine's CPUs whatever their quota, and expect to have them.
+        main["cpus"] = spec.cpus or main["cpus"] or self.config.cpus or (None if spec.examined else 1)
+        return DockerBox(self, spec.model_copy(update={"cpus": main["cpus"]}), project, context)
+
+    async def _project(self, spec: Spec, context: Path) -> Project:
+        if not spec.has_compose:
+            service = {"image": spec.image or self.config.default_image, "command": ["true"]}
+            return checked({"services": {spec.main: service}}, spec, context, self.config, needs_compose=False)
+        if given := await asyncio.to_thread(read_one_container, spec, context):
+            return checked(given, spec, context, self.config, needs_compose=False)
+        key = spec.model_dump_json(include={"context", "compose", "compose_file", "compose_variables"})
+        if key not in self._readings:
+            self._readings[key] = asyncio.create_task(self._read_with_compose(spec, context))
+        try:
+            given = await asyncio.shield(self._readings[key])
+        except MeshError:
+            self._readings.pop(key, None)
+            raise
+        return checked(given, spec, context, self.config, needs_compose=True)
+
+    async def _read_with_compose(self, spec: Spec, context: Path) -> Json:
+        read = partial(read_on_host, spec, context)
+        if not self.config.allow_privileged:
+            image = await self.images.of({"image": self.config.default_image}, spec, None)
+            labels = {leftovers.OWNER: self.owner, leftovers.SANDBOX: "reading"}
+            read = partial(read_in_container, self.api, image, labels, spec, context)
+        project: Json = await self.call(read)
+        return project
 
     def _watch_for_kills(self) -> None:
         """A container's state does not say whether it was ended from inside or from outside."""
@@ -107,25 +146,39 @@ async def pipes_of(call: Callable[[Callable[[], Any]], Awaitable[Any]], attach: 
 
 
 class DockerBox:
-    def __init__(self, engine: Docker, spec: Spec, services: dict[str, Json], context: Path | None) -> None:
-        assert spec.cpus and spec.memory_mb and spec.disk_mb
-        self.engine, self.spec, self._services, self._context = engine, spec, services, context
+    def __init__(self, engine: Docker, spec: Spec, project: Project, context: Path) -> None:
+        assert spec.memory_mb and spec.disk_mb
+        self.engine, self.spec, self.project, self.context = engine, spec, project, context
         self._call, self._api, self._id = engine.call, engine.api, secrets.token_hex(4)
         self._labels = {leftovers.OWNER: engine.owner, leftovers.SANDBOX: self._id}
-        self.name, self._folder = self._name_of(spec.main), engine.state_dir / self._id
-        self._cpus, self._disk = min(spec.cpus, engine.info["NCPU"]), spec.disk_mb * _MB
+        self.name, self._folder = self._name_of(project.main), engine.state_dir.resolve() / self._id
+        self._memory = spec.memory_mb * _MB
+        self._disk = spec.disk_mb * _MB
+        self._timeout = spec.build_timeout or engine.config.build_timeout
         self._networks: dict[str, str] = {}
         self.online = self._networkless = self.killed = False
         self._most_free, self._measured = self._free_space(), time.monotonic()
 
     async def start(self) -> None:
-        self.engine.boxes[self._id], main = self, self._services[self.spec.main]
-        if len(self._services) > 1 or main.keys() - PLAIN_KEYS:
-            await self._start_with_compose()
+        self.engine.boxes[self._id] = self
+        project = await asyncio.to_thread(with_own_files, self.project, self.context, self._folder / "files")
+        if project.needs_compose:
+            await self._start_with_compose(project)
             return
-        options = {"nano_cpus": int(self._cpus * 1e9), "network_mode": "none", "log_config": {"type": "none"}}
-        host = self._api.create_host_config(**self._limits(self.spec.main), **options)
-        await self._call(self._api.create_container, **main, name=self.name, labels=self._labels, host_config=host)
+        main = project.services[project.main]
+        host = self._api.create_host_config(
+            **self._limits(main),
+            **{key: main.get(key) for key in _HOST_KEYS},
+            mounts=[
+                docker.types.Mount(bind["target"], bind["source"], "bind", bind.get("read_only", False))
+                for bind in main["volumes"]
+            ],
+            nano_cpus=int(self._cpus(main) * 1e9),
+            network_mode="none",
+            log_config={"type": "none"},
+        )
+        options = {key: main[key] for key in _CONTAINER_KEYS if key in main}
+        await self._call(self._api.create_container, **options, name=self.name, labels=self._labels, host_config=host)
         self._networkless = True
         await self.set_network(self.spec.network)
         await self._call(self._api.start, self.name)
@@ -168,7 +221,7 @@ class DockerBox:
             self._networkless = False
         if enabled != self.online:
             change = self._api.connect_container_to_network if enabled else self._api.disconnect_container_from_network
-            await self._on_container(partial(change, self.name, await self._network(_OPEN)))
+            await self._on_container(partial(change, self.name, await self._network(OPEN_NETWORK)))
             self.online = enabled
 
     async def over_limit(self) -> str | None:
@@ -198,57 +251,98 @@ class DockerBox:
         await self._call(leftovers.remove, self._api, f"{leftovers.SANDBOX}={self._id}")
         await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
 
-    async def _start_with_compose(self) -> None:
-        spec, services = self.spec, {}
-        for name, service in self._services.items():
-            joined = service.get("networks") or ["default"]
-            joined = dict(joined) if isinstance(joined, dict) else dict.fromkeys(joined)
-            # Other services often install what they need as they start, which is part of the build.
-            joined |= {_OPEN: None} if (spec.network if name == spec.main else spec.network_build) else {}
-            own_name = self._given(name).get("container_name")
-            alias = {"aliases": [own_name]} if own_name else {}
-            ours = {"container_name": self._name_of(name), "cpus": self._cpus, "logging": {"driver": "none"}}
-            services[name] = service | self._limits(name) | ours
+    async def _start_with_compose(self, project: Project) -> None:
+        # In one order, so that no two sandboxes wait for each other's addresses.
+        fixed = {key: network["ranges"] for key, network in project.networks.items() if network["ranges"]}
+        for key in sorted(fixed, key=lambda key: fixed[key][0]["subnet"]):
+            await self._fixed_network(key, fixed[key])
+        services: dict[str, Json] = {}
+        for name, service in project.services.items():
+            ours = {"container_name": self._name_of(name), "labels": self._labels, "logging": {"driver": "none"}}
+            services[name] = service | self._limits(service) | ours | {"cpus": self._cpus(service)}
             if "network_mode" not in service:
-                services[name]["networks"] = {key: alias | (joined[key] or {}) for key in joined}
-                for key in joined:
-                    await self._network(key)
-        self.online = spec.network
-        if self._context:
-            await asyncio.to_thread(shutil.copytree, self._context, self._folder, symlinks=True)
-        privileged, path = self.engine.config.allow_privileged, self._folder / f"{self._id}.json"
-        file = compose_file(spec.compose or {}, services, self._networks, self._labels, self._folder, privileged)
+                services[name]["networks"] = await self._networks_of(name)
+        self.online = OPEN_NETWORK in services[project.main].get("networks", {})
+        file = {
+            "services": services,
+            "networks": {key: {"external": True, "name": name} for key, name in self._networks.items()},
+            "volumes": {
+                name: volume if volume.get("external") else volume | {"labels": self._labels}
+                for name, volume in project.volumes.items()
+            },
+            "secrets": project.secrets,
+            "configs": project.configs,
+        }
         self._folder.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(dumps(file))
-        program = (
-            ["docker-compose"] if await failure_of(["docker", "compose", "version"], 60) else ["docker", "compose"]
-        )
-        argv = [*program, "--project-name", f"rollmesh{self._id}", "--file", str(path), "up", "--detach"]
-        if failure := await failure_of(argv, spec.build_timeout or self.engine.config.build_timeout):
+        (path := self._folder / "compose.json").write_bytes(escaped(file))
+        program = await asyncio.to_thread(find_compose)
+        argv = [program, f"--project-name=rollmesh{self._id}", f"--file={path}", "up", "--detach"]
+        if failure := await failure_of(argv, self._timeout):
             raise MeshError("sandbox_failed", f"Compose failed: {failure}", retryable=True)
+        sidecars = [name for name in services if name != project.main]
+        await wait_until_up(
+            lambda name: self._call(self._api.inspect_container, self._name_of(name)), sidecars, self._timeout
+        )
+
+    async def _networks_of(self, name: str) -> Json:
+        spec, project, service = self.spec, self.project, self.project.services[name]
+        joined = {key: dict(options or {}) for key, options in (service.get("networks") or {"default": None}).items()}
+        # Other services often install what they need as they start, which is part of the build.
+        online = spec.network if name == project.main else spec.network_build and spec.network_services
+        if online and not all(project.networks.get(key, {}).get("internal") for key in joined):
+            joined[OPEN_NETWORK] = {}
+        for key, options in joined.items():
+            await self._network(key)
+            if (alias := service.get("container_name")) and alias not in project.services:
+                options["aliases"] = list(dict.fromkeys([*options.get("aliases", ()), alias]))
+        return joined
 
     async def _network(self, key: str) -> str:
         """Each sandbox has its own. Docker's own address ranges are so large that they run out after thirty."""
+        if key in self._networks:
+            return self._networks[key]
+        pool = ipaddress.IPv4Network(self.engine.config.subnets)
+        starts = range(0, pool.num_addresses, 2 ** (32 - _SUBNET_BITS))
+        for start in random.sample(starts, min(len(starts), 100)):
+            if await self._call(self._try_network, key, [{"subnet": f"{pool[start]}/{_SUBNET_BITS}"}]):
+                return self._networks[key]
+        raise MeshError("sandbox_failed", f"no free addresses are left in {pool} (subnets)", retryable=True)
 
-        def create(name: str) -> str:
-            pool = ipaddress.IPv4Network(self.engine.config.subnets)
-            # Without an address on the bridge, the host is out of reach too.
-            closed = {"internal": True, "options": {"com.docker.network.bridge.inhibit_ipv4": "true"}}
-            starts = range(0, pool.num_addresses, 2 ** (32 - _SUBNET_BITS))
-            for start in random.sample(starts, min(len(starts), 100)):
-                ipam = {"Driver": "default", "Config": [{"Subnet": f"{pool[start]}/{_SUBNET_BITS}"}]}
-                try:
-                    self._api.create_network(name, ipam=ipam, labels=self._labels, **({} if key == _OPEN else closed))
-                except docker.errors.APIError as error:
-                    if "overlap" not in str(error):
-                        raise
-                else:
-                    return name
-            raise MeshError("sandbox_failed", f"no free addresses are left in {pool} (subnets)", retryable=True)
+    async def _fixed_network(self, key: str, ranges: list[Json]) -> None:
+        """Docker gives a subnet to one network at a time, so the sandboxes that name the same one take turns."""
+        deadline = time.monotonic() + self._timeout
+        while not await self._call(self._try_network, key, ranges):
+            # A sandbox beside another would wait for the very one that waits for it.
+            if self.spec.beside or time.monotonic() > deadline or await self._call(self._others_have, ranges):
+                message = f"the task's subnet {ranges[0]['subnet']} is in use by another of Docker's networks"
+                raise MeshError("sandbox_failed", message, retryable=True)
+            await asyncio.sleep(1)
 
-        if key not in self._networks:
-            self._networks[key] = await self._call(create, self._name_of(f"net{len(self._networks)}"))
-        return self._networks[key]
+    def _others_have(self, ranges: list[Json]) -> bool:
+        """Whether a network that belongs to no sandbox has some of these addresses."""
+        wanted = [ipaddress.ip_network(each["subnet"], strict=False) for each in ranges]
+        others = (network for network in self._api.networks() if leftovers.OWNER not in (network["Labels"] or {}))
+        taken = (each["Subnet"] for network in others for each in network["IPAM"]["Config"] or ())
+        return any(ipaddress.ip_network(subnet, strict=False).overlaps(own) for subnet in taken for own in wanted)
+
+    def _try_network(self, key: str, ranges: list[Json]) -> bool:
+        """False if its addresses are taken."""
+        name = self._name_of(f"net{len(self._networks)}")
+        pools = [
+            docker.types.IPAMPool(each["subnet"], each.get("ip_range"), each.get("gateway"), each.get("aux_addresses"))
+            for each in ranges
+        ]
+        # Without an address on the bridge, the host is out of reach too.
+        closed = {"internal": True, "options": {"com.docker.network.bridge.inhibit_ipv4": "true"}}
+        ipam = docker.types.IPAMConfig(pool_configs=pools)
+        try:
+            self._api.create_network(name, ipam=ipam, labels=self._labels, **({} if key == OPEN_NETWORK else closed))
+        except docker.errors.APIError as error:
+            if "overlap" not in str(error):
+                raise
+            return False
+        self._networks[key] = name
+        return True
 
     async def _on_container(self, function: Callable[[], Any]) -> Any:
         self._require_not_killed()
@@ -262,11 +356,13 @@ class DockerBox:
         if self.killed:
             raise state_lost("a container of the sandbox was stopped from outside")
 
-    def _given(self, service: str) -> Json:
-        return self.spec.compose["services"][service] if self.spec.compose else {}
+    def _cpus(self, service: Json) -> float:
+        """To Docker, 0 is no limit."""
+        cpus: float = min(service["cpus"] or self.spec.cpus or 0, self.engine.info["NCPU"])
+        return cpus
 
-    def _limits(self, service: str) -> Json:
-        memory = docker.utils.parse_bytes(memory_of(self._given(service)) or f"{self.spec.memory_mb}m")
+    def _limits(self, service: Json) -> Json:
+        memory = service["mem_limit"] or self._memory
         return {"mem_limit": memory, "memswap_limit": memory, "pids_limit": self.engine.config.max_processes}
 
     def _name_of(self, part: str) -> str:

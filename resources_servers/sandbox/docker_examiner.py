@@ -19,8 +19,8 @@ _LIMITS = ("Memory", "MemorySwap", "NanoCpus", "PidsLimit", "ShmSize", "Ulimits"
 _RIGHTS = ("CapDrop", "Devices", "Privileged", "Runtime", "SecurityOpt")
 # A process can't look into one that has a capability which it lacks. This one allows nothing of note.
 _MARK = "LEASE"
-# The largest weight, so that other sandboxes take no CPU from tests.
-_CPU_SHARES = 262_144
+# Tests weigh by their CPUs, up to the largest weight, and so much that agents' sandboxes take no CPU from them.
+_SHARES_PER_CPU, _MAX_SHARES = 32_768, 262_144
 _DOCKERS_OWN_FILES = ["/etc/hosts", "/etc/hostname", "/etc/resolv.conf"]
 # File times lag the clock by a tick.
 _CLOCK_SLACK = 1
@@ -30,7 +30,7 @@ class DockerExaminer(DockerBox):
     report: Report
 
     def __init__(self, agent: DockerBox, examination: Examination, live: bool) -> None:
-        super().__init__(agent.engine, agent.spec, {}, None)
+        super().__init__(agent.engine, agent.spec, agent.project, agent.context)
         self.name = self._name_of("tests")
         self._agent = agent
         self._examination = examination
@@ -72,7 +72,8 @@ class DockerExaminer(DockerBox):
     async def _start_container(self, agent: Json, apart: bool, as_root: bool) -> None:
         theirs, beside = agent["HostConfig"], f"container:{agent['Id']}"
         host = {name: theirs.get(name) for name in (*_LIMITS, *_RIGHTS)}
-        host |= {"CapAdd": [*(theirs["CapAdd"] or ()), _MARK], "CpuShares": _CPU_SHARES, "LogConfig": {"Type": "none"}}
+        shares = int(min(max(1, self.spec.admitted_cpus) * _SHARES_PER_CPU, _MAX_SHARES))
+        host |= {"CapAdd": [*(theirs["CapAdd"] or ()), _MARK], "CpuShares": shares, "LogConfig": {"Type": "none"}}
         # Tests may look for a service's process. Those of another user than root would not keep the mark.
         if self._live and as_root:
             host["PidMode"] = beside

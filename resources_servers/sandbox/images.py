@@ -5,9 +5,9 @@ import contextlib
 import hashlib
 import logging
 import re
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 from ng_core.jsontext import Json, dumps
 from ng_core.protocol.errors import MeshError
@@ -34,16 +34,11 @@ class Images:
         if not (build := service.get("build")):
             image = self._mapped(str(service.get("image")))
             return await self._once(image, ["pull", image], "", timeout)
-        build = {"context": build} if isinstance(build, str) else build
-        folder = inside(context, build.get("context", "."))
-        try:
-            text = inside(context, folder / build.get("dockerfile", "Dockerfile")).read_text("utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise invalid(f"its Dockerfile can't be read: {type(error).__name__}") from None
-        stages = {"scratch", *map(str, range(100)), *_STAGE.findall(text)}
-        text = _BASE.sub(lambda line: line[0] if line[2] in stages else line[1] + self._mapped(line[2]), text)
+        folder = inside(context, build["context"])
+        text = build.get("dockerfile_inline") or _read(inside(context, folder / build.get("dockerfile", "Dockerfile")))
+        text = with_bases_replaced(text, self._mapped)
         image = f"{docker_name(spec.name)}:{hashlib.sha256(dumps([spec.context, build, text])).hexdigest()[:16]}"
-        options = [f"--build-arg={name}={value}" for name, value in as_mapping(build.get("args")).items()]
+        options = [f"--build-arg={name}={value}" for name, value in build["args"].items()]
         options += [f"--target={build['target']}"] if "target" in build else []
         options += [] if spec.network_build else ["--network=none"]
         argv = ["build", "--force-rm", "--label=rollmesh.image", f"--tag={image}", "--file=-", *options, str(folder)]
@@ -68,6 +63,27 @@ class Images:
                 hint = "The sandbox's `images` maps base images to local ones"
                 hint += "; network_build is off" if "--network=none" in argv else ""
                 raise MeshError("image_unavailable", f"can't {argv[0]} {image}. {hint}. Docker says: {failure}")
+
+
+def with_bases_replaced(dockerfile: str, replacement: Callable[[str], str]) -> str:
+    """A stage is no image. Its name ignores case, and counts only after the line that gives it."""
+
+    def replace(line: re.Match[str]) -> str:
+        # `COPY --from` may also name a later stage.
+        is_copy = line[1].lstrip().upper().startswith("COPY")
+        stages = _STAGE.findall(dockerfile if is_copy else dockerfile[: line.start()])
+        if line[2].isdecimal() or line[2].lower() in ("scratch", *map(str.lower, stages)):
+            return line[1] + line[2].lower()
+        return line[1] + replacement(line[2])
+
+    return _BASE.sub(replace, dockerfile)
+
+
+def _read(dockerfile: Path) -> str:
+    try:
+        return dockerfile.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise invalid(f"its Dockerfile can't be read: {type(error).__name__}") from None
 
 
 async def failure_of(argv: list[str], timeout: float, text: str = "") -> str | None:
@@ -107,13 +123,3 @@ def invalid(message: str) -> MeshError:
 def docker_name(name: str) -> str:
     parts = ("-".join(re.findall("[a-z0-9]+", part)) for part in name.lower()[:40].split("__"))
     return "__".join(filter(None, parts)) or "sandbox"
-
-
-def as_mapping(given: Any) -> dict[str, str]:
-    """Compose takes a mapping or a list. A name alone would be filled from this machine, so it is left out."""
-    pairs = given.items() if isinstance(given, dict) else (entry.split("=", 1) for entry in given or () if "=" in entry)
-    return {
-        name: str(value).lower() if isinstance(value, bool) else str(value)
-        for name, value in pairs
-        if value is not None
-    }

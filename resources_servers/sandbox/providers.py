@@ -46,14 +46,16 @@ class Providers:
 
     async def prepare(self, spec: Spec) -> Box:
         config = self._config
-        limits = {name: getattr(spec, name) or getattr(config, name) for name in ("cpus", "memory_mb", "disk_mb")}
-        spec, needs_docker = spec.model_copy(update=limits), spec.image or spec.compose or spec.network
+        limits = {name: getattr(spec, name) or getattr(config, name) for name in ("memory_mb", "disk_mb")}
+        spec = spec.model_copy(update=limits)
+        needs_docker = spec.image or spec.has_compose or spec.network
         if not (needs_docker or "bubblewrap" in self._missing):
+            spec.cpus = spec.cpus or config.cpus
             return (AgentBox if spec.examined else BubblewrapBox)(spec, config.max_processes)
         if self._docker is None:
             raise self._none_for("docker") if needs_docker else self._none_for("docker", "bubblewrap")
-        context = self._state_dir / spec.context if spec.context else None
-        if context and not context.exists():
+        context = self._state_dir.resolve() / (spec.context or "no-files")
+        if spec.context and not context.exists():
             raise MeshError("unknown_context", "send its files to /contexts first", status=404, retryable=True)
         return await self._docker.prepare(spec, context)
 

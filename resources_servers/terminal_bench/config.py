@@ -14,7 +14,7 @@ from resources_servers.hosting.sandbox_client import SandboxedConfig
 class TerminalConfig(SandboxedConfig):
     tasks_base_path: Annotated[Path | None, Operational] = None
     command_timeout_sec: Positive = 30
-    test_timeout_sec: Positive = 300
+    test_timeout_sec: Positive | None = None
     max_output_bytes: Annotated[Count, Field(ge=2, le=2**25)] = 10_000
     network_build: Annotated[bool, Operational] = False
     network_agent: bool = False

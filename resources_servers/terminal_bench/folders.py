@@ -1,6 +1,5 @@
 """A Terminal-Bench or a Harbor folder, read into one form."""
 
-import re
 import shlex
 import tomllib
 from dataclasses import dataclass, field
@@ -10,16 +9,34 @@ from typing import Any, get_args
 import yaml
 from pydantic import ValidationError
 
-from ng_core.config.tree import map_leaves
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, describe_invalid
-from resources_servers.hosting.sandbox_wire import Kind, Spec, archive, entries_of
+from resources_servers.hosting.sandbox_wire import NOT_MOUNTED, Kind, Spec, archive, entries_of
+from resources_servers.terminal_bench.cpu_needs import cpus_for
+from resources_servers.terminal_bench.harbor import HarborTask, Healthcheck, megabytes
 
 Files = dict[str, bytes | Path]
-_VARIABLE = re.compile(r"\$(?:(\$)|(\w+)|\{(\w+)(?::?-([^}]*))?\})")
-_LOG_MOUNT = re.compile(r"\$\{?T_BENCH_TASK_\w*LOGS_PATH")
-_T_BENCH = {"TEST_DIR": "/tests", "CONTAINER_LOGS_PATH": "/logs", "CONTAINER_AGENT_LOGS_PATH": "/agent-logs"}
-_CLIENT = "${T_BENCH_TASK_DOCKER_CLIENT_CONTAINER_NAME}"
+# What each harness gives a task's Compose file.
+_T_BENCH_VARIABLES = {
+    "T_BENCH_TASK_DOCKER_CLIENT_CONTAINER_NAME": "client",
+    "T_BENCH_TASK_DOCKER_CLIENT_IMAGE_NAME": "task-client",
+    "T_BENCH_TASK_DOCKER_NAME_PREFIX": "task",
+    "T_BENCH_TEST_DIR": "/tests",
+    "T_BENCH_CONTAINER_LOGS_PATH": "/logs",
+    "T_BENCH_CONTAINER_AGENT_LOGS_PATH": "/agent-logs",
+    "T_BENCH_TASK_LOGS_PATH": NOT_MOUNTED,
+    "T_BENCH_TASK_AGENT_LOGS_PATH": NOT_MOUNTED,
+}
+_HARBOR_VARIABLES = {
+    "CONTEXT_DIR": ".",
+    "MAIN_IMAGE_NAME": "task-main",
+    "ENV_VERIFIER_LOGS_PATH": "/logs/verifier",
+    "ENV_AGENT_LOGS_PATH": "/logs/agent",
+    "ENV_ARTIFACTS_PATH": "/logs/artifacts",
+    "HOST_VERIFIER_LOGS_PATH": NOT_MOUNTED,
+    "HOST_AGENT_LOGS_PATH": NOT_MOUNTED,
+    "HOST_ARTIFACTS_PATH": NOT_MOUNTED,
+}
 _COMPOSE = "docker-compose.yaml"
 
 
@@ -49,7 +66,8 @@ class TaskFolder:
     solution: Script
     files: Files = field(default_factory=dict)
     user: str | None = None
-    healthcheck: Json | None = None
+    healthcheck: Healthcheck | None = None
+    tests_online: bool = True
     tests_in_same_shell: bool = False
     keep_services: bool = True
     # The kinds of change that its tests get in any case.
@@ -91,16 +109,17 @@ def _terminal_bench(folder: Path) -> TaskFolder:
     task = _yaml(folder / "task.yaml")
     if task.get("parser_name", "pytest") != "pytest":
         raise ValueError(f"its parser_name is {task['parser_name']}, and only pytest is supported")
-    plain = {"services": {"client": {"build": ".", "command": ["true"]}}}
-    compose = _yaml(folder / _COMPOSE) if (folder / _COMPOSE).exists() else plain
-    # The agent's service is the one that takes this name.
-    named = (key for key, service in compose["services"].items() if service.get("container_name") == _CLIENT)
-    main = next(named, "client")
-    for service in compose["services"].values():
-        service["volumes"] = [volume for volume in service.get("volumes") or () if not _LOG_MOUNT.match(str(volume))]
-    known = {f"T_BENCH_{name}": value for name, value in _T_BENCH.items()}
-    spec = Spec(name=f"tb__{folder.name}", compose=_filled(compose, known), main=main, examined=True)
     files = entries_of(folder / "tests") | {"run-tests.sh": (folder / "run-tests.sh").read_bytes()}
+    has_compose_file = (folder / _COMPOSE).exists()
+    spec = Spec(
+        name=f"tb__{folder.name}",
+        compose=None if has_compose_file else {"services": {"client": {"build": ".", "command": ["true"]}}},
+        compose_file=_COMPOSE if has_compose_file else None,
+        compose_variables=_T_BENCH_VARIABLES,
+        main="client",
+        reserved_cpus=cpus_for(files.values()),
+        examined=True,
+    )
     tests = Script(
         files, "bash /tests/run-tests.sh", _seconds(task.get("max_test_timeout_sec")), None, {"TEST_DIR": "/tests"}
     )
@@ -119,58 +138,63 @@ def _terminal_bench(folder: Path) -> TaskFolder:
 
 
 def _harbor(folder: Path) -> TaskFolder:
-    task, home = tomllib.loads((folder / "task.toml").read_text("utf-8-sig")), folder / "environment"
-    environment, verifier, agent = (task.get(name, {}) for name in ("environment", "verifier", "agent"))
-    wishes = {"steps": task.get("steps"), "a separate verifier": verifier.get("environment_mode") == "separate"}
-    wishes |= {name: environment.get(name) for name in ("gpus", "mcp_servers", "allowed_hosts")}
-    if wanted := [name for name, value in wishes.items() if value]:
-        raise ValueError(f"it asks for {wanted[0]}, which is not supported")
-    compose = _filled(_yaml(home / _COMPOSE), {}) if (home / _COMPOSE).exists() else {"services": {}}
-    image, builds = environment.get("docker_image"), (home / "Dockerfile").exists()
-    if has_context := bool(builds or compose["services"]):
-        main = ({"build": "."} if builds else {"image": image} if image else {}) | {"command": ["true"]}
-        compose["services"]["main"] = main | (compose["services"].get("main") or {})
+    task = HarborTask.model_validate(tomllib.loads((folder / "task.toml").read_text("utf-8-sig")))
+    environment, verifier, agent = task.environment, task.verifier, task.agent
+    home = folder / "environment"
+    has_dockerfile = (home / "Dockerfile").exists()
+    has_compose_file = (home / _COMPOSE).exists()
+    main: Json = {"command": ["true"]}
+    if environment.docker_image:
+        main["image"] = environment.docker_image
+    elif has_dockerfile:
+        main["build"] = "."
+    has_context = has_compose_file or "build" in main
+    (folder / "tests/test.sh").stat()
+    tests = entries_of(folder / "tests")
     spec = Spec(
         name=f"tb__{folder.name}",
-        image=image,
-        compose=compose if has_context else None,
-        environment=_variables(environment),
-        workdir=environment.get("workdir"),
-        cpus=environment.get("cpus"),
-        memory_mb=environment.get("memory_mb") or _megabytes(environment.get("memory")),
-        disk_mb=environment.get("storage_mb") or _megabytes(environment.get("storage")),
-        network=environment.get("allow_internet", True) and environment.get("network_mode") != "no-network",
-        build_timeout=environment.get("build_timeout_sec"),
+        image=environment.docker_image,
+        compose={"services": {"main": main}} if has_context else None,
+        compose_file=_COMPOSE if has_compose_file else None,
+        compose_variables=_compose_variables(task),
+        environment=environment.env,
+        workdir=environment.workdir,
+        cpus=environment.cpus,
+        reserved_cpus=cpus_for(tests.values()),
+        memory_mb=environment.memory_mb or megabytes(environment.memory),
+        disk_mb=environment.storage_mb or megabytes(environment.storage),
+        network=agent.is_online(environment),
+        network_services=environment.is_online,
+        build_timeout=environment.build_timeout_sec,
         examined=True,
         hidden=[str(folder.resolve()), str(folder.resolve().parent)],
     )
-    (folder / "tests/test.sh").stat()
-    user, checker = (None if part.get("user") is None else str(part["user"]) for part in (agent, verifier))
+    solution = entries_of(folder / "solution")
     return TaskFolder(
         folder,
         True,
         spec,
         archive(entries_of(home)) if has_context else None,
-        Script(
-            entries_of(folder / "tests"),
-            "bash /tests/test.sh",
-            _seconds(verifier.get("timeout_sec")),
-            checker,
-            _variables(verifier),
-        ),
-        Script(
-            entries_of(folder / "solution"),
-            "bash /solution/solve.sh",
-            _seconds(agent.get("timeout_sec")),
-            user,
-            _variables(task.get("solution", {})),
-        ),
-        files={} if has_context else entries_of(home),
-        user=user,
-        healthcheck=environment.get("healthcheck"),
-        keep_services=task.get("metadata", {}).get("keep_services", True),
-        trusted=_kinds(task.get("metadata", {})),
+        Script(tests, "bash /tests/test.sh", verifier.timeout_sec, verifier.user, verifier.env),
+        Script(solution, "bash /solution/solve.sh", agent.timeout_sec, agent.user, task.solution.env),
+        files={} if has_dockerfile or has_compose_file else entries_of(home),
+        user=agent.user,
+        healthcheck=environment.healthcheck,
+        tests_online=verifier.is_online(environment),
+        keep_services=task.metadata.get("keep_services", True),
+        trusted=_kinds(task.metadata),
     )
+
+
+def _compose_variables(task: HarborTask) -> dict[str, str]:
+    environment = task.environment
+    memory = environment.memory_mb or megabytes(environment.memory)
+    own = {
+        "PREBUILT_IMAGE_NAME": environment.docker_image,
+        "CPUS": environment.cpus and f"{environment.cpus:g}",
+        "MEMORY": memory and f"{memory}M",
+    }
+    return environment.env | _HARBOR_VARIABLES | {name: value for name, value in own.items() if value}
 
 
 def _kinds(section: Json) -> frozenset[Kind]:
@@ -188,25 +212,5 @@ def _yaml(path: Path) -> Any:
     return yaml.safe_load(path.read_bytes())
 
 
-def _filled(tree: Json, known: dict[str, str]) -> Json:
-    """Never from this machine's environment, which a task must not read."""
-
-    def value(found: re.Match[str]) -> str:
-        return found[1] or known.get(found[2] or found[3]) or found[4] or ""
-
-    return map_leaves(tree, lambda _, leaf: _VARIABLE.sub(value, leaf) if isinstance(leaf, str) else leaf)  # type: ignore[no-any-return]
-
-
-def _variables(section: Json) -> dict[str, str]:
-    given = {name: str(value) for name, value in section.get("env", {}).items()}
-    if wanted := [value for value in given.values() if re.fullmatch(r"\$\{\w+\}", value)]:
-        raise ValueError(f"it asks for {wanted[0]}, but a task gets none of this machine's variables")
-    return given | _filled({name: value for name, value in given.items() if value.startswith("${")}, {})
-
-
 def _seconds(given: Any) -> float | None:
     return float(given) if given else None
-
-
-def _megabytes(size: str | None) -> int | None:
-    return round(float(size[:-1]) * {"K": 1 / 1024, "M": 1, "G": 1024}[size[-1].upper()]) if size else None

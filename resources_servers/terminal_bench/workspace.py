@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import re
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from resources_servers.hosting.sandbox_client import Sandbox
 from resources_servers.hosting.sandbox_wire import Kind, Outcome
 from resources_servers.terminal_bench.config import TerminalConfig
 from resources_servers.terminal_bench.folders import TaskFolder
+from resources_servers.terminal_bench.harbor import Healthcheck
 from resources_servers.terminal_bench.results import Results
 from resources_servers.terminal_bench.testing import TestRun, make_folders, run_tests
 
@@ -30,6 +32,7 @@ class Workspace:
         self.folder = folder
         self._config = config
         self._sandbox = sandbox
+        self._default_timeout = config.test_timeout_sec or (600 if folder.is_harbor else 300)
         self._work_has_ended = False
         # For tests in the agent's shell: the variables that it has set, and those that it began with.
         self._variables: dict[str, str] = {}
@@ -46,7 +49,7 @@ class Workspace:
         if folder.tests_in_same_shell:
             self._first_variables = await self._shells_variables()
         if folder.healthcheck:
-            await self._wait_until_healthy()
+            await self._wait_until_healthy(folder.healthcheck)
 
     async def close(self) -> None:
         await self._sandbox.close()
@@ -71,7 +74,7 @@ class Workspace:
             raise MeshError("invalid_task", f"{self.folder.name} has no solution for the oracle", status=422)
         await make_folders(self._sandbox, "/solution")
         await self._sandbox.upload("/solution", solution.files)
-        timeout = solution.timeout or self._config.test_timeout_sec
+        timeout = solution.timeout or self._default_timeout
         outcome = await self.run(solution.line(), timeout, admission="shared")
         if outcome.exit_code != 0:
             logger.warning("the solution of %s did not end well: %s", self.folder.name, outcome.output[-500:])
@@ -84,8 +87,8 @@ class Workspace:
         run = TestRun(
             folder,
             config.test_command,
-            folder.tests.timeout or config.test_timeout_sec,
-            config.network_tests,
+            folder.tests.timeout or self._default_timeout,
+            config.network_tests and folder.tests_online,
             trusted,
             variables={name: value for name, value in self._variables.items() if name not in steering},
             folder=self._variables.get("PWD"),
@@ -112,12 +115,17 @@ class Workspace:
         pairs = (entry.partition("=") for entry in entries)
         return {name: value for name, _, value in pairs if _NAME.fullmatch(name)}
 
-    async def _wait_until_healthy(self) -> None:
-        check = self.folder.healthcheck or {}
-        pause = check.get("interval_sec", 5)
-        for _ in range(check.get("retries", 3) + int(check.get("start_period_sec", 0) / pause)):
-            outcome = await self._sandbox.run(check["command"], shell="health", timeout=check.get("timeout_sec", 30))
+    async def _wait_until_healthy(self, check: Healthcheck) -> None:
+        end_of_grace = time.monotonic() + check.start_period_sec
+        failures = 0
+        while True:
+            in_grace = time.monotonic() < end_of_grace
+            outcome = await self._sandbox.run(check.command, shell="health", timeout=check.timeout_sec)
             if outcome.exit_code == 0:
                 return
-            await asyncio.sleep(pause)
+            if not in_grace:
+                failures += 1
+                if failures >= check.retries:
+                    break
+            await asyncio.sleep(check.start_interval_sec if in_grace else check.interval_sec)
         raise MeshError("sandbox_failed", f"{self.folder.name} did not pass its healthcheck", retryable=True)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import pytest
 import yaml
 
+from ng_core.protocol.errors import MeshError
+from resources_servers.sandbox.compose.program import find_compose
 from tests.support.project import request
 
 BASE = "rollmesh-base"
@@ -43,6 +45,14 @@ def require(provider):
     argv, needs = probes[provider]
     if not _works(*argv):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {needs}")
+
+
+def require_compose_2():
+    require("docker")
+    try:
+        find_compose()
+    except MeshError:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Docker Compose 2 or newer")
 
 
 def sandbox_block(**fields):

@@ -9,7 +9,16 @@ import pytest
 
 from resources_servers.sandbox import leftovers
 from tests.support.project import mesh, request, wait_for
-from tests.support.sandboxes import BASE, Opened, in_docker, require, sandbox_block, script, terminal_bench_task
+from tests.support.sandboxes import (
+    BASE,
+    Opened,
+    in_docker,
+    require,
+    require_compose_2,
+    sandbox_block,
+    script,
+    terminal_bench_task,
+)
 
 pytestmark = pytest.mark.docker
 PASSES = "def test_it(): assert open('/app/done')"
@@ -81,6 +90,7 @@ def test_a_server_clears_what_a_dead_one_left_and_spares_a_live_ones(project):
 
 
 def test_networks_outside_kills_and_compose_files_that_reach_for_the_host(project):
+    require_compose_2()
     running = project.start_mesh({"sandbox": sandbox_block()})
     url, routes = running.url("sandbox"), "tail -n +2 /proc/net/route | wc -l"
     box = Opened.create(url, image="any")

@@ -8,7 +8,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.sandboxes import COMPOSE, PYTEST, collect_tasks, harbor_task, require, terminal_bench_task
+from tests.support.sandboxes import (
+    COMPOSE,
+    PYTEST,
+    collect_tasks,
+    harbor_task,
+    require,
+    require_compose_2,
+    terminal_bench_task,
+)
 
 # The first test waits for all tasks.
 pytestmark = [pytest.mark.docker, pytest.mark.timeout(660)]
@@ -165,7 +173,7 @@ def check(project, *arguments):
 
 
 def test_the_check_passes_sound_tasks_with_several_services_and_names_an_unsound_one(project):
-    require("docker")
+    require_compose_2()
     healthy = {"test": ["CMD", "bash", "-c", ": </dev/tcp/localhost/8000"], "interval": "1s", "retries": 100}
     web = {
         "image": "python:3",
