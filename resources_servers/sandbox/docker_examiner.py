@@ -20,7 +20,7 @@ _RIGHTS = ("CapDrop", "Devices", "Privileged", "Runtime", "SecurityOpt")
 # A process can't look into one that has a capability which it lacks. This one allows nothing of note.
 _MARK = "LEASE"
 # Tests weigh by their CPUs, up to the largest weight, and so much that agents' sandboxes take no CPU from them.
-_SHARES_PER_CPU, _MAX_SHARES = 32_768, 262_144
+_SHARES_PER_CPU, _MAX_SHARES = 65_536, 262_144
 _DOCKERS_OWN_FILES = ["/etc/hosts", "/etc/hostname", "/etc/resolv.conf"]
 # File times lag the clock by a tick.
 _CLOCK_SLACK = 1

@@ -15,7 +15,7 @@ _COUNTS_CPUS = re.compile(
     re.IGNORECASE,
 )
 _READS_A_CLOCK = re.compile(
-    rb"perf_counter|monotonic|timeit|\btime(_ns)?\(\)|\bnow\(\)|speed_?up|elapsed|benchmark\b|hrtime|nanoTime"
+    rb"perf_counter|monotonic|timeit|\btime(_ns)?\(\)|\bnow\(\)|speed_?up|elapsed|benchmark[(.]\w|hrtime|nanoTime"
     rb"|clock_gettime|date \+%s|EPOCHREALTIME|\$SECONDS",
     re.IGNORECASE,
 )

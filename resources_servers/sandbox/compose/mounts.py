@@ -35,16 +35,20 @@ def _pins(service: Json, sources: set[Path]) -> list[Json]:
     A service that can write above another mount's source could otherwise put a link there, which Docker would follow
     on the host when it starts or restarts that mount's container.
     """
-    pins: dict[str, Json] = {}
-    taken = {str(PurePosixPath(volume["target"])) for volume in service["volumes"]}
-    on_the_way = {path for source in sources for path in (source, *source.parents)}
+    pins = []
+    targets = {PurePosixPath(volume["target"]) for volume in service["volumes"]}
+    on_the_way = sorted({path for source in sources for path in (source, *source.parents)})
     for bind in _binds(service):
-        for path in sorted(on_the_way):
-            if Path(bind["source"]) in path.parents and not bind.get("read_only"):
-                target = PurePosixPath(bind["target"], path.relative_to(bind["source"]))
-                if str(target) not in taken:
-                    pins[str(target)] = {"type": "bind", "source": str(path), "target": str(target)}
-    return list(pins.values())
+        if bind.get("read_only"):
+            continue
+        top = PurePosixPath(bind["target"])
+        covered = [target for target in targets if top in target.parents]
+        for path in on_the_way:
+            if Path(bind["source"]) in path.parents:
+                target = top / path.relative_to(bind["source"])
+                if not any(map(target.is_relative_to, covered)):
+                    pins.append({"type": "bind", "source": str(path), "target": str(target)})
+    return pins
 
 
 def _binds(service: Json) -> list[Json]:

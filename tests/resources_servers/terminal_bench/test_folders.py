@@ -85,7 +85,7 @@ def test_harbors_time_limit_for_tests(project, setting, seconds):
 @pytest.mark.parametrize(
     ("tests", "cpus"),
     [
-        ("assert open('a')", 1),
+        ("assert open('a')  # BENCHMARK DATA", 1),
         ("began = time.perf_counter()", 4),
         ("if os.cpu_count() > 1: assert speedup > 1.5", math.inf),
     ],
