@@ -7,8 +7,11 @@ from resources_servers.grading.answers import unreadable_gold
 from resources_servers.library_judge_math.notation import plain_number, read
 from resources_servers.library_judge_math.pool import WorkerPool
 
-# Two letters are a product, unless one is o, which nobody uses as a variable.
-_WORDS = re.compile(r"(?i)(?!infinity|[a-dx-z]{3}$)[a-z]{3,}|[a-z]o|o[a-z]|[a-z]{2,}(?: [a-z]{2,}){1,4}")
+# Two letters are a product, unless they are a Roman numeral, "up", or have an o, which nobody uses as a variable.
+_WORDS = re.compile(r"(?i)(?!infinity)[a-z]{3,}|[a-z]o|o[a-z]|up|i[ivx]|[vx]i|[a-z]{2,}(?: [a-z]{2,}){1,4}")
+# So are xyz and GMm, while ABC is a name or an order.
+_PRODUCT = re.compile(r"[a-dx-z]{3}|(?=.*[a-z])(?=.*[A-Z])(?i:[^aeiouy\W\d]{3,4})")
+_CHOICE = re.compile(r"(?i)[a-j]|\( ?[a-j] ?\)")
 # As maths, 4:30 would equal 2:15, and 101_2 would equal 101_3.
 _TIME_OR_BASE = re.compile(r"\d{1,2}:[0-5]\d|\d+_\{?\d+\}?")
 _BASE = re.compile(r"\d_\{?(?!10\b)\d")
@@ -25,8 +28,13 @@ async def is_correct(gold: str, answer: str | None, pool: WorkerPool) -> bool:
     if _BASE.search(value) and not _BASE.search(expected.value):  # math-verify drops the base
         value = ""
 
-    if _WORDS.fullmatch(expected.value) or all(map(_TIME_OR_BASE.fullmatch, (expected.value, value))):
-        return re.sub(r"[{}]", "", expected.value).lower() == re.sub(r"[{}]", "", value).lower()
+    items = _items(expected.value)
+    if all(map(_is_word, items)) or all(map(_TIME_OR_BASE.fullmatch, (expected.value, value))):
+        return _as_text(expected.value) == _as_text(value)
+    # These may also be maths, as a and day are, so the worker still sees an answer that differs.
+    may_be_text = all(_CHOICE.fullmatch(item) or (_WORDS.fullmatch(item) and item.islower()) for item in items)
+    if may_be_text and _as_text(expected.value) == _as_text(value):
+        return True
 
     # Datasets store 50% as 50 or as 0.5, so a percentage on one side only has two readings.
     factors = {Fraction(1), Fraction(100) ** (expected.percent - given.percent)}
@@ -38,3 +46,17 @@ async def is_correct(gold: str, answer: str | None, pool: WorkerPool) -> bool:
     latex = value if number is None else str(number)
     readings = [latex if factor == 1 else rf"{factor}\cdot({latex})" for factor in sorted(factors)] if value else []
     return await pool.any_equal(gold_latex, readings)
+
+
+def _items(value: str) -> list[str]:
+    return [item.strip() for item in value.split(",")]
+
+
+def _is_word(item: str) -> bool:
+    return bool(_WORDS.fullmatch(item)) and not _PRODUCT.fullmatch(item)
+
+
+def _as_text(value: str) -> list[str]:
+    """The items of a list without their order, their case, or the brackets of a choice such as (B)."""
+    items = _items(re.sub(r"\\?[{}]", "", value).lower())
+    return sorted(item.strip("( )") if _CHOICE.fullmatch(item) else item for item in items)

@@ -224,13 +224,18 @@ def _last_number(text: str) -> str | None:
             break
         first -= 1
     if first < len(runs) - 1 or not calculated:
-        items = (item.rpartition("=")[2].strip() for run in runs[first:] for item in run.text.split(", "))
-        result = ", ".join(dict.fromkeys(items))
+        result = ", ".join(dict.fromkeys(value for run in runs[first:] for value in _values(run)))
     # A sum that is left undone, such as the question repeated, is not worked out for the model.
     result = result.strip().rstrip("!")
     if ", " not in result and _ARITHMETIC.fullmatch(result):
         result = re.findall(r"[\d.,]*\d|$", result)[-2:][0]
     return result if calculated else _qualifier(text, runs[first]) + result
+
+
+def _values(run: _Span) -> list[str]:
+    """The right sides of a run's equations. A plain list stays whole, so that it keeps its repeats."""
+    items = run.text.split(", ") if "=" in run.text else [run.text]
+    return [item.rpartition("=")[2].strip() for item in items]
 
 
 def _listed(text: str, left: _Span, right: _Span) -> bool:

@@ -5,6 +5,10 @@ from fractions import Fraction
 from typing import NamedTuple
 
 FUNCTIONS = r"(?:sqrt|pi|log|ln|exp|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|infinity)"
+GREEK = (
+    "(?:var)?(?i:alpha|beta|gamma|delta|epsilon|zeta|eta|theta|iota|kappa|lambda|mu|nu|xi|pi|rho|sigma|tau|upsilon"
+    "|phi|chi|psi|omega|ell)"
+)
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12, "dozen": 12}
 _SMALL = "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve"
 _UNITS = (
@@ -14,6 +18,7 @@ _UNITS = (
     "deg|degree rad|radian unit am pm"
 )
 _UNIT_NAMES = {name: names.split("|")[0] for names in _UNITS.split() for name in names.split("|")}
+_LETTER_UNITS = {"m": "meter", "g": "gram", "s": "second", "h": "hour", "L": "liter"}
 _UNIT_NAME = "(?:" + "|".join(name + "s?" * (len(name) > 1) for name in _UNIT_NAMES) + r")\b"
 UNIT = rf"(?i:(?:(?:square|sq|cubic) )?{_UNIT_NAME}(?: ?\^\{{?[23]\}}?)?(?:(?: ?/ ?| per ){_UNIT_NAME}(?:\^2)?)?)"
 # Words that change the number before them, and so belong to the answer.
@@ -26,6 +31,7 @@ _SYMBOLS = str.maketrans(
     {"−": "-", "–": "-", "×": r"\times ", "·": r"\cdot ", "÷": r"\div ", "π": r"\pi ", "∞": r"\infty ", "±": r"\pm "}
     | {"≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "≈": r"\approx ", "∪": r"\cup ", "²": "^2", "³": "^3", "’": "'"}
     | {"½": r"\frac{1}{2}", "¼": r"\frac{1}{4}", "¾": r"\frac{3}{4}", "°": " degrees ", "¢": " cents ", "—": " ; "}
+    | {"∅": r"\emptyset ", "′": "'", "″": "''"}
 )
 _MARKUP = [
     (r"<<[^<>\n]{0,200}>>", ""),  # GSM8K's calculator notes
@@ -34,6 +40,11 @@ _MARKUP = [
     (r"(?<=\d)(?:\{,\}|,\\! ?|\\,)(?=\d{3}(?!\d))|\\!", ""),
     (r"(?<=[\d)])\*\*(?=[\d(])|(?<=\b[a-z])\*\*(?=\d)", "^"),
     (r"\^ ?(?:\\circ|\{\\circ\})|\\degree", " degrees "),
+    (r"\\varnothing", r"\\emptyset"),
+    (r"\^ ?\\prime", "'"),
+    (r"\^ ?\{ ?((?:\\prime ?){1,9})(\d?)\}", lambda match: "'" * match[1].count("prime") + _power(match[2])),
+    # Without its font, the unit in `x \text{ m}` would be one more variable.
+    (r"(?<!\d)(?<!\d )\\(?:text|mathrm) ?\{[ ~]([mgshL])\}", lambda match: f" {_LETTER_UNITS[match[1]]} "),
     # The words of a subscript belong to a name, and no space may set them apart from it.
     (r"_ ?\\(?:text(?:rm)?|mathrm) ?\{([^{}]{0,200})\}", r"_{\1}"),
     (r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox) ?\{([^{}]{0,200})\}", r" \1 "),
@@ -65,6 +76,8 @@ _SPELLING = [
 _UNIT_AFTER_VALUE = re.compile(
     rf"(?:(?<=[\w}})%]) |(?<=[\d}}])(?=[a-zA-Z]{{2}}))({UNIT})(?= ?(?:$|[,;=]|and |or )|(?<=degrees) ?[)\]])"
 )
+_ITEM_START = re.compile(r"[,;=<>]|\b(?:and|or)\b|\\(?:approx|[lg]eq?)(?![a-z])")
+_NO_VARIABLE = re.compile(rf"\\pi|\\(?!{GREEK})[a-zA-Z]+|{FUNCTIONS}|(?<=\d)(?:e[-+]?| x )(?=\d)")
 _DECIMAL = r"\d+\.?\d*|\.\d+"
 
 
@@ -85,8 +98,9 @@ def without_markup(text: str) -> str:
 def read(answer: str) -> Quantity:
     """Split a short answer that has been through `without_markup`."""
     value = " ".join(answer.split()).rstrip(". ").lstrip("= ")
-    units = frozenset(map(_unit_name, _UNIT_AFTER_VALUE.findall(value)))
-    value = _UNIT_AFTER_VALUE.sub("", value)
+    value = re.sub(r"^'([^']+)'$", r"\1", value)  # These are quotes, and no prime.
+    units = frozenset(_unit_name(match[1]) for match in _UNIT_AFTER_VALUE.finditer(value) if not _is_factor(match))
+    value = _UNIT_AFTER_VALUE.sub(lambda match: match[0] if _is_factor(match) else "", value)
     value, percents = re.subn(r" ?(?:%|\bpercent\b)", "", value)
     value = re.sub(r"(?<=\d) ?(?:st|nd|rd|th)$", "", value)
     # In brackets, 1,200 is two numbers.
@@ -115,6 +129,18 @@ def plain_number(value: str) -> Fraction | None:
         repeating = Fraction(int(match[3]), 10 ** len(match[3]) - 1)
         return sign * (int(match[1] + match[2] or 0) + repeating) / Fraction(10 ** len(match[2]))
     return None
+
+
+def _is_factor(unit: re.Match[str]) -> bool:
+    """Whether it is one letter that follows a variable: `5 g` is five grams, but `m_1 g` is a product."""
+    if not re.fullmatch(r"[a-zA-Z][^a-zA-Z]*", unit[1]):
+        return False
+    amount = _ITEM_START.split(unit.string[: unit.start()])[-1]
+    return bool(re.search(r"[a-zA-Z]", _NO_VARIABLE.sub("", amount)))
+
+
+def _power(exponent: str) -> str:
+    return f"^{exponent}" if exponent else ""
 
 
 def _unit_name(unit: str) -> str:

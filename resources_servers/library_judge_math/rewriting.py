@@ -1,39 +1,75 @@
 """Rewrites what math-verify would misread or take too long over. Only the worker imports this."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import sympy
+from latex2sympy2_extended.sets import FiniteSet
 
-_GREEK = (
-    "(?:var)?(?i:alpha|beta|gamma|delta|epsilon|zeta|eta|theta|iota|kappa|lambda|mu|nu|xi|pi|rho|sigma|tau|upsilon"
-    "|phi|chi|psi|omega|ell)"
-)
+from resources_servers.library_judge_math.notation import GREEK
+
 _SUBSCRIPT = r"\{(?:[^{}]|\{[^{}]*\})*\}|\\[a-zA-Z]+|\w"
 _NAME = re.compile(
-    rf"(?P<letter>\\{_GREEK}|[a-zA-Z]) ?_ ?(?P<subscript>{_SUBSCRIPT})"
+    rf"(?P<letter>\\{GREEK}|[a-zA-Z])(?= ?[_'])(?P<primes> ?'*)(?: ?_ ?(?P<subscript>{_SUBSCRIPT}))?(?P<late_primes>'*)"
+    r"|(?<=[)\]}])(?P<primes_of_group>'+)"
     r"|(?P<gamma>\\[gG]amma)(?![a-zA-Z]| ?\()"
     # Any other command is passed over whole, so that the g of \log_2 is no letter.
     r"|\\[a-zA-Z]+"
 )
+_TWO_ARGUMENTS = re.compile(r"\\(?:frac|binom)(?! ?\d ?\d)")
+_TOKEN = re.compile(r" *(\\[a-zA-Z]+|\\.|.)")
 # Below this range sympy is quick enough, and above it the digits alone would use up the time.
 _LARGE_EXPONENTS = range(16, 100_000)
 
 
-def with_plain_names(latex: str) -> str:
-    r"""Give each name with a subscript a spelling that the parser takes for one variable.
+def with_braced_arguments(latex: str) -> str:
+    r"""Write `\frac\pi2` as `\frac{\pi}{2}`. The parser would take the backslash alone for the numerator."""
+    for command in reversed(list(_TWO_ARGUMENTS.finditer(latex))):
+        first, rest = _split_argument(latex[command.end() :])
+        second, rest = _split_argument(rest)
+        latex = latex[: command.end()] + first + second + rest
+    return latex
 
-    It fails on `E_1` and `L_\odot`, and takes `I_0` for the imaginary unit and `\gamma` for Euler's constant.
+
+def _split_argument(latex: str) -> tuple[str, str]:
+    """The first group or token, in braces, and the text after it."""
+    depth = 0
+    for token in _TOKEN.finditer(latex):
+        depth += {"{": 1, "}": -1}.get(token[1], 0)
+        if depth == 0:
+            argument = latex[: token.end()].lstrip()
+            return argument if token[1] == "}" else f"{{{argument}}}", latex[token.end() :]
+    raise ValueError("an argument is missing or not closed")
+
+
+def with_plain_names(latex: str) -> str:
+    r"""Give each name with a subscript or a prime a spelling that the parser takes for one variable.
+
+    It drops primes, fails on `E_1` and `L_\odot`, and takes `I_0` for the imaginary unit and `\gamma` for Euler's
+    constant. The prime of a group, as in `(fg)'`, becomes a factor.
     """
 
     def rename(match: re.Match[str]) -> str:
-        if not (match["letter"] or match["gamma"]):
+        if match["letter"]:
+            name = f"{match['letter']}_{match['subscript'] or ''}{match['primes']}{match['late_primes']}"
+        else:
+            name = match["gamma"] or match["primes_of_group"]
+        if not name:
             return match[0]
-        name = match["gamma"] or f"{match['letter']}_{match['subscript']}"
         spelling = re.sub(r"\\var|\\rm\b|[\\{} ]", "", name)
         return f" q_{{{int.from_bytes(spelling.encode())}}}"
 
     return _NAME.sub(rename, latex)
+
+
+def map_members(parsed: Any, rewrite: Callable[[Any], Any]) -> Any:
+    """Rewrite an expression, or each member of a list. sympy would rebuild the list without its repeats."""
+    if isinstance(parsed, FiniteSet):
+        return FiniteSet(*map(rewrite, parsed._unsorted_args))
+    if isinstance(parsed, sympy.Eq) and isinstance(parsed.rhs, FiniteSet):
+        return sympy.Eq(rewrite(parsed.lhs), map_members(parsed.rhs, rewrite), evaluate=False)
+    return rewrite(parsed)
 
 
 def with_powers_multiplied_out(expression: Any) -> Any:

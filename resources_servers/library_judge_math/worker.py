@@ -20,17 +20,25 @@ from typing import Any
 import sympy
 import sympy.physics.units  # `simplify` would import it later, and that needs the real `parse_expr`
 from latex2sympy2_extended import NormalizationConfig, latex2sympy, normalize_latex
-from math_verify.grader import verify
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig
+from latex2sympy2_extended.sets import FiniteSet
+from math_verify import grader
 from sympy.core.cache import clear_cache
 from sympy.core.function import AppliedUndef
 from sympy.parsing import sympy_parser
 
-from resources_servers.library_judge_math.rewriting import with_plain_names, with_powers_multiplied_out
+from resources_servers.library_judge_math.rewriting import (
+    map_members,
+    with_braced_arguments,
+    with_plain_names,
+    with_powers_multiplied_out,
+)
 
 MAX_MEMORY = 1 << 30
 
 # Its own unit removal would turn 2m into 2, and `11 \text{ or } 6 \text{ cm}` into 11.
 _NORMALIZATION = NormalizationConfig(units=False, malformed_operators=True, nits=True, boxed="none")
+_CONVERSION = ConversionConfig(lowercase_symbols=False)
 _I = sympy.Symbol("i", real=True)
 _CALLS = (sympy.Function, sympy.Derivative, sympy.Limit, sympy.Sum, sympy.Integral)
 # The parser reads a sentence as a product of letters, and `5 6` as 11.
@@ -45,16 +53,43 @@ def exact_number(text: str, *_: Any, **__: Any) -> Any:
     return sympy.Rational(*Fraction(text).as_integer_ratio())
 
 
+def same_variable(gold: Any, answer: Any) -> bool:
+    r"""Stands in for math-verify's comparison with a lone variable, which takes `\Omega` for `\omega`."""
+    return bool(gold == answer or grader.sympy_symbolic_eq(gold, answer))
+
+
 def parse(latex: str) -> Any:
     """Unlike `math_verify.parse`, this reads all of the text or fails; it never settles for a part."""
-    latex = normalize_latex(with_plain_names(latex), _NORMALIZATION)
+    latex = normalize_latex(with_plain_names(with_braced_arguments(latex)), _NORMALIZATION)
     if _NOT_MATHS.search(latex):
         raise ValueError("not an expression")
-    parsed = latex2sympy(latex, is_real=True, normalization_config=None)
-    # The parser takes i for a variable.
-    if _I in parsed.free_symbols:
-        parsed = parsed.xreplace({_I: sympy.I})
-    return with_powers_multiplied_out(parsed)
+    parsed = latex2sympy(latex, is_real=True, normalization_config=None, conversion_config=_CONVERSION)
+    return map_members(map_members(parsed, with_imaginary_unit), with_powers_multiplied_out)
+
+
+def with_imaginary_unit(expression: Any) -> Any:
+    """The parser takes i for a variable."""
+    return expression.xreplace({_I: sympy.I}) if _I in expression.free_symbols else expression
+
+
+def members(parsed: Any) -> list[Any]:
+    """What a list holds, repeats included. Anything else is a list of one."""
+    listed = parsed.rhs if isinstance(parsed, sympy.Eq) else parsed
+    return list(listed._unsorted_args) if isinstance(listed, FiniteSet) else [parsed]
+
+
+def same_repeats(gold: Any, answer: Any) -> bool:
+    """Whether each value comes as often in both lists. math-verify compares them as sets."""
+    expected, given = members(gold), members(answer)
+    # Against one value, "1/2 or 0.5" only says the answer twice.
+    if len(expected) == 1 or all(len(set(items)) == len(items) for items in (expected, given)):
+        return True
+    for member in expected:
+        partner = next((index for index, other in enumerate(given) if equal(member, other)), None)
+        if partner is None:
+            return False
+        del given[partner]
+    return not given
 
 
 def gives_value(equation: Any) -> bool:
@@ -76,7 +111,8 @@ def equal(gold: Any, answer: Any) -> bool:
     if not gold.has(sympy.Eq) and not all(map(gives_value, answer.atoms(sympy.Eq))):
         return False
     # Differences below the precision count as none, so the default would take 2^-99 for 2^-100.
-    return bool(verify(gold, answer, numeric_precision=400, allow_set_relation_comp=True, timeout_seconds=None))
+    is_equal = grader.verify(gold, answer, numeric_precision=400, allow_set_relation_comp=True, timeout_seconds=None)
+    return bool(is_equal) and same_repeats(gold, answer)
 
 
 @lru_cache(maxsize=1024)
@@ -118,6 +154,7 @@ def main() -> None:
     sys.set_int_max_str_digits(0)
     replies, sys.stdout = sys.stdout, sys.stderr
     sympy_parser.parse_expr = exact_number
+    grader.sympy_compare_symbols = same_variable
 
     # Lazy imports and the parser's tables load now, on no answer's time.
     if not equal(parse(r"\frac{\sqrt{8}}{2}(x+1)^2"), parse(r"\sqrt{2}(x^2+2x+1.0)")):

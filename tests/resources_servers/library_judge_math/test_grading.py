@@ -284,6 +284,9 @@ def test_a_list_equals_only_a_list(grade, form, listed):
         (r"\pi", r"$\pi$"),
         ("x+y", "x + y"),
         ("mn", r"\boxed{nm}"),
+        ("2, 2, 3", "The roots are 2, 2, 3."),
+        ("f'(x)", "The answer is $f'(x)$."),
+        ("B", r"\boxed{'B'}"),
         ("None", r"\boxed{\text{none}}"),
         (r"\text{all real numbers}", "The answer is all real numbers."),
         (18, "18"),
@@ -308,6 +311,8 @@ def test_other_forms(grade, gold, reply):
     [
         ("no", r"\boxed{on}"),
         ("B", "A or B"),
+        ("2, 3", "The roots are 2, 2, 3."),
+        (r"\frac{M}{m}", r"\boxed{1}"),
         ("0", r"\boxed{x^2+x-7=0}"),
         ("x = 11", r"\boxed{6, x = 11}"),
         (r"\frac{3}{4}", r"\boxed{\frac{3}{4}} or 80%"),
@@ -352,6 +357,49 @@ def test_unreadable_gold_is_a_failure(grade, gold, reply):
     ],
 )
 def test_the_notation_of_benchmarks(grade, gold, equal, different):
+    assert [grade(gold, rf"\boxed{{{answer}}}").reward for answer in (gold, equal, different)] == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("gold", "equal", "different"),
+    [
+        (r"\frac{M}{m}", "M/m", r"\frac{m}{M}"),
+        ("R-r", "-r+R", "0"),
+        ("R+r", "r+R", "2r"),
+        ("R", "x = R", "r"),
+        ("2E", "E+E", "2e"),
+        ("GMm", "mMG", "Gmm"),
+        (r"\Omega", r"x = \Omega", r"\omega"),
+        (r"2\Pi", r"\Pi+\Pi", r"2\pi"),
+        ("f'(x)", r"f^{\prime}(x)", "f(x)"),
+        ("y'", r"y^\prime", "y"),
+        ("y''", r"y^{\prime\prime}", "y'"),
+        ("x_1'^2", r"x_1^{\prime 2}", "x_1^2"),
+        ("(x+y)'", "(y+x)'", "x+y"),
+        ("1,1,2", "2, 1, 1", "1,2,2"),
+        ("2,2,3", "x = 2, 3, 2", "2,3"),
+        ("2,3", "3, 2", "2,2,3"),
+        ("i, i, 1", "1, i, i", "i, 1, 1"),
+        ("ABC", "abc", "CBA"),
+        (r"\text{ABC}", "ABC", r"\text{CBA}"),
+        ("IV", "iv", "VI"),
+        ("xyz", "zyx", "xyy"),
+        ("day", "Day", "bay"),
+        (r"\text{(C)}", "c", "(d)"),
+        ("A, C", "c, a", "a, b"),
+        ("red, blue", "Blue and Red", "der, blue"),
+        ("m_1 g", "m_1g", "m_1"),
+        ("m_1 g", "g m_1", "m_2 g"),
+        (r"\pi r^2 h", r"h\pi r^2", r"\pi r^2"),
+        (r"2x \text{ m}", "2x", r"2x \text{ s}"),
+        (r"2\sqrt{3} m", r"\sqrt{12}", r"2\sqrt{3} s"),
+        (r"\frac{\pi}{2}", r"\dfrac\pi2", r"\frac\pi3"),
+        (r"\frac\pi{2}", r"\frac\pi 2", r"\frac2\pi"),
+        (r"\frac\pi4", r"\frac{\frac\pi2}2", r"\frac\pi2"),
+        (r"\emptyset", r"\varnothing", "0"),
+    ],
+)
+def test_only_what_changes_the_meaning_counts(grade, gold, equal, different):
     assert [grade(gold, rf"\boxed{{{answer}}}").reward for answer in (gold, equal, different)] == [1, 1, 0]
 
 
