@@ -5,6 +5,8 @@ A `feature` is what Hugging Face's `datasets` stores about a column beside its A
 
 import base64
 import math
+import struct
+from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
 from typing import Any
@@ -16,6 +18,7 @@ from ng_core.datasets.media import unsent_media
 from ng_core.jsontext import loads
 
 _MEDIA = ("Image", "Audio", "Video", "Pdf", "Nifti")
+_NARROW_FLOATS = {pyarrow.float16(): struct.Struct("<e"), pyarrow.float32(): struct.Struct("<f")}
 
 
 def as_json(column: str, value: Any, type: Any, feature: Any) -> Any:
@@ -31,6 +34,8 @@ def as_json(column: str, value: Any, type: Any, feature: Any) -> Any:
             return loads(value)
         except ValueError as error:
             raise ValueError(f"'{column}' holds text that is not valid JSON: {error}") from None
+    if isinstance(value, float):
+        value = _shortest_float(value, type)
     if not isinstance(value, dict | list | tuple):
         return _scalar(column, value)
     type = getattr(type, "storage_type", type)
@@ -72,6 +77,20 @@ def _feature_of_item(feature: Any) -> Any:
     return feature.get("feature") if isinstance(feature, dict) else None
 
 
+def _shortest_float(value: float, type: Any) -> float:
+    """The shortest decimal that its own type stores as this value. Widened, a float32's 0.1 is 0.10000000149011612."""
+    layout = _NARROW_FLOATS.get(type.value_type if isinstance(type, pyarrow.DictionaryType) else type)
+    # A float16 also stores 8190 as 8192, but that is no shorter.
+    if layout is None or (value.is_integer() and abs(value) <= 2**24):
+        return value
+    for digits in range(1, 10):
+        rounded = float(f"{value:.{digits}g}")
+        with suppress(OverflowError):
+            if layout.pack(rounded) == layout.pack(value):
+                return rounded
+    return value
+
+
 def _scalar(column: str, value: Any) -> Any:
     match value:
         case str() | int():
@@ -83,7 +102,9 @@ def _scalar(column: str, value: Any) -> Any:
         case timedelta():
             return value.total_seconds()
         case Decimal():
-            return format(value, "f")
+            # Zeros at the end come from the column's scale. `normalize` would also round to 28 digits.
+            text = format(value, "f")
+            return text.rstrip("0").removesuffix(".") if "." in text else text
         case UUID():
             return str(value)
         case bytes():

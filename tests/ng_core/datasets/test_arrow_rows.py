@@ -34,7 +34,7 @@ def test_parquet_values_become_json(read):
     )
     assert read("a.parquet", content)[0].data == {
         "prompt": [{"role": "user", "content": "2+2?"}],
-        "reward_model": {"ground_truth": "4.50"},
+        "reward_model": {"ground_truth": "4.5"},
         "day": "2024-02-01",
         "at": "1970-01-01T00:00:01.000001",
         "took": 60.0,
@@ -42,8 +42,29 @@ def test_parquet_values_become_json(read):
         "scores": [0.5, None, "-inf"],
         "counts": {"1": 2**64 - 1},
         "responses_create_params": {"input": [{"role": "user", "content": "2+2?"}]},
-        "expected_answer": "4.50",
+        "expected_answer": "4.5",
     }
+
+
+@pytest.mark.parametrize(
+    ("type", "values"),
+    [
+        (pyarrow.float16(), [0.1, -2.7, 8192.0, 65504.0]),
+        (pyarrow.float32(), [0.1, 1e-7, 1e20, 3.4028235e38]),
+        (pyarrow.float64(), [0.10000000149011612]),
+    ],
+)
+def test_a_float_is_as_short_as_its_type_allows(read, type, values):
+    column = pyarrow.array(values).cast(type)
+    nested = pyarrow.ListArray.from_arrays(range(len(values) + 1), column)
+    rows = read("a.parquet", parquet(question=["q"] * len(values), answer=column, nested=nested))
+    assert [(row.data["expected_answer"], row.data["nested"]) for row in rows] == [(value, [value]) for value in values]
+
+
+@pytest.mark.parametrize(("scale", "text"), [(2, "4"), (2, "0"), (2, "100"), (0, "100"), (2, "1" * 35 + ".5")])
+def test_a_decimal_is_not_padded_to_its_columns_scale(read, scale, text):
+    content = parquet(question=["q"], answer=pyarrow.array([Decimal(text)], pyarrow.decimal128(38, scale)))
+    assert read("a.parquet", content)[0].data["expected_answer"] == text
 
 
 def test_parquet_rows_are_numbered_and_fail_alone(read):
