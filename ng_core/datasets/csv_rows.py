@@ -23,12 +23,14 @@ def read_table(text: TextIO, head: str, options: DatasetOptions, max_bytes: int)
     records = _split(text, delimiter, max_bytes)
     if declared:
         next(records)
-    for line, titles in records:
+    for line, titles, source in records:
         header = _header(line, titles, options)
+        # A program that quotes every cell quotes the header too.
+        may_be_unquoted = delimiter == "\t" and '"' not in source
         break
     else:
         return
-    for line, cells in records:
+    for line, cells, source in records:
         if isinstance(cells, ValueError):
             yield line, cells
         elif len(cells) < len(header) or any(cells[len(header) :]):
@@ -41,8 +43,21 @@ def read_table(text: TextIO, head: str, options: DatasetOptions, max_bytes: int)
             if answer and _DECIMAL_COMMA[delimiter].fullmatch(answer[1]):
                 problem = f"'{answer[0]}' is {answer[1]}, which may have a decimal comma"
                 yield line, ValueError(f"{problem}; write 1234.5 for a number, or 1, 2 for a list")
+            elif answer and may_be_unquoted and _quotes_may_be_text(answer[1], source):
+                problem = f"'{answer[0]}' is \"{answer[1]}\", and in a TSV file those quotes may be part of it"
+                yield line, ValueError(f'{problem}; remove them, or write """{answer[1]}""" to keep them')
             else:
                 yield line, row
+
+
+def _quotes_may_be_text(cell: str, source: str) -> bool:
+    """Whether a TSV row has quotes around this cell that a program which quotes would not have written."""
+    written = [piece.strip() for piece in source.split("\t")]
+    if f'"{cell}"' not in written or cell in written:
+        return False
+    # Spreadsheets also quote the separators of CSV, but they leave no quote in a cell that is not quoted.
+    has_bare_quote = any(re.fullmatch(r'[^"]+"[^"]+"[^"]*', piece) for piece in written)
+    return has_bare_quote or not re.search(r"[,;]|^ ", cell)
 
 
 def _header(line: int, titles: list[str] | ValueError, options: DatasetOptions) -> list[str]:
@@ -65,13 +80,12 @@ def _header(line: int, titles: list[str] | ValueError, options: DatasetOptions) 
     return names
 
 
-def _split(text: TextIO, delimiter: str, max_bytes: int) -> Iterator[tuple[int, list[str] | ValueError]]:
-    """Each record that is not empty, with the line where it starts."""
+def _split(text: TextIO, delimiter: str, max_bytes: int) -> Iterator[tuple[int, list[str] | ValueError, str]]:
+    """Each record that is not empty: the line where it starts, its cells, and its text as written."""
     csv.field_size_limit(max(csv.field_size_limit(), max_bytes))
     newlines = last = size = quotes = 0
-    # The header's tabs, and those on each line of the current record.
     header_tabs = None
-    tabs: list[int] = []
+    lines: list[str] = []  # Those of the current record.
 
     def next_line() -> str:
         nonlocal newlines, last, size, quotes
@@ -84,7 +98,7 @@ def _split(text: TextIO, delimiter: str, max_bytes: int) -> Iterator[tuple[int, 
             size += len(piece.encode(errors="replace"))
             overlong = size - ended > max_bytes
             if not overlong:
-                tabs.append(piece.count("\t"))
+                lines.append(piece)
                 return piece.lstrip("\ufeff")
             if ended and quotes % 2 == 0:
                 break
@@ -95,15 +109,16 @@ def _split(text: TextIO, delimiter: str, max_bytes: int) -> Iterator[tuple[int, 
     reader = csv.reader(iter(next_line, ""), delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         first, size, quotes = newlines + 1, 0, 0
-        tabs.clear()
+        lines.clear()
         try:
             cells = [cell.rstrip(" ") for cell in next(reader)]
+            tabs = [line.count("\t") for line in lines]
             # Many programs write TSV without quoting, so there a quote may be text.
             if delimiter == "\t" and last > first and tabs[0] == tabs[-1] == header_tabs:
                 break
             if as_utf8("".join(cells).strip()):
                 header_tabs = header_tabs or sum(tabs)
-                yield first, cells
+                yield first, cells, "".join(lines)
         except StopIteration:
             return
         except csv.Error as error:
@@ -111,11 +126,11 @@ def _split(text: TextIO, delimiter: str, max_bytes: int) -> Iterator[tuple[int, 
             if last > first and not (overlong and quotes % 2 == 0):
                 # Going on would read the rest of a cell as rows, and hide the rows that it swallowed.
                 raise ValueError(f"a quote in the row on line {first} is not closed properly; {_QUOTING}") from None
-            yield first, too_long(max_bytes) if overlong else ValueError(f"misplaced quote; {_QUOTING}")
+            yield first, too_long(max_bytes) if overlong else ValueError(f"misplaced quote; {_QUOTING}"), ""
         except UnicodeError:
             raise
         except ValueError as error:
-            yield first, error
+            yield first, error, ""
     raise ValueError(
         f"lines {first} to {last} may be one row with a quoted cell, or several rows; "
         f"if a quote there is text, {_QUOTING}, and otherwise save the file as CSV or JSONL"

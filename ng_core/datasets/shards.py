@@ -13,6 +13,10 @@ _FORMATS = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow"}
 _NO_DATA = {"dataset_info.json", "dataset_infos.json"}
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
+# A split's word between two other words, as in unit_test_writing. Words that only describe a file do not count.
+_INSIDE_PHRASE = re.compile(
+    rf"[a-z][-_ ]{_SPLIT.pattern}[-_ ](?!(?:set|data|dataset|split|part|shard)s?(?![a-z]))[a-z]{{3}}"
+)
 
 
 def is_pattern(source: str) -> bool:
@@ -45,20 +49,36 @@ def files_in(folder: Path, options: DatasetOptions) -> list[Path]:
             raise ValueError("this folder holds one split; remove dataset_split")
         return _saved_files(folder)
 
-    by_split: dict[str, list[Path]] = {}
+    data_files = []
     for file in sorted(folder.rglob("*"), key=_natural_order):
         name = file.relative_to(folder)
         # Spark and others mark what is no data with a leading underscore.
         is_hidden = any(part.startswith((".", "_")) for part in name.parts)
         if _format_of(file) and not (is_hidden or file.name in _NO_DATA or file.is_dir()):
-            split = _SPLIT.search(name.as_posix().lower())
-            by_split.setdefault(split[1] if split else "unnamed", []).append(file)
-    if not by_split:
+            data_files.append(name)
+    if not data_files:
         raise ValueError("this folder has no data file, and no folder in it has a task.yaml or a task.toml")
-    files = by_split[choose_split(list(by_split), options.dataset_split)]
+    files = [folder / name for name in _files_of_split(data_files, options.dataset_split)]
     if other := next((file for file in files if _format_of(file) != _format_of(files[0])), None):
         raise ValueError(f"this folder has files of two formats, {files[0].name} and {other.name}; name a pattern")
     return files
+
+
+def _files_of_split(names: list[Path], wanted: str | None) -> list[Path]:
+    by_split: dict[str, list[Path]] = {}
+    for name in names:
+        split = _SPLIT.search(name.as_posix().lower())
+        by_split.setdefault(split[1] if split else "unnamed", []).append(name)
+    named = [split for split in by_split if split != "unnamed"]
+    if wanted is None and len(named) == 1 and "unnamed" in by_split:
+        for name in by_split[named[0]]:
+            if _SPLIT.search(_INSIDE_PHRASE.sub("", name.as_posix().lower())):
+                raise ValueError(
+                    f"{name} looks like the split {named[0]}, and {by_split['unnamed'][0]} names none; "
+                    f"set dataset_split to {named[0]} or unnamed, or name a pattern to read them together"
+                )
+        return names
+    return by_split[choose_split(list(by_split), wanted)]
 
 
 def choose_split(splits: list[str], wanted: str | None) -> str:

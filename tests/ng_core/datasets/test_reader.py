@@ -121,6 +121,24 @@ def test_a_bad_csv_row_fails_alone(read, bad, cause):
     assert cause in rows[1].error
 
 
+@pytest.mark.parametrize("row", ['q\t"x"', 'Say "a, b" now\t"a, b"'])
+def test_quotes_that_may_belong_to_a_tsv_answer_fail_the_row(read, row):
+    rows = read("a.tsv", f"question\tanswer\n{row}\nq\t1\n")
+    assert answers(rows) == [(2, None), (3, "1")]
+    assert "quotes may be part of it" in rows[0].error
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_NONNUMERIC, csv.QUOTE_ALL])
+def test_a_tsv_with_real_quoting_keeps_its_answers(read, quoting):
+    golds = ["x", '"x"', "a\tb", 'say "x"']
+    content = io.StringIO()
+    writer = csv.writer(content, delimiter="\t", quoting=quoting)
+    writer.writerows([("question", "answer"), *(('Say "x"', gold) for gold in golds)])
+    # Excel also quotes a cell with a comma.
+    rows = read("a.tsv", content.getvalue() + 'q\t"a, b"\n')
+    assert [row.data["expected_answer"] for row in rows] == [*golds, "a, b"]
+
+
 def test_commas_in_the_answers_of_a_tsv(read):
     rows = read("a.tsv", "question\tanswer\na\t1,000\nb\t0,125\nc\t1, 2\nd\t1.234,5\n")
     assert answers(rows) == [(2, "1,000"), (3, None), (4, "1, 2"), (5, None)]

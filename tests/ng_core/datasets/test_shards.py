@@ -38,6 +38,11 @@ def test_a_split_is_chosen(rows_of):
     assert [row.data["question"] for row in rows] == ["test/0.jsonl", "test/1.jsonl"]
 
 
+def test_a_word_inside_a_name_is_no_split(rows_of):
+    names = ["algebra.jsonl", "unit_test_writing.jsonl"]
+    assert [row.data["question"] for row in rows_of("data", names)] == names
+
+
 def test_a_partitions_column_is_in_its_rows(rows_of):
     rows = rows_of("data", ["level=very%20hard/0.parquet"])
     assert rows[0].data["level"] == "very hard"
@@ -54,6 +59,9 @@ def test_a_bad_row_names_its_shard(rows_of, tmp_path):
     ("source", "names", "message"),
     [
         ("data", ["train-0.parquet", "test-0.parquet"], "splits test, train; choose one with dataset_split"),
+        ("data", ["math_train_hard.jsonl", "math_test_hard.jsonl"], "splits test, train"),
+        ("data", ["a.jsonl", "my_test_set.jsonl"], "my_test_set.jsonl looks like the split test, and a.jsonl names"),
+        ("data", ["a.jsonl", "test/unit_test_writing.jsonl"], "looks like the split test"),
         ("data", ["a.parquet", "a.jsonl"], "two formats"),
         ("data", ["notes.md"], "no data file"),
         ("data/*.csv", ["a.jsonl"], "no file matches"),
