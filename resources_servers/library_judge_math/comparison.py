@@ -11,6 +11,8 @@ from resources_servers.library_judge_math.pool import WorkerPool
 _WORDS = re.compile(r"(?i)(?!infinity)[a-z]{3,}|[a-z]o|o[a-z]|up|i[ivx]|[vx]i|[a-z]{2,}(?: [a-z]{2,}){1,4}")
 # So are xyz and GMm, while ABC is a name or an order.
 _PRODUCT = re.compile(r"[a-dx-z]{3}|(?=.*[a-z])(?=.*[A-Z])(?i:[^aeiouy\W\d]{3,4})")
+# The symbols of these units are read as variables, but their case is no mistake.
+_MEASURE = re.compile(r"(?i)-?[\d.]+ (?:k?(?:hz|pa|ev|cal|mol)|k(?:j|n|v|wh?))")
 _CHOICE = re.compile(r"(?i)[a-j]|\( ?[a-j] ?\)")
 # As maths, 4:30 would equal 2:15, and 101_2 would equal 101_3.
 _TIME_OR_BASE = re.compile(r"\d{1,2}:[0-5]\d|\d+_\{?\d+\}?")
@@ -32,8 +34,7 @@ async def is_correct(gold: str, answer: str | None, pool: WorkerPool) -> bool:
     if all(map(_is_word, items)) or all(map(_TIME_OR_BASE.fullmatch, (expected.value, value))):
         return _as_text(expected.value) == _as_text(value)
     # These may also be maths, as a and day are, so the worker still sees an answer that differs.
-    may_be_text = all(_CHOICE.fullmatch(item) or (_WORDS.fullmatch(item) and item.islower()) for item in items)
-    if may_be_text and _as_text(expected.value) == _as_text(value):
+    if all(map(_may_be_text, items)) and _as_text(expected.value) == _as_text(value):
         return True
 
     # Datasets store 50% as 50 or as 0.5, so a percentage on one side only has two readings.
@@ -54,6 +55,10 @@ def _items(value: str) -> list[str]:
 
 def _is_word(item: str) -> bool:
     return bool(_WORDS.fullmatch(item)) and not _PRODUCT.fullmatch(item)
+
+
+def _may_be_text(item: str) -> bool:
+    return bool(_CHOICE.fullmatch(item) or _MEASURE.fullmatch(item) or (_WORDS.fullmatch(item) and item.islower()))
 
 
 def _as_text(value: str) -> list[str]:

@@ -13,11 +13,11 @@ _SUBSCRIPT = r"\{(?:[^{}]|\{[^{}]*\})*\}|\\[a-zA-Z]+|\w"
 _NAME = re.compile(
     rf"(?P<letter>\\{GREEK}|[a-zA-Z])(?= ?[_'])(?P<primes> ?'*)(?: ?_ ?(?P<subscript>{_SUBSCRIPT}))?(?P<late_primes>'*)"
     r"|(?<=[)\]}])(?P<primes_of_group>'+)"
-    r"|(?P<gamma>\\[gG]amma)(?![a-zA-Z]| ?\()"
+    r"|(?P<constant>\\[gG]amma(?![a-zA-Z])|I)(?! ?\()"
     # Any other command is passed over whole, so that the g of \log_2 is no letter.
     r"|\\[a-zA-Z]+"
 )
-_TWO_ARGUMENTS = re.compile(r"\\(?:frac|binom)(?! ?\d ?\d)")
+_TAKES_ARGUMENTS = re.compile(rf"\\(?:frac|binom)(?! ?\d ?\d)|(?P<root>\\sqrt)(?= ?\\{GREEK})")
 _TOKEN = re.compile(r" *(\\[a-zA-Z]+|\\.|.)")
 # Below this range sympy is quick enough, and above it the digits alone would use up the time.
 _LARGE_EXPONENTS = range(16, 100_000)
@@ -25,9 +25,9 @@ _LARGE_EXPONENTS = range(16, 100_000)
 
 def with_braced_arguments(latex: str) -> str:
     r"""Write `\frac\pi2` as `\frac{\pi}{2}`. The parser would take the backslash alone for the numerator."""
-    for command in reversed(list(_TWO_ARGUMENTS.finditer(latex))):
+    for command in reversed(list(_TAKES_ARGUMENTS.finditer(latex))):
         first, rest = _split_argument(latex[command.end() :])
-        second, rest = _split_argument(rest)
+        second, rest = ("", rest) if command["root"] else _split_argument(rest)
         latex = latex[: command.end()] + first + second + rest
     return latex
 
@@ -46,7 +46,7 @@ def _split_argument(latex: str) -> tuple[str, str]:
 def with_plain_names(latex: str) -> str:
     r"""Give each name with a subscript or a prime a spelling that the parser takes for one variable.
 
-    It drops primes, fails on `E_1` and `L_\odot`, and takes `I_0` for the imaginary unit and `\gamma` for Euler's
+    It drops primes, fails on `E_1` and `L_\odot`, and takes `I` for the imaginary unit and `\gamma` for Euler's
     constant. The prime of a group, as in `(fg)'`, becomes a factor.
     """
 
@@ -54,7 +54,7 @@ def with_plain_names(latex: str) -> str:
         if match["letter"]:
             name = f"{match['letter']}_{match['subscript'] or ''}{match['primes']}{match['late_primes']}"
         else:
-            name = match["gamma"] or match["primes_of_group"]
+            name = match["constant"] or match["primes_of_group"]
         if not name:
             return match[0]
         spelling = re.sub(r"\\var|\\rm\b|[\\{} ]", "", name)

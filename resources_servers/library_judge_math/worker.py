@@ -119,6 +119,9 @@ def equal(gold: Any, answer: Any) -> bool:
 def read_gold(latex: str) -> Any:
     try:
         gold = parse(latex)
+        # Against a set in braces, an answer's repeats do not count, and sympy's own set has no record of them.
+        if latex.startswith(r"\{") and isinstance(gold, FiniteSet) and len(gold) == len(members(gold)):
+            gold = sympy.FiniteSet(*gold.args, evaluate=False)
         # Parsing is lazy. A gold that takes for ever to evaluate must do so here, not on an answer's time.
         value = gold.doit()
         equal(gold, sympy.Integer(1))
