@@ -9,6 +9,8 @@ from ng_core.config.schema import Section
 from ng_core.jsontext import Json
 from ng_core.protocol.usage import TokenCounts, Usage
 
+# In a `usage`: the reply was made from a provider's error, which has no counts. It counts as a failed call.
+REFUSED = "refused_by_provider"
 _RUNS_KEPT = 1024
 Price = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -41,6 +43,7 @@ class Ledger:
 
     def add(self, run: str, usage: Any, *, failed: bool = False) -> None:
         """Count one call, with the `usage` of its reply in either API's words."""
+        failed = failed or (isinstance(usage, dict) and REFUSED in usage)
         spent = self._empty()
         spent.calls, spent.failed_calls = 1, int(failed)
         counts = TokenCounts.of(usage)

@@ -10,13 +10,15 @@ from pydantic import Field, SecretStr
 
 from models_servers.hosted.names import is_proof, is_same_model, other_model
 from models_servers.hosted.refusals import Cause
-from models_servers.hosted.replies import ChatReply, CompletionReply, ModelsReply, ResponsesReply
+from models_servers.hosted.replies import ChatReply, CompletionReply, ModelsReply, ResponsesReply, has_used_up_limit
+from models_servers.hosted.thoughts import with_thought_apart, with_thought_inline
 from models_servers.hosted.upstream import Endpoint, Upstream, UpstreamError
 from models_servers.server import Caller, ModelConfig, ModelServer
+from models_servers.usage import REFUSED
 from ng_core.config.schema import Operational, Positive
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.protocol.apis import as_chat, as_responses
-from ng_core.protocol.apis.bodies import without_chat_fields
+from ng_core.protocol.apis.bodies import chat_choice, completion, new_id, without_chat_fields
 from ng_core.protocol.errors import MeshError
 
 OPENAI = "https://api.openai.com/v1"
@@ -133,17 +135,26 @@ class HostedModel(ModelServer):
                 reply = as_responses.reply(await self._call_chat(as_chat.request(request), endpoint), request)
             else:
                 reply = as_chat.reply(await self._call_responses(as_responses.request(request), endpoint))
-        except MeshError as error:
+        except UpstreamError as error:
             if error.type == "upstream_not_found" and api in self._answered:  # A gateway's hiccup.
                 error.type, error.retryable = "upstream_unavailable", True
-            raise
+            if error.cause is not Cause.MALFORMED_CALL:
+                raise
+            reply = _malformed_call_as_text(error, asked, request)
         self._answered |= {api}
         return reply
 
     async def _call_chat(self, request: Json, endpoint: Endpoint) -> Json:
         body = request | self.extra_body
+        body["messages"] = list(map(with_thought_inline, body["messages"]))
         for message in body["messages"]:
             _mend_arguments(call.get("function") for call in message.get("tool_calls") or ())
+        reply = await self._post_chat(body, endpoint)
+        for choice in reply["choices"]:
+            choice["message"] = with_thought_apart(choice["message"])
+        return reply
+
+    async def _post_chat(self, body: Json, endpoint: Endpoint) -> Json:
         # The older name goes first, because some endpoints ignore the newer one without a word.
         if "max_tokens" in body and not self._refuses_max_tokens:
             try:
@@ -163,10 +174,7 @@ class HostedModel(ModelServer):
             body["input"] = without_chat_fields(body["input"])
             _mend_arguments(body["input"])
         reply = as_responses.with_required_fields(await endpoint.call("responses", body, ResponsesReply), body)
-        written, limit = (reply.get("usage") or {}).get("output_tokens"), body.get("max_output_tokens")
-        # Some servers say "completed" of a reply that they cut.
-        used_up = isinstance(written, int) and limit and written >= limit
-        if used_up or (reply.get("incomplete_details") or {}).get("reason"):
+        if has_used_up_limit(body, reply.get("usage")) or (reply.get("incomplete_details") or {}).get("reason"):
             reply |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         return reply
 
@@ -180,6 +188,16 @@ async def _models_at(endpoint: Endpoint) -> list[str]:
             raise
         return []
     return [model["id"] for model in reply["data"]]
+
+
+def _malformed_call_as_text(error: UpstreamError, api: str, request: Json) -> Json:
+    """The reply that the provider has refused. As a failure, the model's mistake would drop out of the mean."""
+    choice = chat_choice(0, error.generation, [], cut=False)
+    reply = completion(new_id("chatcmpl"), request["model"], [choice], 0, 0)
+    if api == "responses":
+        reply = as_responses.reply(reply, request)
+    reply["usage"][REFUSED] = True
+    return reply
 
 
 def _mend_arguments(calls: Iterable[Any]) -> None:

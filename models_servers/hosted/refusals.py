@@ -21,6 +21,8 @@ class Cause(Enum):
     OUTAGE = "outage"
     # The model takes `max_completion_tokens` only.
     MAX_TOKENS = "max_tokens"
+    # The provider could not read a call that the model wrote.
+    MALFORMED_CALL = "malformed call"
     BAD_REQUEST = "bad request"
     OTHER = "other"
 
@@ -32,7 +34,9 @@ _CODES = {
     | {"billing_error", "billing_hard_limit_reached", "budget_exceeded", "arrearage"}
     | {"organization_spend_limit_exceeded", "project_spend_limit_exceeded", "organization_usage_limit_exceeded"},
     Cause.NOT_FOUND: {"model_not_found", "deploymentnotfound"},
-    Cause.FULL_CONTEXT: {"context_length_exceeded", "exceed_context_size_error", "model_context_window_exceeded"},
+    Cause.FULL_CONTEXT: {"context_length_exceeded", "exceed_context_size_error", "model_context_window_exceeded"}
+    | {"1261"},  # Z.ai
+    Cause.MALFORMED_CALL: {"tool_use_failed"},  # Groq
     Cause.FILTERED: {"content_filter", "content_policy_violation", "responsibleaipolicyviolation"}
     | {"data_inspection_failed"},
 }
@@ -44,6 +48,7 @@ _FULL_CONTEXT_WORDINGS = (
     r"(?:longer|greater) than the (?:model's )?context length",  # SGLang, Together, LM Studio
     r"context[ _](?:length|window|size)[ _](?:exceeded|exceeds limit|is only)",  # MiniMax, vLLM
     r"(?:prompt|input) is too long",  # Anthropic, Bedrock
+    r"prompt exceeds max length",  # Z.ai
     r"input token count.{0,40}exceeds the maximum",  # Gemini
     r"reduce the length of the messages",  # Groq
     r"exceeded model token limit",  # Kimi
@@ -68,6 +73,8 @@ class Refusal:
     cause: Cause
     # The seconds that the provider has asked us to wait.
     delay: float | None
+    # What the model wrote, if the provider has refused that.
+    generation: str
 
 
 def error_within(reply: Any) -> Any:
@@ -84,7 +91,7 @@ def read_refusal(status: int, headers: Mapping[str, str], error: Any, request: b
     parts = _Parts()
     parts.gather(error)
     delay = next(filter(None, map(parse_retry_after, _delays(headers, parts))), None)
-    return Refusal(_cause(parts.status() if status == 200 else status, parts, delay, request), delay)
+    return Refusal(_cause(parts.status() if status == 200 else status, parts, delay, request), delay, parts.generation)
 
 
 @dataclass
@@ -97,6 +104,7 @@ class _Parts:
     delays: list[str] = field(default_factory=list)
     # Google's names of the quotas that are used up.
     quotas: list[str] = field(default_factory=list)
+    generation: str = ""
 
     def gather(self, error: Any, depth: int = 0) -> None:
         if depth > 10:
@@ -114,6 +122,8 @@ class _Parts:
             self.parameters += _values(error, "param")
             self.delays += _values(error, "retryDelay")
             self.quotas += _values(error, "quotaId")
+            if isinstance(generation := error.get("failed_generation"), str):
+                self.generation = generation
             for name in (*_TEXT_FIELDS, *_NESTING_FIELDS):
                 self.gather(error.get(name), depth + 1)
 

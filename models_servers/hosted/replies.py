@@ -2,10 +2,11 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, StrictFloat, model_validator
+from pydantic import Field, StrictFloat, ValidationInfo, model_validator
 
 from ng_core.jsontext import Json
-from ng_core.protocol.apis.endings import Ending, ending_of
+from ng_core.protocol.apis.endings import Ending, announces_calls, ending_of, reports_bad_call
+from ng_core.protocol.usage import TokenCounts
 from ng_core.protocol.wire import Body, OutputItem
 
 
@@ -22,16 +23,47 @@ def _check_ending(reason: object) -> Ending:
     return ending
 
 
+def has_used_up_limit(request: Json, usage: Json | None) -> bool:
+    """Whether a response is as long as its request allows. Some servers don't say that they have cut it."""
+    written = (usage or {}).get("output_tokens")
+    limit = request.get("max_output_tokens")
+    return bool(isinstance(written, int) and limit and written >= limit)
+
+
 class _Finished(Body):
     """One choice of a completion."""
 
     finish_reason: str | None = None
+    # The word of the provider behind OpenRouter.
+    native_finish_reason: str | None = None
 
     def is_empty(self) -> bool:
         raise NotImplementedError
 
+    def has_text_field(self) -> bool:
+        return True
+
+    def check_was_sampled(self, usage: Json | None) -> None:
+        """An empty reply needs some sign that the model has written it."""
+        if not self.is_empty() or self._is_bad_call() or ending_of(self.finish_reason) is Ending.CUT:
+            return
+        if announces_calls(self.finish_reason):
+            raise ValueError(f"it ended with '{self.finish_reason}', but has no call")
+        counts = TokenCounts.of(usage)
+        # Not every provider counts the token that ends a reply.
+        may_have_read_prompt = not usage or counts.input > 0
+        if not (counts.output or (self.has_text_field() and may_have_read_prompt)):
+            raise ValueError("it is empty, and no token was sampled")
+
+    def _is_bad_call(self) -> bool:
+        return reports_bad_call(self.finish_reason) or reports_bad_call(self.native_finish_reason)
+
     @model_validator(mode="after")
     def _has_finished(self) -> "_Finished":
+        if self._is_bad_call():  # OpenRouter calls this an `error`.
+            return self
+        if self.native_finish_reason and ending_of(self.finish_reason) is not Ending.FILTERED:
+            _check_ending(self.native_finish_reason)
         # Small servers leave the field out. Null is the API's word for a reply that is not finished.
         if "finish_reason" in self.model_fields_set or self.is_empty():
             _check_ending(self.finish_reason)
@@ -73,11 +105,18 @@ class ResponsesReply(Body):
     incomplete_details: Json | None = None
 
     @model_validator(mode="after")
-    def _has_finished(self) -> "ResponsesReply":
+    def _has_finished(self, info: ValidationInfo) -> "ResponsesReply":
+        """The context is the request."""
         if (reason := (self.incomplete_details or {}).get("reason")) and _check_ending(reason) is not Ending.CUT:
             raise ValueError(f"it is incomplete, but for the reason '{reason}'")
         if not (self.status or self.output):
             raise ValueError("it has neither a status nor any output")
+        if reason or has_used_up_limit(info.context or {}, self.usage):
+            return self
+        if self.status == "incomplete":
+            raise ValueError("it is incomplete, and gives no reason")
+        if not (self.output or TokenCounts.of(self.usage).output):
+            raise ValueError("it has no output, and no token was sampled")
         return self
 
 
@@ -95,6 +134,7 @@ class _Message(Body):
     reasoning: str | None = None
     refusal: str | None = None
     tool_calls: list[_ToolCall] | None = None
+    function_call: Json | None = None
 
 
 class _Choice(_Finished):
@@ -103,7 +143,12 @@ class _Choice(_Finished):
     logprobs: Json | None = None
 
     def is_empty(self) -> bool:
-        return not (self.message and (self.message.content or self.message.refusal or self.message.tool_calls))
+        message = self.message or _Message()
+        return not (message.content or message.refusal or message.tool_calls or message.function_call)
+
+    def has_text_field(self) -> bool:
+        message = self.message or _Message()
+        return message.content is not None or bool(message.reasoning_content or message.reasoning)
 
     @model_validator(mode="after")
     def _has_a_message(self) -> "_Choice":
@@ -115,6 +160,12 @@ class _Choice(_Finished):
 class ChatReply(Body):
     choices: list[_Choice] = Field(min_length=1)
     usage: _Usage | None = None
+
+    @model_validator(mode="after")
+    def _was_sampled(self) -> "ChatReply":
+        for choice in self.choices:
+            choice.check_was_sampled(self.usage.model_dump(exclude_none=True) if self.usage else None)
+        return self
 
 
 class _ListedModel(Body):
@@ -134,3 +185,10 @@ class _Text(_Finished):
 
 class CompletionReply(Body):
     choices: list[_Text] = Field(min_length=1)
+    usage: Json | None = None
+
+    @model_validator(mode="after")
+    def _was_sampled(self) -> "CompletionReply":
+        for choice in self.choices:
+            choice.check_was_sampled(self.usage)
+        return self

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 _AVOID_SECONDS = 10
+# An error may hold all that the model wrote.
+_MAX_ERROR_BYTES = 2**20
 # Each cause's error type, and the status that our caller gets.
 _ERRORS = {
     Cause.BAD_KEY: ("upstream_unauthorized", 502),
@@ -36,6 +38,7 @@ _ERRORS = {
     Cause.RATE_LIMIT: ("upstream_unavailable", 502),
     Cause.OUTAGE: ("upstream_unavailable", 502),
     Cause.MAX_TOKENS: ("upstream_rejected", 400),
+    Cause.MALFORMED_CALL: ("upstream_rejected", 400),
     Cause.BAD_REQUEST: ("upstream_rejected", 400),
     Cause.OTHER: ("upstream_rejected", 502),
 }
@@ -46,6 +49,7 @@ class UpstreamError(MeshError):
 
     usage: Any = None
     cause: Cause = Cause.OTHER
+    generation: str = ""
 
 
 class Upstream:
@@ -125,7 +129,7 @@ class Endpoint:
         except ConnectionError as error:
             raise self._failure(Cause.OUTAGE, f"{url}: {error}") from None
         if reply.status != 200:
-            raise self._refused(url, reply, reply.body[:65536].decode(errors="replace"), data)
+            raise self._refused(url, reply, reply.body[:_MAX_ERROR_BYTES].decode(errors="replace"), data)
         if schema is None:
             return {}
         try:
@@ -135,15 +139,15 @@ class Endpoint:
         try:
             if reported := error_within(body):
                 raise self._refused(url, reply, reported, data)
-            self._validate(url, reply, body, schema)
+            self._validate(url, reply, body, schema, request)
         except UpstreamError as failure:
             failure.usage = body.get("usage") if isinstance(body, dict) else None
             raise
         return body  # type: ignore[no-any-return]
 
-    def _validate(self, url: str, reply: "HttpReply", body: Any, schema: type[BaseModel]) -> None:
+    def _validate(self, url: str, reply: "HttpReply", body: Any, schema: type[BaseModel], request: Json | None) -> None:
         try:
-            schema.model_validate(body)
+            schema.model_validate(body, context=request)
         except Filtered as filtered:
             raise self._failure(Cause.FILTERED, f"{url} withheld the reply ({filtered})") from None
         except ValidationError as error:
@@ -164,6 +168,7 @@ class Endpoint:
             message = f"{url} answered {reply.status}, a redirect to {target}. None is followed; change the base URL"
         failure = self._failure(refusal.cause, message)
         failure.retry_after = refusal.delay if failure.retryable else None
+        failure.generation = refusal.generation
         return failure
 
     def _failure(self, cause: Cause, message: str) -> UpstreamError:

@@ -20,6 +20,8 @@ from ng_core.server.base import Context
 from tests.support.upstream import error
 
 ASK = {"model": "hosted", "input": "Hello"}
+CHAT = {"model": "hosted", "messages": [{"role": "user", "content": "Hello"}]}
+THINKING = {"extra_content": {"google": {"thought": True}}}
 
 
 @pytest.fixture
@@ -50,6 +52,14 @@ def completion(finish="stop", **message):
     return {"choices": [{"message": {"role": "assistant", "content": "Half"} | message, "finish_reason": finish}]}
 
 
+def natively(reason, finish="stop", **message):
+    return {"choices": [completion(finish, **message)["choices"][0] | {"native_finish_reason": reason}]}
+
+
+def used(read, written):
+    return {"usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}}
+
+
 def incomplete(reason):
     return {"output": [], "status": "incomplete", "incomplete_details": {"reason": reason}}
 
@@ -74,6 +84,16 @@ def incomplete(reason):
         (200, completion("content_filter"), "content_filter", 1),
         (200, {"choices": [{"finish_reason": "content_filter: PROHIBITED_CONTENT"}]}, "content_filter", 1),
         (200, incomplete("content_filter"), "content_filter", 1),
+        (200, completion(content="") | used(9, 0), "completed", 1),
+        (200, completion(content=None) | used(9, 1), "completed", 1),
+        (200, completion() | used(0, 0), "completed", 1),
+        (200, completion(content=None) | used(0, 0), "upstream_bad_reply", 2),
+        (200, natively("STOP"), "completed", 1),
+        (200, natively("MALFORMED_FUNCTION_CALL", "error", content=None), "completed", 1),
+        (200, natively("MAX_TOKENS"), "max_output_tokens", 1),
+        (200, natively("RECITATION", content=""), "content_filter", 1),
+        (200, {"output": [], "status": "completed", "usage": {"output_tokens": 1}}, "completed", 1),
+        (400, {"error": {"code": "1261", "message": "Prompt 超长"}}, "context_length_exceeded", 1),
     ],
 )
 def test_only_the_models_own_endings_are_replies(hosted, upstream, status, body, outcome, calls):
@@ -84,6 +104,68 @@ def test_only_the_models_own_endings_are_replies(hosted, upstream, status, body,
     else:
         found = reply["incomplete_details"]["reason"] if reply["status"] == "incomplete" else reply["status"]
     assert (found, len(upstream.seen)) == (outcome, calls)
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        (completion("tool_calls", content=None) | used(9, 5), "has no call"),
+        (completion(content="") | used(0, 0), "no token was sampled"),
+        (completion(content=None) | used(9, 0), "no token was sampled"),
+        (natively("error"), "ended with 'error'"),
+        (natively("OTHER"), "ended with 'OTHER'"),
+        ({"output": [], "status": "incomplete", "incomplete_details": None}, "gives no reason"),
+        ({"output": [], "status": "completed", "usage": {"input_tokens": 9}}, "no token was sampled"),
+    ],
+)
+def test_an_ending_without_a_sign_of_the_model_may_be_retried(hosted, upstream, body, reason):
+    upstream.behave = lambda seen: (200, body, {})
+    failure = hosted(lambda call: call(), api="responses" if "output" in body else "chat", max_retries=0)
+    assert (failure.type, failure.retryable) == ("upstream_bad_reply", True)
+    assert reason in failure.message
+
+
+def test_an_incomplete_response_that_fills_its_limit_needs_no_reason(hosted, upstream):
+    upstream.behave = lambda seen: (200, {"output": [], "status": "incomplete", "usage": {"output_tokens": 16}}, {})
+    reply = hosted(lambda call: call(ASK | {"max_output_tokens": 16}), api="responses")
+    assert reply["incomplete_details"] == {"reason": "max_output_tokens"}
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_a_call_that_groq_cannot_read_is_the_models_text(hosted, upstream, api):
+    refusal = said("Failed to call a function.", code="tool_use_failed", failed_generation="<function=Look{")
+    upstream.behave = lambda seen: (400, refusal, {})
+    response, chat = hosted(lambda call: asyncio.gather(call(), call(CHAT)), api=api)
+    assert (response["status"], response["output"][0]["content"][0]["text"]) == ("completed", "<function=Look{")
+    assert chat["choices"][0]["message"]["content"] == "<function=Look{"
+    assert len(upstream.seen) == 2
+    ledger = Ledger(Prices(input=2, output=10))
+    ledger.add("run", response["usage"])
+    assert (ledger.total.failed_calls, ledger.total.cost) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("turn", "thought", "answer"),
+    [
+        ({"content": "<thought>Maybe 4</thought>\nNo idea"} | THINKING, "Maybe 4", "No idea"),
+        ({"content": "<thought>Maybe 4"} | THINKING, "Maybe 4", ""),
+        ({"content": "<thought>Asked for</thought>4"}, None, "<thought>Asked for</thought>4"),
+    ],
+)
+def test_geminis_thought_is_reasoning_and_goes_back_inline(hosted, upstream, turn, thought, answer):
+    upstream.behave = lambda seen: (200, completion(**turn), {})
+
+    async def work(call):
+        message = (await call(CHAT))["choices"][0]["message"]
+        await call(CHAT | {"messages": [message]})
+        output = (await call())["output"]
+        await call(ASK | {"input": output})
+        return message, output
+
+    message, output = hosted(work)
+    assert (message.get("reasoning_content"), message["content"]) == (thought, answer)
+    assert output[-1]["content"][0]["text"] == answer
+    assert [seen.body["messages"] for seen in upstream.seen[1::2]] == [[{"role": "assistant"} | turn]] * 2
 
 
 def said(message, **more):
@@ -151,6 +233,7 @@ SIGNED = CALL | {"extra_content": {"google": {"thought_signature": "c2ln"}}}
         {"content": None, "tool_calls": [SIGNED, CALL | {"id": "d"}]},
         {"content": "", "reasoning_content": "", "tool_calls": [CALL | {"index": 0}]},
         {"content": "So.", "reasoning": "Hm.", "reasoning_details": [{"data": "x"}], "tool_calls": [CALL]},
+        {"content": "<thought>Hm.</thought>", "tool_calls": [SIGNED]} | THINKING,
         {"content": [{"type": "thinking", "thinking": []}, {"type": "text", "text": "So."}]},
     ],
 )

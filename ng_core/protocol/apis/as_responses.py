@@ -15,7 +15,7 @@ from ng_core.protocol.apis.bodies import (
     unsupported,
     without,
 )
-from ng_core.protocol.apis.endings import Ending, ending_of
+from ng_core.protocol.apis.endings import Ending, ending_of_choice
 from ng_core.protocol.usage import TokenCounts
 from ng_core.protocol.wire import text_of, without_nulls
 
@@ -70,7 +70,7 @@ def reply(completion: Json, params: Json) -> Json:
     output[-1] |= {name: message[name] for name in TOKEN_FIELDS if name in message}
     if further := _further_fields(message):
         output[0][MESSAGE_FIELDS] = further
-    reason = _CUT_SHORT.get(ending_of(choice.get("finish_reason")))
+    reason = _CUT_SHORT.get(ending_of_choice(choice))
     response = {
         "id": completion.get("id"),
         "model": completion.get("model"),
