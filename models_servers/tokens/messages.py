@@ -19,6 +19,8 @@ class Habits:
     """What a template did with the probe's conversations."""
 
     shows_tools: bool = True
+    # It shows them only from the `tools` key of a system message, as JSON text.
+    tools_in_system: bool = False
     writes_calls: bool = True
     writes_results: bool = True
     arguments_as_text: bool = False
@@ -44,6 +46,8 @@ def fit_messages(messages: list[Json], tools: list[Json], family: Family, habits
         messages = [_result_from_user(message) if message["role"] == "tool" else message for message in messages]
     if tools and not habits.shows_tools:
         messages = _with_tool_guide(messages, tools, family)
+    elif tools and habits.tools_in_system:
+        messages = with_tools_in_system(messages, tools)
     messages = _with_allowed_roles(messages, habits)
     return with_text_as_parts(messages) if habits.text_as_parts else messages
 
@@ -69,6 +73,13 @@ def with_arguments_as_text(messages: list[Json]) -> list[Json]:
         message | {"tool_calls": list(map(as_text, message["tool_calls"]))} if "tool_calls" in message else message
         for message in messages
     ]
+
+
+def with_tools_in_system(messages: list[Json], tools: list[Json]) -> list[Json]:
+    listed = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+    if messages[0]["role"] == "system":
+        return [messages[0] | {"tools": listed}, *messages[1:]]
+    return [{"role": "system", "content": "", "tools": listed}, *messages]
 
 
 def with_text_as_parts(messages: list[Json]) -> list[Json]:

@@ -266,6 +266,17 @@ FORMATS = {
         f"<|tool_call|>[{_OBJECT}]<|im_end|>",
         "<response>ANSWER</response><|im_end|>",
     ),
+    "Phi-4-mini": Format(
+        "phi4_mini",
+        template(
+            "<|assistant|>TEXT<|end|>",
+            "<|ROLE|>TEXT{% if m.tools %}{{ '<|tool|>' + m.tools + '<|/tool|>' }}{% endif %}<|end|>",
+            "<|assistant|>",
+            preamble="",
+        ),
+        f"<|tool_call|>[{_OBJECT}]<|/tool_call|><|end|>",
+        "ANSWER<|end|>",
+    ),
     "Nemotron Nano 2": Format(
         "nemotron",
         chatml(if_calls(f"<TOOLCALL>[{each_call(_WRITTEN_OBJECT, ', ')}]</TOOLCALL>")),

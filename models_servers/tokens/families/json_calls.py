@@ -98,6 +98,24 @@ class Granite3(Family):
         return replace(turn, text="") if turn.text.startswith("<") or not turn.text else turn
 
 
+class Phi4Mini(Family):
+    """Its template takes the tools from the system message, and writes no calls."""
+
+    call_start = "<|tool_call|>"
+
+    def read_calls(self, cursor: Cursor, tools: list[Json]) -> list[ToolCall]:
+        written = cursor.json()
+        calls = [call_from(value) for value in (written if isinstance(written, list) else [written])]
+        cursor.expect(r"<\|/tool_call\|>|\Z")
+        return calls
+
+    def write_calls(self, calls: list[ToolCall]) -> str:
+        return f"<|tool_call|>[{', '.join(map(_as_object, calls))}]<|/tool_call|>"
+
+    def is_asked_for(self, prompt: str) -> bool:
+        return "<|tool|>" in prompt and "<|/tool|>" in prompt
+
+
 class Nemotron(Family):
     """Nemotron Nano 2 and Llama-Nemotron. Nemotron 3 writes Qwen's XML."""
 

@@ -7,7 +7,7 @@ from pydantic import AfterValidator
 from models_servers.tokens.families.family import Family
 from models_servers.tokens.families.gemma import Gemma4
 from models_servers.tokens.families.harmony import Harmony
-from models_servers.tokens.families.json_calls import Granite3, Hermes, Llama3, Nemotron
+from models_servers.tokens.families.json_calls import Granite3, Hermes, Llama3, Nemotron, Phi4Mini
 from models_servers.tokens.families.named_calls import DeepSeekV3, DeepSeekV31, KimiK2, Mistral
 from models_servers.tokens.families.tagged_calls import DeepSeekDsml, Glm, QwenXml
 from ng_core.config.implementations import load_function
@@ -28,6 +28,7 @@ FAMILIES: dict[str, Family] = {
     "kimi_k2": KimiK2(),
     "granite3": Granite3(),
     "nemotron": Nemotron(),
+    "phi4_mini": Phi4Mini(),
 }
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from models_servers.tokens.families.family import Family, Turn
 from models_servers.tokens.families.known import FAMILIES
 from models_servers.tokens.families.response_template import ResponseTemplate
-from models_servers.tokens.messages import Habits, with_arguments_as_text, with_text_as_parts
+from models_servers.tokens.messages import Habits, with_arguments_as_text, with_text_as_parts, with_tools_in_system
 from ng_core.jsontext import Json
 
 # It is given messages, tools, and whether to add the generation prompt.
@@ -50,8 +50,11 @@ class Probe:
         self._end_tokens = tuple(end_tokens)
         # A template for images may read a message only as a list of parts.
         self._text_as_parts = False
+        self._tools_in_system = False
         if _QUESTION not in self._render([_ASKING], []):
             self._text_as_parts = _QUESTION in self._render(with_text_as_parts([_ASKING]), [])
+        if "probe_tool" not in self._render([_ASKING], _TOOLS):
+            self._tools_in_system = json.dumps(_FUNCTION) in self._render(with_tools_in_system([_ASKING], _TOOLS), [])
         self._shows_tools = "probe_tool" in self._render([_ASKING], _TOOLS)
         self._tools = _TOOLS if self._shows_tools else []
         self._prompt = self._render([_ASKING], self._tools)
@@ -156,6 +159,7 @@ class Probe:
         bare_tool = {"type": "function", "function": {"name": "probe_tool"}}
         return Habits(
             shows_tools=self._shows_tools,
+            tools_in_system=self._tools_in_system,
             writes_calls=writes_calls,
             writes_results=writes_calls
             or (knows_results and _RESULT in self._render([_ASKING, _ANSWERING, result], self._tools)),
@@ -197,6 +201,8 @@ class Probe:
         return text or self._render(with_arguments_as_text(messages), self._tools, prompting=False)
 
     def _render(self, messages: list[Json], tools: list[Json], *, prompting: bool = True) -> str:
+        if tools and self._tools_in_system:
+            messages = with_tools_in_system(messages, tools)
         try:
             return self._render_or_raise(
                 with_text_as_parts(messages) if self._text_as_parts else messages, tools, prompting

@@ -111,7 +111,13 @@ def test_a_template_that_ignores_tools_is_told_of_them_in_its_own_syntax(start):
     assert "To call one, write <｜tool▁calls▁begin｜>" in talk.prompts[0]
 
 
-@pytest.mark.parametrize("name", ["SmolLM3", "Gemma 3"])
+def test_phi_4_mini_gets_the_tools_in_its_own_slot(start):
+    talk = start(FORMATS["Phi-4-mini"])
+    talk.reply(FORMATS["Phi-4-mini"].answer)
+    assert talk.prompts[0].startswith(f"<|system|><|tool|>{json.dumps([TOOLS[0]['function']])}<|/tool|><|end|>")
+
+
+@pytest.mark.parametrize("name", ["SmolLM3", "Gemma 3", "Phi-4-mini"])
 def test_an_export_keeps_the_call_that_the_template_would_drop(start, project, name):
     talk, form = start(FORMATS[name]), FORMATS[name]
     asked = {
