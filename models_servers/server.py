@@ -16,7 +16,7 @@ from models_servers.tokens.traces import OpenTrace, Traces
 from models_servers.usage import Ledger, Prices
 from ng_core.background import alongside
 from ng_core.config.schema import Operational, Positive, ServerConfig
-from ng_core.jsontext import Json
+from ng_core.jsontext import Json, dumps
 from ng_core.protocol.apis import as_chat, as_responses, as_rllm
 from ng_core.protocol.apis.bodies import ChatMessage, new_id
 from ng_core.protocol.apis.sampling import sampling_of, with_defaults
@@ -34,7 +34,11 @@ from ng_core.protocol.wire import (
 )
 from ng_core.server.base import Call, Context, Route, Server
 
-_ROLLOUT_PATH = re.compile(r"/rollouts/([\w.-]{1,128})(?:~(\w+)(/v1/[\w/]+))?", re.ASCII)
+_ROLLOUT_PATH = re.compile(r"/rollouts/([\w.-]{1,128})(?:~(\w+)(/.*))?", re.ASCII)
+_SIGNED = "/rollouts/{id}~{signature}"
+_OTHER_ROUTE = "/{other}"
+# The fields of a request to any API that hold what the model is asked.
+_PROMPT_FIELDS = ("messages", "input", "prompt")
 
 
 class ModelConfig(ServerConfig):
@@ -123,15 +127,26 @@ class ModelServer(Server):
             ),
             Route("GET", "/rollouts/{id}", self._read_trace, reply=Trace, summary="Read a trace", limited=False),
             Route("DELETE", "/rollouts/{id}", self._close_trace, summary="Close a trace", limited=False),
-            *(replace(r, path=f"/rollouts/{{id}}~{{signature}}{r.path}", signed=True) for r in self._sampling_routes),
+            *(replace(r, path=_SIGNED + r.path, signed=True) for r in self._sampling_routes),
+            Route(
+                "POST",
+                _SIGNED + _OTHER_ROUTE,
+                self._refuse_other_route,
+                summary="A 404 that the trace records",
+                limited=False,
+                signed=True,
+            ),
         ]
 
     def template_of(self, path: str) -> tuple[str, dict[str, str]]:
         if not (match := _ROLLOUT_PATH.fullmatch(path)):
             return "", {}
-        if match[2]:
-            return f"/rollouts/{{id}}~{{signature}}{match[3]}", {"id": match[1], "signature": match[2]}
-        return "/rollouts/{id}", {"id": match[1]}
+        if not match[2]:
+            return "/rollouts/{id}", {"id": match[1]}
+        values = {"id": match[1], "signature": match[2]}
+        if any(route.path == match[3] for route in self._sampling_routes):
+            return _SIGNED + match[3], values
+        return _SIGNED + _OTHER_ROUTE, values | {"other": match[3]}
 
     def unanswered(self, call: Call, error: MeshError) -> None:
         if trace := self._trace_of(call):
@@ -153,18 +168,18 @@ class ModelServer(Server):
         trace = self._trace_of(call)
         caller = Caller(trace.rollout if trace else Rollout.of_request(call.headers), trace)
         caller.named_model_only = NAMED_MODEL_ONLY in call.headers
-        request = without_nulls(call.json())
-        check(schema, request)
-        if request.pop("background", False):
-            raise bad_request("'background' is not supported")
-        if not isinstance(request.get("stream", False), bool):
-            raise bad_request("'stream' must be true or false")
+        try:
+            request = _checked_request(schema, call)
+        except MeshError as error:
+            if trace:
+                self._record_error(trace, call, error)
+            raise
         request["model"] = self.config.model_name
         if stream and request.pop("stream", False):
             caller.stream = stream(call, request, caller.response_id)
         if trace:
             request = with_defaults(request, trace.limits.sampling)
-            reply = await self._traced(trace, hash(call.body), generate(request, caller))
+            reply = await self._traced(trace, call, generate(request, caller))
             trace.sampling.append(sampling_of(request))
             trace.last_request = request
         else:
@@ -172,27 +187,45 @@ class ModelServer(Server):
         self.ledger.add(caller.rollout.run, reply.get("usage"))
         return await caller.stream.finish(reply) if caller.stream else reply
 
-    async def _traced(self, trace: OpenTrace, body_hash: int, work: Awaitable[Json]) -> Json:
+    async def _traced(self, trace: OpenTrace, call: Call, work: Awaitable[Json]) -> Json:
         trace.calls_running += 1
         try:
             trace.replies.append(reply := await work)
             trace.last_error = None
-            trace.unanswered.pop(body_hash, None)
+            _mark_answered(trace, call)
             return reply
         except Exception as cause:
-            error = MeshError.of(cause)
-            said = {"message": self.context.scrub(error.message), "server": self.context.key}
-            trace.last_error = error.to_json() | said | ({"retryable": True} if error.status == 503 else {})
-            trace.overflowed |= error.type == "context_length_exceeded"
-            # An agent may swallow the error and report a reward. A 503 only asks it to come back.
-            if error.status == 503:
-                trace.unanswered[body_hash] = trace.last_error
-            elif error.status >= 500 and not trace.fault:
-                trace.fault = trace.last_error
+            self._record_error(trace, call, MeshError.of(cause))
             raise
         finally:
             trace.calls_running -= 1
             trace.last_used = time.monotonic()
+
+    def _record_error(self, trace: OpenTrace, call: Call, error: MeshError) -> None:
+        """An agent may swallow the error and report a reward, so the trace must know."""
+        said = {"message": self.context.scrub(error.message), "server": self.context.key}
+        trace.last_error = error.to_json() | said
+        if error.type == "context_length_exceeded":
+            # This is an outcome of the episode, and the agent may go on with a shorter prompt.
+            trace.overflowed = True
+            _mark_answered(trace, call)
+        elif error.status == 503:  # It only asks the agent to come back.
+            trace.last_error["retryable"] = True
+            trace.unanswered[hash(call.body)] = trace.last_error
+        elif error.status >= 500:
+            trace.fault = trace.fault or trace.last_error
+        else:
+            trace.unanswered[_prompt_hash(call) or hash(call.body)] = trace.last_error
+
+    async def _refuse_other_route(self, call: Call) -> Json:
+        trace = self._trace_of(call)
+        served = ", ".join(route.path for route in self._sampling_routes)
+        message = f"a rollout's URL has no route POST {call.path['other'][:200]}, only {served}"
+        error = MeshError("not_found", message, status=404)
+        # Without a prompt it is a client's probe for what kind of server this is.
+        if trace and _prompt_hash(call):
+            self._record_error(trace, call, error)
+        raise error
 
     def _trace_of(self, call: Call) -> OpenTrace | None:
         return self.traces.signed(call.path["id"], call.path["signature"]) if call.path else None
@@ -236,6 +269,36 @@ class ModelServer(Server):
     async def _close_trace(self, call: Call) -> Json:
         self.traces.open.pop(call.path["id"], None)
         return {}
+
+
+def _checked_request(schema: type[BaseModel], call: Call) -> Json:
+    request = without_nulls(call.json())
+    check(schema, request)
+    if request.pop("background", False):
+        raise bad_request("'background' is not supported")
+    if not isinstance(request.get("stream", False), bool):
+        raise bad_request("'stream' must be true or false")
+    return request
+
+
+def _prompt_hash(call: Call) -> int | None:
+    """What a call has in common with one that asks the same with other parameters. None if it has no prompt."""
+    try:
+        request = call.json()
+    except MeshError:
+        return None
+    prompt = next(filter(None, map(request.get, _PROMPT_FIELDS)), None)
+    if isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    return hash(dumps(prompt)) if prompt else None
+
+
+def _mark_answered(trace: OpenTrace, call: Call) -> None:
+    if not trace.unanswered:
+        return
+    trace.unanswered.pop(hash(call.body), None)
+    if prompt_hash := _prompt_hash(call):
+        trace.unanswered.pop(prompt_hash, None)
 
 
 def _as_response(reply: Json) -> Json:

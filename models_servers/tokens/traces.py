@@ -25,7 +25,7 @@ class OpenTrace:
     _by_conversation: dict[bytes, dict[int, set[str]]] = field(default_factory=dict)
     fault: Json | None = None
     last_error: Json | None = None
-    # Why calls got no reply, by the hash of their bodies. The same call's later reply takes one out.
+    # Why calls got no reply, by the hash of their bodies, or of their prompts if refused. A later reply takes one out.
     unanswered: dict[int, Json] = field(default_factory=dict)
     overflowed: bool = False
     # In the shape of whichever API was called.

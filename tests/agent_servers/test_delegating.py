@@ -18,6 +18,9 @@ AGENT = """
         with urllib.request.urlopen(f"{base_url}/chat/completions", body, timeout) as reply:
             return json.load(reply)["choices"][0]["message"]["content"]
 
+    def fetch(url, body=None):
+        urllib.request.urlopen(url, body and json.dumps(body).encode()).close()
+
     async def block():
         open("blocking", "w").close()
         while not os.path.exists("released"):
@@ -101,6 +104,11 @@ def run(running, key, query="", **columns):
             "say('hi') and {'episode': {'trajectories': [], 'termination_reason': 'max_turns_exceeded'}}",
             {"reward": 0, "termination": "max_steps"},
         ),
+        ("[swallow(lambda: say('overflow')), say('shorter'), 1][-1]", {"reward": 1, "termination": "completed"}),
+        ("[swallow(lambda: chat(url, 'hi', n=0)), say('hi'), 1][-1]", {"reward": 1}),
+        ("[swallow(lambda: chat(url + '/v1', 'hi')), say('hi'), 1][-1]", {"reward": 1}),
+        ("[say('hi'), swallow(lambda: fetch(url + '/models/policy')), 1][-1]", {"reward": 1}),
+        ("[say('hi'), swallow(lambda: fetch(url + '/api/show', {'name': 'policy'})), 1][-1]", {"reward": 1}),
         ("[say('<answer>8</answer>'), say('overflow')]", {"reward": 0, "termination": "context_length"}),
     ],
 )
@@ -120,6 +128,10 @@ def test_what_a_function_may_return(running, code, expected):
         ("say('hi') and float('nan')", "bad_reply", "finite"),
         ("swallow(lambda: say('overflow'))", "context_length_exceeded", "scripted"),
         ("say('hi') and swallow(lambda: chat(url, 'hi', n=0))", "invalid_request", "n: "),
+        ("[swallow(lambda: chat(url, 'solve', n=0)), say('hi')][-1]", "invalid_request", "n: "),
+        ("[swallow(lambda: chat(url)), say('hi')][-1]", "invalid_request", "messages"),
+        ("[say('hi'), swallow(lambda: chat(url + '/v1', 'solve'))][0]", "not_found", "POST /v1/v1/chat/completions"),
+        ("[swallow(lambda: fetch(url + '/embeddings', {'input': 'x'})), say('hi')][-1]", "not_found", "/embeddings"),
     ],
 )
 def test_what_is_no_reward(running, code, kind, said):
