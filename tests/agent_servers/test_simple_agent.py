@@ -1,8 +1,6 @@
 """The tool loop, and whose fault each outcome is."""
 
 import json
-import os
-import signal
 
 import pytest
 
@@ -220,11 +218,12 @@ READER = """
 @pytest.mark.parametrize("replies", [["Done."], [{"tool_calls": [{"name": "look"}]}, "Done."]], ids=["verify", "tool"])
 def test_a_task_that_reads_the_request_gets_it_even_if_it_did_not_before_a_restart(project, replies):
     project.write("env.py", READER.replace("responses_create_params", "other"))
-    running = project.start_mesh(mesh({"mock_model": {"replies": replies}}, {"reader": {"entrypoint": "env.py"}}))
+    config = mesh({"mock_model": {"replies": replies}}, {"reader": {"entrypoint": "env.py"}})
+    running = project.start_mesh(config, "+reload=true")
     assert request(f"{running.url('agent')}/run", {"responses_create_params": {"input": "task 0"}}).json["reward"] == 0
+    first = running.instance("env")["pid"]
     project.write("env.py", READER)
-    os.kill(running.instance("env")["pid"], signal.SIGKILL)
-    wait_for(lambda: (env := running.instance("env"))["restarts"] and env["status"] == "ready")
+    wait_for(lambda: (env := running.instance("env"))["pid"] != first and env["status"] == "ready")
     project.prompts(1)
     project.collect(via=running)
     project.assert_each_scored_once(1)

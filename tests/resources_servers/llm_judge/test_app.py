@@ -69,6 +69,9 @@ def test_the_judge_sees_the_case_and_its_reasoning_is_saved(grade, judge):
     assert result["judge_evaluations"][0]["responses_create_params"]["input"] == seen.body["input"]
 
 
+CUT = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+
+
 @pytest.mark.parametrize(
     ("reply", "kind"),
     [
@@ -76,7 +79,7 @@ def test_the_judge_sees_the_case_and_its_reasoning_is_saved(grade, judge):
         (says("hard to say"), "judge_unreadable"),
         (says(""), "judge_unreadable"),
         (says("<think>[[PASS]], perhaps</think>hard to say"), "judge_unreadable"),
-        (says("At first sight [[PASS]], but", status="incomplete"), "judge_cut_off"),
+        (says("At first sight [[PASS]], but", **CUT), "judge_cut_off"),
     ],
 )
 def test_a_judge_without_a_verdict_is_a_failure(grade, reply, kind):
