@@ -75,6 +75,8 @@ async def follow(config: MeshConfig, key: str, launcher: Launcher, terminal: Ter
                 (folder / "run_config.yaml").write_text(to_yaml(config.public), "utf-8", "backslashreplace")
                 await launcher.during(table.follow(until=_ENDINGS))
         except asyncio.CancelledError:
+            if table.status.get("step") == 0:  # The first step may have ended since the last look.
+                await launcher.during(table.look())
             if table.status.get("step"):
                 logger.warning("Saving the last finished step. Press Ctrl-C again to stop at once.")
                 await launcher.during(mesh.call(key, "/stop", b"{}"))
@@ -110,17 +112,22 @@ class _Table:
     async def follow(self, until: tuple[str, ...]) -> None:
         with self._terminal.err.status("starting") as spinner:
             while True:
-                try:
-                    self.status = status = await self._mesh.call_json(self._key, "/status")
-                except MeshError as error:
-                    if not error.retryable:  # Otherwise it has died, and the launcher is starting it again.
-                        raise
-                else:
-                    self._show(status["metrics"])
+                if status := await self.look():
                     if status["state"] in until:
                         return
                     spinner.update(f"{status['state']}; {status['step']} of {status['max_steps']} steps done")
                 await asyncio.sleep(_POLL_SECONDS)
+
+    async def look(self) -> Json | None:
+        """None if the trainer has died, and the launcher is starting it again."""
+        try:
+            self.status = await self._mesh.call_json(self._key, "/status")
+        except MeshError as error:
+            if not error.retryable:
+                raise
+            return None
+        self._show(self.status["metrics"])
+        return self.status
 
     def _show(self, rows: list[Json]) -> None:
         if rows and not self._shown:
