@@ -8,7 +8,7 @@ from tests.support.project import free_port, mesh, wait_for
 from tests.support.training import start_training, step_rows, write_task
 
 CRASHING = """
-    import os, pathlib, signal
+    import os, pathlib, signal, time
     from ng_core import Environment
     from rules import REWARD
 
@@ -39,7 +39,9 @@ def test_rows_that_crash_their_server_fail_alone(project):
 
 @pytest.mark.faults
 def test_a_server_does_not_come_back_with_edited_code(project):
-    write_crashing(project, before="pathlib.Path('rules.py').write_text('REWARD = 0.5')")
+    # Scores are saved a moment after they arrive.
+    wait = "while len(open('out.jsonl').readlines()) < 7: time.sleep(0.05)"
+    write_crashing(project, before=f"{wait}\n{' ' * 16}pathlib.Path('rules.py').write_text('REWARD = 0.5')")
     output = project.collect("+num_samples_in_parallel=1", status=1).stderr
     assert "would come back as another version: imported module rules has changed" in output
     assert [record["reward"] for record in project.records()] == [1] * 7
