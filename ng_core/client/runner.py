@@ -25,6 +25,8 @@ FATAL_ERRORS = frozenset(
 )
 # A rollout that has lost its last attempt to a crash gets further ones: among this many rollouts, and then alone.
 _SMALLER_COMPANY = (8, 1)
+# The attempt before may have crashed the server, whose other connections look open for a moment longer.
+_SETTLING_SECONDS = 0.25
 
 
 class Runner:
@@ -46,6 +48,8 @@ class Runner:
             path, body = ("/run?verify_only=true", row | kept) if kept else (f"/run?{query}" if query else "/run", row)
             try:
                 async with self._isolation.among_at_most(company):
+                    if company == 1:
+                        await asyncio.sleep(_SETTLING_SECONDS)
                     result = await self.mesh.call_json(agent, path, dumps(body), rollout=rollout, headers=NO_ECHO)
                 return _scored(result, agent, row)
             except MeshError as error:
