@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import BeforeValidator, Field, SecretStr, model_validator
 
 from models_servers.hosted.model import EndpointConfig, short_block_fallbacks
-from models_servers.tokens.model import TokenConfig
+from models_servers.tokens.config import TokenConfig
 from models_servers.tokens.served_lora import Lora
 from ng_core.client.addresses import is_loopback
 from ng_core.config.schema import Count, Operational, Section, Urls

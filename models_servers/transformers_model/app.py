@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import Field
 
+from models_servers.tokens.config import TokenConfig
 from models_servers.tokens.engine import Engine
-from models_servers.tokens.model import TokenConfig, TokenModel
+from models_servers.tokens.model import TokenModel
 from ng_core.config.schema import Count, Operational, Positive
 from ng_core.modeling.weights import Shapes
 

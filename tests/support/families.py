@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 from models_servers.server import Caller
+from models_servers.tokens.config import TokenConfig
 from models_servers.tokens.engine import Chunk, Engine, Token
-from models_servers.tokens.model import TokenConfig, TokenModel
+from models_servers.tokens.model import TokenModel
 from models_servers.tokens.traces import OpenTrace
 from ng_core.protocol.episode import Limits
 from ng_core.protocol.rollout import Rollout
