@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ng_core.jsontext import MAX_BODY_BYTES, loads
 from ng_core.protocol.errors import UsageError
+from rollmesh.results.names import stem_of
 
 _FIX = "Move it, or choose another +output_jsonl_fpath."
 # A run's first lines may be damaged ones.
@@ -61,7 +62,7 @@ def refuse_foreign_export_target(target: Path, source: Path) -> None:
 
 def _records_beside(path: Path) -> list[Path]:
     """The records of the runs whose rollouts or failures would have this name."""
-    stems = (path.stem, path.name.removesuffix("_failures.jsonl"))
+    stems = (stem_of(path), path.stem, path.name.removesuffix("_failures.jsonl"))
     return [record for stem in stems if os.path.exists(record := path.with_name(f"{stem}_run.json"))]
 
 

@@ -8,7 +8,9 @@ import subprocess
 
 import pytest
 
+from ng_core.protocol.errors import UsageError
 from rollmesh.collect.files import RunFiles
+from rollmesh.collect.ownership import refuse_foreign_export_target
 from tests.support.project import mesh, wait_for
 
 # The first three rollouts are scored, and the others wait for the test.
@@ -126,3 +128,10 @@ def test_a_run_that_was_stored_under_the_short_name_resumes(project):
     assert len((project.folder / "qwen2.5-7b").read_text().splitlines()) == 2
     assert RunFiles(project.folder / "qwen2.5-7b").run.name == "qwen2_run.json"
     assert RunFiles(project.folder / "qwen2.5-14b").run.name == "qwen2.5-14b_run.json"
+
+
+def test_an_export_spares_the_dataset_of_a_run_with_a_dot_in_its_name(project):
+    dataset = project.write("chats.jsonl", [{"messages": [], "tools": "[]"}])
+    project.write("qwen2.5-7b_run.json", json.dumps({"input": str(dataset)}))
+    with pytest.raises(UsageError, match="is the dataset of the run"):
+        refuse_foreign_export_target(dataset, project.folder / "qwen2.5-7b")
