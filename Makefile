@@ -7,7 +7,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints co
 # Without compiled bytecode every server takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart train install test test-lifecycle test-kernels gpu-check test-training test-robots test-browser test-faults soak test-docker test-ray test-engines test-oldest test-slow lint format bench base-image check-tasks
+.PHONY: quickstart train install test test-lifecycle test-catalogues test-kernels gpu-check test-training test-robots test-browser test-faults soak test-docker test-ray test-engines test-oldest test-slow lint format bench base-image check-tasks
 
 quickstart: .venv/quickstart.stamp
 	$(BIN)/ng_collect_rollouts "+config_paths=[configs/quickstart.yaml]" +output_jsonl_fpath=results/quickstart.jsonl
@@ -22,6 +22,9 @@ test: install
 
 test-lifecycle: install
 	$(BIN)/pytest -n 2 --dist loadfile -m lifecycle
+
+test-catalogues: install base-image
+	$(BIN)/pytest -n 2 --dist loadfile -m catalogues
 
 test-kernels: install
 	$(BIN)/pytest -n 2 -m kernels

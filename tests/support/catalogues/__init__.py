@@ -1,0 +1,27 @@
+"""Interpreters for libraries that pin versions against ours. Each has its requirements in a file beside this one."""
+
+import fcntl
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.project import REPOSITORY
+
+UV = [Path(sys.executable).with_name("uv"), "--quiet"]
+
+
+def interpreter_with(name):
+    """A Python with Rollmesh and the packages of `NAME.txt`. It is installed at its first use."""
+    requirements = Path(__file__).with_name(f"{name}.txt")
+    home = REPOSITORY / ".cache/catalogues" / name
+    home.parent.mkdir(parents=True, exist_ok=True)
+    python = home / "bin/python"
+    installed = home / "installed"
+    with open(home.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not installed.exists() or installed.read_text() != requirements.read_text():
+            subprocess.run([*UV, "venv", "--clear", "--python", sys.executable, home], check=True)
+            packages = ["--requirements", requirements, "--editable", REPOSITORY]
+            subprocess.run([*UV, "pip", "install", "--compile-bytecode", "--python", python, *packages], check=True)
+            installed.write_text(requirements.read_text())
+    return python
