@@ -15,6 +15,7 @@ from ng_cli.compose.mounts import outputs, written_by
 from ng_cli.compose.services import Stack
 from ng_cli.console import Terminal
 from ng_core.config.cluster import visible_gpus
+from ng_core.config.implementations import NEMO_GYM_SERVER
 from ng_core.config.load import MeshConfig
 from ng_core.config.overrides import parse_override
 from ng_core.config.paths import PACKAGE_ROOT
@@ -80,6 +81,9 @@ def _check_servers(config: MeshConfig) -> None:
         if spec.valid.python and not spec.valid.url:
             fix = f"put its libraries in the base image and pass ~{key}.python"
             raise UsageError(f"{key}.python is an interpreter on this machine, which no container has; {fix}")
+        if NEMO_GYM_SERVER in spec.fields and not spec.valid.url:
+            fix = f"start it here with ng_serve, and give the containers its address as {key}.url"
+            raise UsageError(f"{key} needs nemo_gym_python, an interpreter that no container has; {fix}")
         for path, value in leaves(spec.fields):
             named = path[0] == "engine_env" and is_secret_name(path[-1], variable=True)
             flag = str(value).partition("=")[0]

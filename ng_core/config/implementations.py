@@ -23,6 +23,8 @@ from ng_core.config.user_modules import loaded_since
 from ng_core.protocol.errors import UsageError, did_you_mean, missing_extra
 
 USER_PACKAGE = "ng_entrypoints"
+# A resources server with this field is NeMo Gym's of that name, which our `nemo_gym` runs.
+NEMO_GYM_SERVER = "nemo_gym_server"
 Base = TypeVar("Base")
 
 

@@ -1,7 +1,7 @@
 """Stack the layers, weakest first: listed files after their includes, `env.yaml`, the command line."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,8 @@ class Redefinition:
 
 
 class Layers:
-    def __init__(self, max_bytes: int, max_nesting: int) -> None:
+    def __init__(self, max_bytes: int, max_nesting: int, find: Callable[[str, Origin], Path | None] = find_path) -> None:
+        self._find = find
         self.max_bytes = max_bytes
         self.max_nesting = max_nesting
         self.env_file = (_SECRET_ENV_FILE if os.path.isfile(_SECRET_ENV_FILE) else Path(ENV_FILE)).resolve()
@@ -57,7 +58,7 @@ class Layers:
                 continue
             if not isinstance(entry.value, str):
                 message = "must be a list of file names"
-            elif (file := find_path(entry.value, entry.origin)) is None:
+            elif (file := self._find(entry.value, entry.origin)) is None:
                 message = not_found(entry.value, entry.origin)
             elif file in chain:
                 message = "includes form a cycle: " + " -> ".join(map(display, [*chain, file]))

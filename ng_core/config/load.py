@@ -20,7 +20,7 @@ from ng_core.config.servers import ServerSpec, ServerValidator, is_server_block
 from ng_core.config.settings import POLICY_VARIABLES, LoadSettings, Settings
 from ng_core.config.tree import KeyPath, MissingServer, Node, Problem, Unreadable, leaves, map_leaves, server_of
 from ng_core.jsontext import Json
-from ng_core.protocol.errors import nearest
+from ng_core.protocol.errors import UsageError, nearest
 from ng_core.scrubbing import MASK, Scrubber
 
 if TYPE_CHECKING:
@@ -61,9 +61,7 @@ def load_config(
     problems: list[Problem] = []
     overrides = _parse(arguments, problems)
     limits = _limits(overrides)
-    layers = Layers(limits.max_config_bytes, limits.max_nesting)
-    tree = layers.stack(overrides)
-    problems += layers.problems
+    layers, tree = _stack(overrides, limits, problems)
     if sum((sizes := interpolated_bytes(tree.plain())).values()) > limits.max_config_bytes:
         largest = max(sizes, key=sizes.__getitem__)
         message = f"makes the config grow by over {limits.max_config_bytes} bytes (max_config_bytes)"
@@ -127,6 +125,32 @@ def _parse(arguments: Sequence[str | Override], problems: list[Problem]) -> list
             if "=" not in argument:
                 break  # The next word may be its value, and a secret.
     return overrides
+
+
+def _stack(overrides: list[Override], limits: LoadSettings, problems: list[Problem]) -> tuple[Layers, Node]:
+    """Any layer may name NeMo Gym's interpreter. That changes which files are meant, so they are then read again."""
+    layers = Layers(limits.max_config_bytes, limits.max_nesting)
+    tree = layers.stack(overrides)
+    named = tree.members.get("nemo_gym_python")
+    if named is None or named.value is None:
+        problems += layers.problems
+        return layers, tree
+
+    from ng_core.config.nemo_gym.blocks import adapt
+    from ng_core.config.nemo_gym.package import SETTING, find_package
+
+    variables = {key: block.value for key, block in tree.members.items() if isinstance(block.value, str)}
+    small = {key: value for key, value in variables.items() if key == SETTING or "${" not in value}
+    python = str(resolve(small)[0].get(SETTING, named.plain()))
+    try:
+        package = find_package(python, named.origin.file.parent if named.origin.file else None)
+    except UsageError as error:
+        problems.append(Problem(named.origin, (SETTING,), str(error)))
+        return layers, tree
+    layers = Layers(limits.max_config_bytes, limits.max_nesting, package.find)
+    tree = layers.stack(overrides)
+    problems += layers.problems
+    return layers, adapt(tree, package, problems)
 
 
 def _limits(overrides: list[Override]) -> LoadSettings:

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from ng_core.config.implementations import (
+    NEMO_GYM_SERVER,
     MissingImport,
     ServerCode,
     built_ins,
@@ -145,7 +146,9 @@ class ServerValidator:
         if not re.fullmatch(r"\w[\w-]*", key, re.ASCII):
             self._error((key,), "a server's key may hold only letters, digits, '_' and '-'")
         for name in block:
-            if name not in KIND_NAMES and (kinds and not like_a_kind(name)):
+            if name == "environment_servers":
+                self._error((key, name), "is a block of NeMo Gym's; to run its files, pass +nemo_gym_python=PATH")
+            elif name not in KIND_NAMES and (kinds and not like_a_kind(name)):
                 self._error((key, name), f"'{name}' is indented too little: {_SHAPE}")
             elif name not in KIND_NAMES:
                 self._error((key, name), f"unknown kind '{name}'{did_you_mean(name, KIND_NAMES)} ({_SHAPE})")
@@ -177,7 +180,10 @@ class ServerValidator:
             self._error(spec.path("python"), f"there is no interpreter at '{python}'")
         try:
             origin = self.tree.origin_at(where)
-            source = locate(spec.kind, spec.implementation, str(entrypoint) if entrypoint else None, origin)
+            if spec.kind == "resources_servers" and NEMO_GYM_SERVER in spec.fields:
+                source = ServerCode(spec.kind, "nemo_gym")
+            else:
+                source = locate(spec.kind, spec.implementation, str(entrypoint) if entrypoint else None, origin)
             spec.source = None if elsewhere else source
             spec.unread = bool(source.file)
             # Also for a server that runs elsewhere: its class may have meant `url` as a field of its own.

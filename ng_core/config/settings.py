@@ -82,6 +82,11 @@ class LoadSettings(Section):
         default_factory=list,
         description="The YAML files to merge, weakest first. In a file, it lists that file's includes.",
     )
+    nemo_gym_python: str | None = Field(
+        default=None,
+        description="An interpreter that has NeMo Gym installed. Paths of configs and datasets are then found in its "
+        "package too, and the resources servers in those configs are NeMo Gym's own.",
+    )
     max_config_bytes: Count = Field(
         default=4 * 1024 * 1024,
         description="The most bytes in a config file, with its aliases expanded, and in what all interpolations yield. "

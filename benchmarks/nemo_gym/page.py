@@ -1,0 +1,1 @@
+def page(package, outcomes): return ""

@@ -1,0 +1,1 @@
+"""Code that runs in NeMo Gym's interpreter, which can import nothing of Rollmesh."""
