@@ -1,1 +1,2 @@
-def page(package, outcomes): return ""
+def page(package, outcomes):
+    return ""

@@ -60,7 +60,9 @@ def try_server(package: Package, server: str, folder: Path) -> Outcome:
     outcome.rollouts = len(played)
     outcome.scored = len(scored)
     outcome.recorded = len(recordings)
-    outcome.same = sum(math.isclose(row["reward"], played[row["_ng_task_index"]].reward, abs_tol=1e-9) for row in scored)
+    outcome.same = sum(
+        math.isclose(row["reward"], played[row["_ng_task_index"]].reward, abs_tol=1e-9) for row in scored
+    )
     outcome.asked_judge = (folder / "judge_was_asked").exists()
     return outcome
 

@@ -28,7 +28,9 @@ class Redefinition:
 
 
 class Layers:
-    def __init__(self, max_bytes: int, max_nesting: int, find: Callable[[str, Origin], Path | None] = find_path) -> None:
+    def __init__(
+        self, max_bytes: int, max_nesting: int, find: Callable[[str, Origin], Path | None] = find_path
+    ) -> None:
         self._find = find
         self.max_bytes = max_bytes
         self.max_nesting = max_nesting

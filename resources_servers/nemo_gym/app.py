@@ -5,29 +5,28 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
 from fastapi.responses import PlainTextResponse
-
-from ng_core.background import Background, alongside
-from ng_core.environment import Verdict
-from ng_core.jsontext import Json
-from ng_core.leases import Leases
-from ng_core.protocol.body import Done
 from ng_core.protocol.conversation import (
     CALL_PATH,
     OPEN_PATH,
-    RESET_PATH,
-    STEP_PATH,
     EnvironmentTurn,
     Opening,
     OpenRequest,
     ToolRequest,
     TurnRequest,
 )
+
+from ng_core.background import Background, alongside
+from ng_core.environment import Verdict
+from ng_core.jsontext import Json
+from ng_core.leases import Leases
+from ng_core.protocol.body import Done
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, bad_request, state_lost
 from ng_core.protocol.headers import ROLLOUT_ID, ROLLOUT_SESSION
 from ng_core.protocol.rollout import Rollout
 from ng_core.protocol.rows import VerifyRequest
 from ng_core.protocol.sessions import Renewal, ToolListing
+from ng_core.protocol.stepping import RESET_PATH, STEP_PATH
 from ng_core.server.base import Server
 from ng_core.server.call import Call, JsonReply
 from ng_core.server.routes import Route
