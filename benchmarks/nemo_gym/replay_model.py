@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from pathlib import Path
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -21,7 +22,7 @@ class ReplayConfig(ModelConfig):
 
 class ReplayModel(ModelServer):
     config: ReplayConfig
-    _turns_taken: Counter[str] = Counter()
+    _turns_taken: ClassVar[Counter[str]] = Counter()
 
     async def chat(self, request: Json, caller: Caller) -> Json:
         if "user" not in request:

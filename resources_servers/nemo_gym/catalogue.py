@@ -36,7 +36,7 @@ def runnable_configs(python: str) -> list[Entry]:
 
 
 def servers_of(package: Package) -> list[str]:
-    return sorted(folder.parent.name for folder in package.root.glob("resources_servers/*/configs"))
+    return sorted(app.parent.name for app in package.root.glob("resources_servers/*/app.py"))
 
 
 def configs_of(package: Package, server: str) -> list[Entry]:
@@ -53,7 +53,8 @@ def _examine(package: Package, server: str, path: str) -> Entry:
     config = load_config([files, Override((SETTING,), str(package.python)), *stand_ins])
     theirs = [spec.config for spec in config.servers.values() if isinstance(spec.config, NemoGymConfig)]
     agents = tuple(key for key, spec in config.servers.items() if spec.kind == AgentRef.kind)
-    obstacles = [problem.message for problem in config.errors]
+    # An unset variable or a bad field is the lesser news.
+    obstacles = sorted((problem.message for problem in config.errors), key=lambda message: "NeMo Gym" not in message)
     if not (agents and theirs):
         obstacles.append("its config has no agent that plays it")
     missing = {line for each in theirs for line in missing_requirements(package, each.nemo_gym_server)}

@@ -33,7 +33,5 @@ UNPLAYABLE = {"genrm_compare": "scores a group of rollouts together, and Rollmes
 def hazard_of(server: str, version: str) -> str | None:
     """Why the server starts only if the user trusts it, in words that follow its name."""
     if version != REVIEWED_VERSION:
-        return (
-            f"is of version {version}, and only for {REVIEWED_VERSION} is it known which servers download or run code"
-        )
+        return f"is of version {version}, and only in {REVIEWED_VERSION} is it known what downloads or runs code"
     return _HAZARDS.get(server)

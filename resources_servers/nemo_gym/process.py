@@ -75,6 +75,7 @@ class NemoGymProcess:
             "program": str(config.program),
             "socket_fd": self._socket.fileno(),
             "secret": self._secret,
+            "verbose": logger.isEnabledFor(logging.DEBUG),
         }
         # It stays in our process group, which the launcher kills as a whole.
         process = await asyncio.create_subprocess_exec(

@@ -69,7 +69,9 @@ def _with_server_named(block: Node, package: Package) -> Node:
     if not (server and server[0] == "resources_servers" and _is_theirs(*server, package)):
         return block
     kind, name, fields = server
-    named = Node({NEMO_GYM_SERVER: Node(name, fields.origin)} | fields.members, fields.origin)
+    # NeMo Gym writes one process as `num_workers: null`.
+    given = {key: node for key, node in fields.members.items() if (key, node.value) != ("num_workers", None)}
+    named = Node({NEMO_GYM_SERVER: Node(name, fields.origin)} | given, fields.origin)
     return Node(block.members | {kind: Node({name: named}, block.members[kind].origin)}, block.origin)
 
 

@@ -1,7 +1,7 @@
 """Run one of NeMo Gym's servers as its own `python app.py` would, but on a socket that only Rollmesh can use.
 
 The orders come as one line of JSON on stdin, which keeps secrets out of the arguments. If the server can't start, the
-reason goes to stdout. All that the server itself prints goes to stderr.
+reason goes to stdout. What the server itself prints goes to stderr.
 """
 
 import hmac
@@ -37,6 +37,7 @@ def guarded(app: App, secret: str) -> App:
 
 
 def serve(orders: dict[str, Any], app: App, **options: Any) -> None:
+    os.dup2(2, 1)
     # With this, calls to a judge name the rollout that they are for. Not every server adds it itself.
     app = importlib.import_module("nemo_gym.rollout_correlation").RolloutContextMiddleware(app)
     config = uvicorn.Config(guarded(app, orders["secret"]), **options | {"log_level": "warning"})
@@ -46,7 +47,8 @@ def serve(orders: dict[str, Any], app: App, **options: Any) -> None:
 def main() -> None:
     orders = json.loads(sys.stdin.readline())
     report = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
+    # What it prints while it starts is about its own launcher and limits.
+    os.dup2(2 if orders["verbose"] else os.open(os.devnull, os.O_WRONLY), 1)
     os.set_inheritable(orders["socket_fd"], False)
     os.environ["NEMO_GYM_CONFIG_PATH"] = orders["key"]
     os.environ["NEMO_GYM_CONFIG_DICT"] = orders["config"]
