@@ -81,6 +81,7 @@ class DelegatingAgent(Agent):
         if outcome.reward is not None:
             fields = extra | played | {"reward": outcome.reward}
         elif self.resources:
+            await self.refuse_conversations()
             fields = extra | await self.resources.score(row, rollout, played, may_redo=not (mode.episode or extra))
         else:
             raise MeshError(

@@ -18,7 +18,8 @@ from ng_core.datasets.tasks import normalise
 from ng_core.jsontext import Json
 from ng_core.protocol.body import check
 from ng_core.protocol.episode import Limits
-from ng_core.protocol.errors import bad_request
+from ng_core.protocol.error_types import ErrorType
+from ng_core.protocol.errors import MeshError, bad_request
 from ng_core.protocol.headers import NO_ECHO
 from ng_core.protocol.rollout import Rollout
 from ng_core.protocol.rows import OUTPUT_FIELDS, RunRequest, ScoredRow, VerifyRequest, keep_aside
@@ -122,6 +123,12 @@ class Agent(Server):
         if self.resources is None:
             raise bad_request("this agent has no resources_server to score with")
         return self.resources
+
+    async def refuse_conversations(self) -> None:
+        """For an agent that would score an episode without having let the environment take its turns."""
+        if self.resources and ((listing := await self.resources.listing()).speaks_first or listing.answers):
+            message = f"'{self.resources.key}' takes turns in a conversation, which this agent does not play"
+            raise MeshError(ErrorType.BAD_CONFIG, f"{message}; use simple_agent", status=422)
 
     def model_client(self, rollout: Rollout, mode: RunMode) -> ModelClient:
         if (reference := self.config.model_server) is None:

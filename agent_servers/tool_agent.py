@@ -11,7 +11,7 @@ from agent_servers.clients.resources import ResourcesClient
 from agent_servers.clients.toolset import ToolServers, Toolset
 from agent_servers.result import Part, Result
 from agent_servers.server import Agent, AgentConfig, RunMode
-from agent_servers.tool_loop import play
+from agent_servers.tool_loop import LoopLimits, play
 from agent_servers.transcript import Transcript
 from ng_core.config.schema import Count, ResourcesRef
 from ng_core.jsontext import Json
@@ -24,11 +24,16 @@ from ng_core.server.routes import Route
 
 
 class ToolAgentConfig(AgentConfig):
-    """The agent calls the model, runs its tool calls in order, and calls it again until it makes none."""
+    """The agent calls the model, runs its tool calls in order or lets the environment answer, and calls it again."""
 
     aliases: ClassVar[dict[str, str]] = {"max_turns": "max_steps"}
 
     max_steps: Count | None = Field(default=50, description="The most model calls in one episode. Null means no limit.")
+    max_tool_output: Count | None = Field(
+        default=50_000,
+        description="The most characters of one tool result that the model gets. A longer one loses its middle, and "
+        "says so. Null means no limit.",
+    )
     tool_servers: list[ResourcesRef] = Field(
         default_factory=list,
         description="Further resources servers whose tools are always offered, such as `[search]` on a maths task. "
@@ -47,6 +52,7 @@ class ToolAgent(Agent):
         async with super().lifespan():
             further = [ResourcesClient(self.mesh, server.name, tools_only=True) for server in self.config.tool_servers]
             self._servers = ToolServers([self.resources, *further] if self.resources else further)
+            self._limits = LoopLimits(self.config.max_steps, self.context.max_nesting, self.config.max_tool_output)
             yield
 
     def routes(self) -> list[Route]:
@@ -77,10 +83,9 @@ class ToolAgent(Agent):
     async def _play(self, params: Json, tools: Toolset, model: ModelClient) -> tuple[Transcript, Json]:
         if params.get("stream"):
             raise bad_request("an agent can't stream its reply")
-        transcript = Transcript(await tools.begin(params))
-        call_tool = tools.call if tools.sessions else None
+        transcript = await tools.begin(params)
         try:
-            termination = await play(transcript, model, call_tool, self.config.max_steps, self.context.max_nesting)
+            termination = await play(transcript, model, tools if tools.sessions else None, self._limits)
         except MeshError as error:
             progress = Progress(response=transcript.response() if transcript.started else None)
             raise RolloutFailure.after(error, progress) from error.__cause__

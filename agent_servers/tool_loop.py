@@ -1,24 +1,46 @@
-"""The one tool loop: ask the model, run the tools that it calls, and ask again until it stops calling."""
+"""The one conversation loop: ask the model, let its tools or the environment answer, and ask again."""
 
 import re
-from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Protocol
 
 from agent_servers.clients.model import ModelClient
 from agent_servers.transcript import Transcript
 from ng_core.jsontext import Json, dumps, loads_within
+from ng_core.protocol.conversation import EPISODE_HAS_ENDED, EnvironmentTurn
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError
 from ng_core.protocol.sessions import RESERVED_TOOL_NAMES
 
-CallTool = Callable[[str, Json], Awaitable[str]]
+
+class Counterpart(Protocol):
+    """What answers the model in one rollout."""
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether a tool has ended the episode."""
+
+    def count_turn(self) -> None:
+        """The model has given another reply."""
+
+    async def call_tool(self, name: str, arguments: Json) -> str: ...
+
+    async def user_turn(self, transcript: Transcript) -> EnvironmentTurn | None:
+        """None if the environment does not answer."""
 
 
-async def play(
-    transcript: Transcript, model: ModelClient, call_tool: CallTool | None, max_steps: int | None, max_nesting: int
-) -> str:
-    """Run one episode into `transcript`, and return why it ended. Without `call_tool`, a call ends it."""
+@dataclass(frozen=True)
+class LoopLimits:
+    max_steps: int | None
+    max_nesting: int
+    # In characters.
+    max_tool_output: int | None = None
+
+
+async def play(transcript: Transcript, model: ModelClient, counterpart: Counterpart | None, limits: LoopLimits) -> str:
+    """Run one episode into `transcript`, and return why it ended. Without a counterpart, the first reply ends it."""
     steps = 0
-    while steps != max_steps:
+    while steps != limits.max_steps:
         steps += 1
         try:
             reply = await model.ask(transcript.next_request())
@@ -28,17 +50,34 @@ async def play(
                 return "context_length"
             raise
         calls = transcript.add_turn(reply)
+        if counterpart:
+            counterpart.count_turn()
         if transcript.cut_short:
             return transcript.cut_short
-        if not calls or call_tool is None:
+        if counterpart is None or not await _answer(transcript, calls, counterpart, limits):
             return "completed"
-        for call in calls:
-            transcript.add_result(call, await _run_tool(call, transcript.params, call_tool, max_nesting))
     return "max_steps"
 
 
-async def _run_tool(call: Json, params: Json, call_tool: CallTool, max_nesting: int) -> str:
+async def _answer(transcript: Transcript, calls: list[Json], counterpart: Counterpart, limits: LoopLimits) -> bool:
+    """Return whether it is the model's turn again."""
+    if not calls:
+        turn = await counterpart.user_turn(transcript)
+        if turn:
+            transcript.add_environment_turn(turn)
+        return turn is not None and not turn.ended
+    for call in calls:
+        result = await _run_tool(call, transcript.params, counterpart, limits.max_nesting)
+        transcript.add_result(call, _cut(result, limits.max_tool_output))
+    if counterpart.has_ended:
+        transcript.note_ending()
+    return not counterpart.has_ended
+
+
+async def _run_tool(call: Json, params: Json, counterpart: Counterpart, max_nesting: int) -> str:
     """The model's own mistakes go back to it as the tool's result."""
+    if counterpart.has_ended:
+        return _mistake(EPISODE_HAS_ENDED)
     name = call["name"]
     callable_tools = [tool["name"] for tool in params.get("tools", ()) if _is_callable(tool)]
     if name not in callable_tools:
@@ -50,7 +89,16 @@ async def _run_tool(call: Json, params: Json, call_tool: CallTool, max_nesting: 
         return _mistake(f"the arguments are not valid JSON: {error}")
     if not isinstance(arguments, dict):
         return _mistake("the arguments must be a JSON object")
-    return await call_tool(name, arguments)
+    return await counterpart.call_tool(name, arguments)
+
+
+def _cut(result: str, limit: int | None) -> str:
+    """Both ends stay, because a table's header stands first and a program's error last."""
+    if limit is None or len(result) <= limit:
+        return result
+    head = (limit + 1) // 2
+    tail = result[len(result) - (limit - head) :]
+    return f"{result[:head]}\n[... output cut: {len(result) - limit} of {len(result)} characters left out ...]\n{tail}"
 
 
 def _is_callable(tool: Json) -> bool:

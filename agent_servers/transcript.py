@@ -3,7 +3,8 @@
 from typing import Any
 
 from ng_core.jsontext import Json
-from ng_core.protocol.responses import as_items
+from ng_core.protocol.conversation import EnvironmentTurn
+from ng_core.protocol.responses import CONSULTATIONS, ENDED_BY_ENVIRONMENT, as_items
 
 
 class Transcript:
@@ -13,6 +14,7 @@ class Transcript:
         self._items: list[Json] = []
         self._last: Json = {}
         self._usage: Json = {}
+        self._notes: Json = {}
         self.response_ids: list[str] = []
 
     @property
@@ -40,9 +42,20 @@ class Transcript:
     def add_result(self, call: Json, output: str) -> None:
         self._items.append({"type": "function_call_output", "call_id": call["call_id"], "output": output})
 
+    def add_environment_turn(self, turn: EnvironmentTurn) -> None:
+        self._items += turn.messages
+        if turn.consultations:
+            self._notes.setdefault(CONSULTATIONS, []).extend(each.model_dump() for each in turn.consultations)
+        if turn.ended:
+            self.note_ending()
+
+    def note_ending(self) -> None:
+        """The environment has ended the episode, so the model owes no reply to whatever stands last."""
+        self._notes[ENDED_BY_ENVIRONMENT] = True
+
     def response(self) -> Json:
         """The last reply, with every turn's items and the sum of their usage."""
-        return self._last | {"output": self._items, "usage": self._usage or None}
+        return self._last | {"output": self._items, "usage": self._usage or None, **self._notes}
 
 
 def _add(total: Any, more: Any) -> Any:

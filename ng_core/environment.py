@@ -1,12 +1,14 @@
 """The one-file API for tools and verifiers. `resources_servers.server` serves it over HTTP."""
 
 import hashlib
+import math
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypeVar, overload
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
 
@@ -23,6 +25,7 @@ from ng_core.config.schema import (
     ServerConfig,
     Url,
 )
+from ng_core.episode_state import EpisodeState
 from ng_core.jsontext import Json, dumps
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError
@@ -35,6 +38,10 @@ if TYPE_CHECKING:
 
 TaskT = TypeVar("TaskT", bound=BaseModel)
 Method = TypeVar("Method", bound=Callable[..., Any])
+# What an environment says: text, which becomes a user's message, or messages with `role` and `content`.
+Messages = str | Sequence[Mapping[str, Any]]
+# The name of a tool that the environment has, or the `name`, `description` and `parameters` of one for `call_tool`.
+ToolChoices = Iterable[str | Mapping[str, Any]]
 
 
 class ToolError(Exception):
@@ -140,9 +147,25 @@ class EnvironmentConfig(ServerConfig):
         }
 
 
-def tool(method: Method) -> Method:
-    """Offer a method to the model. Its signature is the schema and its docstring the description."""
+@overload
+def tool(method: Method) -> Method: ...
+@overload
+def tool(*, timeout: float | None = None) -> Callable[[Method], Method]: ...
+
+
+def tool(method: Method | None = None, *, timeout: float | None = None) -> Any:
+    """Offer a method to the model. Its signature is the schema and its docstring the description.
+
+    A call that runs for longer than `timeout` seconds is the model's mistake: it is told so, and the episode goes on.
+    """
+    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
+        raise DefinitionError(f"a tool's timeout must be a positive number of seconds, not {timeout!r}")
+    if method is None:
+        return partial(tool, timeout=timeout)
+    if not callable(method):
+        raise DefinitionError(f"write a tool's time limit as @tool(timeout={method!r})")
     method.__rollmesh_tool__ = True  # type: ignore[attr-defined]
+    method.__rollmesh_timeout__ = timeout  # type: ignore[attr-defined]
     return method
 
 
@@ -161,6 +184,7 @@ class Environment(Implementation, Generic[TaskT]):
     task: TaskT
     shared: Any
     _rollout: Rollout
+    _rollmesh_episode: EpisodeState
     _mesh: Callable[[], "Mesh"]
     # What is open for this rollout alone, each with an `aclose`.
     _connections: dict[str, Any]
@@ -180,12 +204,44 @@ class Environment(Implementation, Generic[TaskT]):
         """Runs before the rollout's first tool call or its verification, with `self.task` set."""
         return None
 
+    def tools_for_rollout(self) -> ToolChoices | Awaitable[ToolChoices]:
+        """The tools that this rollout gets. It runs after `setup`. Without it, each rollout gets them all."""
+        raise NotImplementedError
+
+    def opening_turn(self) -> Messages | Awaitable[Messages | None] | None:
+        """What follows the row's prompt, before the model's first reply."""
+        return None
+
+    def user_turn(self, response: Response) -> Messages | Awaitable[Messages | None] | None:
+        """Answer a reply that called no tool. None ends the episode."""
+        return None
+
+    def end_episode(self) -> None:
+        """Give the model no further turn once this tool call or `user_turn` has returned."""
+        if not self._rollmesh_episode.turn:
+            raise RuntimeError("end_episode() is for a tool or user_turn: the model has not had a turn yet")
+        self._rollmesh_episode.ended = True
+
+    def reward_turn(self, reward: float) -> None:
+        """Add to the reward of the model's latest turn. The rollout's reward is the sum of these and `verify`'s."""
+        episode = self._rollmesh_episode
+        if not episode.turn:
+            raise RuntimeError("reward_turn() is for a tool or user_turn: the model has not had a turn yet")
+        if self.stateless:
+            raise RuntimeError("reward_turn() keeps state, so remove `stateless = True`")
+        if not math.isfinite(reward):
+            raise ValueError(f"a turn's reward must be a finite number, not {reward}")
+        episode.rewards[episode.turn] = episode.rewards.get(episode.turn, 0.0) + float(reward)
+
     def verify(self, response: Response) -> Verdict | float | Awaitable[Verdict | float]:
         """Score the finished rollout."""
         raise NotImplementedError
 
     async def ask_model(self, model: ModelRef, request: Json) -> Response:
         """Send a Responses request to a model of the mesh, such as a judge. Its tokens count as the run's."""
+        episode = self._rollmesh_episode
+        if episode.saved is not None:
+            return Response.model_validate(episode.saved_reply_to(request))
         # A judge often shares the policy's endpoint, and one that ignores names would have the policy judge itself.
         headers = {NAMED_MODEL_ONLY: "true"}
         try:
@@ -198,6 +254,7 @@ class Environment(Implementation, Generic[TaskT]):
             ):  # Further up, this type would mean the policy's context.
                 error.type = ErrorType.REQUEST_TOO_LONG
             raise
+        episode.record(request, reply)
         return Response.model_validate(reply)
 
     def close(self) -> Awaitable[None] | None:

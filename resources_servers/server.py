@@ -18,18 +18,30 @@ from ng_core.background import alongside
 from ng_core.environment import Environment, EnvironmentConfig, ToolError, Verdict
 from ng_core.jsontext import Json, dumps
 from ng_core.protocol.body import Body, Done, check
+from ng_core.protocol.conversation import (
+    CALL_PATH,
+    EPISODE_HAS_ENDED,
+    OPEN_PATH,
+    TURN_PATH,
+    EnvironmentTurn,
+    Opening,
+    OpenRequest,
+    ToolRequest,
+    TurnRequest,
+)
 from ng_core.protocol.error_types import ErrorType
-from ng_core.protocol.errors import MeshError, UsageError, did_you_mean, state_lost
-from ng_core.protocol.headers import ROLLOUT_ID, ROLLOUT_SESSION
+from ng_core.protocol.errors import MeshError, UsageError, bad_request, did_you_mean, state_lost
+from ng_core.protocol.headers import EPISODE_ENDED, ROLLOUT_ID, ROLLOUT_SESSION, ROLLOUT_TURN
 from ng_core.protocol.responses import Response
 from ng_core.protocol.rows import VerifyRequest
 from ng_core.protocol.sessions import FirstCall, Renewal, SeededSession, ToolListing
 from ng_core.server.base import Context, Server
 from ng_core.server.call import Call, JsonReply
 from ng_core.server.routes import Route
-from resources_servers.hosting.results import tool_result, verdict_fields
+from resources_servers.hosting.conversations import Conversations
+from resources_servers.hosting.results import tool_result, verdict_fields, with_turn_rewards
 from resources_servers.hosting.sessions import Session, Sessions
-from resources_servers.hosting.tools import SchemaTool, Tool, Toolbox, tools_of
+from resources_servers.hosting.tools import SchemaTool, Tool, Toolbox
 
 
 class EnvironmentServer(Server):
@@ -38,8 +50,13 @@ class EnvironmentServer(Server):
     def __init__(self, environment: type[Environment[Any]], config: EnvironmentConfig, context: Context) -> None:
         super().__init__(config, context)
         self.environment = environment
-        self.tools: dict[str, Tool | SchemaTool] = {**tools_of(environment)}
         self.sessions = Sessions(environment, config, context)
+        self.tools = self.sessions.tools
+        self.conversations = Conversations(self.sessions, stateless=environment.stateless)
+        for tool in self.tools.values():
+            if tool.timeout and tool.timeout >= config.timeout:
+                limits = f"{tool.timeout:g} s, must be less than the server's timeout, {config.timeout:g} s"
+                raise UsageError(f"the time limit of the tool '{tool.name}', {limits}")
         # Cookies ignore ports, so each server needs a name of its own.
         self._cookie_name = f"ng_session_{context.key}"
         self._cookie = re.compile(rf"(?:^|;\s*){re.escape(self._cookie_name)}=([\w.-]+)", re.ASCII)
@@ -58,11 +75,17 @@ class EnvironmentServer(Server):
         return [
             Route("POST", "/verify", self.verify, response_model=Verdict),
             *map(self._tool_route, self.tools.values()),
+            Route("POST", TURN_PATH, self.take_turn, response_model=EnvironmentTurn),
+            Route("POST", OPEN_PATH, self.open_conversation, response_model=Opening),
+            Route("POST", CALL_PATH, self.call_chosen_tool, response_model=JsonValue, other_replies=("text/plain",)),
             Route("GET", "/tools", self.list_tools, limited=False),
             Route("POST", "/seed_session", self.seed_session),
             Route("POST", "/close_session", self.close_session, limited=False),
             Route("POST", "/renew_sessions", self.renew_sessions, limited=False),
         ]
+
+    def implementation(self) -> type:
+        return self.environment
 
     def gauges(self) -> dict[str, float]:
         return {"sessions_open": len(self.sessions.open)}
@@ -76,7 +99,34 @@ class EnvironmentServer(Server):
     async def list_tools(self) -> ToolListing:
         """The tools, as a request declares them."""
         tools = [tool.declaration() for tool in self.tools.values()]
-        return ToolListing(tools=tools, stateless=self.environment.stateless, session_lease=self.config.session_lease)
+        hooks = self.sessions.hooks
+        return ToolListing(
+            tools=tools,
+            stateless=self.environment.stateless,
+            session_lease=self.config.session_lease,
+            speaks_first=hooks.speaks_first,
+            answers=hooks.answers,
+            chooses_tools=hooks.chooses_tools,
+        )
+
+    async def open_conversation(self, body: OpenRequest, call: Call) -> JsonReply:
+        """Start a session from a row, and give the environment's opening turn and this rollout's tools."""
+        session_id, _ = self._identify(call, fresh=True)
+        try:
+            _, opening = await self.conversations.open(session_id, body.task)
+        except BaseException:
+            await self.sessions.close(session_id)
+            raise
+        return JsonReply(opening.model_dump())
+
+    async def take_turn(self, body: TurnRequest, call: Call) -> JsonReply:
+        """Answer a reply that called no tool."""
+        turn = await self.conversations.answer(self._opened_session(call), body.response)
+        return JsonReply(turn.model_dump())
+
+    async def call_chosen_tool(self, body: ToolRequest, call: Call) -> fastapi.Response:
+        """Call a tool that `tools_for_rollout` has given this rollout."""
+        return await self._reply_of_tool(self._opened_session(call), body.name, body.arguments, call)
 
     async def seed_session(self, row: Body, call: Call) -> SeededSession:
         """Start a session from a row."""
@@ -93,7 +143,11 @@ class EnvironmentServer(Server):
             raise state_lost("the response has tool calls, but the request names no open session")
         try:
             task = {name: value for name, value in row.items() if name != "response"}
-            session = session or await self.sessions.start(session_id, task)
+            if self._needs_replay(session):
+                session = await self.conversations.replay(session_id, task, body.response)
+            else:
+                session = session or await self.sessions.start(session_id, task)
+                _note_turn(session, call)
             verdict = await self.score(session, body.response)
         finally:
             await self.sessions.close(session_id)
@@ -113,25 +167,39 @@ class EnvironmentServer(Server):
 
     async def run_tool(self, session: Session, name: str, arguments: Json) -> str | bytes:
         """The result as text, or as JSON in bytes. The model's own mistake is a result too."""
+        tools = self.tools if session.tools is None else session.tools
         try:
-            work = self.tools[name].bind(session.environment, arguments)
-            return await self.sessions.run(session, name, work, tool_result)
+            if session.episode.ended:
+                raise ToolError(EPISODE_HAS_ENDED)
+            if (tool := tools.get(name)) is None:
+                raise ToolError(f"unknown tool '{name}'; the tools are: {', '.join(tools) or 'none'}")
+            work = tool.bind(session.environment, arguments)
+            if tool.timeout:
+                work = partial(session.invoke_within, tool.timeout, name, work)
+            return await self.sessions.run(session, name, work, tool_result, is_tool=True)
         except ToolError as error:
             return dumps({"error": str(error)})
 
     async def score(self, session: Session, response: Response) -> Json:
         """The verdict's fields."""
-        return await self.sessions.run(session, "verify", partial(session.environment.verify, response), verdict_fields)
+        episode = session.episode
+
+        def finish(result: Any) -> Json:
+            verdict = verdict_fields(result)
+            return with_turn_rewards(verdict, episode.rewards, episode.turn) if episode.rewards else verdict
+
+        return await self.sessions.run(session, "verify", partial(session.environment.verify, response), finish)
+
+    def _needs_replay(self, session: Session | None) -> bool:
+        is_unplayed = not (session and session.is_opened)
+        return self.sessions.hooks.converses and is_unplayed and not self.environment.stateless
 
     def _tool_route(self, tool: Tool | SchemaTool) -> Route:
         # The tool checks them itself, because arguments that don't fit are the model's mistake, and no failed call.
         unchecked = Annotated[tool.arguments, SkipValidation]  # type: ignore[name-defined]
 
         async def call_tool(arguments: unchecked, call: Call) -> fastapi.Response:
-            result = await self._call_tool(tool, call)
-            if isinstance(result, str):
-                return PlainTextResponse(result.encode(errors="surrogatepass"))
-            return JsonReply(result)
+            return await self._call_tool(tool, call)
 
         return Route(
             "POST",
@@ -143,7 +211,7 @@ class EnvironmentServer(Server):
             other_replies=("text/plain",),
         )
 
-    async def _call_tool(self, tool: Tool | SchemaTool, call: Call) -> str | bytes:
+    async def _call_tool(self, tool: Tool | SchemaTool, call: Call) -> fastapi.Response:
         session_id, session = self._identify(call)
         if call.header_values.get(ROLLOUT_SESSION) == "new":
             first = check(FirstCall, call.fields)
@@ -152,7 +220,23 @@ class EnvironmentServer(Server):
         else:
             session = session or await self.sessions.start(session_id, {})
             arguments = call.fields
-        return await self.run_tool(session, tool.name, arguments)
+        _note_turn(session, call)
+        return await self._reply_of_tool(session, tool.name, arguments, call)
+
+    async def _reply_of_tool(self, session: Session, name: str, arguments: Json, call: Call) -> fastapi.Response:
+        result = await self.run_tool(session, name, arguments)
+        if session.episode.ended:
+            call.reply_headers.append((EPISODE_ENDED.encode(), b"true"))
+        if isinstance(result, str):
+            return PlainTextResponse(result.encode(errors="surrogatepass"))
+        return JsonReply(result)
+
+    def _opened_session(self, call: Call) -> Session:
+        _, session = self._identify(call)
+        if not (session and session.is_opened):
+            raise state_lost(f"this rollout has no conversation: {OPEN_PATH} starts one")
+        _note_turn(session, call)
+        return session
 
     async def _add_further_tools(self, stack: AsyncExitStack) -> None:
         further = list(self.sessions.shared.tools) if isinstance(self.sessions.shared, Toolbox) else []
@@ -184,4 +268,12 @@ class EnvironmentServer(Server):
         return match[1] if match else None
 
     def _used_tools(self, response: Response) -> bool:
-        return any(item.name in self.tools for item in response.tool_calls)
+        return any(item.name in self.tools or self.sessions.hooks.chooses_tools for item in response.tool_calls)
+
+
+def _note_turn(session: Session, call: Call) -> None:
+    """A caller that does not count the model's turns has all of their rewards go to one."""
+    turn = call.header_values.get(ROLLOUT_TURN, "1")
+    if not (turn.isdecimal() and len(turn) < 7):
+        raise bad_request(f"{ROLLOUT_TURN} must be a whole number under a million")
+    session.episode.turn = max(session.episode.turn, int(turn))

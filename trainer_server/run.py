@@ -47,7 +47,7 @@ class Unchanged(RunError):
 
 
 class Run:
-    """Making one reads the data and the last checkpoint's state. It loads no model and changes no result."""
+    """Making one reads the last checkpoint's state. It loads no model and changes no result."""
 
     # `load` sets these.
     learner: Learner
@@ -56,9 +56,11 @@ class Run:
     _weights: WeightSource
     _turns: DeviceTurns
 
-    def __init__(self, config: TrainerConfig, context: Context, mesh: "Mesh", *, afresh: bool) -> None:
+    def __init__(
+        self, config: TrainerConfig, sources: dict[str, TaskSource], context: Context, mesh: "Mesh", *, afresh: bool
+    ) -> None:
         self.config = config
-        self.sources = {name: TaskSource(name, config, context) for name in config.sources}
+        self.sources = sources
         self.folder = RunFolder(config.folder)
         self._checkpointer = self.folder.checkpointer
 

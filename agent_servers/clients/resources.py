@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 from ng_core.background import Background
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.leases import renew_forever
+from ng_core.protocol.conversation import CALL_PATH, OPEN_PATH, TURN_PATH, EnvironmentTurn, Opening
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError
 from ng_core.protocol.failure import Progress, RolloutFailure
-from ng_core.protocol.headers import ROLLOUT_SESSION
+from ng_core.protocol.headers import ROLLOUT_SESSION, ROLLOUT_TURN
+from ng_core.protocol.responses import CONSULTATIONS
 from ng_core.protocol.rollout import Rollout
 from ng_core.protocol.rows import check_score
 from ng_core.protocol.sessions import ToolListing
@@ -27,6 +29,14 @@ class Listing:
     tools: list[Json]
     stateless: bool = False
     lease: float | None = None
+    speaks_first: bool = False
+    answers: bool = False
+    chooses_tools: bool = False
+
+    @property
+    def needs_opening(self) -> bool:
+        """Whether the environment must be asked before the model is."""
+        return self.speaks_first or self.answers or self.chooses_tools
 
 
 class ResourcesClient:
@@ -74,7 +84,8 @@ class ResourcesClient:
             return Listing([])
         listed = ToolListing.model_validate(reply)
         self._background.start(renew_forever(listed.session_lease, self._renew_sessions))
-        return Listing(listed.tools, listed.stateless, listed.session_lease)
+        hooks = listed.model_dump(include={"speaks_first", "answers", "chooses_tools"})
+        return Listing(listed.tools, listed.stateless, listed.session_lease, **hooks)
 
     async def _renew_sessions(self) -> None:
         """A rollout may wait on its model for longer than a lease lasts."""
@@ -121,6 +132,16 @@ class SessionClient:
                 message = "GET /tools did not reach this server, though it has that route; check any proxy before it"
                 raise MeshError(ErrorType.BAD_REPLY, message, retryable=True, server=self.resources.key)
 
+    async def open_conversation(self) -> Opening:
+        try:
+            return Opening.model_validate(loads(await self._post(OPEN_PATH, {"task": self.row})))
+        finally:
+            self.resources.live.add(self)
+
+    async def user_turn(self, response: Json) -> EnvironmentTurn:
+        so_far = {name: value for name, value in response.items() if name != CONSULTATIONS}
+        return EnvironmentTurn.model_validate(loads(await self._post(TURN_PATH, {"response": so_far})))
+
     def end(self) -> None:
         if self.opened and not self.verified:
             self.resources.close_later(self.rollout)
@@ -129,7 +150,10 @@ class SessionClient:
     async def call_tool(self, name: str, arguments: Json) -> str:
         first = {"task": self.task, "arguments": arguments, "tools_only": self.resources.tools_only}
         try:
-            reply = await self._post(f"/{name}", arguments if self.opened else first)
+            if self.listing.chooses_tools:
+                reply = await self._post(CALL_PATH, {"name": name, "arguments": arguments})
+            else:
+                reply = await self._post(f"/{name}", arguments if self.opened else first)
         except MeshError as error:
             # How a FastAPI server refuses bad arguments, which is the model's mistake.
             if self.foreign and error.status in (400, 422):
@@ -168,7 +192,12 @@ class SessionClient:
         )
 
     def _headers(self) -> dict[str, str]:
-        return {} if self.foreign else {ROLLOUT_SESSION: "open" if self.opened else "new"}
+        if self.foreign:
+            return {}
+        headers = {ROLLOUT_SESSION: "open" if self.opened else "new"}
+        if self.rollout.turn > 1:
+            headers[ROLLOUT_TURN] = str(self.rollout.turn)
+        return headers
 
 
 def _has_a_lease(seeded: bytes) -> bool:

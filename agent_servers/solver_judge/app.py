@@ -8,7 +8,7 @@ from agent_servers.clients.model import ModelClient
 from agent_servers.result import Part, Result
 from agent_servers.server import RunMode
 from agent_servers.tool_agent import ToolAgent, ToolAgentConfig
-from agent_servers.tool_loop import play
+from agent_servers.tool_loop import LoopLimits, play
 from agent_servers.transcript import Transcript
 from ng_core.background import together
 from ng_core.config.schema import Count, ResourcesRef
@@ -52,11 +52,12 @@ class SolverJudge(ToolAgent):
     config: SolverJudgeConfig
 
     async def roll_out(self, row: Json, rollout: Rollout, model: ModelClient, mode: RunMode) -> Result:
+        await self.refuse_conversations()
         async with model.traced():
             solvers = await self._solve(row, rollout, model, mode)
             judge = Transcript(self._judge_request(await self.request_for(row), solvers))
             try:
-                termination = await play(judge, model, None, 1, self.context.max_nesting)
+                termination = await play(judge, model, None, LoopLimits(1, self.context.max_nesting))
             except MeshError as error:
                 if error.type != ErrorType.CONTEXT_LENGTH_EXCEEDED:
                     raise

@@ -40,6 +40,10 @@ class ServerInstance(BaseModel):
     # Of an agent: whether it serves `/run`, and for a multi_task_agent the agent that it is told each source goes to.
     scores: bool = True
     data_sources: dict[str, str] | None = None
+    # Whether it has `generate_tasks`. None if only its own process can load its class.
+    generates_tasks: bool | None = False
+    # Whether it is known to open conversations itself, so that a row needs no prompt.
+    writes_prompts: bool = False
 
 
 class Directory(BaseModel):

@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass, field
 
 from ng_core.config.schema import Implementation, ServerConfig
+from ng_core.hooks import Hooks
 from ng_core.protocol.errors import UsageError
 
 
@@ -41,3 +42,4 @@ class GivenClass:
 
     pickled: PickledClass
     config_type: type[ServerConfig]
+    hooks: Hooks

@@ -259,6 +259,11 @@ class ServerConfig(Section):
         """Values for fields that a block leaves out, taken from top-level variables or the environment."""
         return {}
 
+    @classmethod
+    def choices(cls) -> dict[str, list[str]]:
+        """For `ng_list`: a field that picks from a catalogue, with the values that are installed and runnable."""
+        return {}
+
     def field_values(self) -> dict[str, Any]:
         """Return each field's value, including those that an `OpaqueConfig` has left unchecked."""
         # Without `iter`, a user's field named `keys` would make this pass for a mapping.

@@ -25,6 +25,7 @@ from ng_core.config.paths import find_path, not_found
 from ng_core.config.pickled_class import GivenClass
 from ng_core.config.schema import DefinitionError, File, OpaqueConfig, ServerConfig, ServerRef
 from ng_core.config.tree import KeyPath, MissingServer, Node, Origin, Problem, like_a_kind, map_leaves, names_a_kind
+from ng_core.hooks import Hooks
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import UsageError, did_you_mean, nearest
 
@@ -46,6 +47,8 @@ class ServerSpec:
     config_type: type[ServerConfig] = OpaqueConfig
     # The user's own class did not check its fields, so their types are unknown.
     unread: bool = False
+    # None if its class could not be loaded here.
+    hooks: Hooks | None = None
     config: ServerConfig | None = None
     references: list[str] = field(default_factory=list)
     found_paths: dict[KeyPath, str] = field(default_factory=dict)
@@ -185,6 +188,7 @@ class ServerValidator:
             spec.loaded_modules = modules_loaded_by.get(source.file or "", {})
             config_type = implementation.config_type()
             implementation.check_definition()
+            spec.hooks = Hooks.of(implementation)
             if not elsewhere:
                 spec.config_type = config_type
                 spec.unread = False
@@ -205,6 +209,7 @@ class ServerValidator:
                 return False
         spec.source = ServerCode(spec.kind, spec.implementation, pickled=given.pickled)
         spec.config_type = given.config_type
+        spec.hooks = given.hooks
         return True
 
     def _find_interpreter(self, spec: ServerSpec, python: str) -> str | None:

@@ -40,6 +40,9 @@ class DatasetOptions(Section):
         description="The encoding of a text file that has no byte-order mark, such as `cp1252`. It is never guessed.",
     )
 
+    def with_optional_prompt(self) -> "OptionalPrompt":
+        return OptionalPrompt(**{name: getattr(self, name) for name in DatasetOptions.model_fields})
+
     @field_validator("dataset_encoding")
     @classmethod
     def _known_encoding(cls, name: str) -> str:
@@ -49,3 +52,7 @@ class DatasetOptions(Section):
         except LookupError:
             raise ValueError(f"unknown encoding '{name}'; usual ones are utf-8, cp1252 and utf-16-le") from None
         return name
+
+
+class OptionalPrompt(DatasetOptions):
+    """These are for an agent or an environment that opens the conversation itself."""

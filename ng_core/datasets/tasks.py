@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from ng_core.datasets.columns import Columns, MissingColumn
 from ng_core.datasets.media import refuse_unsent_media
-from ng_core.datasets.options import DatasetOptions
+from ng_core.datasets.options import DatasetOptions, OptionalPrompt
 from ng_core.datasets.published import read_published
 from ng_core.datasets.records import DecimalText
 from ng_core.datasets.sharegpt import is_sharegpt, prompt_and_reply
@@ -35,7 +35,9 @@ def normalise(row: Json, options: DatasetOptions, max_nesting: int) -> Json:
     is_as_published = given is None and not (options.prompt_column or options.prompt_template or options.answer_column)
     published = read_published(columns) if is_as_published else None
     reply = None
-    if given is None or options.prompt_column or options.prompt_template:
+    if not (given or published) and _does_without_prompt(columns, options):
+        params: Json = {"input": []}
+    elif given is None or options.prompt_column or options.prompt_template:
         prompt: Any
         name, prompt = ("prompt", published.prompt) if published else _find_prompt(row, columns, options)
         if isinstance(prompt, str) and not options.prompt_template and _MESSAGES_AS_TEXT.match(prompt):
@@ -79,6 +81,12 @@ def find_answer(columns: Columns, options: DatasetOptions) -> tuple[str, Any] | 
     named = options.answer_column
     found = [columns.require(named, "answer_column")] if named else columns.present(ANSWER_COLUMNS)
     return next((column for column in found if not _blank(column[1])), None)
+
+
+def _does_without_prompt(columns: Columns, options: DatasetOptions) -> bool:
+    if not isinstance(options, OptionalPrompt) or options.prompt_column or options.prompt_template:
+        return False
+    return all(_blank(value) or value == [] for _, value in columns.present(PROMPT_COLUMNS))
 
 
 def _blank(value: Any) -> bool:

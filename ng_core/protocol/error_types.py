@@ -94,6 +94,7 @@ class ErrorType(StrEnum):
 
     # Environments and graders
     ENVIRONMENT_ERROR = "environment_error", 500, _FINAL
+    NOT_REPLAYABLE = "not_replayable", 422, _FINAL
     NO_SCORE = "no_score", 502, _FINAL
     MCP_ERROR = "mcp_error", 502, _FINAL
     REQUEST_TOO_LONG = "request_too_long", 502, _FINAL

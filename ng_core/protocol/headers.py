@@ -4,6 +4,10 @@ ROLLOUT_ID = "x-rollout-id"
 ROLLOUT_SEED = "x-rollout-seed"
 # "new" on a rollout's first call to a resources server, "open" on later ones.
 ROLLOUT_SESSION = "x-rollout-session"
+# On a call to a resources server: how many replies the model has given.
+ROLLOUT_TURN = "x-rollout-turn"
+# On a tool's reply: the environment has ended the episode.
+EPISODE_ENDED = "x-episode-ended"
 # With this header, a model server refuses a reply that its endpoint has had another model write.
 NAMED_MODEL_ONLY = "x-named-model-only"
 # With this, /run may leave out the row's request, which is most of a row and which the caller has.

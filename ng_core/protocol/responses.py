@@ -3,6 +3,7 @@
 Servers check a body against these models once and pass on the parsed dict, so nothing is copied or lost.
 """
 
+from itertools import dropwhile, takewhile
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -10,6 +11,10 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from ng_core.jsontext import Json
 from ng_core.protocol.body import Body
 from ng_core.protocol.errors import did_you_mean
+
+# Fields that a conversation adds to its response, if there is something to tell.
+ENDED_BY_ENVIRONMENT = "ended_by_environment"
+CONSULTATIONS = "environment_consultations"
 
 
 def without_nulls(params: Json) -> Json:
@@ -142,9 +147,13 @@ class OutputItem(Body):
     arguments: str | None = None
     output: Any = None
 
+    @property
+    def is_environments_message(self) -> bool:
+        return self.type == "message" and self.role not in ("assistant", None)
+
 
 class Response(Body):
-    """Everything that the model said and the tools answered in one rollout, in order."""
+    """Everything that the model said, and that the tools and the environment answered, in one rollout, in order."""
 
     output: list[OutputItem]
     status: str | None = None
@@ -152,24 +161,27 @@ class Response(Body):
     @property
     def output_text(self) -> str:
         """All of the model's messages, joined, as in OpenAI's client."""
-        return "".join(self._messages())
+        messages = (item for item in self.output if item.type == "message" and not item.is_environments_message)
+        return "".join(text_of(item.content) for item in messages)
 
     @property
     def final_text(self) -> str:
-        """The model's last message, or "" if it wrote none."""
-        return next(reversed(self._messages()), "")
+        """The model's last message, or "" if it wrote none. In a conversation, only its last turn counts."""
+        backwards = dropwhile(lambda item: item.is_environments_message, reversed(self.output))
+        last_turn = takewhile(lambda item: not item.is_environments_message, backwards)
+        return next((text_of(item.content) for item in last_turn if item.type == "message"), "")
 
     @property
     def is_cut(self) -> bool:
-        """Whether a limit stopped the model before it had finished: within a reply, or after a call to a tool."""
-        ends_in_a_call = bool(self.output) and self.output[-1].type in ("function_call", "function_call_output")
-        return self.status == "incomplete" or ends_in_a_call
+        """Whether a limit stopped the model before it had finished: within a reply, or when it was its turn."""
+        if self.status == "incomplete":
+            return True
+        if not self.output or (self.model_extra or {}).get(ENDED_BY_ENVIRONMENT):
+            return False
+        last = self.output[-1]
+        return last.type in ("function_call", "function_call_output") or last.is_environments_message
 
     @property
     def tool_calls(self) -> list[OutputItem]:
         """The calls that the model made, those that were refused included."""
         return [item for item in self.output if item.type == "function_call"]
-
-    def _messages(self) -> list[str]:
-        said = (item for item in self.output if item.type == "message" and item.role in ("assistant", None))
-        return [text_of(item.content) for item in said]

@@ -18,6 +18,9 @@ class Rollout:
     cookies: dict[str, dict[str, str]] = field(default_factory=dict)
     # Seconds in calls to each server, with those for `/verify` apart.
     waited: dict[str, float] = field(default_factory=dict)
+    # How many replies the model has given, and whether an environment has said that it gets no further turn.
+    turn: int = 0
+    ended: bool = False
 
     @classmethod
     def of_request(cls, headers: Mapping[str, str]) -> "Rollout":

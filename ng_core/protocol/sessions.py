@@ -16,6 +16,10 @@ class ToolListing(Body):
     # Whether the reward depends on the task and the response alone.
     stateless: bool
     session_lease: float
+    # Whether it has an `opening_turn`, a `user_turn` and a `tools_for_rollout`.
+    speaks_first: bool = False
+    answers: bool = False
+    chooses_tools: bool = False
 
 
 class SeededSession(Body):

@@ -9,8 +9,10 @@ from fastapi.responses import PlainTextResponse
 from fastapi_offline import FastAPIOffline
 from pydantic import BaseModel
 
+from ng_core.hooks import Hooks
 from ng_core.server.base import Server
 from ng_core.server.error_replies import ErrorReplies
+from ng_core.server.generated_tasks import GeneratedTasks
 from ng_core.server.guard import Access, Audience, Guard
 from ng_core.server.inputs import Inputs
 from ng_core.server.metrics import Metrics
@@ -61,6 +63,8 @@ def create_app(
         Route("GET", "/inputs", Inputs(server).report, limited=False),
         Route("GET", "/metrics", show_metrics, limited=False, response_class=PlainTextResponse),
     ]
+    if Hooks.of(server.implementation()).generates_tasks:
+        routes.append(GeneratedTasks(server).route())
     if any(isinstance(route, Route) and route.audience is Audience.EDITORS for route in routes):
         routes.append(Route("GET", "/feedback_token", show_feedback_token, limited=False))
     # They are tried in order, so they come before those of `/docs`.

@@ -68,6 +68,10 @@ class Server(Implementation):
         """They are tried in order, so the busiest comes first."""
         raise NotImplementedError
 
+    def implementation(self) -> type:
+        """The class that its `app.py` defines."""
+        return type(self)
+
     async def health(self) -> Health:
         """Answers 200 once the server is ready."""
         return Health()

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -10,6 +11,7 @@ from pydantic_core import to_jsonable_python
 from ng_core.config.tree import leaves
 from ng_core.environment import Verdict
 from ng_core.jsontext import Json, dumps
+from ng_core.protocol.conversation import ENVIRONMENT_ROLES
 from ng_core.protocol.errors import describe_invalid
 from ng_core.protocol.rows import OUTPUT_FIELDS
 
@@ -38,6 +40,41 @@ def verdict_fields(result: Any) -> Json:
     if taken := fields.keys() & _NOT_FOR_VERDICTS:
         raise TypeError(f"a Verdict can't have a field named '{min(taken)}'")
     return {name: _plain(value) for name, value in fields.items()}
+
+
+def with_turn_rewards(verdict: Json, by_turn: dict[int, float], turns: int) -> Json:
+    """The verdict's own reward goes to the last turn, and the rollout's is the sum."""
+    if "turn_rewards" in verdict:
+        raise TypeError("give turns their rewards either with reward_turn() or as a Verdict's turn_rewards")
+    turn_rewards = [by_turn.get(turn, 0.0) for turn in range(1, max(turns, *by_turn) + 1)]
+    turn_rewards[-1] += verdict["reward"]
+    return verdict | {"reward": math.fsum(turn_rewards), "turn_rewards": turn_rewards}
+
+
+def environment_messages(said: Any) -> list[Json]:
+    """What `opening_turn` or `user_turn` has returned, as items of a response."""
+    if said is None:
+        return []
+    messages = [{"role": "user", "content": said}] if isinstance(said, str) else said
+    if not (isinstance(messages, list | tuple) and messages and all(isinstance(m, Mapping) for m in messages)):
+        raise TypeError("it must return text, None, or a list of one or more messages with 'role' and 'content'")
+    items = []
+    for message in messages:
+        role = message.get("role")
+        content = message.get("content")
+        if role not in ENVIRONMENT_ROLES:
+            raise TypeError(f"a message's role must be one of {', '.join(ENVIRONMENT_ROLES)}, not {role!r}")
+        if not _is_text(content):
+            raise TypeError("a message's content must be text, or a list of parts of the type input_text")
+        items.append({"type": "message", "role": role, "content": _plain(content)})
+    return items
+
+
+def _is_text(content: Any) -> bool:
+    if not isinstance(content, list):
+        return isinstance(content, str)
+    texts = (isinstance(part, dict) and part.get("type") == "input_text" and part.get("text") for part in content)
+    return all(isinstance(text, str) for text in texts)
 
 
 def _number(result: Any) -> Any:

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from types import ModuleType, SimpleNamespace
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -15,6 +15,8 @@ from pydantic import BaseModel, ValidationError
 
 from ng_core.background import Background
 from ng_core.environment import Environment, EnvironmentConfig, ToolError
+from ng_core.episode_state import EpisodeState
+from ng_core.hooks import Hooks, is_reserved
 from ng_core.jsontext import Json
 from ng_core.leases import Leases
 from ng_core.protocol.error_types import ErrorType
@@ -22,10 +24,13 @@ from ng_core.protocol.errors import MeshError, UsageError, describe_invalid, sta
 from ng_core.protocol.rollout import Rollout
 from ng_core.protocol.rows import OUTPUT_FIELDS
 from ng_core.server.base import Context
+from resources_servers.hosting.time_limits import StoppableCall, ends_within
+from resources_servers.hosting.tools import SchemaTool, Tool, chosen_tools, tools_of
 
 Result = TypeVar("Result")
 logger = logging.getLogger(__name__)
 _IMMUTABLE = (str, bytes, int, float, type(None), type, ModuleType)
+_SECONDS_TO_STOP = 1
 
 
 @dataclass(slots=True)
@@ -37,6 +42,14 @@ class Session:
     fault: MeshError | None = None
     # One thread for all of its `def` methods, because objects such as a SQLite connection are bound to theirs.
     thread: ThreadPoolExecutor | None = None
+    # Those that `tools_for_rollout` has chosen.
+    tools: dict[str, Tool | SchemaTool] | None = None
+    # Whether its turns have been played in this session.
+    is_opened: bool = False
+
+    @property
+    def episode(self) -> EpisodeState:
+        return self.environment._rollmesh_episode
 
     async def invoke(self, method: Callable[[], Any]) -> Any:
         if inspect.iscoroutinefunction(method):
@@ -44,6 +57,26 @@ class Session:
         self.thread = self.thread or ThreadPoolExecutor(1)
         result = await asyncio.get_running_loop().run_in_executor(self.thread, _blocking, method)
         return await result if inspect.isawaitable(result) else result
+
+    async def invoke_within(self, seconds: float, name: str, method: Callable[[], Any]) -> Any:
+        """An overrun raises ToolError."""
+        stoppable = None if inspect.iscoroutinefunction(method) else StoppableCall(method, self.environment)
+        call = asyncio.ensure_future(self.invoke(stoppable or method))
+        try:
+            if await ends_within(call, seconds):
+                return call.result()
+            if stoppable:
+                stoppable.stop()
+            else:
+                call.cancel()
+            if not await ends_within(call, _SECONDS_TO_STOP) and stoppable and self.thread:
+                # Native code holds the thread, so later calls get another.
+                self.thread.shutdown(wait=False)
+                self.thread = None
+            raise ToolError(f"{name} ran past its time limit of {seconds:g} s, and was stopped")
+        finally:
+            if not call.cancel() and not call.cancelled():
+                call.exception()  # What a stopped call raises is of no interest, and would be logged.
 
 
 class Sessions:
@@ -54,11 +87,15 @@ class Sessions:
         self._mesh = cache(context.connect)
         self._task_type = _task_type(environment)
         self._state = _initial_state(environment)
+        self.hooks = Hooks.of(environment)
+        self.tools: dict[str, Tool | SchemaTool] = {**tools_of(environment)}
         self.shared: Any = None
         self.open = Leases[Session](config.session_lease)
         self._closing = Background()
 
-    async def start(self, session_id: str, row: Json, *, tools_only: bool = False) -> Session:
+    async def start(
+        self, session_id: str, row: Json, *, tools_only: bool = False, episode: EpisodeState | None = None
+    ) -> Session:
         try:
             task = self._task_type.model_validate(row) if self._task_type else SimpleNamespace(**row)
         except ValidationError as error:
@@ -76,16 +113,26 @@ class Sessions:
         environment._mesh = self._mesh
         environment._rollout = Rollout(session_id)
         environment._connections = {}
+        environment._rollmesh_episode = episode or EpisodeState()
         session = Session(session_id, environment)
         self.open.add(session_id, session)
         for method in ("__init__", "setup"):
             if getattr(self._type, method) is not getattr(Environment, method):
                 await self.run(session, method, getattr(environment, method), bool)
         session.is_set_up = True
+        if self.hooks.chooses_tools:
+            choose = partial(chosen_tools, own=self.tools)
+            session.tools = await self.run(session, "tools_for_rollout", environment.tools_for_rollout, choose)
         return session
 
     async def run(
-        self, session: Session, method: str, call: Callable[[], Any], finish: Callable[[Any], Result]
+        self,
+        session: Session,
+        method: str,
+        call: Callable[[], Any],
+        finish: Callable[[Any], Result],
+        *,
+        is_tool: bool = False,
     ) -> Result:
         """Make a call and pass the result through `finish`. Only a tool's ToolError is not a fault."""
         if session.fault:
@@ -101,7 +148,7 @@ class Sessions:
             session.fault = state_lost(f"{method} was interrupted")
             raise
         except (Exception, SystemExit) as error:
-            if isinstance(error, ToolError) and method not in ("__init__", "setup", "verify"):
+            if isinstance(error, ToolError) and is_tool:
                 raise
             if isinstance(error, MeshError):
                 session.fault = error
@@ -173,7 +220,7 @@ def _initial_state(environment: type) -> Json:
         state |= vars(base)
         shared |= {name for name, hint in inspect.get_annotations(base).items() if "ClassVar" in str(hint)}
     for name, value in list(state.items()):
-        internal = name.startswith(("__", "_abc_")) or hasattr(Environment, name) or hasattr(type(value), "__get__")
+        internal = name.startswith(("__", "_abc_")) or is_reserved(name) or hasattr(type(value), "__get__")
         is_marker = type(value) is object  # A copy would no longer be it.
         if internal or is_marker or name in shared or isinstance(value, _IMMUTABLE):
             del state[name]

@@ -3,7 +3,7 @@
 import inspect
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, get_type_hints
@@ -12,9 +12,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from ng_core.config.tree import leaves
 from ng_core.environment import Environment, ToolError
+from ng_core.hooks import is_reserved
 from ng_core.jsontext import Json
 from ng_core.protocol.body import Body
-from ng_core.protocol.errors import UsageError, describe_invalid
+from ng_core.protocol.errors import UsageError, describe_invalid, did_you_mean
 from ng_core.protocol.sessions import RESERVED_TOOL_NAMES
 
 
@@ -23,6 +24,8 @@ class Tool:
     name: str
     description: str
     arguments: type[BaseModel]
+    # Seconds after which a call is the model's mistake.
+    timeout: float | None = None
 
     def declaration(self) -> Json:
         """The tool as a Responses request declares it."""
@@ -46,6 +49,7 @@ class SchemaTool:
     """`function` takes the rollout's environment and the arguments, which must also fit `signature`."""
 
     arguments = Body
+    timeout = None
 
     def __init__(
         self,
@@ -123,11 +127,46 @@ def tools_of(environment: type[Environment[Any]]) -> dict[str, Tool]:
     members = (item for base in environment.__mro__ for item in vars(base).items())
     names = {name for name, member in members if inspect.isfunction(member) and hasattr(member, "__rollmesh_tool__")}
     methods = {name: getattr(environment, name) for name in sorted(names)}
-    return {name: _describe(name, method) for name, method in methods.items() if method}
+    return {name: _describe(name, method, _timeout_of(environment, name)) for name, method in methods.items() if method}
 
 
-def _describe(name: str, method: Any) -> Tool:
-    if name in RESERVED_TOOL_NAMES or hasattr(Environment, name) or not re.fullmatch(r"\w{1,64}", name, re.ASCII):
+def chosen_tools(choices: Any, own: dict[str, Tool | SchemaTool]) -> dict[str, Tool | SchemaTool]:
+    """The tools that `tools_for_rollout` has named or defined."""
+    if isinstance(choices, str | Mapping) or not isinstance(choices, Iterable):
+        raise TypeError(f"it must return a list of tools' names or definitions, not a {type(choices).__name__}")
+    chosen: dict[str, Tool | SchemaTool] = {}
+    for choice in choices:
+        if isinstance(choice, str):
+            if choice not in own:
+                raise ValueError(f"there is no tool '{choice}'{did_you_mean(choice, own)}")
+            chosen[choice] = own[choice]
+            continue
+        defined = _Definition.model_validate(choice)
+        if defined.name in own or defined.name in chosen:
+            raise ValueError(f"two tools are named '{defined.name}'")
+        call = partial(_call_defined, defined.name)
+        chosen[defined.name] = SchemaTool(defined.name, defined.description or "", defined.parameters, call)
+    return chosen
+
+
+class _Definition(Body):
+    name: str
+    description: str | None = None
+    parameters: Json = Field(default={"type": "object", "properties": {}})
+
+
+def _call_defined(name: str, environment: Any, arguments: Json) -> Any:
+    return environment.call_tool(name, arguments)
+
+
+def _timeout_of(environment: type, name: str) -> float | None:
+    """A method that overrides a tool without the decorator keeps its limit."""
+    members = (vars(base).get(name) for base in environment.__mro__)
+    return next(vars(member)["__rollmesh_timeout__"] for member in members if hasattr(member, "__rollmesh_tool__"))  # type: ignore[no-any-return]
+
+
+def _describe(name: str, method: Any, timeout: float | None) -> Tool:
+    if name in RESERVED_TOOL_NAMES or is_reserved(name) or not re.fullmatch(r"\w{1,64}", name, re.ASCII):
         raise UsageError(f"a tool can't be named '{name}'; rename the method")
     hints = get_type_hints(method, include_extras=True)
     fields: dict[str, Any] = {}
@@ -138,4 +177,4 @@ def _describe(name: str, method: Any) -> Tool:
         annotation = Annotated[hints.get(parameter.name, Any), Field(alias=parameter.name)]  # type: ignore[valid-type]
         fields[_PREFIX + parameter.name] = (annotation, default)
     arguments = create_model(f"{name}_arguments", __config__=ConfigDict(extra="forbid"), **fields)
-    return Tool(name, inspect.getdoc(method) or "", arguments)
+    return Tool(name, inspect.getdoc(method) or "", arguments, timeout)

@@ -11,6 +11,7 @@ import cloudpickle
 
 from ng_core.config.pickled_class import GivenClass, PickledClass
 from ng_core.environment import Environment
+from ng_core.hooks import Hooks
 from ng_core.protocol.errors import UsageError
 from resources_servers.hosting.tools import tools_of
 from rollmesh.api.changed_constants import refuse_changed_constants
@@ -42,7 +43,7 @@ def pack(environment: type[Environment[Any]]) -> GivenClass:
         modules=tuple(sorted(digest.modules)),
         import_path=tuple(map(os.path.abspath, sys.path)),
     )
-    return GivenClass(pickled, environment.config_type())
+    return GivenClass(pickled, environment.config_type(), Hooks.of(environment))
 
 
 def _resolved_annotations(environment: type[Environment[Any]]) -> list[tuple[object, dict[str, Any]]]:

@@ -3,21 +3,22 @@
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
 
 from agent_servers.clients.model import ModelClient
+from agent_servers.clients.toolset import among_chosen
 from agent_servers.tool_agent import ToolAgentConfig
-from agent_servers.tool_loop import play
+from agent_servers.tool_loop import LoopLimits, play
 from agent_servers.transcript import Transcript
 from models_servers.mock_model.app import Reply
 from ng_core.client.directory import directory
 from ng_core.config.settings import Settings
 from ng_core.environment import Environment, EnvironmentConfig, Verdict
 from ng_core.jsontext import Json, as_text, dumps, loads
+from ng_core.protocol.conversation import EnvironmentTurn
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, UsageError, describe_invalid, did_you_mean
 from ng_core.protocol.responses import Response, text_of, without_nulls
@@ -32,6 +33,7 @@ from rollmesh.api.tasks import Task, row_of
 
 EnvironmentT = TypeVar("EnvironmentT", bound=Environment[Any])
 _SESSION = "rehearsal.0"
+_AGENT_FIELDS = ToolAgentConfig.model_fields
 # Somebody may be sitting at a breakpoint.
 _DAY = 24 * 3600
 _PATIENT = {"timeout": _DAY, "session_lease": _DAY}
@@ -57,7 +59,7 @@ def rehearse(
     task: Task,
     replies: Sequence[str | Mapping[str, Any]],
     config: Mapping[str, Any] | None = None,
-    max_steps: int = ToolAgentConfig.model_fields["max_steps"].default,
+    max_steps: int = _AGENT_FIELDS["max_steps"].default,
 ) -> Rehearsal[EnvironmentT]:
     """Play one rollout in this process, where breakpoints work. A failed rollout raises MeshError.
 
@@ -86,27 +88,49 @@ def rehearse(
 
 async def _roll_out(server: EnvironmentServer, row: Json, model: ModelClient, max_steps: int) -> Rehearsal[Any]:
     async with server.lifespan():
-        transcript = Transcript(_with_tools(without_nulls(row["responses_create_params"]), server))
-        session = await server.sessions.start(_SESSION, row)
-        call_tool = partial(_call_tool, server, session)
-        termination = await play(transcript, model, call_tool, max_steps, server.context.max_nesting)
+        session, opening = await server.conversations.open(_SESSION, row)
+        transcript = Transcript(_with_tools(without_nulls(row["responses_create_params"]), server, opening.tools))
+        transcript.add_environment_turn(opening)
+        limits = LoopLimits(max_steps, server.context.max_nesting, _AGENT_FIELDS["max_tool_output"].default)
+        termination = await play(transcript, model, _Hosted(server, session), limits)
         response = Response.model_validate(transcript.response())
         fields = await server.score(session, response)
     return Rehearsal(Verdict.model_validate(loads(dumps(fields))), response, termination, session.environment)
 
 
-def _with_tools(request: Json, server: EnvironmentServer) -> Json:
+def _with_tools(request: Json, server: EnvironmentServer, chosen: list[Json] | None) -> Json:
     """A row's own tools replace the environment's, and must be among them."""
-    for tool in request.get("tools", ()):
-        if tool["type"] == "function" and tool["name"] not in server.tools:
-            name = tool["name"]
-            raise UsageError(f"there is no tool '{name}' as the task declares{did_you_mean(name, server.tools)}")
-    return request | {"tools": request.get("tools") or [tool.declaration() for tool in server.tools.values()]}
+    listed = [tool.declaration() for tool in server.tools.values()]
+    offered = listed if chosen is None else chosen
+    known = {tool["name"] for tool in listed + offered}
+    own = request.get("tools", [])
+    for name in (tool["name"] for tool in own if tool["type"] == "function" and tool["name"] not in known):
+        raise UsageError(f"there is no tool '{name}' as the task declares{did_you_mean(name, known)}")
+    return request | {"tools": among_chosen(own, listed, offered) if own else offered}
 
 
-async def _call_tool(server: EnvironmentServer, session: Session, name: str, arguments: Json) -> str:
-    result = await server.run_tool(session, name, arguments)
-    return result if isinstance(result, str) else result.decode(errors="surrogatepass")
+@dataclass(frozen=True)
+class _Hosted:
+    """The environment answers the model directly, with no server between them."""
+
+    server: EnvironmentServer
+    session: Session
+
+    @property
+    def has_ended(self) -> bool:
+        return self.session.episode.ended
+
+    def count_turn(self) -> None:
+        self.session.episode.turn += 1
+
+    async def call_tool(self, name: str, arguments: Json) -> str:
+        result = await self.server.run_tool(self.session, name, arguments)
+        return result if isinstance(result, str) else result.decode(errors="surrogatepass")
+
+    async def user_turn(self, transcript: Transcript) -> EnvironmentTurn | None:
+        if not self.server.sessions.hooks.answers:
+            return None
+        return await self.server.conversations.answer(self.session, Response.model_validate(transcript.response()))
 
 
 def _checked_replies(replies: object) -> list[Reply]:
@@ -130,7 +154,8 @@ class _ScriptedModel(ModelClient):
 
     async def ask(self, request: Json) -> Json:
         if self._turn == len(self._replies):
-            raise UsageError(f"the model is asked for reply {self._turn + 1}; the last reply must call no tool")
+            fix = "the last reply must call no tool, and the environment must not answer it"
+            raise UsageError(f"the model is asked for reply {self._turn + 1}; {fix}")
         reply = self._replies[self._turn]
         self._turn += 1
         if reply.error:

@@ -5,13 +5,13 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ng_core.background import alongside
-from ng_core.client.directory import RAY_DETECTION_SECONDS, ServerInstance
+from ng_core.client.directory import RAY_DETECTION_SECONDS, ServerInstance, reached_from
 from ng_core.client.input_check import InputCheck, InputsChanged
 from ng_core.config.load import MeshConfig
 from ng_core.config.settings import Settings
@@ -25,6 +25,7 @@ from ng_core.run_outputs import outputs_of
 from rollmesh.collect.collection import Collection
 from rollmesh.collect.display import Display
 from rollmesh.collect.files import START_AGAIN, RunFiles
+from rollmesh.collect.generated import Generation
 from rollmesh.collect.held_scores import HeldScores
 from rollmesh.collect.plan import Plan, RunRecord, differences, make_plan
 from rollmesh.launch.choice import launcher_for
@@ -63,6 +64,11 @@ async def collect(config: MeshConfig, display: Display, kind: CollectionType = _
 
 async def collect_on(launcher: Launcher, config: MeshConfig, display: Display) -> bool:
     """Use the servers that this process has started already. Return whether every rollout is scored."""
+    if generation := Generation.needed_by(config, launcher.instances):
+        from ng_core.client.mesh import Mesh
+
+        async with contextlib.aclosing(Mesh(launcher.directory(generation.agent))) as mesh:
+            config = await launcher.during(generation.config_with_tasks(config, mesh, _folder_of(config)))
     plan = await make_plan(config, launcher.instances)
     with_mesh = partial(_on_launched_servers, launcher, plan)
     return await _collect(plan, _files_of(plan), config.public, display, with_mesh, _NEW_ROLLOUTS)
@@ -70,17 +76,30 @@ async def collect_on(launcher: Launcher, config: MeshConfig, display: Display) -
 
 async def _with_own_mesh(config: MeshConfig, display: Display, kind: CollectionType) -> bool:
     instances = instances_of(config)
+    if kind is _NEW_ROLLOUTS and (generation := Generation.needed_by(config, instances)):
+        # There can be no plan until a server has given the tasks.
+        keys = reached_from(generation.agent, instances)
+        logs = RunFiles(output_of(config.settings)).logs
+        async with _started(config, instances, keys, display, logs) as launcher:
+            return await collect_on(launcher, config, display)
     plan = await kind.plan(config, instances)
     files = _files_of(plan)
 
     async def start_mesh_for(work: Work) -> None:
-        launcher_type = launcher_for(config)
-        launcher = launcher_type(config, instances, plan.servers, display.log_sink, files.logs, free_ports=True)
-        async with launcher:
-            logger.info("Starting %s", ", ".join(plan.servers))
+        async with _started(config, instances, plan.servers, display, files.logs) as launcher:
             await _on_launched_servers(launcher, plan, work)
 
     return await _collect(plan, files, config.public, display, start_mesh_for, kind)
+
+
+@contextlib.asynccontextmanager
+async def _started(
+    config: MeshConfig, instances: list[ServerInstance], keys: Iterable[str], display: Display, logs: Path
+) -> AsyncIterator[Launcher]:
+    started = list(keys)
+    async with launcher_for(config)(config, instances, started, display.log_sink, logs, free_ports=True) as launcher:
+        logger.info("Starting %s", ", ".join(started))
+        yield launcher
 
 
 async def _on_launched_servers(launcher: Launcher, plan: Plan, work: Work) -> None:
@@ -95,6 +114,8 @@ async def _with_running_mesh(config: MeshConfig, display: Display, kind: Collect
     settings = config.settings
     async with contextlib.aclosing(client_of_head(settings)) as mesh:
         await _find_head(mesh)
+        if kind is _NEW_ROLLOUTS and (generation := Generation.needed_by(config, mesh.instances)):
+            config = await generation.config_with_tasks(config, mesh, _folder_of(config))
         plan = await kind.plan(config, mesh.instances)
         await _until_ready(mesh, plan)
         text = await mesh.call_head("/global_config_dict_yaml")
@@ -187,6 +208,10 @@ async def _collect(
 
 def output_of(settings: Settings) -> Path:
     return settings.output_jsonl_fpath or settings.output_dir / "rollouts.jsonl"
+
+
+def _folder_of(config: MeshConfig) -> Path:
+    return output_of(config.settings).parent
 
 
 def _files_of(plan: Plan) -> RunFiles:

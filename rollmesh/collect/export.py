@@ -7,7 +7,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise, takewhile
+from itertools import dropwhile, pairwise, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from ng_core.config.settings import ExportOptions
 from ng_core.jsontext import MAX_NESTING, Json, dumps, loads_within
 from ng_core.protocol.apis import as_chat
 from ng_core.protocol.apis.bodies import without_chat_fields
+from ng_core.protocol.conversation import ENVIRONMENT_ROLES
 from ng_core.protocol.errors import MeshError, RunError, UsageError
 from ng_core.protocol.responses import as_items
 from rollmesh.collect.as_shown import as_shown
@@ -87,7 +88,7 @@ class Selection:
                 self.counts["Tasks whose rewards are all equal"] += 1
             elif self._accepts(record := self._saved.at(best[1]), self._options.min_reward):
                 chosen, rejected = (as_shown(_chat(one), one) for one in (record, self._saved.at(worst[1])))
-                replies = {"chosen": chosen["reply"], "rejected": rejected["reply"]}
+                replies = {"chosen": _to_last_reply(chosen["reply"]), "rejected": _to_last_reply(rejected["reply"])}
                 yield {"prompt": chosen["prompt"], **replies, "tools": chosen["tools"]}
         self._require_some()
 
@@ -142,9 +143,11 @@ def _chat(record: Json) -> Json:
     else:
         # The agent adds the environment's tools, which only the response shows.
         given = {name: response.get(name) or request.get(name) or [] for name in ("tools", "instructions")}
-        asked = as_chat.request(given | {"input": request["input"]})
+        # An environment's opening turn is part of what the model was asked.
+        opening = list(takewhile(lambda item: item.get("role") in ENVIRONMENT_ROLES, response["output"]))
+        asked = as_chat.request(given | {"input": as_items(request["input"]) + opening})
         prompt = asked["messages"]
-        reply = _messages_of(response["output"])
+        reply = _messages_of(response["output"][len(opening) :])
         tools = asked.get("tools")
         if any(one["role"] == two["role"] == "assistant" and not one.get("tool_calls") for one, two in pairwise(reply)):
             raise UsageError("what the model was told between its replies was not saved")
@@ -155,6 +158,11 @@ def _chat(record: Json) -> Json:
     # As text, because Arrow would give all schemas one shape and fill the gaps with nulls. TRL parses it.
     listed = json.dumps(tools or None, ensure_ascii=False)
     return {"prompt": list(map(_message, prompt)), "reply": list(map(_message, reply)), "tools": listed}
+
+
+def _to_last_reply(messages: list[Json]) -> list[Json]:
+    """An environment's last word, such as "You win", would tell the better of a pair from the worse."""
+    return list(dropwhile(lambda message: message["role"] in ENVIRONMENT_ROLES, reversed(messages)))[::-1]
 
 
 def _as_last_seen(call: Json) -> tuple[list[Json], list[Json], list[Json] | None]:

@@ -13,6 +13,7 @@ from itertools import islice
 from pydantic import Base64Bytes, PositiveInt
 
 from ng_core.client.directory import ServerInstance, reached_from
+from ng_core.client.own_tasks import promptless_among, with_needed_prompt
 from ng_core.config.load import MeshConfig
 from ng_core.config.paths import find_path
 from ng_core.config.settings import Settings
@@ -73,6 +74,8 @@ class Plan:
     tasks_by_agent: Counter[str] = field(default_factory=Counter)
     # The input file's, from before it was counted.
     stamp: tuple[int, ...] | None = None
+    # The agents whose rows need no prompt.
+    promptless: frozenset[str] = frozenset()
 
     @property
     def tasks(self) -> int:
@@ -123,18 +126,22 @@ class Plan:
 
     def _read(self) -> Iterator[Row]:
         limits = {"max_row_bytes": self.settings.max_body_bytes, "max_nesting": self.settings.max_nesting}
-        for row in islice(read_rows(self.source, self.settings, **limits), self.settings.limit):
+        options = self.settings.with_optional_prompt() if self.promptless else self.settings
+        for row in islice(read_rows(self.source, options, **limits), self.settings.limit):
             try:
-                self.agent_for(row)
+                agent = self.agent_for(row)
             except MeshError as error:
                 row = Row(row.line, None, error.message)
+            else:
+                if self.promptless and agent:
+                    row = with_needed_prompt(row, agent, self.promptless)
             yield row
 
 
 async def make_plan(config: MeshConfig, instances: list[ServerInstance]) -> Plan:
     settings = config.settings
     by_key = {instance.process_name: instance for instance in instances}
-    agent, router = _choose_agent(settings.agent_name, by_key)
+    agent, router = choose_agent(settings.agent_name, by_key)
     if named := settings.input_jsonl_fpath:
         source = str(find_path(named, config.tree.origin_at(("input_jsonl_fpath",))) or named)
         repeats = 1
@@ -147,6 +154,7 @@ async def make_plan(config: MeshConfig, instances: list[ServerInstance]) -> Plan
     if os.path.exists(source) and not (os.path.isfile(source) or os.path.isdir(source)):
         raise UsageError(f"{named} is a pipe or a device, but the input is read twice; save it to a file")
     plan = Plan(agent, source, settings.num_repeats or repeats, settings, router, stamp=_stamp_of(source))
+    plan.promptless = promptless_among(router.agents if router else [agent], by_key)
     first_error = None
     for count, row in enumerate(plan._read()):
         plan.digests += _digest(row)
@@ -203,7 +211,7 @@ def _digest_at(digests: bytes | bytearray, task: int) -> bytes | bytearray:
     return digests[task * _DIGEST_BYTES : (task + 1) * _DIGEST_BYTES]
 
 
-def _choose_agent(name: str | None, servers: dict[str, ServerInstance]) -> tuple[str, Router | None]:
+def choose_agent(name: str | None, servers: dict[str, ServerInstance]) -> tuple[str, Router | None]:
     agents = [key for key, instance in servers.items() if instance.server_type == "responses_api_agents"]
     if not agents:
         raise UsageError("the config has no agent (responses_api_agents)")
@@ -216,11 +224,16 @@ def _choose_agent(name: str | None, servers: dict[str, ServerInstance]) -> tuple
     raise UsageError(f"agent_name: there is no agent '{name}'{did_you_mean(name, agents)}")
 
 
+def datasets_of(agent: str, servers: dict[str, ServerInstance]) -> list[Json]:
+    return [entry for key in (agent, *servers[agent].references) for entry in servers[key].datasets]
+
+
 def _default_dataset(agent: str, servers: dict[str, ServerInstance]) -> tuple[str, int]:
-    entries = [entry for key in (agent, *servers[agent].references) for entry in servers[key].datasets]
+    entries = datasets_of(agent, servers)
     for wanted in ("validation", "benchmark", "example"):
         for entry in entries:
             if entry.get("type", "example") == wanted:
                 # A mesh in containers names its datasets as a config would.
                 return str(find_path(name := entry["jsonl_fpath"], Origin()) or name), int(entry.get("num_repeats", 1))
-    raise UsageError(f"pass +input_jsonl_fpath=FILE: '{agent}' has no validation or example dataset of its own")
+    lacks = "has no validation or example dataset of its own, and no rows from a classmethod generate_tasks"
+    raise UsageError(f"pass +input_jsonl_fpath=FILE: '{agent}' {lacks}")

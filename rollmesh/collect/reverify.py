@@ -245,8 +245,9 @@ class Reverification(Collection):
                 if error.status not in (404, 405):
                     raise
                 listing = {}
-            # Without tools, nothing can have happened in a session.
-            if "stateless" not in listing or (listing["tools"] and not listing["stateless"]):
+            # Without tools, all that can have happened in a session is a conversation, and that is replayed.
+            has_tools = listing.get("tools") or listing.get("chooses_tools")
+            if "stateless" not in listing or (has_tools and not listing["stateless"]):
                 fix = "If its verify reads only the task and the response, set `stateless = True` in its class"
                 raise UsageError(
                     f"the reward of '{key}' may need session state, which is not saved. {fix}; "

@@ -10,6 +10,7 @@ from ng_core.config.capabilities import Capability
 from ng_core.config.fingerprint import server_fingerprint
 from ng_core.config.load import MeshConfig
 from ng_core.config.schema import OpaqueConfig, ServerConfig
+from ng_core.config.servers import ServerSpec
 from ng_core.config.settings import Settings
 from ng_core.protocol.errors import UsageError
 from ng_core.socket_owners import owners_are_known
@@ -31,12 +32,20 @@ def instances_of(config: MeshConfig) -> list[ServerInstance]:
             fingerprint=server_fingerprint(spec, config),
             scores=server.scores_rollouts(),
             data_sources=server.routing(),
+            generates_tasks=_generates_tasks(spec),
+            writes_prompts=bool(spec.hooks and spec.hooks.writes_prompts),
         )
         host = host_of(server, config.settings)
         fixed = [http_url(host, server.port + index) if server.port else None for index in range(server.replicas)]
         for replica, url in enumerate(server.url or server.public_url or fixed):
             instances.append(described.model_copy(update={"replica": replica, "url": url}))
     return instances
+
+
+def _generates_tasks(spec: ServerSpec) -> bool | None:
+    if spec.hooks:
+        return spec.hooks.generates_tasks
+    return False if spec.valid.url else None
 
 
 def label(instance: ServerInstance) -> str:

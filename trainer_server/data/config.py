@@ -29,12 +29,12 @@ class SourceOptions(DatasetOptions):
     train_fpath: Annotated[DatasetName | None, Operational] = Field(
         default=None,
         description="The dataset to train on, shuffled anew each epoch. If unset, the agent's `train` datasets, else "
-        "its `example` ones that did not come with Rollmesh.",
+        "the tasks that it or its environment generates, else its `example` ones that did not come with Rollmesh.",
     )
     validation_fpath: Annotated[DatasetName | None, Operational] = Field(
         default=None,
-        description="The dataset to validate on. If unset, the agent's `validation` datasets. An unreadable row counts "
-        "in `val_failed`.",
+        description="The dataset to validate on. If unset, the agent's `validation` datasets, else the generated ones "
+        "if training's are generated. An unreadable row counts in `val_failed`.",
     )
     validation_split: Annotated[str | None, Operational] = Field(
         default=None,

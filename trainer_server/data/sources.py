@@ -9,7 +9,10 @@ from array import array
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from ng_core.client.directory import ServerInstance
+from ng_core.client.own_tasks import fetch_tasks, generators_for, promptless_among, with_needed_prompt
 from ng_core.datasets.reader import read_rows
 from ng_core.datasets.task_folders import task_digest
 from ng_core.datasets.tasks import PARAMS
@@ -21,7 +24,12 @@ from ng_core.server.base import Context
 from trainer_server.data.config import DataConfig, SourceConfig
 from trainer_server.data.trainable import untrainable
 
+if TYPE_CHECKING:
+    from ng_core.client.mesh import Mesh
+
 logger = logging.getLogger(__name__)
+# By split.
+GeneratedFiles = dict[str, Path | None]
 
 
 class Tasks:
@@ -49,7 +57,7 @@ class Tasks:
 class TaskSource:
     """An agent with its datasets."""
 
-    def __init__(self, name: str, trainer: DataConfig, context: Context) -> None:
+    def __init__(self, name: str, trainer: DataConfig, context: Context, generated: GeneratedFiles) -> None:
         self.name = name
         self.config = trainer.source(name)
         self._trainer = trainer
@@ -57,16 +65,18 @@ class TaskSource:
         config = self.config
         self.agent = config.agent.name
         self.router = router_of(self.agent, context.directory.instances)
-        files = self._files(config.train_fpath, "train") or self._files(None, "example")
+        self._promptless = promptless_among(self.router.agents if self.router else [self.agent], _servers_of(context))
+        files = self._files(config.train_fpath or generated.get("train"), "train") or self._files(None, "example")
         if not files:
-            raise UsageError(f"sources.{name}: '{self.agent}' has no train dataset of its own; set train_fpath")
+            lacks = "has no train dataset of its own, and no rows from a classmethod generate_tasks"
+            raise UsageError(f"sources.{name}: '{self.agent}' {lacks}; set train_fpath")
         self._task_digests: Json = {}
         self.train = Tasks(row for file in files for row in self._rows(file, config, training=True))
         options = config.model_copy(update={"dataset_split": config.validation_split})
         if config.validation_split and not config.validation_fpath:
             files = self._files(config.train_fpath, "train")
         else:
-            files = self._files(config.validation_fpath, "validation")
+            files = self._files(config.validation_fpath or generated.get("validation"), "validation")
         # Why each validation row that could not be read is left out.
         self.unreadable: list[str] = []
         rows = (row for file in files for row in self._rows(file, options, training=False))
@@ -104,23 +114,17 @@ class TaskSource:
         return Fingerprint(values=chosen | self._task_digests, chosen=chosen)
 
     def _files(self, named: Path | str | None, kind: str) -> list[str]:
-        if named:
-            return [str(named)]
-        servers = {instance.process_name: instance for instance in self._context.directory.instances}
-        # The rows of a router's agents do not say whose they are.
-        owners = [self.agent, *(() if self.router else servers[self.agent].references)]
-        entries = [entry for key in owners for entry in servers[key].datasets]
-        # Our own examples are a few rows to try a server with. They are trained on only as a `train_fpath`.
-        entries = [entry for entry in entries if kind != "example" or entry.get("source") != "rollmesh"]
-        return [entry["jsonl_fpath"] for entry in entries if entry.get("type", "example") == kind]
+        return [str(named)] if named else _own_files(self.agent, kind, _servers_of(self._context))
 
     def _rows(self, file: str, options: SourceConfig, *, training: bool) -> Iterator[Json]:
         limits = {"max_row_bytes": self._context.max_body_bytes, "max_nesting": self._context.max_nesting}
         count = 0
         unreadable = 0
         first = ""
-        for row in read_rows(file, options, **limits):
+        for row in read_rows(file, options.with_optional_prompt() if self._promptless else options, **limits):
             count += 1
+            if self._promptless and row.data:
+                row = with_needed_prompt(row, self.agent_for(row.data), self._promptless)
             if row.data is None:
                 unreadable += 1
                 first = first or f"line {row.line}: {row.error}"
@@ -140,3 +144,40 @@ class TaskSource:
             raise UsageError(f"{file}: {unreadable} of {count} rows can't be read (max_failure_rate); {first}")
         if unreadable > 5:
             logger.warning("%s: %d of %d rows are left out", file, unreadable, count)
+
+
+async def load_sources(trainer: DataConfig, context: Context, mesh: "Mesh") -> dict[str, TaskSource]:
+    sources = {}
+    for name in trainer.sources:
+        with tempfile.TemporaryDirectory() as folder:
+            generated = await _generated_files(trainer.source(name), _servers_of(context), mesh, Path(folder))
+            sources[name] = TaskSource(name, trainer, context, generated)
+    return sources
+
+
+async def _generated_files(
+    source: SourceConfig, servers: dict[str, ServerInstance], mesh: "Mesh", folder: Path
+) -> GeneratedFiles:
+    """Validation is generated only along with training, because only then is it known to be held out."""
+    agent = source.agent.name
+    if source.train_fpath or _own_files(agent, "train", servers):
+        return {}
+    generators = generators_for(agent, servers, or_unknown=not _own_files(agent, "example", servers))
+    files = {"train": await fetch_tasks(mesh, generators, "train", folder, None)}
+    if files["train"] and not (source.validation_fpath or _own_files(agent, "validation", servers)):
+        files["validation"] = await fetch_tasks(mesh, generators, "validation", folder, source.validation_limit)
+    return files
+
+
+def _own_files(agent: str, kind: str, servers: dict[str, ServerInstance]) -> list[str]:
+    # The rows of a router's agents do not say whose they are.
+    is_router = servers[agent].data_sources is not None
+    owners = [agent, *(() if is_router else servers[agent].references)]
+    entries = [entry for key in owners for entry in servers[key].datasets]
+    # Our own examples are a few rows to try a server with. They are trained on only as a `train_fpath`.
+    entries = [entry for entry in entries if kind != "example" or entry.get("source") != "rollmesh"]
+    return [entry["jsonl_fpath"] for entry in entries if entry.get("type", "example") == kind]
+
+
+def _servers_of(context: Context) -> dict[str, ServerInstance]:
+    return {instance.process_name: instance for instance in context.directory.instances}

@@ -21,6 +21,7 @@ from trainer_server import loop
 from trainer_server.config import TrainerConfig
 from trainer_server.conflicts import conflicts
 from trainer_server.data.feedback import FeedbackPool, FeedbackReceipt, FeedbackReport
+from trainer_server.data.sources import load_sources
 from trainer_server.replies import RanksOffer
 from trainer_server.run import Run
 
@@ -55,7 +56,9 @@ class PolicyTrainer(Server):
         # The step at which each earlier process of this launch began. Only the first one may overwrite.
         earlier = self._starts.read_text().split() if self._starts.exists() else []
         async with contextlib.aclosing(self.context.connect()) as mesh:
-            self.run = Run(config, self.context, mesh, afresh=config.check or (config.overwrite and not earlier))
+            sources = await load_sources(config, self.context, mesh)
+            afresh = config.check or (config.overwrite and not earlier)
+            self.run = Run(config, sources, self.context, mesh, afresh=afresh)
             self._ending: _Ending | None = None
             self._training = asyncio.create_task(self._train(earlier.count(str(self.run.step))))
             supervisor = asyncio.create_task(self._see_to_the_end())
