@@ -40,12 +40,12 @@ class Outcome:
 
 
 def try_server(package: Package, server: str, folder: Path) -> Outcome:
-    recordings = recordings_in(package.server_folder(server))
-    recorded_agents = {recording.agent for recording in recordings}
     entries = configs_of(package, server)
     usable = [entry for entry in entries if not entry.obstacle]
     if not usable:
         return Outcome(server, entries[0].path, problem=entries[0].obstacle or "")
+    recordings = recordings_in(package.server_folder(server))
+    recorded_agents = {recording.agent for recording in recordings}
     entry = next((entry for entry in usable if recorded_agents & set(entry.agents)), usable[0])
     agent = next((agent for agent in entry.agents if agent in recorded_agents), entry.agents[0])
     unrecorded = [Recording(row, [], math.nan, None) for row in examples_in(package.server_folder(server))[:_EXAMPLES]]

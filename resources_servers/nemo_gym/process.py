@@ -41,6 +41,7 @@ class NemoGymProcess:
         # We hold it too, so that nobody else can take the port between that process's end and ours.
         self._socket = socket.create_server((LOOPBACK, 0), backlog=BACKLOG)
         self._port: int = self._socket.getsockname()[1]
+        self._silent_seconds = 0
         self._http = HttpClient(2 * context.max_body_bytes)
 
     @contextlib.asynccontextmanager
@@ -61,11 +62,13 @@ class NemoGymProcess:
         """POST `body`, or GET without one. Any status is a reply."""
         own = {"content-type": "application/json", "authorization": f"Bearer {self._secret}"}
         try:
-            return await self._http.send(f"http://{LOOPBACK}:{self._port}{path}", body, {**own, **(headers or {})})
+            reply = await self._http.send(f"http://{LOOPBACK}:{self._port}{path}", body, {**own, **(headers or {})})
         except UnreadableReply as error:
             raise MeshError(ErrorType.BAD_REPLY, f"/{path.rpartition('/')[2]}: {error}") from None
         except (NotSent, NoReply) as error:
             raise state_lost(f"NeMo Gym's process gave no reply: {error}") from None
+        self._silent_seconds = 0
+        return reply
 
     async def _start(self, model_blocks: Json) -> asyncio.subprocess.Process:
         config = self._config
@@ -138,11 +141,12 @@ class NemoGymProcess:
         while True:
             await asyncio.sleep(_PROBE_SECONDS)
             with alongside(self._probe()) as probes:
-                silence = 0
                 while not (await asyncio.wait(probes, timeout=_PROBE_SECONDS))[0]:
-                    silence += _PROBE_SECONDS
-                    if silence >= self._config.unresponsive_timeout:
-                        logger.error("NeMo Gym's process was silent for %d s (unresponsive_timeout)", silence)
+                    self._silent_seconds += _PROBE_SECONDS
+                    if self._silent_seconds >= self._config.unresponsive_timeout:
+                        logger.error(
+                            "NeMo Gym's process was silent for %d s (unresponsive_timeout)", self._silent_seconds
+                        )
                         process.kill()
                         return
 

@@ -94,7 +94,7 @@ def test_its_secrets_are_masked(load):
         (config_of("critpt"), "does not play NeMo Gym's agent 'critpt_agent'"),
         (config_of("xstest"), "does not run NeMo Gym's model server 'local_vllm_model'"),
         (config_of("nemo_user_sim"), "does not play NeMo Gym's environment server 'nemo_user_sim'"),
-        (config_of("aviary"), "does not read NeMo Gym's `_inherit_from`"),
+        ("benchmarks/gpqa/config.yaml", "does not read NeMo Gym's `_inherit_from`"),
         (config_of("genrm_compare"), "genrm_compare scores a group of rollouts together"),
         (config_of("ether0"), "ether0 clones a repository and runs its code; to allow that, set `trusted: true`"),
     ],

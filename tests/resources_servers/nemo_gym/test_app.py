@@ -101,7 +101,7 @@ def test_a_judge_is_reached_and_its_failure_is_no_score(project):
     broken = {"when": "BREAK THE JUDGE", "replies": [{"error": "upstream_rejected"}]}
     project.write("mesh.yaml", config("abstention", mock(r"\boxed{Oslo}"), genrm_model=mock("A", scripts=[broken])))
     project.write("in.jsonl", [row(question=text, answer="Oslo") for text in ("Where?", "BREAK THE JUDGE") * 3])
-    project.collect(status=3)
+    project.collect(status=1)
     assert [(record["_ng_task_index"], record["reward"]) for record in project.records()] == [(0, 1), (2, 1), (4, 1)]
     errors = [(failure["error"]["server"], failure["error"]["type"]) for failure in project.failures()]
     assert errors == [("genrm_model", "upstream_rejected")] * 3
@@ -111,7 +111,7 @@ def test_a_simulated_users_outage_is_a_failure_where_nemo_gym_would_score_it(pro
     user = mock({"error": "upstream_rejected"})
     project.write("mesh.yaml", config("indian_banking", mock("How can I help?"), user_simulator_model=user))
     arguments = ("+config_paths=[mesh.yaml]", "+output_jsonl_fpath=out.jsonl", "+limit=2")
-    project.run("ng_collect_rollouts", *arguments, status=3)
+    project.run("ng_collect_rollouts", *arguments, status=1)
     assert project.lines_so_far() == 0
     assert [failure["error"]["server"] for failure in project.failures()] == ["user_simulator_model"] * 2
 
