@@ -37,6 +37,14 @@ def test_the_environment_tutorial(project):
     assert mean_reward(project) == 0.5
 
 
+@pytest.mark.lifecycle
+def test_the_conversation(project):
+    text = (REPOSITORY / "docs/conversations.md").read_text()
+    write_named_files(project, text)
+    project.run(*shlex.split(blocks(text, "sh")[0]))
+    assert f"the mean reward is {mean_reward(project):.3f}." in text
+
+
 def test_the_agent_of_your_own(project):
     write_named_files(project, AGENTS)
     project.write("my_tasks.jsonl", [{"question": "What is 2 + 2?", "answer": "4"}])

@@ -148,6 +148,11 @@ class OutputItem(Body):
     output: Any = None
 
     @property
+    def text(self) -> str:
+        """A message's content as text."""
+        return text_of(self.content)
+
+    @property
     def is_environments_message(self) -> bool:
         return self.type == "message" and self.role not in ("assistant", None)
 
@@ -162,14 +167,14 @@ class Response(Body):
     def output_text(self) -> str:
         """All of the model's messages, joined, as in OpenAI's client."""
         messages = (item for item in self.output if item.type == "message" and not item.is_environments_message)
-        return "".join(text_of(item.content) for item in messages)
+        return "".join(item.text for item in messages)
 
     @property
     def final_text(self) -> str:
         """The model's last message, or "" if it wrote none. In a conversation, only its last turn counts."""
         backwards = dropwhile(lambda item: item.is_environments_message, reversed(self.output))
         last_turn = takewhile(lambda item: not item.is_environments_message, backwards)
-        return next((text_of(item.content) for item in last_turn if item.type == "message"), "")
+        return next((item.text for item in last_turn if item.type == "message"), "")
 
     @property
     def is_cut(self) -> bool:

@@ -111,12 +111,12 @@ def _end_of_run(items: list[OutputItem], start: int, *, of_model: bool) -> int:
 def _after(messages: list[Json], items: list[OutputItem], start: int) -> int:
     """Where these messages end among the saved items, in which they must stand at `start`."""
     end = start + len(messages)
-    saved = [(item.role, text_of(item.content)) for item in items[start:end] if item.is_environments_message]
+    saved = [(item.role, item.text) for item in items[start:end] if item.is_environments_message]
     for index, message in enumerate(messages):
         now = (message["role"], text_of(message["content"]))
         if saved[index : index + 1] != [now]:
             before = repr(saved[index][1][:_EXCERPT]) if index < len(saved) else "nothing"
             raise not_replayable(f"it now says {now[1][:_EXCERPT]!r} where the response has {before}")
     if end < len(items) and items[end].is_environments_message:
-        raise not_replayable(f"it no longer says {text_of(items[end].content)[:_EXCERPT]!r}")
+        raise not_replayable(f"it no longer says {items[end].text[:_EXCERPT]!r}")
     return end

@@ -128,6 +128,15 @@ def test_the_quick_start(project, seed):
     assert held_out(project)[20] >= 0.75
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_conversation_recipe(project):
+    del project.env["OMP_NUM_THREADS"]
+    project.start("ng_train", "+config_paths=[configs/train_conversation.yaml]", "+output_dir=run").ends_with(0, 1700)
+    before, after = held_out(project).values()
+    assert after - before >= 0.3
+
+
 @pytest.mark.training
 def test_the_maths_recipe_on_a_users_own_files(project, guesser):
     project.write("mine.csv", "question,answer\nWhat is 2 + 2?,4\nWhat is 3 + 3?,6\n")

@@ -1,0 +1,17 @@
+# SmolLM2-135M-Instruct learns a conversation of two turns, in a few minutes on a laptop's CPU.
+config_paths:
+  - base/models/policy.yaml
+  - resources_servers/example_recall/configs/example_recall.yaml
+  - train.yaml
+policy_model:
+  # A longer reply is cut, which ends the episode. So the model must learn to be brief before it is asked anything.
+  max_new_tokens: 8
+trainer:
+  experiment_name: conversation
+  max_steps: 12
+  groups_per_step: 8
+  group_size: 16
+  learning_rate: 1.5e-5
+  # Only before and after.
+  validate_every: null
+  validation_params: {temperature: 0}

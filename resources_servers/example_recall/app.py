@@ -1,0 +1,56 @@
+"""A conversation of two turns that a very small model learns in minutes: hear two facts, and later give one back."""
+
+import random
+import re
+from collections.abc import Iterator
+from itertools import permutations
+
+from pydantic import BaseModel, Field
+
+from ng_core import Environment, EnvironmentConfig, Response
+
+NAMES = ("Ben", "Bob", "Dan", "Eva", "Jim", "Kim", "Leo", "Max", "Mia", "Sam", "Tom", "Zoe")
+PETS = ("dog", "cat", "horse", "fish")
+_ANY_NAME = re.compile(rf"\b({'|'.join(NAMES)})\b")
+_HELD_OUT = 128
+
+
+class RecallConfig(EnvironmentConfig):
+    seed: int = Field(default=0, description="Chooses the held-out tasks, and the order of all.")
+
+
+class Task(BaseModel):
+    # Each pet's name.
+    pets: dict[str, str]
+    asked: str
+
+
+class Recall(Environment[Task]):
+    config: RecallConfig
+    has_asked = False
+
+    @classmethod
+    def generate_tasks(cls, config: RecallConfig, split: str) -> Iterator[Task]:
+        households = [
+            dict(zip(pets, names, strict=True)) for pets in permutations(PETS, 2) for names in permutations(NAMES, 2)
+        ]
+        chance = random.Random(config.seed)
+        chance.shuffle(households)
+        for pets in households[:_HELD_OUT] if split == "validation" else households[_HELD_OUT:]:
+            yield Task(pets=pets, asked=chance.choice(list(pets)))
+
+    async def opening_turn(self) -> str:
+        facts = " ".join(f"My {pet} is {name}." for pet, name in self.task.pets.items())
+        return f"{facts} Just say OK."
+
+    async def user_turn(self, response: Response) -> str | None:
+        if self.has_asked:
+            return None
+        self.has_asked = True
+        return f"Who is my {self.task.asked}?"
+
+    async def verify(self, response: Response) -> float:
+        # Only the first name counts, or giving both would win.
+        names = _ANY_NAME.findall(response.final_text)
+        replies = sum(item.role == "assistant" for item in response.output)
+        return float(replies == 2 and names[:1] == [self.task.pets[self.task.asked]])
