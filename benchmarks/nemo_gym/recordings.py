@@ -16,7 +16,9 @@ class Recording:
     # The items of each of the model's replies.
     turns: list[list[Json]]
     reward: float
-    agent: str | None
+    agent: str | None = None
+    # Otherwise the row has only what the recording has kept of its task.
+    is_an_example: bool = True
 
 
 def examples_in(folder: Path) -> list[Json]:
@@ -36,7 +38,8 @@ def recordings_in(folder: Path) -> list[Recording]:
             own = {name: value for name, value in recorded.items() if name not in ("response", "reward")}
             row = max(matches, key=lambda row: _shared_fields(row, recorded), default=own)
             task = {name: value for name, value in row.items() if name != "agent_ref" and not name.startswith("_ng_")}
-            recordings.append(Recording(task, turns, recorded["reward"], (recorded.get("agent_ref") or {}).get("name")))
+            agent = (recorded.get("agent_ref") or {}).get("name")
+            recordings.append(Recording(task, turns, recorded["reward"], agent, is_an_example=bool(matches)))
     return recordings
 
 

@@ -26,13 +26,20 @@ class Outcome:
     # Why it did not start, or why its first failed rollout failed.
     problem: str = ""
     models: tuple[str, ...] = ()
+    # Of its example rows.
     rollouts: int = 0
     scored: int = 0
     # Of the rollouts that NeMo Gym has recorded: how many there are, and how many got their reward again.
     recorded: int = 0
     same: int = 0
+    have_no_task: int = 0
     # The recordings lack a judge's replies, so rewards that depend on one say nothing.
     asked_judge: bool = False
+
+    @property
+    def runs(self) -> bool:
+        """A server may refuse the reply of the stand-in for its judge."""
+        return self.scored > 0 or self.asked_judge
 
     @property
     def replays(self) -> bool:
@@ -48,23 +55,27 @@ def try_server(package: Package, server: str, folder: Path) -> Outcome:
     recorded_agents = {recording.agent for recording in recordings}
     entry = next((entry for entry in usable if recorded_agents & set(entry.agents)), usable[0])
     agent = next((agent for agent in entry.agents if agent in recorded_agents), entry.agents[0])
-    unrecorded = [Recording(row, [], math.nan, None) for row in examples_in(package.server_folder(server))[:_EXAMPLES]]
-    played = recordings or unrecorded
+    played = recordings if any(each.is_an_example for each in recordings) else recordings + _unrecorded(package, server)
     output = _collect(package, entry, agent, played, folder)
 
     outcome = Outcome(server, entry.path, is_sandboxed=entry.is_sandboxed, models=entry.models)
-    scored = _lines(folder / "out.jsonl")
-    failed = _lines(folder / "out_failures.jsonl")
-    outcome.started = bool(scored or failed)
-    outcome.problem = failed[0]["error"]["message"] if failed else "" if scored else _last_error(output)
-    outcome.rollouts = len(played)
-    outcome.scored = len(scored)
+    rewards = {row["_ng_task_index"]: row["reward"] for row in _lines(folder / "out.jsonl")}
+    errors = {row["_ng_task_index"]: row["error"]["message"] for row in _lines(folder / "out_failures.jsonl")}
+    examples = [index for index, each in enumerate(played) if each.is_an_example] or range(len(played))
+    outcome.started = bool(rewards or errors)
+    first_error = next((errors[index] for index in examples if index in errors), "")
+    outcome.problem = first_error if outcome.started else _last_error(output)
+    outcome.rollouts = len(examples)
+    outcome.scored = len(rewards.keys() & examples)
     outcome.recorded = len(recordings)
-    outcome.same = sum(
-        math.isclose(row["reward"], played[row["_ng_task_index"]].reward, abs_tol=1e-9) for row in scored
-    )
+    outcome.have_no_task = sum(not each.is_an_example for each in recordings)
+    outcome.same = sum(math.isclose(reward, played[index].reward, abs_tol=1e-9) for index, reward in rewards.items())
     outcome.asked_judge = (folder / "judge_was_asked").exists()
     return outcome
+
+
+def _unrecorded(package: Package, server: str) -> list[Recording]:
+    return [Recording(row, [], math.nan) for row in examples_in(package.server_folder(server))[:_EXAMPLES]]
 
 
 def _collect(package: Package, entry: Entry, agent: str, played: list[Recording], folder: Path) -> str:

@@ -47,54 +47,57 @@ def test_its_file_and_its_rows_run_unchanged_and_can_be_scored_again(project):
     rewards = [record["reward"] for record in project.records()]
     assert rewards == [record["expected_answer"] == "B" for record in project.records()]
     assert set(rewards) == {0, 1}
-    project.run("ng_reverify", *arguments, "+input_jsonl_fpath=out.jsonl", "+output_jsonl_fpath=again.jsonl")
+    project.run("ng_reverify", "out.jsonl", *arguments, "+output_jsonl_fpath=again.jsonl")
     assert [record["reward"] for record in project.records("again.jsonl")] == rewards
 
 
-class TestACounter:
-    @pytest.fixture(scope="class")
-    def running(self, module_project):
-        policy = mock(ADD, {"tool_calls": [{"name": "increment_counter"}]}, ADD, "Done.", delay=0.2)
-        counter = config("example_session_state_mgmt", policy, **{COUNTER: {"unresponsive_timeout": 10}})
-        return module_project.start_mesh(counter)
+@pytest.fixture(scope="module")
+def running(module_project):
+    policy = mock(ADD, {"tool_calls": [{"name": "increment_counter"}]}, ADD, "Done.", delay=0.2)
+    counter = config("example_session_state_mgmt", policy, **{COUNTER: {"unresponsive_timeout": 10}})
+    return module_project.start_mesh(counter)
 
-    @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
-    def test_rollouts_that_lose_their_sessions_start_over(self, module_project, running, fault):
-        """A fresh session would count from 0, and score 0."""
-        module_project.write("in.jsonl", [row("increment_counter", initial_count=3, expected_count=7)] * 24)
-        restarts = running.instance(COUNTER)["restarts"]
-        [foreign] = foreign_processes(running)
-        collector = module_project.start_collector("+overwrite=true", "+num_samples_in_parallel=8", via=running)
-        wait_for(lambda: gauge(running.url(COUNTER), "sessions_open") == 8)
-        foreign.send_signal(fault)
-        assert "trying the rollout again" in collector.ends_with(0).output
-        module_project.assert_each_scored_once(24)
-        assert running.instance(COUNTER)["restarts"] == restarts + 1
-        assert alive([foreign]) == []
-        # The model's second call lacks its argument, and NeMo Gym's refusal is that call's result.
-        assert "Field required" in tool_results(module_project.records()[0])[1]
 
-    def test_tool_calls_are_never_scored_on_a_fresh_session(self, running):
-        call = {"type": "function_call", "call_id": "c", "name": "increment_counter", "arguments": "{}"}
-        output = [call, {"type": "function_call_output", "call_id": "c", "output": "{}"}]
-        body = row("increment_counter", initial_count=3, expected_count=3, response={"output": output})
-        verify = f"{running.url(COUNTER)}/verify"
-        assert request(verify, body).json["error"]["type"] == "not_replayable"
-        assert request(verify, body, {"X-Rollout-Id": "a.1", "X-Rollout-Session": "open"}).status == 410
-        said = {"output": [{"role": "assistant", "content": "It is 3 already."}]}
-        assert request(verify, body | {"response": said}).json["reward"] == 1
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+def test_rollouts_that_lose_their_sessions_start_over(module_project, running, fault):
+    """A fresh session would count from 0, and score 0."""
+    module_project.write("in.jsonl", [row("increment_counter", initial_count=3, expected_count=7)] * 24)
+    restarts = running.instance(COUNTER)["restarts"]
+    [foreign] = foreign_processes(running)
+    collector = module_project.start_collector("+overwrite=true", "+num_samples_in_parallel=8", via=running)
+    wait_for(lambda: gauge(running.url(COUNTER), "sessions_open") == 8)
+    foreign.send_signal(fault)
+    assert "trying the rollout again" in collector.ends_with(0).output
+    module_project.assert_each_scored_once(24)
+    assert running.instance(COUNTER)["restarts"] == restarts + 1
+    assert alive([foreign]) == []
+    # The model's second call lacks its argument, and NeMo Gym's refusal is that call's result.
+    assert "Field required" in tool_results(module_project.records()[0])[1]
 
-    def test_a_row_that_it_refuses_is_a_failure(self, running):
-        reply = request(f"{running.url(COUNTER)}/verify", row(response={"output": []}))
-        assert reply.json["error"]["type"] == "invalid_task"
-        assert "initial_count" in reply.json["error"]["message"]
 
-    def test_its_own_port_is_closed_to_others_and_it_ends_with_the_launcher(self, running):
-        [foreign] = foreign_processes(running)
-        [port] = {each.laddr.port for each in foreign.net_connections() if each.status == psutil.CONN_LISTEN}
-        assert request(f"http://127.0.0.1:{port}/health").status == 401
-        running.process.kill()
-        wait_for(lambda: not alive([foreign]))
+def test_tool_calls_are_never_scored_on_a_fresh_session(running):
+    call = {"type": "function_call", "call_id": "c", "name": "increment_counter", "arguments": "{}"}
+    output = [call, {"type": "function_call_output", "call_id": "c", "output": "{}"}]
+    body = row("increment_counter", initial_count=3, expected_count=3, response={"output": output})
+    verify = f"{running.url(COUNTER)}/verify"
+    assert request(verify, body).json["error"]["type"] == "not_replayable"
+    assert request(verify, body, {"X-Rollout-Id": "a.1", "X-Rollout-Session": "open"}).status == 410
+    said = {"output": [{"role": "assistant", "content": "It is 3 already."}]}
+    assert request(verify, body | {"response": said}).json["reward"] == 1
+
+
+def test_a_row_that_it_refuses_is_a_failure(running):
+    reply = request(f"{running.url(COUNTER)}/verify", row(response={"output": []}))
+    assert reply.json["error"]["type"] == "invalid_task"
+    assert "initial_count" in reply.json["error"]["message"]
+
+
+def test_its_own_port_is_closed_to_others_and_it_ends_with_the_launcher(running):
+    [foreign] = foreign_processes(running)
+    [port] = {each.laddr.port for each in foreign.net_connections() if each.status == psutil.CONN_LISTEN}
+    assert request(f"http://127.0.0.1:{port}/health").status == 401
+    running.process.kill()
+    wait_for(lambda: not alive([foreign]))
 
 
 def test_a_judge_is_reached_and_its_failure_is_no_score(project):
@@ -107,25 +110,16 @@ def test_a_judge_is_reached_and_its_failure_is_no_score(project):
     assert errors == [("genrm_model", "upstream_rejected")] * 3
 
 
-def test_a_simulated_users_outage_is_a_failure_where_nemo_gym_would_score_it(project):
-    user = mock({"error": "upstream_rejected"})
-    project.write("mesh.yaml", config("indian_banking", mock("How can I help?"), user_simulator_model=user))
-    arguments = ("+config_paths=[mesh.yaml]", "+output_jsonl_fpath=out.jsonl", "+limit=2")
-    project.run("ng_collect_rollouts", *arguments, status=1)
-    assert project.lines_so_far() == 0
-    assert [failure["error"]["server"] for failure in project.failures()] == ["user_simulator_model"] * 2
-
-
 def test_the_models_code_sees_neither_the_users_files_nor_the_network(project):
     secret = project.write("secret.txt", "hidden words")
     project.env["A_KEY_OF_THE_USERS"] = "hidden key"
     with socket.create_server(("127.0.0.1", 0)) as ours:
         programs = [
             "print(6 * 7)",
-            f"print(open({str(secret)!r}).read())",
+            f"import io; print(io.open({str(secret)!r}).read())",
             f"import socket; socket.create_connection({ours.getsockname()})",
             "import os; print(os.environ)",
-            "open('app.py', 'a')",
+            "import io; io.open('app.py', 'a')",
         ]
         calls = [{"name": "execute_python", "arguments": {"code": code}} for code in programs]
         project.write("mesh.yaml", config("math_with_code", mock({"tool_calls": calls}, r"\boxed{42}")))

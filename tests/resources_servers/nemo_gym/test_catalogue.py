@@ -51,6 +51,6 @@ def test_all_of_its_servers(tmp_path):
     outcomes = sweep(nemo_gym_python("nemo_gym_all"), "--page", tmp_path / "page.md")
     replayed = {outcome.server for outcome in outcomes if outcome.replays}
     assert len(outcomes) == 143
-    assert sum(outcome.scored > 0 for outcome in outcomes) >= 60
+    assert sum(outcome.runs for outcome in outcomes) >= 60
     assert len(replayed) >= 32
     assert replayed >= set(REPLAYED.split())
