@@ -82,8 +82,7 @@ def _check_servers(config: MeshConfig) -> None:
             fix = f"put its libraries in the base image and pass ~{key}.python"
             raise UsageError(f"{key}.python is an interpreter on this machine, which no container has; {fix}")
         if NEMO_GYM_SERVER in spec.fields and not spec.valid.url:
-            fix = f"start it here with ng_serve, and give the containers its address as {key}.url"
-            raise UsageError(f"{key} needs nemo_gym_python, an interpreter that no container has; {fix}")
+            raise UsageError(f"{key} needs nemo_gym_python, an interpreter that no container has; use ng_run")
         for path, value in leaves(spec.fields):
             named = path[0] == "engine_env" and is_secret_name(path[-1], variable=True)
             flag = str(value).partition("=")[0]

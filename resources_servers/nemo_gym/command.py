@@ -44,9 +44,19 @@ def _sandbox(package: Package, folder: Path) -> list[str]:
     arguments += ["--ro-bind-try", "/etc/hosts", "/etc/hosts", "--proc", "/proc", "--dev", "/dev"]
     for scratch in ("/tmp", "/dev/shm"):
         arguments += ["--size", str(_SCRATCH_BYTES), "--tmpfs", scratch]
-    # A virtual environment reaches its Python through a link, which may itself lead to another.
-    linked = package.python.parent / os.readlink(package.python) if package.python.is_symlink() else package.python
-    needed = {*package.prefixes, linked.parents[1], package.python.resolve().parents[1], package.root, _SERVE}
-    for path in sorted(needed - {Path("/"), *map(Path, FROM_THE_HOST)}):
+    for path in _files_of(package):
         arguments += ["--ro-bind", str(path), str(path)]
+    # A checkout of NeMo Gym is where its users keep their keys.
+    if (keys := package.root / "env.yaml").is_file():
+        arguments += ["--ro-bind", os.devnull, str(keys)]
     return [*arguments, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", str(folder)]
+
+
+def _files_of(package: Package) -> list[Path]:
+    """Each by every name under which Python looks for it, and none that the system's folders show already."""
+    folders = {*package.prefixes, *(prefix.resolve() for prefix in package.prefixes), package.root}
+    folders -= {Path("/"), *map(Path, FROM_THE_HOST)}
+    # A virtual environment reaches its Python through a link, which may lead anywhere.
+    linked = package.python.parent / os.readlink(package.python) if package.python.is_symlink() else package.python
+    is_shown = any(map(linked.is_relative_to, [*folders, *FROM_THE_HOST]))
+    return [*sorted(folders), _SERVE, *([] if is_shown else [linked])]

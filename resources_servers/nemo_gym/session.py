@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+from typing import Any
 
 from ng_core.protocol.conversation import EnvironmentTurn
 from pydantic import ValidationError
@@ -120,7 +121,8 @@ class Session:
             self._relay.watching(self._rollout) as (prefix, model_failure),
             alongside(self._process.send(prefix + path, dumps(body), headers)) as [call],
         ):
-            await asyncio.wait([call, model_failure], timeout=self._timeout, return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [call, model_failure]
+            await asyncio.wait(either, timeout=self._timeout, return_when=asyncio.FIRST_COMPLETED)
             if model_failure.done():
                 raise model_failure.result()
             if not call.done():

@@ -40,7 +40,8 @@ def serve(orders: dict[str, Any], app: App, **options: Any) -> None:
     os.dup2(2, 1)
     # With this, calls to a judge name the rollout that they are for. Not every server adds it itself.
     app = importlib.import_module("nemo_gym.rollout_correlation").RolloutContextMiddleware(app)
-    config = uvicorn.Config(guarded(app, orders["secret"]), **options | {"log_level": "warning"})
+    options["log_level"] = "warning"
+    config = uvicorn.Config(guarded(app, orders["secret"]), **options)
     uvicorn.Server(config).run(sockets=[socket.socket(fileno=orders["socket_fd"])])
 
 
@@ -53,7 +54,7 @@ def main() -> None:
     os.environ["NEMO_GYM_CONFIG_PATH"] = orders["key"]
     os.environ["NEMO_GYM_CONFIG_DICT"] = orders["config"]
     sys.path.insert(0, os.getcwd())
-    uvicorn.run = partial(serve, orders)  # type: ignore[assignment]
+    uvicorn.run = partial(serve, orders)
     try:
         runpy.run_path(orders["program"], run_name="__main__")
     except Exception as error:
