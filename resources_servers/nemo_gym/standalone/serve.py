@@ -19,6 +19,7 @@ from typing import Any
 import uvicorn
 
 App = Callable[[Any, Any, Any], Awaitable[None]]
+_RAY_STORE_BYTES = 2**29
 
 
 def guarded(app: App, secret: str) -> App:
@@ -45,6 +46,12 @@ def serve(orders: dict[str, Any], app: App, **options: Any) -> None:
     uvicorn.Server(config).run(sockets=[socket.socket(fileno=orders["socket_fd"])])
 
 
+def start_ray() -> None:
+    """For the few servers that use it. NeMo Gym's call would start a dashboard, or join any cluster that runs here."""
+    ray = importlib.import_module("ray")
+    ray.init("local", include_dashboard=False, object_store_memory=_RAY_STORE_BYTES, ignore_reinit_error=True)
+
+
 def main() -> None:
     orders = json.loads(sys.stdin.readline())
     report = os.fdopen(os.dup(1), "w")
@@ -56,6 +63,7 @@ def main() -> None:
     sys.path.insert(0, os.getcwd())
     uvicorn.run = partial(serve, orders)
     try:
+        vars(importlib.import_module("nemo_gym.server_utils"))["initialize_ray"] = start_ray
         runpy.run_path(orders["program"], run_name="__main__")
     except Exception as error:
         traceback.print_exc()
