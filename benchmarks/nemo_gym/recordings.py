@@ -33,7 +33,10 @@ def recordings_in(folder: Path) -> list[Recording]:
     recordings = []
     for recorded in _rows(folder / "data/example_rollouts.jsonl"):
         turns = _turns((recorded.get("response") or {}).get("output") or [])
-        matches = [row for row in examples if PARAMS in recorded and _has_prompt(recorded, row)]
+        # Where several examples fit equally well, the recording's number says which one it is.
+        number = recorded.get("_ng_task_index", 0)
+        candidates = examples[number : number + 1] + examples
+        matches = [row for row in candidates if PARAMS in recorded and _has_prompt(recorded, row)]
         if turns and isinstance(recorded.get("reward"), int | float) and PARAMS in recorded:
             own = {name: value for name, value in recorded.items() if name not in ("response", "reward")}
             row = max(matches, key=lambda row: _shared_fields(row, recorded), default=own)
