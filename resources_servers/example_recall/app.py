@@ -3,7 +3,7 @@
 import random
 import re
 from collections.abc import Iterator
-from itertools import permutations
+from itertools import combinations, permutations, product
 
 from pydantic import BaseModel, Field
 
@@ -31,13 +31,12 @@ class Recall(Environment[Task]):
 
     @classmethod
     def generate_tasks(cls, config: RecallConfig, split: str) -> Iterator[Task]:
-        households = [
-            dict(zip(pets, names, strict=True)) for pets in permutations(PETS, 2) for names in permutations(NAMES, 2)
-        ]
+        households = list(product(combinations(PETS, 2), permutations(NAMES, 2)))
         chance = random.Random(config.seed)
         chance.shuffle(households)
-        for pets in households[:_HELD_OUT] if split == "validation" else households[_HELD_OUT:]:
-            yield Task(pets=pets, asked=chance.choice(list(pets)))
+        for pets, names in households[:_HELD_OUT] if split == "validation" else households[_HELD_OUT:]:
+            facts = chance.sample(list(zip(pets, names, strict=True)), 2)
+            yield Task(pets=dict(facts), asked=chance.choice(pets))
 
     async def opening_turn(self) -> str:
         facts = " ".join(f"My {pet} is {name}." for pet, name in self.task.pets.items())

@@ -17,7 +17,8 @@ def test_recall_gives_nothing_for_a_guess_before_the_question():
 
 def test_recall_holds_whole_households_out():
     train, held_out = (
-        {str(task.pets) for task in Recall.generate_tasks(RecallConfig(), split)} for split in ("train", "validation")
+        {frozenset(task.pets.items()) for task in Recall.generate_tasks(RecallConfig(), split)}
+        for split in ("train", "validation")
     )
     assert (len(held_out), train & held_out) == (128, set())
 
