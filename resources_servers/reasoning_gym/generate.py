@@ -4,13 +4,15 @@ import hashlib
 import itertools
 import logging
 import random
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future
 
 from ng_core.jsontext import Json
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError
 from resources_servers.reasoning_gym.config import ReasoningGymConfig, Source
-from resources_servers.reasoning_gym.pool import DATASET_SIZE, WorkerPool
+from resources_servers.reasoning_gym.pool import DATASET_SIZE, Scored, WorkerPool
 
 logger = logging.getLogger(__name__)
 _HELD_OUT_ONE_IN = 5
@@ -43,12 +45,12 @@ def _distinct_rows(pool: WorkerPool, source: Source, stream_seed: str, split: st
     seen: set[str] = set()
     misses = 0
     last_error = ""
-    for seed, index in _places(f"{stream_seed} {source.task}"):
+    for seed, index, entry in _entries(pool, source, stream_seed):
         if misses == _PATIENCE:
             break
         misses += 1
         try:
-            question = pool.score(source.task, source.options, seed, index).question
+            question = entry.result().question
         except MeshError as error:
             if error.type != ErrorType.UNREADABLE_GOLD:
                 raise
@@ -64,10 +66,14 @@ def _distinct_rows(pool: WorkerPool, source: Source, stream_seed: str, split: st
     logger.warning("%s gave only %d different questions for the %s split", source.task, len(seen), split)
 
 
-def _places(stream_seed: str) -> Iterator[tuple[int, int]]:
-    """Yield seeds and indices. An entry's own seed is their sum, so neighbouring seeds would repeat each other."""
-    seeds = random.Random(stream_seed)
+def _entries(pool: WorkerPool, source: Source, stream_seed: str) -> Iterator[tuple[int, int, Future[Scored]]]:
+    """Yield seeds and indices for ever, each with its entry. All the workers generate ahead."""
+    # An entry's own seed is the sum of both, so neighbouring seeds would repeat each other's entries.
+    seeds = random.Random(f"{stream_seed} {source.task}")
+    ahead: deque[tuple[int, int, Future[Scored]]] = deque()
     while True:
         seed = seeds.randrange(2**31)
         for index in range(DATASET_SIZE):
-            yield seed, index
+            ahead.append((seed, index, pool.generate_soon(source.task, source.options, seed, index)))
+            if len(ahead) == pool.size:
+                yield ahead.popleft()

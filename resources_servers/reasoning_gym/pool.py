@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -73,7 +74,9 @@ class WorkerPool:
             raise MeshError(ErrorType.BAD_CONFIG, f"{message}: pip install reasoning-gym=={VERSION}")
         self._limits = {"grading_timeout": config.grading_timeout, "generation_timeout": config.generation_timeout}
         self._folder = tempfile.TemporaryDirectory(prefix="reasoning_gym_")
-        self._workers = [_Worker(self._folder.name) for _ in range(config.num_processes)]
+        self.size = config.num_processes
+        self._threads = ThreadPoolExecutor(self.size)
+        self._workers = [_Worker(self._folder.name) for _ in range(self.size)]
         # Last in, first out: more processes start only when the running ones are busy.
         self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
         for worker in self._workers:
@@ -91,6 +94,9 @@ class WorkerPool:
             raise MeshError(ErrorType(reply["error"]), reply["message"])
         return Scored(**reply)
 
+    def generate_soon(self, task: str, options: Json, seed: int, index: int) -> Future[Scored]:
+        return self._threads.submit(self.score, task, options, seed, index)
+
     def check_options(self, task: str, options: Json) -> None:
         """Raise an error if the task does not take these options."""
         try:
@@ -102,6 +108,7 @@ class WorkerPool:
                 raise
 
     def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
         for worker in self._workers:
             worker.close()
         self._folder.cleanup()
