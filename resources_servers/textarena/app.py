@@ -17,8 +17,11 @@ from resources_servers.textarena.processes import ForkServer, GameProcess
 from resources_servers.textarena.tasks import Task, generate
 from resources_servers.textarena.wire import Move, Outcome, Overrun, Start, Turn
 
-# No game gives less, so stalling never pays.
 _LOSS = -1.0
+# A game ends at the second invalid move in a row.
+_MOVES_TO_FORFEIT = 2
+# A few games show a player nothing new after its invalid move, and a message can't be empty.
+_NOTHING_NEW = "It is your turn again."
 # In a row. A game that never comes back to the policy must not go on spending tokens.
 _MAX_OPPONENT_MOVES = 1000
 
@@ -65,7 +68,7 @@ class TextArena(Environment[Task]):
     async def verify(self, response: Response) -> Verdict:
         position = self._position
         if isinstance(position, Turn):
-            return _verdict(_LOSS, "The game was stopped before its end.", unfinished=True)
+            return _verdict(await self._unfinished_reward(), "The game was stopped before its end.", unfinished=True)
         if isinstance(position, Overrun):
             return _verdict(_LOSS, "The game could not read the move within move_timeout.", forfeited=True)
         seat = self.task.seat
@@ -89,13 +92,21 @@ class TextArena(Environment[Task]):
         assert self._game
         self._position = await self._game.send(Move(move))
 
+    async def _unfinished_reward(self) -> float:
+        """A loss. A solo game may give even less for a forfeit, and stalling must not be the way around that."""
+        for _ in range(_MOVES_TO_FORFEIT if players_of(self.task.game) == 1 else 0):
+            await self._play("")
+            if isinstance(self._position, Outcome):
+                return min(_LOSS, self._position.rewards[0] or 0)
+        return _LOSS
+
     async def _next_observation(self) -> str | None:
         """Let the other seats move until it is the policy's turn. None means that the game is over."""
         for _ in range(_MAX_OPPONENT_MOVES):
             if not isinstance(turn := self._position, Turn):
                 return None
             if turn.player == self.task.seat:
-                return turn.observation
+                return turn.observation or _NOTHING_NEW
             await self._play(await self._opponent_move(turn))
             if isinstance(self._position, Overrun):
                 message = f"{self.task.game} could not read the opponent's move within move_timeout"
@@ -107,7 +118,7 @@ class TextArena(Environment[Task]):
         assert self.config.opponent_model_server
         params = (self.config.opponent_responses_create_params or ResponsesParams()).model_dump(exclude_none=True)
         conversation = self._conversations[turn.player]
-        conversation.append({"role": "user", "content": turn.observation})
+        conversation.append({"role": "user", "content": turn.observation or _NOTHING_NEW})
         reply = await self.ask_model(self.config.opponent_model_server, params | {"input": list(conversation)})
         # As a move it would be invalid, and our own limit would hand the policy a win.
         if reply.status not in (None, "completed"):

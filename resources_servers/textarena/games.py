@@ -15,11 +15,10 @@ _BY_PLAYERS = {
     "DontSayIt GameOfPureStrategy GermanWhist Golf HighSociety IndianPoker IteratedMatchingPennies "
     "IteratedPrisonersDilemma IteratedRockPaperScissors IteratedStagHunt IteratedTwoThirdsAverage "
     "IteratedUltimatumGame KuhnPoker LetterAuction LiarsDice LinesOfAction MemoryGame NewRecruit Nim Othello PigDice "
-    "Poker QuantumTicTacToe ReverseTicTacToe SantoriniBaseFixed SimpleBlindAuction SimpleNegotiation SimpleTak Snake "
-    "SpellingBee SpiteAndMalice Stratego Surround Tak TicTacToe TruthAndDeception TwoDollar UltimateTicTacToe "
-    "WildTicTacToe WordChains",
-    3: "PublicGoodsGame ThreePlayerGOPS ThreePlayerIPD ThreePlayerTicTacToe",
-    4: "Codenames MarketEntryGame Taboo",
+    "QuantumTicTacToe ReverseTicTacToe SimpleBlindAuction SimpleNegotiation SimpleTak Snake SpellingBee "
+    "SpiteAndMalice Surround Tak TicTacToe TruthAndDeception TwoDollar UltimateTicTacToe WildTicTacToe WordChains",
+    3: "ThreePlayerGOPS ThreePlayerIPD ThreePlayerTicTacToe",
+    4: "Codenames Taboo",
     6: "SecretMafia",
 }
 # Each playable game, with its number of players.
@@ -30,6 +29,9 @@ _BY_REASON = {
     "TextArena can't start or play it": "BabyAiText CharacterConclave Klondike ScorableGames UsedCar "
     "UsedCarNegotiation",
     "it pays more for a worse choice": "Bandit",
+    "invalid moves can earn rewards far above a win's": "Poker",
+    "invalid moves never end it": "MarketEntryGame PublicGoodsGame SantoriniBaseFixed",
+    "some invalid moves crash it": "Stratego",
     "it rewrites its earlier observations, which a conversation can't do": "SettlersOfCatan",
 }
 REFUSED = {name: reason for reason, names in _BY_REASON.items() for name in names.split()}

@@ -19,6 +19,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import chess
 import nltk
 import numpy
 import textarena
@@ -51,8 +52,7 @@ class Table:
         return Turn(player, observation.removeprefix(shown))
 
     def play(self, move: str) -> Reply:
-        done, _ = self._env.step(move)
-        if not done:
+        if not self._step(move):
             return self.turn()
         rewards, details = self._env.close()
         seats = range(self._players)
@@ -61,6 +61,16 @@ class Table:
             reasons=[_text(details[seat].get("reason")) for seat in seats],
             forfeited=[bool(details[seat]["invalid_move"]) for seat in seats],
         )
+
+    def _step(self, move: str) -> bool:
+        """Return whether the game is over."""
+        try:
+            done, _ = self._env.step(move)
+        except chess.InvalidMoveError:
+            # Chess lets this escape for a move such as [g8g8], before it has touched the board.
+            self._env.state.set_invalid_move(reason="Illegal move.")
+            done, _ = self._env.state.step()
+        return bool(done)
 
 
 def _finite(reward: Any) -> float | None:
@@ -124,6 +134,8 @@ def replies(connection: socket.socket) -> Iterator[Reply]:
 def main() -> None:
     # Word games call this when they are imported, even if they have their data.
     nltk.download = lambda *_, **__: False
+    # Else a very long number in a move would crash the game that reads it.
+    sys.set_int_max_str_digits(0)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     # The kernel then reaps the games' processes.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

@@ -16,9 +16,9 @@ import numpy
 import textarena
 
 BRACKETED = re.compile(r"\[[^\[\]\n]{1,60}\]")
-TRIES = 150
+TRIES = 60
 # After this many moves the players talk nonsense, which ends most games.
-PATIENCE = 60
+PATIENCE = 50
 MAX_MOVES = 150
 # Forms that a game's prompt describes without a usable example.
 HINTS = ["[1]", "[0 1]", "[0 1 +]", "[A 1]", "[a2a3]", "[call]", "[check]", "[up]", "[A]", "[K]", "[0 0 0]", "[A C]"]
@@ -40,19 +40,16 @@ def varied(move, rng):
     return re.sub(r"(?<![A-Za-z])[A-J](?![A-Za-z])", lambda _: rng.choice("ABCDEFGHIJ"[:top]), move)
 
 
-def trial(env, move):
-    """Whether the game takes the move, and whether that wins it. The game itself stays as it is."""
+def is_taken(env, move):
+    """Whether the game takes the move. The game itself stays as it is."""
     states = random.getstate(), numpy.random.get_state()
     game = copy.deepcopy(env, {id(env.state.logs): []})
-    player = game.state.current_player_id
     refusals = []
     refuse = game.state.set_invalid_move
     game.state.set_invalid_move = lambda *given, **named: refusals.append(1) or refuse(*given, **named)
     try:
-        done, _ = game.step(move)
-        return not refusals, not refusals and done and game.state.rewards[player] == 1
-    except Exception:
-        return False, False
+        game.step(move)
+        return not refusals
     finally:
         random.setstate(states[0])
         numpy.random.set_state(states[1])
@@ -65,9 +62,9 @@ def find_move(env, observation, rng):
     for attempt in range(TRIES):
         move = rng.choice(latest if latest and attempt % 2 else examples)
         move = varied(move, rng) if rng.random() < 0.6 else move
-        if trial(env, move)[0]:
+        if is_taken(env, move):
             return move, True
-    return "I pass.", trial(env, "I pass.")[0]
+    return "I pass.", is_taken(env, "I pass.")
 
 
 def bisect(observation):
@@ -80,13 +77,13 @@ def play(task):
     game, players, seed = task
     rng = random.Random(seed)
     record = {"game": game, "players": players, "seed": seed, "turns": [], "is_legal": True, "rewards": None}
-    with contextlib.redirect_stdout(sys.stderr):
+    with contextlib.redirect_stdout(None):
         env = start(game, players, seed)
         for number in range(MAX_MOVES):
             player, observation = env.get_observation()
             if game == "GuessTheNumber-v0":
                 move = bisect(observation)
-                is_legal = trial(env, move)[0]
+                is_legal = is_taken(env, move)
             elif number < PATIENCE:
                 move, is_legal = find_move(env, observation, rng)
             else:
