@@ -75,6 +75,10 @@ class MeshModelClient(ModelClient):
         self._trace_path = f"/rollouts/{rollout.id}"
         self._paused_before = 0.0
 
+    @property
+    def rollout(self) -> Rollout:
+        return self._rollout
+
     async def ask(self, request: Json) -> Json:
         reply = await self._mesh.call_json(
             self._key, f"{self._path}/v1/responses", dumps(request), rollout=self._rollout
