@@ -1,0 +1,128 @@
+"""An agent whose tasks, episodes and rewards all come from another library's catalogue."""
+
+import hashlib
+import json
+import math
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from agent_servers.clients.model import MeshModelClient, ModelClient
+from agent_servers.delegating import DelegatingAgent, DelegatingConfig
+from agent_servers.server import RunMode
+from ng_core.config.schema import Count, ModelRef, ServerConfig, Whole
+from ng_core.config.tree import KeyPath
+from ng_core.jsontext import Json
+from ng_core.protocol.episode import Limits
+from ng_core.protocol.error_types import ErrorType
+from ng_core.protocol.errors import MeshError
+from ng_core.protocol.rollout import Rollout
+
+
+class CatalogueConfig(DelegatingConfig):
+    other_models: dict[str, ModelRef] = Field(
+        default_factory=dict,
+        description="The model server for each part that the policy does not play, such as a grader or an opponent. "
+        "Their tokens are never trained on.",
+    )
+    max_tasks: Count | None = Field(
+        default=None,
+        description="Only this many tasks are used, from the start, before they are split. Unset, all are used, or "
+        "1000 if they never end.",
+    )
+    validation_fraction: Annotated[float, Field(ge=0, le=1)] = Field(
+        default=0.2, description="The share of the tasks that is held out. Set it to 1 to evaluate on all of them."
+    )
+    seed: Whole = Field(default=0, description="Decides which tasks are held out.")
+    allow_host_commands: bool = Field(
+        default=False,
+        description="Lets the task run commands on this machine, without a sandbox. The model's code can then do all "
+        "that you can.",
+    )
+
+    def conflicts(self, servers: Mapping[str, ServerConfig]) -> Iterator[tuple[KeyPath, str]]:
+        if self.resources_server:
+            yield ("resources_server",), "has no use here, because the task gives its own reward"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One task of a catalogue. Its key is the digest of its content, so copies of a task have the same one."""
+
+    key: str
+    name: str
+    # It is only shown: the library builds the prompt that the model sees.
+    prompt: str
+
+    def row(self) -> Json:
+        messages = [{"role": "user", "content": self.prompt}] if self.prompt else []
+        return {"responses_create_params": {"input": messages}, "task_name": self.name, "task_key": self.key}
+
+
+def key_of(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def rows_of(entries: list[Entry], config: CatalogueConfig, split: str) -> Iterator[Json]:
+    """Neither the split nor its order depends on the order of `entries`, which many catalogues shuffle."""
+    ordered = sorted(entries, key=lambda entry: (key_of([config.seed, entry.key]), entry.name))
+    keys = list(dict.fromkeys(entry.key for entry in ordered))
+    # Without the rounding, 0.14 of 50 would be a little over 7.
+    held_out = set(keys[: math.ceil(round(config.validation_fraction * len(keys), 6))])
+    return (entry.row() for entry in ordered if (entry.key in held_out) == (split == "validation"))
+
+
+def unknown_task(key: str) -> MeshError:
+    message = f"the catalogue has no task with the key '{key}': the row is from other settings or another version"
+    return MeshError(ErrorType.INVALID_TASK, message)
+
+
+class CatalogueAgent(DelegatingAgent):
+    config: CatalogueConfig
+
+    async def play(self, key: str, row: Json, policy_url: str, other_urls: dict[str, str]) -> Json:
+        """Play the task with this key, and return rLLM's form of the episode."""
+        raise NotImplementedError
+
+    async def delegate(self, row: Json, model: ModelClient, mode: RunMode) -> Any:
+        if not isinstance(key := row.get("task_key"), str):
+            raise MeshError(ErrorType.INVALID_TASK, "the row has no task_key; this agent plays only its own tasks")
+        rollout = model.rollout if isinstance(model, MeshModelClient) else Rollout.of_request({})
+        async with AsyncExitStack() as traces:
+            other_urls = {}
+            for number, (part, server) in enumerate(self.config.other_models.items()):
+                own = Rollout(f"{rollout.id}.{number}", rollout.seed)
+                other_urls[part] = await traces.enter_async_context(self._watched(part, server.name, own))
+            try:
+                playing = self.play(key, row, await model.base_url(), other_urls)
+                return {"episode": await model.within(self.config.timeout, playing)}
+            except TimeoutError:
+                message = f"the episode ran past its timeout of {self.config.timeout:g} s"
+                raise MeshError(ErrorType.TIMEOUT, message) from None
+
+    @asynccontextmanager
+    async def _watched(self, part: str, server: str, rollout: Rollout) -> AsyncIterator[str]:
+        """The URL of another model. Its trace is apart from the policy's, and shows what a library has swallowed."""
+        client = MeshModelClient(self.mesh, server, rollout, Limits(), wants_tokens=False)
+        try:
+            async with client.traced_for_others({}):
+                yield await client.base_url()
+        except MeshError as error:
+            if error.type != ErrorType.TIMEOUT:
+                _check_answers(client, part, server)
+            raise
+        _check_answers(client, part, server)
+
+
+def _check_answers(client: ModelClient, part: str, server: str) -> None:
+    if (trace := client.trace) is None:
+        return
+    if trace.overflowed:
+        raise MeshError(ErrorType.REQUEST_TOO_LONG, f"the prompt for '{part}' is too long", server=server)
+    if failure := trace.fault or trace.last_error or trace.unanswered:
+        raise failure.as_error()
+    if any(reply.get("status") == "incomplete" for reply in trace.replies):
+        raise MeshError(ErrorType.JUDGE_CUT_OFF, f"a reply of '{part}' was cut off by its token limit", server=server)
