@@ -1,6 +1,6 @@
 """Makes every model that a task asks for one of our model servers. It changes Inspect in the whole process.
 
-A task may ask for its models while it loads, before there is a rollout. So a model finds its URL only when it is called.
+A task may ask for its models while it loads, before there is a rollout. So a model looks up its URL at each call.
 """
 
 from contextvars import ContextVar

@@ -5,13 +5,14 @@ The original downloads its packages when it first runs, and starts a new Python 
 
 from argparse import Namespace
 from contextlib import AsyncExitStack
+from types import ModuleType
 from typing import Any
 
 import httpx
 from openai import AsyncOpenAI
 from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.harnesses.null import NullHarness
-from verifiers.v1.harnesses.utils import compaction, core, mcp
+from verifiers.v1.harnesses.utils.launch import CHAT_PROGRAM_SOURCE
 from verifiers.v1.runtimes import ProgramResult
 
 from agent_servers.verifiers_agent.confinement import TLS
@@ -19,10 +20,9 @@ from agent_servers.verifiers_agent.confinement import TLS
 # verifiers finds a plugin's class here.
 __all__ = ["InProcessHarness"]
 
-# The loop is written to be pasted into one script together with these modules, so it does not import them.
-for _module in (mcp, compaction):
-    for _name, _value in vars(_module).items():
-        vars(core).setdefault(_name, _value)
+# Its modules work only when they are joined into this one script.
+_program = ModuleType("verifiers_chat_program")
+exec(CHAT_PROGRAM_SOURCE, vars(_program))
 
 
 class InProcessHarness(NullHarness):  # type: ignore[misc]
@@ -48,9 +48,9 @@ class InProcessHarness(NullHarness):  # type: ignore[misc]
             async with AsyncExitStack() as stack:
                 http = await stack.enter_async_context(httpx.AsyncClient(timeout=None, verify=TLS, trust_env=False))
                 client = AsyncOpenAI(base_url=endpoint, api_key=secret, timeout=None, http_client=http)
-                tools, dispatch, connections = await mcp.connect_mcp({"mcpServers": servers}, stack)
-                compactor = compaction.Compactor(client, ctx.model, tools, enabled=False, threshold=None)
-                await core.run_chat_loop(arguments, compactor, self._messages(data), dispatch, connections, http)
+                tools, dispatch, connections = await _program.connect_mcp({"mcpServers": servers}, stack)
+                compactor = _program.Compactor(client, ctx.model, tools, enabled=False, threshold=None)
+                await _program.run_chat_loop(arguments, compactor, self._messages(data), dispatch, connections, http)
         except (Exception, SystemExit) as error:
             # As for the original, verifiers decides whether this was a fault, or its own way to stop an episode.
             return ProgramResult(exit_code=1, stdout="", stderr=f"{type(error).__name__}: {error}")
