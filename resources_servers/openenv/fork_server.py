@@ -56,7 +56,9 @@ def main(folder: Path, app_name: str, socket_path: str) -> None:
     _keep_validation_errors_serializable()
     forks = _Forks(socket_path, _Rollout)
     forks.token = secrets.token_hex(16)
-    forks.web = uvicorn.Config(_only_with(forks.token, app), interface="asgi3", log_level="warning", ws_ping_interval=None)
+    forks.web = uvicorn.Config(
+        _only_with(forks.token, app), interface="asgi3", log_level="warning", ws_ping_interval=None
+    )
     forks.web.load()
     # The collector would write to every object, and so copy the memory that forks share.
     gc.freeze()

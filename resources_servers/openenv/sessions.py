@@ -37,7 +37,9 @@ class Sessions:
                 raise UsageError(f"no OpenEnv environment answers at {url}: {error}") from None
         with contextlib.suppress(ValueError, LookupError, TypeError):
             return dict(loads(reply.body)["action"])
-        raise UsageError(f"{url} answers with status {reply.status}, and not with the schemas of an OpenEnv environment")
+        raise UsageError(
+            f"{url} answers with status {reply.status}, and not with the schemas of an OpenEnv environment"
+        )
 
     @contextlib.asynccontextmanager
     async def open(self, reset_args: Json, seed: int | None) -> AsyncIterator[tuple[Connection, StepResult]]:

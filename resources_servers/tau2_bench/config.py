@@ -38,7 +38,8 @@ class Tau2Config(EnvironmentConfig):
         description="Parameters of the judge's requests. Unset, the temperature is 0, as in tau2.",
     )
     train_split: str = Field(
-        default="train", description="tau2's split for training. Tasks that are also in `validation_split` are left out."
+        default="train",
+        description="tau2's split for training. Tasks that are also in `validation_split` are left out.",
     )
     validation_split: str = Field(
         default="test", description="tau2's split for validation. Its leaderboard uses `base`, which is train and test."

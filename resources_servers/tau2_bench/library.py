@@ -64,7 +64,9 @@ def starts_midway(task: Any) -> bool:
 
 
 def missing_data(domain: str, error: OSError) -> UsageError:
-    return UsageError(f"tau2 lacks data for {domain}: {error}. Set TAU2_DATA_DIR to the folder `data` of its repository")
+    return UsageError(
+        f"tau2 lacks data for {domain}: {error}. Set TAU2_DATA_DIR to the folder `data` of its repository"
+    )
 
 
 def _replace(module: str, **names: Any) -> None:

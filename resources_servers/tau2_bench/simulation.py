@@ -122,7 +122,9 @@ class Simulation:
         """The reward, with tau2's reasons for it."""
         run = self._orchestrator._finalize()
         self._require_sound_user(run)
-        info = evaluate_simulation(run, self._task, EvaluationType.ALL, solo_mode=False, domain=self._config.tau2_domain)
+        info = evaluate_simulation(
+            run, self._task, EvaluationType.ALL, solo_mode=False, domain=self._config.tau2_domain
+        )
         reasons = info.model_dump(mode="json", exclude_none=True)
         return {"reward": info.reward, "tau2_termination": run.termination_reason.value, "reward_info": reasons}
 
