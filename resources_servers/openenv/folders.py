@@ -16,7 +16,7 @@ _RUN_CODE = {"coding", "git", "julia", "kernrl", "repl", "tbench2"}
 def installed_folder(package: str) -> Path | None:
     """None if there is no such package, or if it is no environment."""
     spec = find_spec(package)
-    folders = map(Path, spec and spec.submodule_search_locations or ())
+    folders = map(Path, (spec and spec.submodule_search_locations) or ())
     return next(filter(is_environment, folders), None)
 
 

@@ -17,7 +17,7 @@ Domain = Literal["airline", "retail", "telecom", "telecom-workflow", "mock"]
 def is_tau2_bench_installed() -> bool:
     """An unrelated package has the same name."""
     spec = find_spec("tau2")
-    folders = spec and spec.submodule_search_locations or ()
+    folders = (spec and spec.submodule_search_locations) or ()
     return any(Path(folder, "orchestrator/orchestrator.py").is_file() for folder in folders)
 
 

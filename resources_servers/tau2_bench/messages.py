@@ -90,9 +90,9 @@ def unusable_user(reason: str) -> MeshError:
 
 
 class _Ruling(BaseModel):
-    expectedOutcome: str  # noqa: N815
+    expectedOutcome: str
     reasoning: str
-    metExpectation: StrictBool  # noqa: N815
+    metExpectation: StrictBool
 
 
 class _Rulings(BaseModel):

@@ -23,7 +23,8 @@ USER = """
         async def chat(self, request, caller):
             tools = [tool["function"]["name"] for tool in request.get("tools") or ()]
             with open("asked.jsonl", "a") as asked:
-                print(json.dumps([tools, [(m["role"], m.get("content") or "") for m in request["messages"]]]), file=asked)
+                said = [(message["role"], message.get("content") or "") for message in request["messages"]]
+                print(json.dumps([tools, said]), file=asked)
             system, *others = request["messages"]
             return await super().chat(request | {"messages": [system | {"role": "user"}, *others]}, caller)
 """
