@@ -85,8 +85,10 @@ class OpenEnv(Environment[Task]):
     async def user_turn(self, response: Response) -> str | None:
         if not self.config.reply_field:
             return None
+        # After a reply without any item, `final_text` would be the reply before it.
+        reply = "" if response.output[-1].is_environments_message else without_thinking(response.final_text)
         # The environment could not send half a surrogate pair back.
-        text = without_thinking(response.final_text).encode(errors="replace").decode()
+        text = reply.encode(errors="replace").decode()
         try:
             return self._shown(await self._step({self.config.reply_field: text}))
         except ToolError as mistake:

@@ -16,7 +16,7 @@ _MAX_REPLY_BYTES = 100 * 2**20
 _SCHEMA_SECONDS = 60
 _POLL_SECONDS = 0.1
 # A server that is being restarted gets this long to come back.
-_RECONNECT_SECONDS = 10
+_RECONNECT_SECONDS = 120
 
 
 class Sessions:
