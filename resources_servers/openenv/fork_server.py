@@ -50,6 +50,7 @@ class _Rollout(socketserver.StreamRequestHandler):
 
 
 def main(folder: Path, app_name: str, socket_path: str) -> None:
+    _import_openenv_without_its_web_interface()
     app = _import_app(folder, app_name)
     if threading.active_count() > 1:
         sys.exit("It starts threads when it is imported, which a fork would lack. Start it yourself, and set env_url.")
@@ -64,6 +65,14 @@ def main(folder: Path, app_name: str, socket_path: str) -> None:
     gc.freeze()
     _exit_after(lambda: os.read(0, 1))
     forks.serve_forever()
+
+
+def _import_openenv_without_its_web_interface() -> None:
+    """OpenEnv takes that module as optional, and its Gradio is two thirds of the time that the import takes."""
+    name = "openenv.core.env_server.web_interface"
+    sys.modules[name] = None  # type: ignore[assignment]
+    importlib.import_module("openenv.core.env_server")
+    del sys.modules[name]
 
 
 def _import_app(folder: Path, app_name: str) -> ASGIApp:

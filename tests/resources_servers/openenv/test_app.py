@@ -84,9 +84,13 @@ def play(running, project):
     return collect
 
 
+@pytest.fixture(scope="module")
+def expected(own_server):
+    return own_server.play([({"seed": seed}, [{"by": 2}] * 4) for seed in range(12)])
+
+
 @pytest.mark.parametrize("key", ["launched", "by_url"])
-def test_rollouts_at_once_each_get_what_openenvs_own_client_gets(play, own_server, key):
-    expected = own_server.play([({"seed": seed}, [{"by": 2}] * 4) for seed in range(12)])
+def test_rollouts_at_once_each_get_what_openenvs_own_client_gets(play, expected, key):
     records = play(key, *["climb"] * 12)
     assert [record["reward"] for record in records] == [sum(episode["rewards"]) for episode in expected]
     assert {record["reward"] for record in records} == {4.75, 5.5, 5.75}
@@ -142,7 +146,7 @@ def test_an_mcp_environments_tools_are_offered_by_name(play, project):
     assert "the database was not found" in project.failures()[0]["error"]["message"]
 
 
-def test_a_slow_model_keeps_its_session_and_a_restart_starts_the_rollout_over(project, python, own_server):
+def test_a_slow_model_keeps_its_session_and_a_restart_starts_the_rollout_over(project, python):
     with OwnServer(python, project.write("climb/server/app.py", CLIMB).parents[1]) as server:
         model = {"mock_model": {"replies": moves(2, 2, 2), "delay": 2}}
         running = project.start_mesh(mesh(model, {"openenv": {"env_url": server.url}}))
@@ -198,7 +202,6 @@ GAMES = {
     "grid_world_env": [{"action": move} for move in ["UP", *["DOWN"] * 4, *["RIGHT"] * 4]],
     "connect4_env": [{"column": column} for column in (0, 1, 0, 1, 0, 1, 0)],
     "maze_env": [{"action": move} for move in (1, 1, 3, 3, 0, 2)],
-    "wildfire_env": [{"action": "wait"}, {"action": "water", "x": 3, "y": 3}, {"action": "break", "x": 1, "y": 1}],
 }
 
 

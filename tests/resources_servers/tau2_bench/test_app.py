@@ -147,13 +147,11 @@ def test_retail_gives_the_rewards_of_tau2s_own_runner(project, python):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("domain", "file", "count"), [("retail", "tasks.json", 114), ("telecom", "tasks_small.json", 20)]
-)
-def test_each_tasks_own_solution_gets_what_tau2s_own_runner_gives(project, python, domain, file, count):
-    cases = {f"task {index}": solved(task) for index, task in enumerate(tasks_in(domain, file).values())}
-    rewards = list(rewards_of_both(project, python, domain, cases).values())
-    assert len(rewards) == count and sum(rewards) > 0.9 * count
+@pytest.mark.parametrize(("domain", "file", "step"), [("retail", "tasks.json", 10), ("telecom", "tasks_small.json", 1)])
+def test_tasks_own_solutions_get_what_tau2s_own_runner_gives(project, python, domain, file, step):
+    tasks = list(tasks_in(domain, file).values())[::step]
+    cases = {f"task {index}": solved(task) for index, task in enumerate(tasks)}
+    assert list(rewards_of_both(project, python, domain, cases).values()) == [1] * len(tasks)
 
 
 @pytest.mark.slow

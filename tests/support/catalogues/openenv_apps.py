@@ -98,6 +98,14 @@ class Jar(MCPEnvironment):
 app = create_app(Jar, CallToolAction, CallToolObservation)
 """
 
+# Its optional web interface takes seconds to import.
+_IMPORT = """
+import sys
+sys.modules["openenv.core.env_server.web_interface"] = None
+import openenv.core
+del sys.modules["openenv.core.env_server.web_interface"]
+"""
+_UVICORN = "import uvicorn; uvicorn.main()"
 _CLIENT = """
 import json, sys
 from openenv.core.generic_client import GenericEnvClient
@@ -126,7 +134,14 @@ class OwnServer:
 
     def __enter__(self):
         app = f"{self._folder.name}.server.app:app"
-        command = [self._python, "-m", "uvicorn", app, "--app-dir", self._folder.parent, "--port", str(self._port)]
+        command = [
+            self._python,
+            "-c",
+            _IMPORT + _UVICORN,
+            app,
+            f"--app-dir={self._folder.parent}",
+            f"--port={self._port}",
+        ]
         # It hangs up on a client that leaves a ping unanswered for a second.
         command += ["--ws-ping-interval=0.2", "--ws-ping-timeout=1", "--log-level=warning"]
         self.process = subprocess.Popen(command, cwd=self._folder, stdout=sys.stderr)
@@ -139,7 +154,7 @@ class OwnServer:
 
     def play(self, episodes):
         """Each episode is the arguments of `reset` and a list of actions."""
-        command = [self._python, "-c", _CLIENT, self.url, json.dumps(episodes)]
+        command = [self._python, "-c", _IMPORT + _CLIENT, self.url, json.dumps(episodes)]
         return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
     def _answers(self):
