@@ -190,6 +190,20 @@ def ng_dump_config(line: CommandLine) -> int:
 
 
 @_command(
+    "List the environments that are installed and can run here, each with the command that evaluates it. Words narrow "
+    "the list.",
+    "ng_list textarena chess",
+    "nemo_gym_python",
+)
+def ng_list(line: CommandLine) -> int:
+    from ng_cli.listing import list_environments
+
+    words = [word for word in line.overrides if not _is_override(word)]
+    line = dataclasses.replace(line, overrides=[word for word in line.overrides if word not in words])
+    return _execute(partial(list_environments, words), line, may_attach=True, when_stopped=1)
+
+
+@_command(
     "Write a Compose file that runs each server of a config in a container of its own.",
     'ng_compose "+config_paths=[configs/quickstart.yaml]" +compose.gpus=true',
     settings.ComposeSettings,

@@ -1,10 +1,9 @@
 """An episode of reset and step, in the terms of the conversation loop."""
 
-from ng_core.protocol.conversation import EnvironmentTurn
-
 from agent_servers.clients.resources import SessionClient
 from agent_servers.transcript import Transcript
 from ng_core.jsontext import Json, loads
+from ng_core.protocol.conversation import EnvironmentTurn
 from ng_core.protocol.stepping import RESET_PATH, STEP_PATH
 
 

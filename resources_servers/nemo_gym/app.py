@@ -5,6 +5,12 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
 from fastapi.responses import PlainTextResponse
+
+from ng_core.background import Background, alongside
+from ng_core.environment import Verdict
+from ng_core.jsontext import Json
+from ng_core.leases import Leases
+from ng_core.protocol.body import Done
 from ng_core.protocol.conversation import (
     CALL_PATH,
     OPEN_PATH,
@@ -14,12 +20,6 @@ from ng_core.protocol.conversation import (
     ToolRequest,
     TurnRequest,
 )
-
-from ng_core.background import Background, alongside
-from ng_core.environment import Verdict
-from ng_core.jsontext import Json
-from ng_core.leases import Leases
-from ng_core.protocol.body import Done
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, bad_request, state_lost
 from ng_core.protocol.headers import ROLLOUT_ID, ROLLOUT_SESSION

@@ -5,13 +5,13 @@ import contextlib
 import re
 from typing import Any
 
-from ng_core.protocol.conversation import EnvironmentTurn
 from pydantic import ValidationError
 
 from ng_core.background import alongside
 from ng_core.client.http import HttpReply
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.protocol.body import Model
+from ng_core.protocol.conversation import EnvironmentTurn
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, describe_invalid, describe_problems, state_lost
 from ng_core.protocol.rollout import Rollout

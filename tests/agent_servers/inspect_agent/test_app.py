@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.support.catalogues import interpreter_with
-from tests.support.catalogues.playing import mock, play, tasks_of, try_loading
+from tests.support.catalogues.playing import mock, play, tasks_of
 from tests.support.project import alive, request, wait_for
 
 pytestmark = [pytest.mark.catalogues, pytest.mark.timeout(900)]

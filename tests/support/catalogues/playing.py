@@ -41,6 +41,7 @@ def try_loading(python, project, module, name, configs):
 
 def TEMPORARY(running, key, split):
     import yaml
+
     folder = running._logs[0].parent
     [(name, fields)] = yaml.safe_load((folder / "mesh.yaml").read_text())[key]["responses_api_agents"].items()
     cls = {"verifiers_agent": "VerifiersAgent", "inspect_agent": "InspectAgent"}[name]
