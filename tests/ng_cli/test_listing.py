@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.nemo_gym import nemo_gym_python
 
-pytestmark = pytest.mark.catalogues
+pytestmark = [pytest.mark.catalogues, pytest.mark.timeout(900)]
 MOCK = {"policy_model": {"responses_api_models": {"mock_model": {"replies": ["[1]"]}}}}
 
 

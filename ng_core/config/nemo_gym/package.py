@@ -44,7 +44,7 @@ class Package:
         """Like `find_path`. This package comes after the user's files, and before those that Rollmesh ships."""
         found = find_path(name, origin)
         theirs = self.root / name
-        if os.path.isabs(name) or not os.path.exists(theirs) or _is_ours(origin.file):
+        if os.path.isabs(name) or not os.path.exists(theirs) or (found and _is_ours(origin.file)):
             return found
         # Model servers are always ours, and so are their configs where we ship one.
         is_shadowed = _is_ours(found) and Path(name).parts[0] != "responses_api_models"
