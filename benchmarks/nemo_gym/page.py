@@ -7,6 +7,13 @@ from benchmarks.nemo_gym.trial import Outcome
 from ng_core.config.nemo_gym.package import Package
 
 _REASON_LENGTH = 200
+_WHY_REWARDS_DIFFER = {
+    "blackjack": "The cards are dealt at random.",
+    "grl_tetris": "Only the first piece follows from the seed.",
+    "lc_niah": "The recorded rewards are outdated.",
+    "mcqa": "The recorded rewards are outdated.",
+    "openair_congestion": "The recordings hold only the last turn of shorter episodes.",
+}
 _HEAD = """\
 # NeMo Gym's servers
 
@@ -51,6 +58,8 @@ def _line(outcome: Outcome, package: Package) -> str:
         notes.append(f"Config `{Path(outcome.config).name}`.")
     if outcome.is_sandboxed:
         notes.append("Runs in a sandbox.")
+    if not outcome.replays and outcome.server in _WHY_REWARDS_DIFFER:
+        notes.append(_WHY_REWARDS_DIFFER[outcome.server])
     if outcome.problem and outcome.asked_judge:
         notes.append("It refuses what the stand-in for its judge says.")
     elif outcome.problem:

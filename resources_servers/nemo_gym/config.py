@@ -12,7 +12,7 @@ from ng_core.config.schema import ModelRef, Operational, Positive, ServerConfig
 from ng_core.config.tree import KeyPath, leaves, map_leaves
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import UsageError
-from resources_servers.nemo_gym.hazards import RUN_THE_MODELS_CODE, UNPLAYABLE, hazard_of
+from resources_servers.nemo_gym.hazards import NEEDED_FILES, RUN_THE_MODELS_CODE, UNPLAYABLE, hazard_of
 
 # Every server of ours accepts these, and some of NeMo Gym's need them.
 _NOTES = ("domain", "description", "verified", "verified_url", "value", "dataset_name")
@@ -91,6 +91,9 @@ class NemoGymConfig(ServerConfig):
             return f"is no server: its package has no {self.program.relative_to(self.program.parents[2])}"
         if reason := UNPLAYABLE.get(self.nemo_gym_server):
             return reason
+        needed = self.field_values().get("db_fpath") or NEEDED_FILES.get(self.nemo_gym_server)
+        if self.nemo_gym_server in NEEDED_FILES and not (self.program.parent / str(needed)).exists():
+            return f"needs the file {needed} in its folder, which it does not ship; its README says how to get it"
         if not self.trusted and (hazard := hazard_of(self.nemo_gym_server, self.package.version)):
             return f"{hazard}; {allow}"
         if self.is_sandboxed and not shutil.which("bwrap"):

@@ -28,6 +28,8 @@ _HAZARDS = {name: hazard for hazard, names in _REACH_OUT.items() for name in nam
 
 # No setting makes these work.
 UNPLAYABLE = {"genrm_compare": "scores a group of rollouts together, and Rollmesh scores each alone"}
+# These start without a file that the package does not ship, and then fail every rollout.
+NEEDED_FILES = {"indian_banking": "data/db.json", "wordle": "data/guesses.txt"}
 
 
 def hazard_of(server: str, version: str) -> str | None:

@@ -67,10 +67,18 @@ def _ask(python: Path) -> Package:
         probe = subprocess.run(
             [python, "-I", "-c", _PROBE], stdin=subprocess.DEVNULL, capture_output=True, timeout=_PROBE_SECONDS
         )
-        version, init_file, site_packages, *prefixes = json.loads(probe.stdout)
-    except (OSError, ValueError, subprocess.TimeoutExpired):
+    except (OSError, subprocess.TimeoutExpired) as error:
+        reason = error.strerror if isinstance(error, OSError) else f"it gave no answer within {_PROBE_SECONDS} s"
+        raise UsageError(f"{python} can't be run: {reason}") from None
+    if b"PackageNotFoundError" in probe.stderr:
         fix = "name the python of a virtual environment that has the package nemo-gym"
-        raise UsageError(f"NeMo Gym is not installed for {python}; {fix}") from None
+        raise UsageError(f"NeMo Gym is not installed for {python}; {fix}")
+    try:
+        # A package's start-up hook may have printed something first.
+        version, init_file, site_packages, *prefixes = json.loads(probe.stdout.strip().rpartition(b"\n")[2])
+    except ValueError:
+        said = probe.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise UsageError(f"{python} did not say where NeMo Gym is (status {probe.returncode}): {said}") from None
     root = Path(init_file).parents[1].resolve()
     return Package(python, version, root, Path(site_packages), tuple(map(Path, prefixes)))
 

@@ -95,6 +95,7 @@ def test_its_secrets_are_masked(load):
         (config_of("xstest"), "does not run NeMo Gym's model server 'local_vllm_model'"),
         (config_of("nemo_user_sim"), "does not play NeMo Gym's environment server 'nemo_user_sim'"),
         ("benchmarks/gpqa/config.yaml", "does not read NeMo Gym's `_inherit_from`"),
+        (config_of("wordle"), "wordle needs the file data/guesses.txt"),
         (config_of("genrm_compare"), "genrm_compare scores a group of rollouts together"),
         (config_of("ether0"), "ether0 clones a repository and runs its code; to allow that, set `trusted: true`"),
     ],
