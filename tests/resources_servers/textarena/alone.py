@@ -19,7 +19,7 @@ BRACKETED = re.compile(r"\[[^\[\]\n]{1,60}\]")
 TRIES = 60
 # After this many moves the players talk nonsense, which ends most games.
 PATIENCE = 50
-MAX_MOVES = 150
+MAX_MOVES = 1000
 # Forms that a game's prompt describes without a usable example.
 HINTS = ["[1]", "[0 1]", "[0 1 +]", "[A 1]", "[a2a3]", "[call]", "[check]", "[up]", "[A]", "[K]", "[0 0 0]", "[A C]"]
 
@@ -43,7 +43,9 @@ def varied(move, rng):
 def is_taken(env, move):
     """Whether the game takes the move. The game itself stays as it is."""
     states = random.getstate(), numpy.random.get_state()
-    game = copy.deepcopy(env, {id(env.state.logs): []})
+    # These are large, and no move changes them.
+    shared = [getattr(env, name, None) for name in ("dictionary", "word_list", "universal_word_list")]
+    game = copy.deepcopy(env, {id(env.state.logs): []} | {id(each): each for each in shared})
     refusals = []
     refuse = game.state.set_invalid_move
     game.state.set_invalid_move = lambda *given, **named: refusals.append(1) or refuse(*given, **named)

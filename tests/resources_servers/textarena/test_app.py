@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from tests.support.project import alive, mesh, request, wait_for
+from tests.support.training import save_guesser
 from tests.support.upstream import Upstream, error, responses_reply
 
 pytestmark = pytest.mark.catalogues
@@ -187,3 +188,30 @@ def test_the_shipped_config_has_the_policy_meet_itself_on_generated_tasks(projec
         config = f"+config_paths=[model.yaml,{TIC_TAC_TOE}]"
         project.run("ng_collect_rollouts", config, "+output_jsonl_fpath=out.jsonl", "+limit=4")
     assert [(row["seat"], row["reward"]) for row in project.records()] == [(0, 1), (1, -1), (0, 1), (1, -1)]
+
+
+def test_a_word_game_runs_on_the_data_that_is_there(project):
+    for name in ("en", "en-basic"):
+        project.write(f"nltk_data/corpora/words/{name}", "planet\n")
+    project.env["NLTK_DATA"] = str(project.folder / "nltk_data")
+    model = {"mock_model": {"replies": ["[P]", "[PLANET]"]}}
+    project.write("mesh.yaml", mesh(model, {"textarena": {"game": "Hangman-v0"}}))
+    command = project.run("ng_collect_rollouts", "+config_paths=[mesh.yaml]", "+output_jsonl_fpath=out.jsonl", "+limit=1")
+    project.assert_each_scored_once(1)
+    assert "[nltk_data]" not in command.output
+
+
+def test_when_the_policy_meets_itself_only_its_own_seat_carries_loss(project):
+    folder = save_guesser(project.folder / "model")
+    settings = json.loads((folder / "config.json").read_text())
+    project.write("model/config.json", json.dumps(settings | {"max_position_embeddings": 4096}))
+    model = {"transformers_model": {"model_name": str(folder), "max_new_tokens": 200}}
+    # In this game any text is a move, and each seat speaks at least three times.
+    server = {"textarena": {"game": "TruthAndDeception-v0", "opponent_model_server": "model"}}
+    running = project.start_mesh(mesh(model, server))
+    row = {"responses_create_params": {"input": []}, "game": "TruthAndDeception-v0", "game_seed": 0, "seat": 1}
+    rollout = request(f"{running.url('agent')}/run?episode=true", row, timeout=200).json
+    [trajectory] = rollout["episode"]["trajectories"]
+    sequences = trajectory["payload"]["sequences"]
+    assert len(rollout["response"]["environment_consultations"]) >= 3
+    assert sum(sum(sequence["loss_mask"]) for sequence in sequences) == rollout["response"]["usage"]["output_tokens"]

@@ -41,6 +41,7 @@ def test_what_is_missing_here_is_named(monkeypatch):
 
 
 @pytest.mark.catalogues
+@pytest.mark.filterwarnings("ignore:invalid escape sequence")
 def test_no_playable_game_runs_text_or_calls_a_host():
     from textarena.envs.registration import ENV_REGISTRY
 

@@ -59,7 +59,7 @@ def compare(project, games, seed):
     with Upstream() as upstream:
         upstream.models = ["hosted"]
         upstream.behave = repeats_the_moves(records)
-        project.write("mesh.yaml", mesh(upstream.model(), server, {"max_steps": 200}))
+        project.write("mesh.yaml", mesh(upstream.model(), server, {"max_steps": None}))
         project.collect(f"+num_samples_in_parallel={min(len(seats), 128)}")
     same = set()
     won = set()
