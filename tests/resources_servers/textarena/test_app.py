@@ -1,12 +1,12 @@
 import json
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from tests.support.project import alive, mesh, request, wait_for
-from tests.support.training import save_guesser
 from tests.support.upstream import Upstream, error, responses_reply
 
 pytestmark = pytest.mark.catalogues
@@ -196,13 +196,15 @@ def test_a_word_game_runs_on_the_data_that_is_there(project):
     project.env["NLTK_DATA"] = str(project.folder / "nltk_data")
     model = {"mock_model": {"replies": ["[P]", "[PLANET]"]}}
     project.write("mesh.yaml", mesh(model, {"textarena": {"game": "Hangman-v0"}}))
-    command = project.run("ng_collect_rollouts", "+config_paths=[mesh.yaml]", "+output_jsonl_fpath=out.jsonl", "+limit=1")
+    command = project.run(
+        "ng_collect_rollouts", "+config_paths=[mesh.yaml]", "+output_jsonl_fpath=out.jsonl", "+limit=1"
+    )
     project.assert_each_scored_once(1)
     assert "[nltk_data]" not in command.output
 
 
-def test_when_the_policy_meets_itself_only_its_own_seat_carries_loss(project):
-    folder = save_guesser(project.folder / "model")
+def test_when_the_policy_meets_itself_only_its_own_seat_carries_loss(project, guesser):
+    folder = shutil.copytree(guesser, project.folder / "model")
     settings = json.loads((folder / "config.json").read_text())
     project.write("model/config.json", json.dumps(settings | {"max_position_embeddings": 4096}))
     model = {"transformers_model": {"model_name": str(folder), "max_new_tokens": 200}}

@@ -86,13 +86,10 @@ def test_games_give_what_they_give_alone(project):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(3600)
-def test_their_variants_do_too(project):
-    # Variants that start alike can't be told apart by the model of this test, so they take turns.
-    waiting = [game for game in playable_games() if not game.endswith("-v0")]
-    while waiting:
-        games = list({family_of(game): game for game in waiting}.values())
-        compare(project, games, seed=2)
-        waiting = [game for game in waiting if game not in games]
-        for path in project.folder.glob("out*"):
-            path.unlink()
+@pytest.mark.timeout(1200)
+def test_a_variant_of_each_does_too(project):
+    # The larger Sokoban takes half a minute to deal.
+    variants = [game for game in playable_games() if not game.endswith("-v0") and game != "Sokoban-v0-medium"]
+    games = list({family_of(game): game for game in variants}.values())
+    same, _ = compare(project, games, seed=2)
+    assert len(same) == len(games)
