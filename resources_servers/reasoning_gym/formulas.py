@@ -6,7 +6,12 @@ from typing import Any
 
 import sympy
 
-_ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
+_ARITHMETIC: dict[type, Any] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+}
 _OPERATIONS: dict[type, Any] = {**_ARITHMETIC, ast.Pow: operator.pow, ast.USub: operator.neg, ast.UAdd: operator.pos}
 _CONSTANTS = {"E": sympy.E, "I": sympy.I, "pi": sympy.pi}
 # `integrate` and `expand` are left out, because they would do the model's work.

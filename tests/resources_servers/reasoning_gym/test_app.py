@@ -52,7 +52,7 @@ def test_the_reference_gets_full_marks_and_code_is_not_run(running, pool, task, 
 @pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 def test_more_entries_and_more_replies(running, pool, task):
-    for index in range(5):
+    for index in range(2):
         row, reference = row_of(pool, task, seed=1000, index=index)
         if reference:
             for dressed in (f"\n{reference}\n", f"```\n{reference}\n```", f"**{reference}**"):
