@@ -1,9 +1,9 @@
-# One model trains on a NeMo Gym server, a reasoning-gym task and a game against itself. It needs +nemo_gym_python=PATH.
+# One model trains on a NeMo Gym server, a reasoning-gym task and a game. It needs +nemo_gym_python=PATH.
 config_paths:
   - base/models/policy.yaml
   - resources_servers/example_multi_turn_gymnasium/configs/example_multi_turn_gymnasium.yaml
   - resources_servers/reasoning_gym/configs/reasoning_gym.yaml
-  - resources_servers/textarena/configs/tic_tac_toe.yaml
+  - resources_servers/textarena/configs/textarena.yaml
   - train.yaml
 reasoning_gym:
   task: chain_sum
@@ -12,4 +12,4 @@ trainer:
   sources:
     nemo_gym: {agent: example_multi_turn_gymnasium_agent}
     sums: {agent: reasoning_gym_simple_agent, weight: 2}
-    game: {agent: tic_tac_toe_simple_agent}
+    game: {agent: textarena_simple_agent}

@@ -33,7 +33,7 @@ def test_three_catalogues_train_one_model_through_a_kill_of_the_foreign_server(p
         "nemo_gym_python": str(nemo_gym_python()),
         "policy_model": {"model_name": str(with_long_context(guesser, project.folder / "model")), "max_new_tokens": 8},
         "reasoning_gym": {"train_size": 50, "validation_size": 4},
-        "tic_tac_toe": {"train_size": 50, "validation_size": 4},
+        "textarena": {"train_size": 50, "validation_size": 4},
         "trainer": trainer | {"max_steps": 6, "validate_every": None},
     }
     project.write("mesh.yaml", changes)
@@ -50,7 +50,7 @@ def test_three_catalogues_train_one_model_through_a_kill_of_the_foreign_server(p
     assert all(step[f"{source}/scored"] for step in steps for source in SOURCES)
     assert list(held_out(project)) == [0, 6]
 
-    # Only the policy's own replies carry loss: not the environment's turns, and not its moves as the opponent.
+    # Only the policy's own replies carry loss, and none of the environment's turns.
     for row in lines(project.folder / "run/episodes/step_6.jsonl"):
         [trajectory] = row["episode"]["trajectories"]
         sequences = trajectory["payload"]["sequences"]
