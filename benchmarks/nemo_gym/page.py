@@ -11,6 +11,7 @@ _WHY_REWARDS_DIFFER = {
     "blackjack": "The cards are dealt at random.",
     "grl_tetris": "Only the first piece follows from the seed.",
     "lc_niah": "The recorded rewards are outdated.",
+    "math_with_judge": "One comparison needs more than math-verify's 5 s on a slow machine, and then scores 0.",
     "mcqa": "The recorded rewards are outdated.",
     "openair_congestion": "The recordings hold only the last turn of shorter episodes.",
 }
@@ -77,11 +78,11 @@ def _line(outcome: Outcome, package: Package) -> str:
 
 def _rewards(outcome: Outcome) -> str:
     if not outcome.recorded:
-        return "None is recorded"
+        return "No replies are recorded"
     if outcome.asked_judge:
         return "Depend on a judge"
     if outcome.have_no_task and not outcome.replays:
-        return f"{outcome.same} of {outcome.recorded} the same; {outcome.have_no_task} match no example row"
+        return f"Not comparable: {outcome.have_no_task} of {outcome.recorded} match no example row"
     return f"{outcome.same} of {outcome.recorded} the same"
 
 
@@ -90,11 +91,12 @@ def _reason(outcome: Outcome, package: Package) -> str:
         return f"It starts, but its rollouts fail: {_quoted(outcome.problem, package)}"
     if hazard := re.fullmatch(r"NeMo Gym's \w+ (.*); to allow that, .*", outcome.problem):
         return f"Needs trust: it {hazard[1]}"
-    if agent := re.match(r"Rollmesh does not play NeMo Gym's agent '(\w+)'", outcome.problem):
+    if agent := re.match(r"Rollmesh does not play NeMo Gym's agent '(.+?)'", outcome.problem):
         return f"Rollmesh does not play its agent, `{agent[1]}`"
     if failure := re.search(r"did not start: (.*?)(\. It (lists|was started) .*)?$", outcome.problem):
         return f"It does not start: {_quoted(failure[1], package)}"
-    return outcome.problem[0].upper() + outcome.problem[1:]
+    reason = outcome.problem.replace(f"NeMo Gym's {outcome.server} ", "it ")
+    return reason[0].upper() + reason[1:]
 
 
 def _quoted(text: str, package: Package) -> str:

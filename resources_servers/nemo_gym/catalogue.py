@@ -55,8 +55,9 @@ def _examine(package: Package, server: str, path: str) -> Entry:
     agents = tuple(key for key, spec in config.servers.items() if spec.kind == AgentRef.kind)
     # An unset variable or a bad field is the lesser news.
     obstacles = sorted((problem.message for problem in config.errors), key=lambda message: "NeMo Gym" not in message)
-    if not (agents and theirs):
-        obstacles.append("its config has no agent that plays it")
+    is_refused = any(message.startswith("Rollmesh does not") for message in obstacles)
+    if not ((agents and theirs) or is_refused):
+        obstacles.insert(0, "its config has no agent that plays it")
     missing = {line for each in theirs for line in missing_requirements(package, each.nemo_gym_server)}
     is_sandboxed = any(each.is_sandboxed for each in theirs)
     return Entry(server, path, models, agents, is_sandboxed, next(iter(obstacles), None), tuple(sorted(missing)))

@@ -7,6 +7,7 @@ import socket
 import psutil
 import pytest
 
+from ng_core.config.nemo_gym.package import find_package
 from tests.support.nemo_gym import config_of, foreign_processes, nemo_gym_python
 from tests.support.project import alive, gauge, request, wait_for
 from tests.support.training import COLOURS, step_rows
@@ -98,6 +99,14 @@ def test_its_own_port_is_closed_to_others_and_it_ends_with_the_launcher(running)
     assert request(f"http://127.0.0.1:{port}/health").status == 401
     running.process.kill()
     wait_for(lambda: not alive([foreign]))
+
+
+def test_the_ground_truths_calls_score_only_in_their_own_task(project):
+    examples = find_package(str(nemo_gym_python())).server_folder("workplace_assistant") / "data/example.jsonl"
+    first = json.loads(examples.read_text().partition("\n")[0])
+    project.write("mesh.yaml", config("workplace_assistant", mock({"tool_calls": first["ground_truth"]}, "Done.")))
+    project.run("ng_collect_rollouts", "+config_paths=[mesh.yaml]", "+output_jsonl_fpath=out.jsonl")
+    assert [record["reward"] for record in project.records()] == [1, 0, 0, 0, 0]
 
 
 def test_a_judge_is_reached_and_its_failure_is_no_score(project):
