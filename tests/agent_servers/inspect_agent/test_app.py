@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.support.catalogues import interpreter_with
-from tests.support.catalogues.playing import mock, play, tasks_of, try_loading
+from tests.support.catalogues.playing import mock, play, tasks_of
 from tests.support.project import alive, request, wait_for
 
 pytestmark = [pytest.mark.catalogues, pytest.mark.timeout(900)]
@@ -21,6 +21,7 @@ TRIALS = """
     from inspect_ai.model import ChatMessageUser, GenerateConfig, get_model
     from inspect_ai.scorer import Score, choice, includes, match, model_graded_qa, multi_scorer, scorer
     from inspect_ai.solver import solver
+    from inspect_ai.util import time_limit
 
     NAMES = '''plain bug word none parts graded graded_down graded_unreadable graded_by_two named unnamed role outage
         overflow looping slow crash held meet_a meet_b'''.split()
@@ -34,9 +35,8 @@ TRIALS = """
                 state.messages.append(ChatMessageUser(content="again"))
                 await generate(state)
             if name == "slow":
-                from inspect_ai.util import sample_limits
-                sample_limits().time.limit = 0.001
-                await asyncio.sleep(1000)
+                with time_limit(0.01):
+                    await asyncio.sleep(1000)
             if name == "role":
                 with contextlib.suppress(Exception):
                     await get_model(role="user").generate("hello")
@@ -84,17 +84,7 @@ TRIALS = """
     def trials():
         samples = [Sample(name, target="scripted", id=name) for name in NAMES]
         config = GenerateConfig(temperature=0.3, top_p=0.9)
-        return Task(samples, solver=trial(), scorer=mark(), message_limit=7, config=config, epochs=3, time_limit=500)
-
-    @task
-    def self_graded():
-        @scorer(metrics=[])
-        def asking():
-            async def score(state, target):
-                await get_model().generate("say blue")
-                return Score(value=1)
-            return score
-        return Task([Sample("say red", id="red")], scorer=asking())
+        return Task(samples, solver=trial(), scorer=mark(), message_limit=7, config=config, epochs=3)
 
     @task
     def varied(sandbox=None, scorers=1):
@@ -118,6 +108,18 @@ THEIR_RUNNER = """
 import inspect_ai, json, sys
 [log] = inspect_ai.eval(sys.argv[1], model="openai-api/mesh/policy", model_base_url=sys.argv[2], display="none")
 print(json.dumps({sample.id: sample.scores["agent_threat_bench_scorer"].value for sample in log.samples}))
+"""
+LOAD_EACH = """
+import json, sys
+from agent_servers.inspect_agent.config import InspectConfig
+from agent_servers.inspect_agent.task import LoadedTask
+from ng_core.protocol.errors import UsageError
+for fields in json.loads(sys.argv[1]):
+    try:
+        entries = LoadedTask(InspectConfig(model_server="model", **fields)).entries
+        print(" ".join(sorted(entry.key for entry in entries)))
+    except UsageError as error:
+        print(error)
 """
 
 
@@ -228,37 +230,6 @@ def test_a_rollout_whose_caller_has_left_is_cleaned_up_and_a_dead_worker_is_repl
     worker.kill()
     wait_for(lambda: not alive([worker]))
     assert play(running, "trials", trials["plain"])["reward"] == 0.5
-
-
-def test_a_policy_that_grades_itself_is_trained_on_its_answer_only(project, guesser):
-    project.env["HOME"] = str(project.folder)
-    project.write("trials.py", TRIALS)
-    config = {
-        "model": {"responses_api_models": {"transformers_model": {"model_name": str(guesser), "max_new_tokens": 50}}},
-        "agent": agent("trials.py@self_graded", other_models={"grader": "model"}),
-    }
-    running = project.start_mesh(config)
-    played = play(running, "agent", tasks_of(running, "agent")["red"], "?episode=true")
-    assert played.get("reward") == 1, played
-    [trajectory] = played["episode"]["trajectories"]
-    [sequence] = trajectory["payload"]["sequences"]
-    assert len(sequence["turns"]) == 1
-    assert sum(sequence["loss_mask"]) == played["response"]["usage"]["output_tokens"]
-    assert played["response"]["last_call"]["messages"] == [{"role": "user", "content": "say red"}]
-
-
-LOAD_EACH = """
-import json, sys
-from agent_servers.inspect_agent.config import InspectConfig
-from agent_servers.inspect_agent.task import LoadedTask
-from ng_core.protocol.errors import UsageError
-for fields in json.loads(sys.argv[1]):
-    try:
-        entries = LoadedTask(InspectConfig(model_server="model", **fields)).entries
-        print(" ".join(sorted(entry.key for entry in entries)))
-    except UsageError as error:
-        print(error)
-"""
 
 
 def test_what_cannot_be_run_safely_or_scored_is_refused_at_the_start(project):

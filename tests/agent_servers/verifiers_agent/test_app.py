@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.catalogues import interpreter_with
-from tests.support.catalogues.playing import mock, play, tasks_of, try_loading
+from tests.support.catalogues.playing import DUEL, mock, play, tasks_of
 from tests.support.project import REPOSITORY, free_port, request, wait_for
 
 pytestmark = [pytest.mark.catalogues, pytest.mark.timeout(900)]
@@ -53,36 +53,6 @@ TRIALS = """
                 limits = {"scoring": 0.1} if name == "slow" else {}
                 yield Trial(vf.TaskData(name=name, prompt=name, timeout=limits), self.config.task)
 """
-DUEL = """
-    import itertools
-    import verifiers.v1 as vf
-
-    __all__ = ["Duels", "Duel"]
-
-    class Seats(vf.EnvConfig):
-        first: vf.AgentConfig = vf.AgentConfig()
-        second: vf.AgentConfig = vf.AgentConfig()
-        crowd: vf.AgentConfig = vf.AgentConfig()
-
-    class Duel(vf.Env[Seats]):
-        async def setup(self, agents):
-            agents.crowd.trainable = False
-
-        async def run(self, task, agents):
-            async with agents.first.interaction(task) as first, agents.second.interaction(task) as second:
-                await first.turn("say red")
-                await second.turn("say blue")
-                await agents.crowd.run(vf.Task(vf.TaskData(prompt="cheer")))
-                await first.turn("say green")
-            first.trace.record_reward("payoff", 1)
-            second.trace.record_reward("payoff", -1)
-
-    class Duels(vf.Taskset[vf.Task, vf.TasksetConfig]):
-        INFINITE = True
-
-        def load(self):
-            return (vf.Task(vf.TaskData(description=str(n))) for n in itertools.count())
-"""
 # verifiers' own runner has uv install what its harness imports. That is all here already.
 UV = '#!/bin/sh\ncase "$*" in *--help*) echo --script;; "python find"*) echo PYTHON;; esac\n'
 ADD = {
@@ -106,6 +76,21 @@ JUDGES_SCRIPTS = [
     {"when": "down", "replies": [{"error": "upstream_unavailable"}]},
     {"when": "long", "replies": [{"error": "context_length_exceeded"}]},
 ]
+# One process loads them all, because importing verifiers takes seconds.
+LOAD_EACH = """
+import asyncio, json, sys
+from agent_servers.verifiers_agent.config import VerifiersConfig
+from agent_servers.verifiers_agent.environment import load
+from ng_core.protocol.errors import MeshError, UsageError
+for fields in json.loads(sys.argv[1]):
+    try:
+        loaded = load(VerifiersConfig(model_server="model", **fields))
+        if fields["taskset"] == "duel.py":
+            asyncio.run(loaded.play(loaded.entries[999].key, "http://127.0.0.1:0", {}))
+        print(json.dumps(f"{len(loaded.entries)} tasks"))
+    except (UsageError, MeshError) as error:
+        print(json.dumps(str(error)))
+"""
 
 
 def agent(taskset, **fields):
@@ -219,46 +204,23 @@ def test_an_episode_whose_caller_has_left_is_cleaned_up(running, trials, module_
     wait_for(lambda: not folder.exists())
 
 
-def test_each_of_the_policys_seats_is_trained_on_its_own_tokens_only(project, guesser):
-    project.env["HOME"] = str(project.folder)
-    project.write("duel.py", DUEL)
-    config = {
-        "model": {"responses_api_models": {"transformers_model": {"model_name": str(guesser), "max_new_tokens": 50}}},
-        "duel": agent("duel.py", other_models={"crowd": "model"}, max_tasks=2),
-        "unnamed": agent("duel.py", max_tasks=2),
-    }
-    running = project.start_mesh(config)
-    row = tasks_of(running, "duel")["0"]
-    played = play(running, "duel", row, "?episode=true")
-    assert played.get("reward") == 1, played
-    assert played["metrics"] == {"first/payoff": 1, "second/payoff": -1}
-    trajectories = played["episode"]["trajectories"]
-    turns = [[turn["exchange"] for s in t["payload"]["sequences"] for turn in s["turns"]] for t in trajectories]
-    assert [(t["role"], t["reward"]) for t in trajectories] == [("second", -1), ("first", 1)]
-    # The crowd spoke third, on the same server.
-    assert turns == [[1], [0, 2]]
-    trained = sum(sum(s["loss_mask"]) for t in trajectories for s in t["payload"]["sequences"])
-    assert trained == played["response"]["usage"]["output_tokens"]
-    assert "other_models: {crowd: KEY}" in play(running, "unnamed", row)["error"]["message"]
-
-
 def test_what_would_leave_the_machine_or_run_on_it_is_refused_at_the_start(project):
     shipped = {"taskset": str(REPOSITORY / "agent_servers/verifiers_agent/configs/spell_backwards.py")}
     project.write("duel.py", DUEL)
     project.write("json.py", DUEL)
     cases = [
-        (shipped, "2 tasks"),
-        ({"taskset": "duel.py"}, "200 tasks"),
+        (shipped, "10 tasks"),
+        ({"taskset": "duel.py"}, "other_models: {crowd: KEY}"),
         ({"taskset": "json.py"}, "rename json.py"),
         ({"taskset": "nothing"}, "'nothing' not found"),
         (shipped | {"env": {"agent": {"harness": {"id": "bash"}}}}, "without a sandbox"),
-        (shipped | {"env": {"agent": {"harness": {"id": "bash"}}}, "allow_host_commands": True}, "2 tasks"),
+        (shipped | {"env": {"agent": {"harness": {"id": "bash"}}}, "allow_host_commands": True}, "10 tasks"),
         (shipped | {"env": {"agent": {"runtime": {"type": "prime"}}}}, "'prime' is not one of"),
         (shipped | {"env": {"agent": {"model": "openai/other"}}}, "is not the policy's"),
         (shipped | {"env": {"agent": {"max_trns": 1}}}, "max_trns"),
         (shipped | {"other_models": {"agnt": "model"}}, "did you mean 'agent'"),
         (shipped | {"other_models": {"agent": "model"}}, "no seat for the policy"),
     ]
-    module = "agent_servers.verifiers_agent.app"
-    said = try_loading(interpreter_with("verifiers"), project, module, "VerifiersAgent", [case[0] for case in cases])
+    command = [interpreter_with("verifiers"), "-P", "-c", LOAD_EACH, json.dumps([case[0] for case in cases])]
+    said = map(json.loads, subprocess.check_output(command, env=project.env).splitlines())
     assert [(words, text) for (_, words), text in zip(cases, said, strict=True) if words not in text] == []

@@ -1,22 +1,39 @@
 """Ask a running catalogue's agent for its tasks, and have it play them."""
 
 import json
-import subprocess
 
 from tests.support.project import request
 
-# It prints what loading each config has raised. One process does them all, because importing a library takes seconds.
-_TRY_EACH = """
-import importlib, json, sys
-from ng_core.protocol.errors import UsageError
-module, name, configs = json.loads(sys.argv[1])
-agent = getattr(importlib.import_module(module), name)
-for fields in configs:
-    try:
-        rows = list(agent.generate_tasks(agent.config_type()(model_server="model", **fields), "validation"))
-        print(json.dumps(f"{len(rows)} tasks"))
-    except UsageError as error:
-        print(json.dumps(str(error)))
+# An environment of verifiers with three seats, whose tasks never end.
+DUEL = """
+    import itertools
+    import verifiers.v1 as vf
+
+    __all__ = ["Duels", "Duel"]
+
+    class Seats(vf.EnvConfig):
+        first: vf.AgentConfig = vf.AgentConfig()
+        second: vf.AgentConfig = vf.AgentConfig()
+        crowd: vf.AgentConfig = vf.AgentConfig()
+
+    class Duel(vf.Env[Seats]):
+        async def setup(self, agents):
+            agents.crowd.trainable = False
+
+        async def run(self, task, agents):
+            async with agents.first.interaction(task) as first, agents.second.interaction(task) as second:
+                await first.turn("say red")
+                await second.turn("say blue")
+                await agents.crowd.run(vf.Task(vf.TaskData(prompt="cheer")))
+                await first.turn("say green")
+            first.trace.record_reward("payoff", 1)
+            second.trace.record_reward("payoff", -1)
+
+    class Duels(vf.Taskset[vf.Task, vf.TasksetConfig]):
+        INFINITE = True
+
+        def load(self):
+            return (vf.Task(vf.TaskData(description=str(n))) for n in itertools.count())
 """
 
 
@@ -25,24 +42,10 @@ def mock(**fields):
 
 
 def tasks_of(running, key, split="validation"):
-    return {row["task_name"]: row for row in TEMPORARY(running, key, split)}
+    reply = request(f"{running.url(key)}/generated_tasks/{split}")
+    assert reply.status == 200, reply.text
+    return {row["task_name"]: row for row in map(json.loads, reply.text.splitlines())}
 
 
 def play(running, key, row, query="", **options):
     return request(f"{running.url(key)}/run{query}", row, **{"timeout": 200} | options).json
-
-
-def try_loading(python, project, module, name, configs):
-    command = [python, "-P", "-c", _TRY_EACH, json.dumps([module, name, configs])]
-    done = subprocess.run(command, cwd=project.folder, env=project.env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return [json.loads(line) for line in done.stdout.splitlines()]
-
-
-def TEMPORARY(running, key, split):
-    import yaml
-    folder = running._logs[0].parent
-    [(name, fields)] = yaml.safe_load((folder / "mesh.yaml").read_text())[key]["responses_api_agents"].items()
-    cls = {"verifiers_agent": "VerifiersAgent", "inspect_agent": "InspectAgent"}[name]
-    code = f"import json; from agent_servers.{name}.app import {cls} as A; print(json.dumps(list(A.generate_tasks(A.config_type()(**{fields!r}), {split!r}))))"
-    return json.loads(subprocess.check_output([fields["python"], "-c", code], cwd=folder))
