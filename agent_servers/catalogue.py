@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -50,34 +51,57 @@ class CatalogueConfig(DelegatingConfig):
 
 @dataclass(frozen=True)
 class Entry:
-    """One task of a catalogue. Its key is the digest of its content, so copies of a task have the same one."""
+    """One task of a catalogue."""
 
-    key: str
+    digest: str
+    # How many tasks with the same content come before it.
+    copy: int
     name: str
     # It is only shown: the library builds the prompt that the model sees.
     prompt: str
+
+    @property
+    def key(self) -> str:
+        return f"{self.digest}.{self.copy}"
 
     def row(self) -> Json:
         messages = [{"role": "user", "content": self.prompt}] if self.prompt else []
         return {"responses_create_params": {"input": messages}, "task_name": self.name, "task_key": self.key}
 
 
-def key_of(content: Any) -> str:
+class Tasks:
+    """A library's own task objects, known by their content, because many catalogues shuffle their order."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self._by_key: dict[str, Any] = {}
+        self._copies = Counter[str]()
+
+    def add(self, task: Any, content: Any, name: str, prompt: str) -> None:
+        digest = _digest(content)
+        entry = Entry(digest, self._copies[digest], name, prompt)
+        self._copies[digest] += 1
+        self._by_key[entry.key] = task
+        self.entries.append(entry)
+
+    def get(self, key: str) -> Any:
+        if key not in self._by_key:
+            message = f"the catalogue has no task with the key '{key}'; the row is from other settings or versions"
+            raise MeshError(ErrorType.INVALID_TASK, message)
+        return self._by_key[key]
+
+
+def _digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24]
 
 
 def rows_of(entries: list[Entry], config: CatalogueConfig, split: str) -> Iterator[Json]:
-    """Neither the split nor its order depends on the order of `entries`, which many catalogues shuffle."""
-    ordered = sorted(entries, key=lambda entry: (key_of([config.seed, entry.key]), entry.name))
-    keys = list(dict.fromkeys(entry.key for entry in ordered))
+    """All copies of a task are in the same split. Neither it nor its order depends on the order of `entries`."""
+    ordered = sorted(entries, key=lambda entry: (_digest([config.seed, entry.digest]), entry.copy))
+    digests = list(dict.fromkeys(entry.digest for entry in ordered))
     # Without the rounding, 0.14 of 50 would be a little over 7.
-    held_out = set(keys[: math.ceil(round(config.validation_fraction * len(keys), 6))])
-    return (entry.row() for entry in ordered if (entry.key in held_out) == (split == "validation"))
-
-
-def unknown_task(key: str) -> MeshError:
-    message = f"the catalogue has no task with the key '{key}': the row is from other settings or another version"
-    return MeshError(ErrorType.INVALID_TASK, message)
+    held_out = set(digests[: math.ceil(round(config.validation_fraction * len(digests), 6))])
+    return (entry.row() for entry in ordered if (entry.digest in held_out) == (split == "validation"))
 
 
 class CatalogueAgent(DelegatingAgent):

@@ -16,7 +16,7 @@ from inspect_ai.scorer import _multi
 from inspect_ai.scorer._scorer import unique_scorer_name
 from pydantic_core import to_jsonable_python
 
-from agent_servers.catalogue import Entry, key_of, unknown_task
+from agent_servers.catalogue import Tasks
 from agent_servers.inspect_agent.config import InspectConfig
 from agent_servers.inspect_agent.models import POLICY, playing, replace_providers, scoring
 from agent_servers.inspect_agent.runner import Order
@@ -47,24 +47,19 @@ class LoadedTask:
         random.seed(config.seed)
         self._task = _load(config)
         self._scorer = self._watch_scorers()
-        self._samples: dict[str, Any] = {}
-        self.entries: list[Entry] = []
+        self.samples = Tasks()
         for number, sample in enumerate(list(self._task.dataset)[: config.max_tasks], 1):
             _check_sandbox(self._task.sandbox or sample.sandbox, config)
             sample.id = number if sample.id is None else sample.id
-            key = key_of(_content(sample))
-            self._samples.setdefault(key, sample)
             prompt = sample.input if isinstance(sample.input, str) else "\n\n".join(m.text for m in sample.input)
-            self.entries.append(Entry(key, str(sample.id), prompt))
+            self.samples.add(sample, _content(sample), str(sample.id), prompt)
 
     def play(self, order: Order, folder: str) -> Json:
         """This can be done once in a process. It returns rLLM's form of the episode."""
-        if order.key not in self._samples:
-            raise unknown_task(order.key)
         playing.order = order
         # A reply from the cache of another rollout would not be the policy's.
         os.environ["INSPECT_CACHE_DIR"] = os.path.join(folder, "cache")
-        sample = self._evaluate(self._samples[order.key], folder)
+        sample = self._evaluate(self.samples.get(order.key), folder)
         if sample.limit and sample.limit.type not in _TERMINATIONS:
             error = ErrorType.TIMEOUT if sample.limit.type in ("time", "working") else ErrorType.NO_SCORE
             raise MeshError(error, f"the sample was stopped by its {sample.limit.type} limit")

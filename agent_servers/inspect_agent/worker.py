@@ -40,7 +40,7 @@ def main() -> None:
         reason = str(error) if isinstance(error, UsageError) else f"loading failed: {type(error).__name__}: {error}"
         control.sendall(dumps({"refusal": reason}) + b"\n")
         return
-    control.sendall(dumps({"entries": [asdict(entry) for entry in task.entries]}) + b"\n")
+    control.sendall(dumps({"entries": [asdict(entry) for entry in task.samples.entries]}) + b"\n")
     # The system then reaps the children, and `wait` returns when the last has ended.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:

@@ -15,7 +15,7 @@ class VerifiersAgent(CatalogueAgent):
     def generate_tasks(cls, config: VerifiersConfig, split: str) -> Iterator[Json]:
         from agent_servers.verifiers_agent.environment import load
 
-        return rows_of(load(config).entries, config, split)
+        return rows_of(load(config).tasks.entries, config, split)
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:

@@ -16,7 +16,7 @@ from verifiers.v1.configs.agent import agent_config_fields
 from verifiers.v1.runtimes import SubprocessConfig
 from verifiers.v1.utils import loaders
 
-from agent_servers.catalogue import Entry, key_of, unknown_task
+from agent_servers.catalogue import Tasks
 from agent_servers.verifiers_agent import harness
 from agent_servers.verifiers_agent.config import JUDGE, VerifiersConfig
 from agent_servers.verifiers_agent.confinement import (
@@ -49,12 +49,11 @@ class LoadedEnvironment:
         taskset = self._env.taskset
         if config.max_tasks or not taskset.bounded:
             taskset = taskset.take(config.max_tasks or _ENDLESS_TASKS)
-        self._tasks: dict[str, Any] = {}
-        self.entries: list[Entry] = []
+        self.tasks = Tasks()
         for task in taskset:
-            key = key_of(task.data.model_dump(mode="json", exclude={"idx", "id", "name"}))
-            self._tasks.setdefault(key, task)
-            self.entries.append(Entry(key, str(task.data.name or task.data.id or task.data.idx), task.data.prompt_text))
+            data = task.data
+            content = data.model_dump(mode="json", exclude={"idx", "id", "name"})
+            self.tasks.add(task, content, str(data.name or data.id or data.idx), data.prompt_text)
         own_setup = self._env.setup
 
         async def setup(agents: Any) -> None:
@@ -70,12 +69,11 @@ class LoadedEnvironment:
             yield
 
     async def play(self, key: str, policy_url: str, other_urls: dict[str, str]) -> Json:
-        if key not in self._tasks:
-            raise unknown_task(key)
+        task = self.tasks.get(key)
         state = Playing(policy_url, other_urls)
         token = playing.set(state)
         try:
-            episode = await self._env.run_episode(self._tasks[key], ModelContext("policy", _client_at(policy_url)))
+            episode = await self._env.run_episode(task, ModelContext("policy", _client_at(policy_url)))
         finally:
             playing.reset(token)
         if state.refusal:

@@ -116,7 +116,7 @@ from agent_servers.inspect_agent.task import LoadedTask
 from ng_core.protocol.errors import UsageError
 for fields in json.loads(sys.argv[1]):
     try:
-        entries = LoadedTask(InspectConfig(model_server="model", **fields)).entries
+        entries = LoadedTask(InspectConfig(model_server="model", **fields)).samples.entries
         print(" ".join(sorted(entry.key for entry in entries)))
     except UsageError as error:
         print(error)
@@ -188,7 +188,7 @@ def test_the_models_own_doing_is_scored(running, trials, name, reward, terminati
         ("parts", "bad_config", "score_key to one of a, b"),
         ("graded_unreadable", "no_score", "grader_failed"),
         ("graded_by_two", "no_score", "grader_failed"),
-        ("outage", "upstream_unavailable", "scripted"),
+        ("outage", "environment_error", "upstream_unavailable"),
         ("slow", "timeout", "time limit"),
         ("crash", "environment_error", "has died"),
         # The task catches each of these, and gives a score.

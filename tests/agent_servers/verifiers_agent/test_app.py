@@ -86,8 +86,8 @@ for fields in json.loads(sys.argv[1]):
     try:
         loaded = load(VerifiersConfig(model_server="model", **fields))
         if fields["taskset"] == "duel.py":
-            asyncio.run(loaded.play(loaded.entries[999].key, "http://127.0.0.1:0", {}))
-        print(json.dumps(f"{len(loaded.entries)} tasks"))
+            asyncio.run(loaded.play(loaded.tasks.entries[999].key, "http://127.0.0.1:0", {}))
+        print(json.dumps(f"{len(loaded.tasks.entries)} tasks"))
     except (UsageError, MeshError) as error:
         print(json.dumps(str(error)))
 """
@@ -169,7 +169,7 @@ def test_the_models_own_doing_is_scored(running, trials, name, reward, terminati
         ("skipped", "no_score", "'other'"),
         ("unrewarded", "no_score", "no reward"),
         ("slow", "timeout", "scoring"),
-        ("outage", "upstream_unavailable", "scripted"),
+        ("outage", "environment_error", "upstream_unavailable"),
         ("overflow", "context_length_exceeded", "scripted"),
         # The task catches each of these, and gives a reward.
         ("command", "bad_config", "allow_host_commands"),
