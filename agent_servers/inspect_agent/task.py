@@ -92,7 +92,7 @@ class LoadedTask:
         # Only the sample counts: a metric over the whole dataset may well fail on a single one.
         played = next(iter(logs[0].samples or ()), None)
         if error := played.error if played else logs[0].error:
-            raise MeshError(ErrorType.ENVIRONMENT_ERROR, error.message)
+            raise MeshError(ErrorType.ENVIRONMENT_ERROR, _shortened(error.message))
         if played is None:
             raise MeshError(ErrorType.ENVIRONMENT_ERROR, f"the evaluation ended ({logs[0].status}) without the sample")
         return played
@@ -143,6 +143,11 @@ def _content(sample: Any) -> Any:
     content["target"] = sorted(letters.get(target, target) for target in targets)
     content["choices"] = sorted(sample.choices or ())
     return content
+
+
+def _shortened(message: str) -> str:
+    """Inspect puts the whole request into the middle of some errors."""
+    return message if len(message) <= 1000 else f"{message[:300]} ... {message[-700:]}"
 
 
 def _announced(scorer: Any, name: str) -> Any:

@@ -18,7 +18,7 @@ CAPITALS = {
 }
 
 
-@task
+@task  # type: ignore[untyped-decorator]
 def capitals() -> Task:
     samples = [Sample(f"What is the capital of {land}?", target=city, id=land) for land, city in CAPITALS.items()]
     return Task(dataset=samples, scorer=includes())

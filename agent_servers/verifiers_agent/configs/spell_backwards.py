@@ -1,5 +1,6 @@
 """A taskset of verifiers that needs no download: the model spells a word backwards."""
 
+# mypy: disable-error-code="misc, untyped-decorator"
 import verifiers.v1 as vf
 
 __all__ = ["BackwardsTaskset"]
