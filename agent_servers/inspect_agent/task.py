@@ -42,6 +42,8 @@ class LoadedTask:
         ensure_entry_points()
         replace_providers()
         self._policy = get_model(POLICY)
+        # This reads Inspect's slow table of models once, for all rollouts.
+        self._policy.api.model_family()
         init_model_context(self._policy)
         # Each replica must get the same samples from a task that draws them without a seed.
         random.seed(config.seed)

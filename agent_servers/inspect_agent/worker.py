@@ -4,6 +4,8 @@ The server sends the config on the control socket and gets the task's entries. T
 """
 
 import contextlib
+import gc
+import importlib
 import os
 import shutil
 import signal
@@ -29,6 +31,8 @@ _ENVIRONMENT = {
     "INSPECT_TRACE_FILE": os.devnull,
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
+# An evaluation imports these when it first needs them, which would take each rollout seconds.
+_LATE_IMPORTS = ("inspect_ai.agent._acp.server", "openai.resources.chat", "rich.markdown")
 
 
 def main() -> None:
@@ -41,6 +45,11 @@ def main() -> None:
         control.sendall(dumps({"refusal": reason}) + b"\n")
         return
     control.sendall(dumps({"entries": [asdict(entry) for entry in task.samples.entries]}) + b"\n")
+    for module in _LATE_IMPORTS:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+    # A child's garbage collection would otherwise copy all the memory that it shares with this process.
+    gc.freeze()
     # The system then reaps the children, and `wait` returns when the last has ended.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
