@@ -16,7 +16,7 @@ from inspect_ai.scorer import _multi
 from inspect_ai.scorer._scorer import unique_scorer_name
 from pydantic_core import to_jsonable_python
 
-from agent_servers.catalogue import Entry, key_of, unknown_task
+from agent_servers.catalogue import Tasks
 from agent_servers.inspect_agent.config import InspectConfig
 from agent_servers.inspect_agent.models import POLICY, playing, replace_providers, scoring
 from agent_servers.inspect_agent.runner import Order
@@ -42,29 +42,26 @@ class LoadedTask:
         ensure_entry_points()
         replace_providers()
         self._policy = get_model(POLICY)
+        # This reads Inspect's slow table of models once, for all rollouts.
+        self._policy.api.model_family()
         init_model_context(self._policy)
         # Each replica must get the same samples from a task that draws them without a seed.
         random.seed(config.seed)
         self._task = _load(config)
         self._scorer = self._watch_scorers()
-        self._samples: dict[str, Any] = {}
-        self.entries: list[Entry] = []
+        self.samples = Tasks()
         for number, sample in enumerate(list(self._task.dataset)[: config.max_tasks], 1):
             _check_sandbox(self._task.sandbox or sample.sandbox, config)
             sample.id = number if sample.id is None else sample.id
-            key = key_of(_content(sample))
-            self._samples.setdefault(key, sample)
             prompt = sample.input if isinstance(sample.input, str) else "\n\n".join(m.text for m in sample.input)
-            self.entries.append(Entry(key, str(sample.id), prompt))
+            self.samples.add(sample, _content(sample), str(sample.id), prompt)
 
     def play(self, order: Order, folder: str) -> Json:
         """This can be done once in a process. It returns rLLM's form of the episode."""
-        if order.key not in self._samples:
-            raise unknown_task(order.key)
         playing.order = order
         # A reply from the cache of another rollout would not be the policy's.
         os.environ["INSPECT_CACHE_DIR"] = os.path.join(folder, "cache")
-        sample = self._evaluate(self._samples[order.key], folder)
+        sample = self._evaluate(self.samples.get(order.key), folder)
         if sample.limit and sample.limit.type not in _TERMINATIONS:
             error = ErrorType.TIMEOUT if sample.limit.type in ("time", "working") else ErrorType.NO_SCORE
             raise MeshError(error, f"the sample was stopped by its {sample.limit.type} limit")
@@ -97,7 +94,7 @@ class LoadedTask:
         # Only the sample counts: a metric over the whole dataset may well fail on a single one.
         played = next(iter(logs[0].samples or ()), None)
         if error := played.error if played else logs[0].error:
-            raise MeshError(ErrorType.ENVIRONMENT_ERROR, error.message)
+            raise MeshError(ErrorType.ENVIRONMENT_ERROR, _shortened(error.message))
         if played is None:
             raise MeshError(ErrorType.ENVIRONMENT_ERROR, f"the evaluation ended ({logs[0].status}) without the sample")
         return played
@@ -148,6 +145,11 @@ def _content(sample: Any) -> Any:
     content["target"] = sorted(letters.get(target, target) for target in targets)
     content["choices"] = sorted(sample.choices or ())
     return content
+
+
+def _shortened(message: str) -> str:
+    """Inspect puts the whole request into the middle of some errors."""
+    return message if len(message) <= 1000 else f"{message[:300]} ... {message[-700:]}"
 
 
 def _announced(scorer: Any, name: str) -> Any:
