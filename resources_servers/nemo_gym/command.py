@@ -58,5 +58,5 @@ def _files_of(package: Package) -> list[Path]:
     folders -= {Path("/"), *map(Path, FROM_THE_HOST)}
     # A virtual environment reaches its Python through a link, which may lead anywhere.
     linked = package.python.parent / os.readlink(package.python) if package.python.is_symlink() else package.python
-    is_shown = any(map(linked.is_relative_to, [*folders, *FROM_THE_HOST]))
+    is_shown = any(linked.is_relative_to(folder) for folder in (*folders, *map(Path, FROM_THE_HOST)))
     return [*sorted(folders), _SERVE, *([] if is_shown else [linked])]
