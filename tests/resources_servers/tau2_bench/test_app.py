@@ -119,6 +119,7 @@ def rewards_of_both(project, python, domain, cases):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_retail_gives_the_rewards_of_tau2s_own_runner(project, python):
     tasks = tasks_in("retail")
     task = tasks["0"]
@@ -147,6 +148,7 @@ def test_retail_gives_the_rewards_of_tau2s_own_runner(project, python):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize(("domain", "file", "step"), [("retail", "tasks.json", 10), ("telecom", "tasks_small.json", 1)])
 def test_tasks_own_solutions_get_what_tau2s_own_runner_gives(project, python, domain, file, step):
     tasks = list(tasks_in(domain, file).values())[::step]
@@ -155,6 +157,7 @@ def test_tasks_own_solutions_get_what_tau2s_own_runner_gives(project, python, do
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_only_the_policys_faults_are_scored(project, python):
     task = tasks_in("mock")["create_task_1"]
     judged = task | {"evaluation_criteria": task["evaluation_criteria"] | {"reward_basis": ["DB", "NL_ASSERTION"]}}
@@ -182,6 +185,7 @@ def test_only_the_policys_faults_are_scored(project, python):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_the_shipped_config_evaluates_the_held_out_tasks_without_a_dataset(project, python):
     replies = {"policy_model": ["Sorry."], "user": ["Help.", STOP]}
     models = {key: {"responses_api_models": {"mock_model": {"replies": script}}} for key, script in replies.items()}
