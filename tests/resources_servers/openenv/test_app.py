@@ -7,8 +7,9 @@ import psutil
 import pytest
 
 from tests.support.catalogues import interpreter_with
-from tests.support.catalogues.openenv_apps import CLIMB, JAR, OwnServer
+from tests.support.catalogues.openenv_apps import CLIMB, JAR, SAY_RED, OwnServer
 from tests.support.project import alive, free_port, gauge, mesh, wait_for
+from tests.support.training import held_out, start_training, step_rows, write_task
 
 pytestmark = pytest.mark.catalogues
 
@@ -196,6 +197,20 @@ def test_what_cannot_run_is_refused_at_the_start(project, python, fields, messag
     collector = project.start_collector()
     assert collector.process.wait(240) != 0
     assert message in collector.output
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_a_tiny_model_learns_on_generated_tasks(project, python, guesser):
+    project.write("say_red/server/app.py", SAY_RED)
+    fields = {"env_path": "say_red", "python": str(python), "reply_field": "word", "validation_size": 20}
+    config = write_task(project, guesser, max_steps=5, groups_per_step=2, validate_every=5)
+    config["env"] = {"resources_servers": {"openenv": fields}}
+    del config["agent"]["responses_api_agents"]["simple_agent"]["datasets"]
+    project.write("mesh.yaml", config)
+    start_training(project).ends_with(0, seconds=1500)
+    assert max(row["logprob_abs_diff"] for row in step_rows(project)) < 1e-3
+    assert held_out(project)[5] > 0.8 > step_rows(project)[0]["reward_mean"]
 
 
 GAMES = {

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.catalogues import tau2_runner
 from tests.support.project import mesh
+from tests.support.training import held_out, start_training, step_rows, write_task
 
 SHIPPED = "resources_servers/tau2_bench/configs/tau2_bench.yaml"
 STOP = "Thanks. ###STOP###"
@@ -72,10 +73,15 @@ def solved(task, **others):
     return case(task, [*model, "That is all."], [*user, STOP], **others)
 
 
-def start(project, python, domain, cases):
-    """A mesh on a copy of the domain whose tasks are the cases. Each has its name as its id and its user's persona."""
+def copy_data(project, domain):
     for folder in ("user_simulator", f"domains/{domain}"):
         shutil.copytree(Path(os.environ["TAU2_CHECKOUT"], "data/tau2", folder), project.folder / "data/tau2" / folder)
+    project.env |= {"TAU2_DATA_DIR": str(project.folder / "data"), "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+
+
+def start(project, python, domain, cases):
+    """A mesh on a copy of the domain whose tasks are the cases. Each has its name as its id and its user's persona."""
+    copy_data(project, domain)
     tasks = []
     scripts = {"model": [], "user": [], "judge": []}
     for name, replies in cases.items():
@@ -87,7 +93,6 @@ def start(project, python, domain, cases):
     project.write(f"data/tau2/domains/{domain}/tasks.json", json.dumps(tasks))
     project.write("in.jsonl", [{"task_id": name} for name in cases])
     project.write("user.py", USER)
-    project.env |= {"TAU2_DATA_DIR": str(project.folder / "data"), "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
     fields = {"python": python, "tau2_domain": domain, "user_model_server": "user", "judge_model_server": "judge"}
     fields |= {"max_messages": LIMITS["max_steps"], "max_errors": LIMITS["max_errors"]}
     config = mesh({"mock_model": {"scripts": scripts["model"]}}, {"tau2_bench": fields})
@@ -197,6 +202,30 @@ def test_the_shipped_config_evaluates_the_held_out_tasks_without_a_dataset(proje
     project.run("ng_collect_rollouts", *files, *settings)
     splits = json.loads(Path(project.env["TAU2_DATA_DIR"], "tau2/domains/retail/split_tasks.json").read_text())
     assert sorted(record["task_id"] for record in project.records()) == sorted(splits["test"])
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_a_tiny_model_trains_on_the_train_split(project, python, guesser):
+    copy_data(project, "mock")
+    task = tasks_in("mock")["create_task_1"] | {"evaluation_criteria": {"communicate_info": ["red"]}}
+    project.write("data/tau2/domains/mock/tasks.json", json.dumps([task | {"id": name} for name in "abc"]))
+    project.write("data/tau2/domains/mock/split_tasks.json", json.dumps({"train": list("abc"), "test": ["c"]}))
+    # tau2's system message is longer than its context.
+    model = shutil.copytree(guesser, project.folder / "model")
+    sizes = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 1024}
+    (model / "config.json").write_text(json.dumps(sizes))
+    config = write_task(project, model, max_steps=3, groups_per_step=2, validate_every=3)
+    fields = {"python": python, "tau2_domain": "mock", "user_model_server": "user"}
+    config["env"] = {"resources_servers": {"tau2_bench": fields}}
+    config["user"] = {"responses_api_models": {"mock_model": {"replies": ["say red", STOP]}}}
+    del config["agent"]["responses_api_agents"]["simple_agent"]["datasets"]
+    project.write("mesh.yaml", config)
+    start_training(project).ends_with(0, seconds=1500)
+    steps = step_rows(project)
+    assert len(steps) == 3 and 3 in held_out(project)
+    assert max(row["logprob_abs_diff"] for row in steps) < 1e-3
+    assert any(0 < row["reward_mean"] < 1 for row in steps)
 
 
 @pytest.mark.catalogues

@@ -98,6 +98,26 @@ class Jar(MCPEnvironment):
 app = create_app(Jar, CallToolAction, CallToolObservation)
 """
 
+SAY_RED = """
+from openenv.core.env_server import Action, Environment, Observation, State, create_app
+
+class Word(Action):
+    word: str
+
+class SayRed(Environment):
+    def reset(self):
+        return Observation()
+
+    def step(self, action):
+        return Observation(done=True, reward=float("red" in action.word))
+
+    @property
+    def state(self):
+        return State()
+
+app = create_app(SayRed, Word, Observation)
+"""
+
 # Its optional web interface takes seconds to import.
 _IMPORT = """
 import sys
