@@ -55,7 +55,9 @@ def main(folder: Path, app_name: str, socket_path: str) -> None:
     if threading.active_count() > 1:
         sys.exit("It starts threads when it is imported, which a fork would lack. Start it yourself, and set env_url.")
     _keep_validation_errors_serializable()
-    forks = _Forks(socket_path, _Rollout)
+    # Callers take the socket's file as the sign that it listens, but binding makes the file first.
+    forks = _Forks(f"{socket_path}.{os.getpid()}", _Rollout)
+    os.rename(f"{socket_path}.{os.getpid()}", socket_path)
     forks.token = secrets.token_hex(16)
     forks.web = uvicorn.Config(
         _only_with(forks.token, app), interface="asgi3", log_level="warning", ws_ping_interval=None
