@@ -11,7 +11,7 @@ from tests.support.catalogues.openenv_apps import CLIMB, JAR, SAY_RED, OwnServer
 from tests.support.project import alive, free_port, gauge, mesh, wait_for
 from tests.support.training import held_out, start_training, step_rows, write_task
 
-pytestmark = pytest.mark.catalogues
+pytestmark = [pytest.mark.catalogues, pytest.mark.timeout(1200)]
 
 SHIPPED = "resources_servers/openenv/configs/openenv.yaml"
 
