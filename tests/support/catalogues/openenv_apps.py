@@ -165,7 +165,11 @@ class OwnServer:
         # It hangs up on a client that leaves a ping unanswered for a second.
         command += ["--ws-ping-interval=0.2", "--ws-ping-timeout=1", "--log-level=warning"]
         self.process = subprocess.Popen(command, cwd=self._folder, stdout=sys.stderr)
-        wait_for(self._answers, 240)
+        try:
+            wait_for(self._answers, 600)
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
     def __exit__(self, *_):
