@@ -215,11 +215,13 @@ def test_a_tiny_model_trains_on_the_train_split(project, python, guesser):
     model = shutil.copytree(guesser, project.folder / "model")
     sizes = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 1024}
     (model / "config.json").write_text(json.dumps(sizes))
-    config = write_task(project, model, max_steps=3, groups_per_step=2, validate_every=3)
+    # After so strange a prompt it rambles, and a reply that is cut off gets 0.
+    engine = ("transformers_model", {"max_new_tokens": 40})
+    config = write_task(project, model, engine=engine, max_steps=3, groups_per_step=2, validate_every=3)
     fields = {"python": python, "tau2_domain": "mock", "user_model_server": "user"}
     config["env"] = {"resources_servers": {"tau2_bench": fields}}
     config["user"] = {"responses_api_models": {"mock_model": {"replies": ["say red", STOP]}}}
-    del config["agent"]["responses_api_agents"]["simple_agent"]["datasets"]
+    config["agent"]["responses_api_agents"]["simple_agent"] |= {"datasets": [], "max_steps": 10}
     project.write("mesh.yaml", config)
     start_training(project).ends_with(0, seconds=1500)
     steps = step_rows(project)
