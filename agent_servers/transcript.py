@@ -3,7 +3,7 @@
 from typing import Any
 
 from ng_core.jsontext import Json
-from ng_core.protocol.conversation import EnvironmentTurn
+from ng_core.protocol.conversation import ENVIRONMENT_ROLES, EnvironmentTurn
 from ng_core.protocol.responses import CONSULTATIONS, ENDED_BY_ENVIRONMENT, as_items
 
 
@@ -34,6 +34,9 @@ class Transcript:
     def add_turn(self, reply: Json) -> list[Json]:
         """Record what the model said, and return its tool calls."""
         self._items += reply["output"]
+        if not reply["output"] and self._items and self._items[-1].get("role") in ENVIRONMENT_ROLES:
+            # Otherwise the turn before would pass for this one.
+            self._items.append({"type": "message", "role": "assistant", "content": ""})
         self._last = reply
         self.response_ids.append(reply.get("id", ""))
         self._usage = _add(self._usage, reply.get("usage") or {})

@@ -6,7 +6,9 @@ from typing import ClassVar
 import pytest
 
 import rollmesh
+from agent_servers.transcript import Transcript
 from ng_core import Environment, Response, ToolError, Verdict, tool
+from ng_core.protocol.conversation import EnvironmentTurn
 
 
 def call(*names, **arguments):
@@ -61,6 +63,11 @@ def test_a_turn_without_a_message_does_not_repeat_the_one_before():
     earlier = [{"role": "assistant", "content": "3"}, {"role": "user", "content": "Again."}]
     assert Response(output=[*earlier, {"type": "reasoning"}]).final_text == ""
     assert Response(output=earlier).final_text == "3"
+    transcript = Transcript({"input": "Guess."})
+    transcript.add_turn({"output": earlier[:1]})
+    transcript.add_environment_turn(EnvironmentTurn(messages=earlier[1:]))
+    transcript.add_turn({"output": []})
+    assert Response.model_validate(transcript.response()).final_text == ""
 
 
 class Shop(Environment):
