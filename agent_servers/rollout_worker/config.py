@@ -108,7 +108,7 @@ class WorkerConfig(ToolAgentConfig):
         }
 
     def extras(self) -> dict[str, str]:
-        return {"nexau": "jinja2 jsonschema"} if self.type == "nexau" else {}
+        return {"nexau": "jinja2"} if self.type == "nexau" else {}
 
     def conflicts(self, servers: Mapping[str, ServerConfig]) -> Iterator[tuple[KeyPath, str]]:
         return self._mistakes()

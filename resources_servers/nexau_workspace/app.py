@@ -40,7 +40,7 @@ class WorkspaceConfig(EnvironmentConfig):
     )
 
     def extras(self) -> dict[str, str]:
-        return {"nexau": "jinja2 jsonschema"}
+        return {"nexau": "jinja2"}
 
     def further_files(self, fields: Json) -> FurtherFiles:
         programs = super().further_files(fields)

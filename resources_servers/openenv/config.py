@@ -100,7 +100,7 @@ class OpenEnvConfig(EnvironmentConfig):
         return {"env_name": sorted(package for package, folder in folders.items() if not runs_the_models_code(folder))}
 
     def extras(self) -> dict[str, str]:
-        return {"openenv": "openenv" if self.env_path or self.env_name else "jsonschema"}
+        return {"openenv": "openenv"} if self.env_path or self.env_name else {}
 
     def seeds(self, split: str) -> range:
         if split == "train":
