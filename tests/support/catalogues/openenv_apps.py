@@ -98,6 +98,26 @@ class Jar(MCPEnvironment):
 app = create_app(Jar, CallToolAction, CallToolObservation)
 """
 
+SAY_RED = """
+from openenv.core.env_server import Action, Environment, Observation, State, create_app
+
+class Word(Action):
+    word: str
+
+class SayRed(Environment):
+    def reset(self):
+        return Observation()
+
+    def step(self, action):
+        return Observation(done=True, reward=float("red" in action.word))
+
+    @property
+    def state(self):
+        return State()
+
+app = create_app(SayRed, Word, Observation)
+"""
+
 # Its optional web interface takes seconds to import.
 _IMPORT = """
 import sys
@@ -145,7 +165,11 @@ class OwnServer:
         # It hangs up on a client that leaves a ping unanswered for a second.
         command += ["--ws-ping-interval=0.2", "--ws-ping-timeout=1", "--log-level=warning"]
         self.process = subprocess.Popen(command, cwd=self._folder, stdout=sys.stderr)
-        wait_for(self._answers, 240)
+        try:
+            wait_for(self._answers, 600)
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
     def __exit__(self, *_):
