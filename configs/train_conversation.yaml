@@ -5,10 +5,10 @@ config_paths:
   - train.yaml
 policy_model:
   # A longer reply is cut, which ends the episode. So the model must learn to be brief before it is asked anything.
-  max_new_tokens: 8
+  max_new_tokens: 3
 trainer:
   experiment_name: conversation
-  max_steps: 12
+  max_steps: 15
   groups_per_step: 8
   group_size: 16
   learning_rate: 1.5e-5

@@ -13,6 +13,12 @@ NAMES = ("Ben", "Bob", "Dan", "Eva", "Jim", "Kim", "Leo", "Max", "Mia", "Sam", "
 PETS = ("dog", "cat", "horse", "fish")
 _ANY_NAME = re.compile(rf"\b({'|'.join(NAMES)})\b")
 _HELD_OUT = 128
+_FOR_BEING_BRIEF = 0.25
+_PROMPT = [
+    {"role": "system", "content": "Reply in one word."},
+    {"role": "user", "content": "I have pets. Say OK."},
+    {"role": "assistant", "content": "OK"},
+]
 
 
 class RecallConfig(EnvironmentConfig):
@@ -30,26 +36,29 @@ class Recall(Environment[Task]):
     has_asked = False
 
     @classmethod
-    def generate_tasks(cls, config: RecallConfig, split: str) -> Iterator[Task]:
+    def generate_tasks(cls, config: RecallConfig, split: str) -> Iterator[dict[str, object]]:
         households = list(product(combinations(PETS, 2), permutations(NAMES, 2)))
         chance = random.Random(config.seed)
         chance.shuffle(households)
         for pets, names in households[:_HELD_OUT] if split == "validation" else households[_HELD_OUT:]:
             facts = chance.sample(list(zip(pets, names, strict=True)), 2)
-            yield Task(pets=dict(facts), asked=chance.choice(pets))
+            yield {"responses_create_params": {"input": _PROMPT}, "pets": dict(facts), "asked": chance.choice(pets)}
 
     async def opening_turn(self) -> str:
         facts = " ".join(f"My {pet} is {name}." for pet, name in self.task.pets.items())
-        return f"{facts} Just say OK."
+        return f"{facts} Say OK."
 
     async def user_turn(self, response: Response) -> str | None:
         if self.has_asked:
             return None
         self.has_asked = True
+        # A reply that a limit has cut never gets here.
+        self.reward_turn(_FOR_BEING_BRIEF)
         return f"Who is my {self.task.asked}?"
 
     async def verify(self, response: Response) -> float:
         # Only the first name counts, or giving both would win.
         names = _ANY_NAME.findall(response.final_text)
         replies = sum(item.role == "assistant" for item in response.output)
-        return float(replies == 2 and names[:1] == [self.task.pets[self.task.asked]])
+        is_right = replies == 2 and names[:1] == [self.task.pets[self.task.asked]]
+        return 1 - _FOR_BEING_BRIEF if is_right else 0

@@ -353,7 +353,9 @@ def test_a_short_model_block_takes_policy_variables_then_the_environment(project
     assert "did you mean 'policy_base_url'" in errors()[0]
 
 
-SHIPPED = [*REPOSITORY.glob("configs/**/*.yaml"), *REPOSITORY.glob("*_servers/*/configs/*.yaml")]
+SHIPPED = {*REPOSITORY.glob("configs/**/*.yaml"), *REPOSITORY.glob("*_servers/*/configs/*.yaml")}
+# It needs NeMo Gym, and `make test-catalogues` trains with it.
+SHIPPED.remove(REPOSITORY / "configs/train_catalogues.yaml")
 
 
 @pytest.mark.parametrize("file", [str(path.relative_to(REPOSITORY)) for path in sorted(SHIPPED)])
