@@ -4,13 +4,13 @@ config_paths:
   - resources_servers/example_recall/configs/example_recall.yaml
   - train.yaml
 policy_model:
-  # A longer reply is cut, which ends the episode. So the model must learn to be brief before it is asked anything.
+  # Enough for a name. A longer reply is cut, which ends the episode.
   max_new_tokens: 3
 trainer:
   experiment_name: conversation
   max_steps: 15
-  groups_per_step: 8
-  group_size: 16
+  groups_per_step: 16
+  group_size: 8
   learning_rate: 1.5e-5
   # Only before and after.
   validate_every: null

@@ -13,11 +13,13 @@ NAMES = ("Ben", "Bob", "Dan", "Eva", "Jim", "Kim", "Leo", "Max", "Mia", "Sam", "
 PETS = ("dog", "cat", "horse", "fish")
 _ANY_NAME = re.compile(rf"\b({'|'.join(NAMES)})\b")
 _HELD_OUT = 128
-_FOR_BEING_BRIEF = 0.25
+# Without an example, a small model hardly ever ends a reply within a few tokens.
 _PROMPT = [
     {"role": "system", "content": "Reply in one word."},
-    {"role": "user", "content": "I have pets. Say OK."},
+    {"role": "user", "content": "My duck is Ann. My goat is Ned."},
     {"role": "assistant", "content": "OK"},
+    {"role": "user", "content": "Who is my duck?"},
+    {"role": "assistant", "content": "Ann"},
 ]
 
 
@@ -45,20 +47,16 @@ class Recall(Environment[Task]):
             yield {"responses_create_params": {"input": _PROMPT}, "pets": dict(facts), "asked": chance.choice(pets)}
 
     async def opening_turn(self) -> str:
-        facts = " ".join(f"My {pet} is {name}." for pet, name in self.task.pets.items())
-        return f"{facts} Say OK."
+        return " ".join(f"My {pet} is {name}." for pet, name in self.task.pets.items())
 
     async def user_turn(self, response: Response) -> str | None:
         if self.has_asked:
             return None
         self.has_asked = True
-        # A reply that a limit has cut never gets here.
-        self.reward_turn(_FOR_BEING_BRIEF)
         return f"Who is my {self.task.asked}?"
 
     async def verify(self, response: Response) -> float:
         # Only the first name counts, or giving both would win.
         names = _ANY_NAME.findall(response.final_text)
         replies = sum(item.role == "assistant" for item in response.output)
-        is_right = replies == 2 and names[:1] == [self.task.pets[self.task.asked]]
-        return 1 - _FOR_BEING_BRIEF if is_right else 0
+        return float(replies == 2 and names[:1] == [self.task.pets[self.task.asked]])

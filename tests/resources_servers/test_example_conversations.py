@@ -6,15 +6,13 @@ from resources_servers.example_recall.app import Recall, RecallConfig
 PETS = {"pets": {"dog": "Max", "cat": "Zoe"}, "asked": "cat"}
 
 
-@pytest.mark.parametrize(
-    ("replies", "reward"), [(["OK", "Zoe."], 1), (["OK", "Max or Zoe"], 0.25), (["Zoe", ""], 0.25)]
-)
+@pytest.mark.parametrize(("replies", "reward"), [(["OK", "Zoe."], 1), (["OK", "Max or Zoe"], 0), (["Zoe", ""], 0)])
 def test_recall_rewards_the_first_name_of_the_second_reply(replies, reward):
     assert rollmesh.rehearse(Recall, task=PETS, replies=replies).reward == reward
 
 
-def test_recall_gives_no_more_for_a_guess_before_the_question():
-    assert rollmesh.rehearse(Recall, task=PETS, replies=["Zoe"], max_steps=1).reward == 0.25
+def test_recall_gives_nothing_for_a_guess_before_the_question():
+    assert rollmesh.rehearse(Recall, task=PETS, replies=["Zoe"], max_steps=1).reward == 0
 
 
 def test_recall_holds_whole_households_out():
