@@ -3,8 +3,8 @@
 from typing import Any
 
 from ng_core.jsontext import Json
-from ng_core.protocol.conversation import ENVIRONMENT_ROLES, EnvironmentTurn
-from ng_core.protocol.responses import CONSULTATIONS, ENDED_BY_ENVIRONMENT, as_items
+from ng_core.protocol.conversation import ENVIRONMENT_ROLES, EnvironmentTurn, Opening
+from ng_core.protocol.responses import CONSULTATIONS, ENDED_BY_ENVIRONMENT, STARTING_STATE, as_items
 
 
 class Transcript:
@@ -44,6 +44,11 @@ class Transcript:
 
     def add_result(self, call: Json, output: str) -> None:
         self._items.append({"type": "function_call_output", "call_id": call["call_id"], "output": output})
+
+    def add_opening(self, opening: Opening) -> None:
+        self.add_environment_turn(opening)
+        if opening.starting_state:
+            self._notes[STARTING_STATE] = opening.starting_state
 
     def add_environment_turn(self, turn: EnvironmentTurn) -> None:
         self._items += turn.messages

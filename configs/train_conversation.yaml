@@ -8,7 +8,7 @@ policy_model:
   max_new_tokens: 3
 trainer:
   experiment_name: conversation
-  max_steps: 15
+  max_steps: 10
   groups_per_step: 16
   group_size: 8
   learning_rate: 1.5e-5

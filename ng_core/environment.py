@@ -227,6 +227,8 @@ class Environment(Implementation, Generic[TaskT]):
         episode = self._rollmesh_episode
         if not episode.turn:
             raise RuntimeError("reward_turn() is for a tool or user_turn: the model has not had a turn yet")
+        if episode.lends_tools:
+            raise RuntimeError("reward_turn() is for an agent's resources_server, and its tool_servers give no reward")
         if self.stateless:
             raise RuntimeError("reward_turn() keeps state, so remove `stateless = True`")
         if not math.isfinite(reward):

@@ -1,6 +1,9 @@
 """What an environment's methods note about their episode, for the server that hosts them. No I/O."""
 
+import contextlib
 import hashlib
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ng_core.jsontext import Json, dumps
@@ -13,6 +16,8 @@ _SAVED_FIELDS = ("status", "incomplete_details", "output")
 
 @dataclass(slots=True)
 class EpisodeState:
+    # Another environment scores this episode.
+    lends_tools: bool = False
     # How many replies the model has given.
     turn: int = 0
     ended: bool = False
@@ -36,6 +41,21 @@ class EpisodeState:
             if consultation.request_digest == digest:
                 return self.saved.pop(index).response
         raise not_replayable("it asks a model something that the saved rollout has no reply to")
+
+
+def digests_of_attributes(attributes: Mapping[str, object]) -> dict[str, str]:
+    """Of those that hold plain data. They show whether a replay starts as the rollout did."""
+    digests = {}
+    for name, value in attributes.items():
+        with contextlib.suppress(TypeError, ValueError, RecursionError):
+            digests[name] = hashlib.sha256(json.dumps(value, default=_sorted_set).encode()).hexdigest()[:16]
+    return digests
+
+
+def _sorted_set(value: object) -> list[object]:
+    if not isinstance(value, set | frozenset):
+        raise TypeError
+    return sorted(value)
 
 
 def not_replayable(reason: str) -> MeshError:

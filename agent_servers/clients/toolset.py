@@ -53,7 +53,7 @@ class Toolset:
             return Transcript(self._with_tools(params, None))
         opening = await self.sessions[0].open_conversation()
         transcript = Transcript(self._with_tools(params, opening.tools))
-        transcript.add_environment_turn(opening)
+        transcript.add_opening(opening)
         if not transcript.next_request()["input"]:
             message = "the row has no prompt, and the environment's opening_turn has said nothing"
             raise MeshError(ErrorType.INVALID_TASK, message, server=self.sessions[0].resources.key)

@@ -35,8 +35,8 @@ def normalise(row: Json, options: DatasetOptions, max_nesting: int) -> Json:
     is_as_published = given is None and not (options.prompt_column or options.prompt_template or options.answer_column)
     published = read_published(columns) if is_as_published else None
     reply = None
-    if not (given or published) and _does_without_prompt(columns, options):
-        params: Json = {"input": []}
+    if "input" not in (given or ()) and not published and _does_without_prompt(columns, options):
+        params: Json = {**(given or {}), "input": []}
     elif given is None or options.prompt_column or options.prompt_template:
         prompt: Any
         name, prompt = ("prompt", published.prompt) if published else _find_prompt(row, columns, options)

@@ -33,6 +33,8 @@ class EnvironmentTurn(Body):
 class Opening(EnvironmentTurn):
     # As a request declares them. None if the environment does not choose tools for each rollout.
     tools: list[Json] | None = None
+    # A digest for each of the environment's attributes that holds plain data, if the conversation may be replayed.
+    starting_state: dict[str, str] = Field(default_factory=dict)
 
 
 class OpenRequest(Body):

@@ -15,6 +15,7 @@ from ng_core.protocol.errors import did_you_mean
 # Fields that a conversation adds to its response, if there is something to tell.
 ENDED_BY_ENVIRONMENT = "ended_by_environment"
 CONSULTATIONS = "environment_consultations"
+STARTING_STATE = "environment_starting_state"
 
 
 def without_nulls(params: Json) -> Json:

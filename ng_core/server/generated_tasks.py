@@ -6,9 +6,9 @@ import inspect
 import json
 import logging
 import tempfile
-from collections.abc import AsyncIterator, Iterable, Mapping
+import time
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
 from typing import IO, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
@@ -28,7 +28,7 @@ Split = Literal["train", "validation"]
 MAX_ROWS = 1_000_000
 MAX_BYTES = 4 << 30
 _PAGE_BYTES = 1 << 20
-_BATCH_ROWS = 64
+_BATCH_SECONDS = 0.01
 
 
 class GeneratedTasks:
@@ -56,13 +56,17 @@ class GeneratedTasks:
     async def _generate(self, split: Split, limit: int | None) -> IO[bytes]:
         file = tempfile.TemporaryFile()  # noqa: SIM115
         try:
-            held_out = {_digest(line) async for line in self._lines("validation", None)} if split == "train" else set()
+            held_out = {_digest(line) async for line in self._lines("validation")} if split == "train" else set()
+            kept = 0
             left_out = 0
-            async for line in self._lines(split, limit):
+            async for line in self._lines(split):
                 if held_out and _digest(line) in held_out:
                     left_out += 1
-                else:
-                    file.write(line)
+                    continue
+                file.write(line)
+                kept += 1
+                if kept == limit:
+                    break
         except (Exception, SystemExit) as error:
             cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
             raise MeshError(ErrorType.ENVIRONMENT_ERROR, f"generate_tasks failed: {cause}") from error
@@ -73,20 +77,18 @@ class GeneratedTasks:
             logger.warning("%d generated rows are left out of training, because validation has them too", left_out)
         return file
 
-    async def _lines(self, split: Split, limit: int | None) -> AsyncIterator[bytes]:
+    async def _lines(self, split: Split) -> AsyncIterator[bytes]:
         count = 0
         size = 0
-        async for row in self._rows_as_json(split, limit):
+        async for row in self._rows_as_json(split):
             line = (_with_request(row) if self._writes_prompts else row).encode() + b"\n"
             count += 1
             size += len(line)
             if count > MAX_ROWS or size > MAX_BYTES:
                 raise UsageError(f"the {split} split has over {MAX_ROWS} rows or {MAX_BYTES >> 30} GB; it must end")
             yield line
-            if count == limit:
-                return
 
-    async def _rows_as_json(self, split: Split, limit: int | None) -> AsyncIterator[str]:
+    async def _rows_as_json(self, split: Split) -> AsyncIterator[str]:
         """A `def` runs in a thread, in batches, so that the server goes on answering."""
         generate = self._server.implementation().generate_tasks  # type: ignore[attr-defined]
         loop = asyncio.get_running_loop()
@@ -100,10 +102,21 @@ class GeneratedTasks:
             return
         if isinstance(rows, Mapping | str) or not isinstance(rows, Iterable):
             raise UsageError(f"it must yield rows, but has returned a {type(rows).__name__}")
-        texts = (row_as_json(row, "a row") for row in islice(rows, limit))
-        while batch := await loop.run_in_executor(self._thread, list, islice(texts, _BATCH_ROWS)):
+        texts = (row_as_json(row, "a row") for row in rows)
+        while batch := await loop.run_in_executor(self._thread, _next_batch, texts):
             for text in batch:
                 yield text
+
+
+def _next_batch(texts: Iterator[str]) -> list[str]:
+    """It goes by time, so that few slow rows are made beyond a caller's limit."""
+    batch = []
+    due = time.monotonic() + _BATCH_SECONDS
+    for text in texts:
+        batch.append(text)
+        if time.monotonic() > due:
+            break
+    return batch
 
 
 def _with_request(text: str) -> str:

@@ -1,13 +1,22 @@
 """An environment's own turns: made for a live rollout, or made again to score a saved one."""
 
+import inspect
 from functools import partial
 
 from pydantic import TypeAdapter, ValidationError
 
-from ng_core.episode_state import EpisodeState, not_replayable
+from ng_core.environment import Environment
+from ng_core.episode_state import EpisodeState, digests_of_attributes, not_replayable
 from ng_core.jsontext import Json
 from ng_core.protocol.conversation import Consultation, EnvironmentTurn, Opening
-from ng_core.protocol.responses import CONSULTATIONS, ENDED_BY_ENVIRONMENT, OutputItem, Response, text_of
+from ng_core.protocol.responses import (
+    CONSULTATIONS,
+    ENDED_BY_ENVIRONMENT,
+    STARTING_STATE,
+    OutputItem,
+    Response,
+    text_of,
+)
 from resources_servers.hosting.results import environment_messages
 from resources_servers.hosting.sessions import Session, Sessions
 
@@ -25,7 +34,9 @@ class Conversations:
         session = await self._sessions.start(session_id, task, episode=episode)
         messages = await self._opening_turn(session)
         tools = None if session.tools is None else [tool.declaration() for tool in session.tools.values()]
-        return session, Opening(messages=messages, tools=tools, consultations=_take_recording(episode))
+        state = _state_of(session) if self._records and self._sessions.hooks.converses else {}
+        consultations = _take_recording(episode)
+        return session, Opening(messages=messages, tools=tools, consultations=consultations, starting_state=state)
 
     async def answer(self, session: Session, response: Response) -> EnvironmentTurn:
         episode = session.episode
@@ -41,6 +52,7 @@ class Conversations:
             raise not_replayable("the model has called tools, and those are not run again")
         items = response.output
         position = _after(await self._opening_turn(session), items, 0)
+        _check_starting_state(session, response)
         while position < len(items):
             if session.episode.ended:
                 raise not_replayable(f"it now ends the episode after turn {session.episode.turn}")
@@ -83,6 +95,20 @@ class Conversations:
         if not messages:
             session.episode.ended = True
         return messages
+
+
+def _state_of(session: Session) -> dict[str, str]:
+    attributes = vars(session.environment).items()
+    given = inspect.get_annotations(Environment)
+    return digests_of_attributes({name: value for name, value in attributes if name not in given})
+
+
+def _check_starting_state(session: Session, response: Response) -> None:
+    """A secret that `setup` draws at random need not show in anything that the environment says."""
+    saved = (response.model_extra or {}).get(STARTING_STATE)
+    for name, digest in _state_of(session).items():
+        if isinstance(saved, dict) and saved.get(name, digest) != digest:
+            raise not_replayable(f"self.{name} starts with another value than it did, so take it from the task")
 
 
 def _take_recording(episode: EpisodeState) -> list[Consultation]:

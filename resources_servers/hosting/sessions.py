@@ -63,14 +63,13 @@ class Session:
         stoppable = None if inspect.iscoroutinefunction(method) else StoppableCall(method, self.environment)
         call = asyncio.ensure_future(self.invoke(stoppable or method))
         try:
-            if await ends_within(call, seconds):
+            if await ends_within(call, seconds, stoppable):
                 return call.result()
-            if stoppable:
-                stoppable.stop()
-            else:
+            if stoppable is None:
                 call.cancel()
-            if not await ends_within(call, _SECONDS_TO_STOP) and stoppable and self.thread:
-                # Native code holds the thread, so later calls get another.
+            may_change_thread = stoppable is not None and not stoppable.stop()
+            if not await ends_within(call, _SECONDS_TO_STOP, stoppable) and may_change_thread and self.thread:
+                # Native code holds the thread, so later calls get another. With a connection there, they must wait.
                 self.thread.shutdown(wait=False)
                 self.thread = None
             raise ToolError(f"{name} ran past its time limit of {seconds:g} s, and was stopped")
@@ -113,7 +112,7 @@ class Sessions:
         environment._mesh = self._mesh
         environment._rollout = Rollout(session_id)
         environment._connections = {}
-        environment._rollmesh_episode = episode or EpisodeState()
+        environment._rollmesh_episode = episode or EpisodeState(lends_tools=tools_only)
         session = Session(session_id, environment)
         self.open.add(session_id, session)
         for method in ("__init__", "setup"):

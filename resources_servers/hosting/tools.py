@@ -141,6 +141,8 @@ def chosen_tools(choices: Any, own: dict[str, Tool | SchemaTool]) -> dict[str, T
                 raise ValueError(f"there is no tool '{choice}'{did_you_mean(choice, own)}")
             chosen[choice] = own[choice]
             continue
+        if not (isinstance(choice, Mapping) and "name" in choice):
+            raise TypeError("give each tool as its name, or as a dict with 'name' and 'parameters' at its top level")
         defined = _Definition.model_validate(choice)
         if defined.name in own or defined.name in chosen:
             raise ValueError(f"two tools are named '{defined.name}'")

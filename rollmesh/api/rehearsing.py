@@ -90,7 +90,7 @@ async def _roll_out(server: EnvironmentServer, row: Json, model: ModelClient, ma
     async with server.lifespan():
         session, opening = await server.conversations.open(_SESSION, row)
         transcript = Transcript(_with_tools(without_nulls(row["responses_create_params"]), server, opening.tools))
-        transcript.add_environment_turn(opening)
+        transcript.add_opening(opening)
         limits = LoopLimits(max_steps, server.context.max_nesting, _AGENT_FIELDS["max_tool_output"].default)
         termination = await play(transcript, model, _Hosted(server, session), limits)
         response = Response.model_validate(transcript.response())

@@ -235,5 +235,5 @@ def _default_dataset(agent: str, servers: dict[str, ServerInstance]) -> tuple[st
             if entry.get("type", "example") == wanted:
                 # A mesh in containers names its datasets as a config would.
                 return str(find_path(name := entry["jsonl_fpath"], Origin()) or name), int(entry.get("num_repeats", 1))
-    lacks = "has no validation or example dataset of its own, and no rows from a classmethod generate_tasks"
+    lacks = "has no validation or example dataset of its own, and no classmethod generate_tasks gives that split"
     raise UsageError(f"pass +input_jsonl_fpath=FILE: '{agent}' {lacks}")

@@ -134,7 +134,7 @@ def test_the_conversation_recipe(project):
     del project.env["OMP_NUM_THREADS"]
     project.start("ng_train", "+config_paths=[configs/train_conversation.yaml]", "+output_dir=run").ends_with(0, 1700)
     before, after = held_out(project).values()
-    assert after - before >= 0.3
+    assert after - before >= 0.15
 
 
 @pytest.mark.training

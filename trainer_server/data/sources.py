@@ -68,7 +68,7 @@ class TaskSource:
         self._promptless = promptless_among(self.router.agents if self.router else [self.agent], _servers_of(context))
         files = self._files(config.train_fpath or generated.get("train"), "train") or self._files(None, "example")
         if not files:
-            lacks = "has no train dataset of its own, and no rows from a classmethod generate_tasks"
+            lacks = "has no train dataset of its own, and no classmethod generate_tasks gives that split"
             raise UsageError(f"sources.{name}: '{self.agent}' {lacks}; set train_fpath")
         self._task_digests: Json = {}
         self.train = Tasks(row for file in files for row in self._rows(file, config, training=True))

@@ -90,8 +90,8 @@ def test_a_running_mesh_gives_the_training_split_and_takes_a_table_without_promp
     write_mesh(project)
     running = project.start("ng_run", MESH[0], "+head_server.port=0").ready()
     attached = (f"+head_server.url={running.head}", MESH[1], "+overwrite=true")
-    project.run("ng_collect_rollouts", *attached, "+dataset_split=train")
-    assert [record["n"] for record in project.records()] == [2, 3, 4]
+    project.run("ng_collect_rollouts", *attached, "+dataset_split=train", "+limit=2")
+    assert [record["n"] for record in project.records()] == [2, 3]
     project.write("tasks.jsonl", [{"n": 7}, {"n": 8, "prompt": "Be brief."}])
     project.run("ng_collect_rollouts", *attached, "+input_jsonl_fpath=tasks.jsonl")
     assert [record["reward"] for record in project.records()] == [7.5, 8.5]
@@ -104,6 +104,15 @@ def test_an_outage_of_the_simulated_user_is_a_failure_that_keeps_the_conversatio
     [failure] = project.failures()
     assert (failure["error"]["server"], "reward" in failure) == ("user", False)
     assert [item["role"] for item in failure["response"]["output"]] == ["user", "assistant"]
+
+
+def test_a_secret_that_was_drawn_at_random_is_not_scored_against_another(project):
+    drawn = "        def setup(self): self.secret = __import__('random').random()\n\n        def opening_turn"
+    write_mesh(project, INTERVIEW.replace("        def opening_turn", drawn))
+    project.run("ng_collect_rollouts", *MESH, "+limit=1")
+    project.run("ng_reverify", "out.jsonl", MESH[0], status=1)
+    [failure] = project.records("out_reverified_failures.jsonl")
+    assert "self.secret starts with another value" in failure["error"]["message"]
 
 
 def test_a_generator_that_fails_is_named(project):
@@ -132,6 +141,16 @@ TOOLS = """
         def tools_for_rollout(self):
             return ["dump", "submit"] if self.task.n else ["submit"]
 """
+
+
+def test_a_further_tool_server_cannot_give_rewards(project):
+    project.write("env.py", TOOLS)
+    side = {"resources_servers": {"mine": {"entrypoint": "env.py:Tools"}}}
+    model = {"mock_model": {"replies": [{"tool_calls": [{"name": "dump"}]}, "Done."]}}
+    project.write("mesh.yaml", mesh(model, agent={"tool_servers": ["side"]}, side=side))
+    project.prompts(1)
+    project.collect(status=1)
+    assert "tool_servers give no reward" in project.failures()[0]["error"]["message"]
 
 
 @pytest.mark.parametrize("name", ["Tools", "Chosen"])
