@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ng_core.config.implementations import ServerCode, built_ins, load_class, missing_extras
 from ng_core.config.kinds import FOLDERS, Kind
 from ng_core.config.load import MeshConfig, load_config
+from ng_core.config.nemo_gym.package import find_package
 from ng_core.config.paths import PACKAGE_ROOT
 from ng_core.config.schema import ServerConfig
 from resources_servers.nemo_gym.catalogue import runnable_configs
@@ -32,7 +33,9 @@ def installed_environments(nemo_gym_python: str | None) -> Iterator[Listed]:
     for kind in _KINDS:
         for name in built_ins(kind):
             if (PACKAGE_ROOT / (path := f"{FOLDERS[kind]}/{name}/configs/{name}.yaml")).is_file():
-                yield from _of_shipped_config(kind, name, path)
+                # With that setting, a relative path that NeMo Gym has too would mean its file.
+                is_shadowed = nemo_gym_python and (find_package(nemo_gym_python).root / path).exists()
+                yield from _of_shipped_config(kind, name, str(PACKAGE_ROOT / path) if is_shadowed else path)
     if nemo_gym_python:
         yield from _of_nemo_gym(nemo_gym_python)
     else:

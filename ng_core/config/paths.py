@@ -25,6 +25,8 @@ def not_found(name: str, origin: Origin) -> str:
         hint = '; several files need brackets: "+config_paths=[a.yaml,b.yaml]"'
     elif match:
         hint = f"; did you mean '{Path(name).parent / match}'?"
+    elif not folders and Path(name).parts[:1] == ("resources_servers",):
+        hint = "; for one of NeMo Gym's files, name its interpreter with +nemo_gym_python=PATH"
     else:
         hint = ""
     return f"'{name}' is not {beside}in the working folder or among the shipped files{hint}"

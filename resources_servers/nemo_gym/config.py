@@ -19,7 +19,7 @@ _NOTES = ("domain", "description", "verified", "verified_url", "value", "dataset
 
 
 class NemoGymConfig(ServerConfig):
-    """One of NeMo Gym's own resources servers. Any field that is not listed here is passed on to it."""
+    """One of NeMo Gym's own resources servers. Any field that is not listed here must be one of its own."""
 
     model_config = ConfigDict(extra="allow")
     shared_settings: ClassVar[tuple[str, ...]] = ("nemo_gym_python", "unresponsive_timeout")

@@ -75,6 +75,7 @@ class NemoGymProcess:
         orders = {
             "key": self._key,
             "config": self._their_config(model_blocks),
+            "fields": list(config.model_extra or ()),
             "program": str(config.program),
             "socket_fd": self._socket.fileno(),
             "secret": self._secret,

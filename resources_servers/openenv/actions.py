@@ -5,9 +5,10 @@ from collections.abc import Collection
 from typing import Any
 
 from ng_core import ToolError
+from ng_core.config.tree import leaves
 from ng_core.jsontext import Json, dumps
 from ng_core.protocol.error_types import ErrorType
-from ng_core.protocol.errors import MeshError, describe_problems
+from ng_core.protocol.errors import MeshError, describe_problems, did_you_mean
 from resources_servers.openenv.connection import Refusal
 
 LIST_TOOLS = {"type": "list_tools"}
@@ -40,10 +41,24 @@ def mcp_tools(listing: Json) -> list[Json]:
 
 
 def observation_text(observation: Json, hidden_fields: Collection[str]) -> str:
-    shown = {name: value for name, value in observation.items() if name not in hidden_fields}
+    shown = _without(observation, hidden_fields)
     if not shown.get("metadata"):
         shown.pop("metadata", None)
     return dumps(shown).decode()
+
+
+def require_hidden_fields(observation: Json, hidden_fields: Collection[str]) -> None:
+    """A misspelt name would leave the answer in view."""
+    names = {"metadata", *observation, *(str(name) for path, _ in leaves(observation) for name in path)}
+    for name in sorted(set(hidden_fields) - names):
+        message = f"hidden_fields: the first observation has no field '{name}'{did_you_mean(name, names)}"
+        raise MeshError(ErrorType.BAD_CONFIG, message)
+
+
+def _without(value: Any, names: Collection[str]) -> Any:
+    if isinstance(value, dict):
+        return {name: _without(member, names) for name, member in value.items() if name not in names}
+    return [_without(member, names) for member in value] if isinstance(value, list) else value
 
 
 def mcp_result_text(observation: Json, mistake_pattern: str | None) -> str:

@@ -57,6 +57,7 @@ class OpenEnv(Environment[Task]):
             reset_args["seed"] = self.task.seed
         opening = self.shared.sessions.open(reset_args, self.task.seed)
         self._connection, self._first = await self._held.enter_async_context(opening)
+        actions.require_hidden_fields(self._first.observation, self.config.hidden_fields)
         if self._first.done:
             raise MeshError(ErrorType.INVALID_TASK, "the episode is done as soon as it has been reset")
 
@@ -85,8 +86,7 @@ class OpenEnv(Environment[Task]):
     async def user_turn(self, response: Response) -> str | None:
         if not self.config.reply_field:
             return None
-        # After a reply without any item, `final_text` would be the reply before it.
-        reply = "" if response.output[-1].is_environments_message else without_thinking(response.final_text)
+        reply = without_thinking(response.final_text)
         # The environment could not send half a surrogate pair back.
         text = reply.encode(errors="replace").decode()
         try:

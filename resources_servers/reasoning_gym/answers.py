@@ -16,10 +16,13 @@ _WRAPPERS = [
         r"\\\[(.*)\\\]",
         r"\\(?:boxed|text)\{(.*)\}",
         r'"([^"]*)"',
+        r"'([^']*)'",
+        r"“([^“”]*)”",
         r"(.*[^.])\.",
     )
 ]
 _MAX_WRAPPERS = 6
+_FRACTION = re.compile(r"\\d?frac\{(\d+)\}\{(\d+)\}")
 _WHOLE_NUMBER = re.compile(r"(-?(?:\d+|[1-9]\d{0,2}(?:,\d{3})+))(?:\.0+)?")
 
 
@@ -44,6 +47,10 @@ def spellings(answer: str) -> list[str]:
     found.append(bare)
     if bare.lower() in ("true", "false", "yes", "no"):
         found.append(bare.capitalize())
+    if fraction := _FRACTION.fullmatch(bare):
+        found.append(f"{fraction[1]}/{fraction[2]}")
+    if "\\times" in bare:
+        found.append(bare.replace("\\times", "×"))
     if number := _WHOLE_NUMBER.fullmatch(bare):
         found.append(number[1].replace(",", ""))
     return list(dict.fromkeys(found))

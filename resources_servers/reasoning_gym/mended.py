@@ -95,6 +95,11 @@ def _probability(dataset: Any, answer: str, entry: Json) -> float:
     return float(abs(given - expected) <= min(1e-4, 0.05 * expected))
 
 
+def _one_fraction(dataset: Any, answer: str, entry: Json) -> float:
+    is_alone = re.fullmatch(r"\\d?frac\s*\{[^{}]*\}\s*\{[^{}]*\}|[^\\]*", answer.strip("$ "))
+    return _unmended(dataset, answer, entry) if is_alone else 0.05
+
+
 def _amount(dataset: Any, answer: str, entry: Json) -> float:
     numbers = re.findall(r"-?\d*\.?\d+", re.sub(r"\$|(?<=\d),(?=\d{3})", "", answer))
     if len(numbers) != 1:
@@ -139,6 +144,7 @@ _MISJUDGE: dict[str, Scorer] = {
     "coin_flip": _probability,
     "complex_arithmetic": _complex_number,
     "figlet_font": _full_only_if_same(lambda text: text.lower().replace(" ", "")),
+    "fraction_simplification": _one_fraction,
     "game_of_life": _full_only_if_same(json.loads),
     "game_of_life_halting": _same_text,
     "gsm_symbolic": _amount,

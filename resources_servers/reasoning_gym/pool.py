@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from ng_core.jsontext import Json
 from ng_core.protocol.error_types import ErrorType
-from ng_core.protocol.errors import MeshError
+from ng_core.protocol.errors import MeshError, UsageError
 from resources_servers.reasoning_gym.audited import VERSION
 from resources_servers.reasoning_gym.config import ReasoningGymConfig, installed_version
 
@@ -103,7 +103,7 @@ class WorkerPool:
             self.score(task, options, seed=0, index=0)
         except MeshError as error:
             if error.type == ErrorType.INVALID_TASK:
-                raise MeshError(ErrorType.BAD_CONFIG, error.message) from None
+                raise UsageError(error.message) from None
             if error.type != ErrorType.UNREADABLE_GOLD:  # That says nothing of the other entries.
                 raise
 

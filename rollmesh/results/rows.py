@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Any
 
 from ng_core.jsontext import Json, dumps, loads
@@ -45,8 +46,11 @@ def failure_of(row: Json) -> str | None:
 
 
 def prompt_of(row: Json) -> str:
-    """The user's last message."""
+    """The user's last message before the model's first reply. An environment's opening turn may be that."""
+    opening = list(takewhile(lambda item: at(item, "role") in ("user", "system", "developer"), output_of(row)))
     given = at(row, "responses_create_params", "input") or row.get("messages") or row.get("prompt")
+    if any(item["role"] == "user" for item in opening):
+        given = opening
     if isinstance(given, list):
         return next((text_of(item.get("content")) for item in reversed(given) if at(item, "role") == "user"), "")
     return text_of(given or row.get("question"))

@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 from tests.support.nemo_gym import nemo_gym_python
+from tests.support.project import REPOSITORY
 
 pytestmark = [pytest.mark.catalogues, pytest.mark.timeout(900)]
 MOCK = {"policy_model": {"responses_api_models": {"mock_model": {"replies": ["[1]"]}}}}
@@ -20,6 +21,8 @@ def test_the_listed_commands_run(project):
     for catalogue, least in {"rollmesh": 10, "reasoning_gym": 100, "textarena": 60, "nemo_gym": 30}.items():
         assert sum(name.startswith(f"{catalogue}/") for name in commands) >= least
     assert re.search(r"^verifiers_agent .*rollmesh\[verifiers\]", listing.partition("Not ready:")[2], re.MULTILINE)
+
+    assert str(REPOSITORY) in commands["rollmesh/mcqa"]
 
     project.write("env.yaml", MOCK)
     for name in ("rollmesh/example_recall", "reasoning_gym/chain_sum", "textarena/Nim-v0", "nemo_gym/mcqa"):

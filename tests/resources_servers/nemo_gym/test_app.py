@@ -168,3 +168,11 @@ def test_training_on_steps_survives_a_kill(project, guesser):
     steps = step_rows(project)
     assert [step["step"] for step in steps] == list(range(1, 9))
     assert all(step["logprob_abs_diff"] < 1e-3 and 0 < step["reward_mean"] <= 1 for step in steps)
+
+
+def test_a_misspelt_field_is_refused(project):
+    project.write("mesh.yaml", config("mcqa", mock("A")))
+    output = project.run(
+        "ng_collect_rollouts", "+config_paths=[mesh.yaml]", "+mcqa.grading_mod=lenient", status=2
+    ).output
+    assert "no field 'grading_mod'; did you mean 'grading_mode'?" in output

@@ -52,3 +52,10 @@ def test_the_splits_share_no_seed_and_validation_does_not_move_with_the_training
     assert len({row["seed"] for row in train + validation}) == 1050
     assert validation == rows("validation", train_size=5)
     assert (train[0]["reset_args"], validation[0]["reset_args"]) == ({}, {"split": "test"})
+
+
+def test_a_hidden_field_is_hidden_at_any_depth_and_a_misspelt_one_is_refused():
+    observation = {"hint": "low", "secret": 7, "metadata": {"secret": 7}, "log": [{"secret": 7}]}
+    assert actions.observation_text(observation, ["secret"]) == '{"hint":"low","log":[{}]}'
+    with pytest.raises(MeshError, match="did you mean 'secret'"):
+        actions.require_hidden_fields(observation, ["secert"])

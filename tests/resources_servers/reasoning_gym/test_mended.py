@@ -18,6 +18,10 @@ def integrand(entry):
     ("task", "wrong"),
     [
         ("coin_flip", lambda entry: "0"),
+        (
+            "fraction_simplification",
+            lambda entry: r"\frac{{{}}}{{{}}} + 7".format(*re.findall(r"\d+", entry.reference)),
+        ),
         ("complex_arithmetic", lambda entry: "nan"),
         ("countdown", lambda entry: f"floor({entry.reference})"),
         ("countdown", lambda entry: f"{entry.reference} = -1"),
