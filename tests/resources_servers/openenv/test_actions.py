@@ -2,7 +2,7 @@ import pytest
 
 from ng_core import ToolError
 from ng_core.protocol.errors import MeshError
-from resources_servers.openenv.actions import blame, mcp_result_text, mcp_tools
+from resources_servers.openenv.actions import blame, mcp_result_text, mcp_tools, observation_text, require_hidden_fields
 from resources_servers.openenv.app import OpenEnv
 from resources_servers.openenv.config import OpenEnvConfig
 from resources_servers.openenv.connection import Refusal
@@ -56,6 +56,6 @@ def test_the_splits_share_no_seed_and_validation_does_not_move_with_the_training
 
 def test_a_hidden_field_is_hidden_at_any_depth_and_a_misspelt_one_is_refused():
     observation = {"hint": "low", "secret": 7, "metadata": {"secret": 7}, "log": [{"secret": 7}]}
-    assert actions.observation_text(observation, ["secret"]) == '{"hint":"low","log":[{}]}'
+    assert observation_text(observation, ["secret"]) == '{"hint":"low","log":[{}]}'
     with pytest.raises(MeshError, match="did you mean 'secret'"):
-        actions.require_hidden_fields(observation, ["secert"])
+        require_hidden_fields(observation, ["secert"])
