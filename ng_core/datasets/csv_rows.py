@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from ng_core.datasets.columns import Columns, MissingColumn, fold
-from ng_core.datasets.options import DatasetOptions
+from ng_core.datasets.options import DatasetOptions, OptionalPrompt
 from ng_core.datasets.records import Record, as_utf8, too_long
 from ng_core.datasets.tasks import KNOWN_COLUMNS, PARAMS, find_answer, normalise
 
 # Spreadsheets write semicolons where the comma is the decimal mark. They write tabs everywhere, so 1,000 passes there.
 _DECIMAL_COMMA = {";": re.compile(r"-?\d[\d.\s]*,\d+"), "\t": re.compile(r"-?(?![1-9]\d{,2},\d{3}$)\d[\d.\s]*,\d+")}
 _OPENS_WITH_QUOTATION = re.compile(r'"[^"]+"(?!").*[^"]')
+_FIELD_NAME = re.compile(r"[^\W\d][\w .-]*")
 _QUOTING = 'put quotes around the whole cell, and write a quote inside it as ""'
 
 
@@ -36,7 +37,9 @@ def read_table(text: TextIO, head: str, options: DatasetOptions, max_bytes: int)
             yield line, cells
         elif len(cells) < len(header) or any(cells[len(header) :]):
             counts = f"the header has {len(header)} cells and this row {len(cells)}"
-            yield line, ValueError(f"{counts}; put quotes around a cell that holds {delimiter!r} or a line break")
+            fix = f"put quotes around a cell that holds {delimiter!r} or a line break"
+            may_be_title = len(header) == 1 and header[0] not in KNOWN_COLUMNS
+            yield line, ValueError(f"{counts}; {fix}{', or remove any title above the table' if may_be_title else ''}")
         # Joining files repeats the header.
         elif cells != titles:
             row = dict(zip(header, cells, strict=False))
@@ -88,13 +91,21 @@ def _header(line: int, titles: list[str] | ValueError, options: DatasetOptions) 
     try:
         normalise({name: '{"input": "-"}' if name == PARAMS else "[]" for name in names}, options, 2)
     except MissingColumn as error:
-        raise ValueError(f"{error} (line {line} is read as the header: remove any title above the table)") from None
+        raise ValueError(f"{error} ({_title_hint(line)})") from None
     except ValueError:
         pass  # The stand-in's values are at fault, and not the header.
+    # Without a known column, only the names' form shows that this line is a header.
+    if not KNOWN_COLUMNS.intersection(names) and isinstance(options, OptionalPrompt) and not options.prompt_column:
+        for name in (name for name in names if not _FIELD_NAME.fullmatch(name)):
+            raise ValueError(f"'{name[:80]}' is no name for a task's field ({_title_hint(line)})")
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise ValueError(f"the header on line {line} has {count} columns named '{name}'; rename one")
     return names
+
+
+def _title_hint(line: int) -> str:
+    return f"line {line} is read as the header: remove any title above the table"
 
 
 def _split(text: TextIO, delimiter: str, max_bytes: int) -> Iterator[tuple[int, list[str] | ValueError, str]]:

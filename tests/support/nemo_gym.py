@@ -1,33 +1,18 @@
 """Interpreters that have the real NeMo Gym. They are apart from the benchmark's, which must stay as it is."""
 
 import contextlib
-import fcntl
 import os
-import subprocess
-from pathlib import Path
 
 import psutil
 import pytest
 
 from benchmarks.products import find_python_313
-from tests.support.catalogues import UV
-from tests.support.project import REPOSITORY
+from tests.support.catalogues import interpreter_with
 
 
 def nemo_gym_python(name="nemo_gym"):
     """For `+nemo_gym_python`. It is installed at its first use; `nemo_gym_all` has its servers' own packages too."""
-    requirements = Path(__file__).parent / "catalogues" / f"{name}.txt"
-    home = REPOSITORY / ".cache/catalogues" / name
-    home.parent.mkdir(parents=True, exist_ok=True)
-    python = home / "bin/python"
-    installed = home / "installed"
-    with open(home.with_suffix(".lock"), "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (python.exists() and installed.exists() and installed.read_text() == requirements.read_text()):
-            subprocess.run([*UV, "venv", "--clear", "--python", _python_313(), home], check=True)
-            subprocess.run([*UV, "pip", "install", "--python", python, "--requirements", requirements], check=True)
-            installed.write_text(requirements.read_text())
-    return python
+    return interpreter_with(name, base=_python_313, with_rollmesh=False)
 
 
 def config_of(server, file=None):

@@ -10,8 +10,8 @@ from tests.support.project import REPOSITORY
 UV = [Path(sys.executable).with_name("uv"), "--quiet"]
 
 
-def interpreter_with(name):
-    """A Python with Rollmesh and the packages of `NAME.txt`. It is installed at its first use."""
+def interpreter_with(name, *, base=lambda: sys.executable, with_rollmesh=True):
+    """A Python with the packages of `NAME.txt`, installed at its first use from the one that `base` gives."""
     requirements = Path(__file__).with_name(f"{name}.txt")
     home = REPOSITORY / ".cache/catalogues" / name
     home.parent.mkdir(parents=True, exist_ok=True)
@@ -19,9 +19,9 @@ def interpreter_with(name):
     installed = home / "installed"
     with open(home.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not installed.exists() or installed.read_text() != requirements.read_text():
-            subprocess.run([*UV, "venv", "--clear", "--python", sys.executable, home], check=True)
-            packages = ["--requirements", requirements, "--editable", REPOSITORY]
+        if not (python.exists() and installed.exists() and installed.read_text() == requirements.read_text()):
+            subprocess.run([*UV, "venv", "--clear", "--python", base(), home], check=True)
+            packages = ["--requirements", requirements, *(["--editable", REPOSITORY] if with_rollmesh else [])]
             subprocess.run([*UV, "pip", "install", "--compile-bytecode", "--python", python, *packages], check=True)
             installed.write_text(requirements.read_text())
     return python
