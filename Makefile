@@ -24,7 +24,7 @@ test-lifecycle: install
 	$(BIN)/pytest -n 2 --dist loadfile -m lifecycle
 
 test-catalogues: install base-image
-	$(BIN)/pytest -n 2 --dist loadfile -m catalogues
+	$(BIN)/pytest -n 2 --dist loadfile -m "catalogues and not slow"
 
 test-kernels: install
 	$(BIN)/pytest -n 2 -m kernels

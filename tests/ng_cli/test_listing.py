@@ -25,7 +25,7 @@ def test_the_listed_commands_run(project):
     assert str(REPOSITORY) in commands["rollmesh/mcqa"]
 
     project.write("env.yaml", MOCK)
-    for name in ("rollmesh/example_recall", "reasoning_gym/chain_sum", "textarena/Nim-v0", "nemo_gym/mcqa"):
+    for name in ("rollmesh/example_recall", "reasoning_gym/chain_sum", "textarena/Mastermind-v0", "nemo_gym/mcqa"):
         project.run(*shlex.split(commands[name]), "+limit=2", "+overwrite=true")
         assert json.loads((project.folder / "results/rollouts_metrics.json").read_text())["scored"] == 2
 
