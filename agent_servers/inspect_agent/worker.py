@@ -16,6 +16,7 @@ import threading
 import time
 import traceback
 from dataclasses import asdict
+from pathlib import Path
 
 from agent_servers.inspect_agent.config import InspectConfig
 from agent_servers.inspect_agent.runner import CLEANUP_SECONDS, Order
@@ -28,7 +29,6 @@ from ng_core.protocol.errors import MeshError, UsageError
 _ENVIRONMENT = {
     "INSPECT_TELEMETRY": "",
     "INSPECT_DISPLAY": "none",
-    "INSPECT_TRACE_FILE": os.devnull,
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 # An evaluation imports these when it first needs them, which would take each rollout seconds.
@@ -36,8 +36,14 @@ _LATE_IMPORTS = ("inspect_ai.agent._acp.server", "openai.resources.chat", "rich.
 
 
 def main() -> None:
-    control = socket.socket(fileno=int(sys.argv[1]))
-    os.environ.update(_ENVIRONMENT)
+    with tempfile.TemporaryDirectory(prefix="rollmesh-inspect-") as folder:
+        # Inspect deletes this file when it exits, so it must be one of our own, and never the null device.
+        trace = Path(folder, "trace.log")
+        os.environ.update(_ENVIRONMENT, INSPECT_TRACE_FILE=str(trace))
+        _load_and_serve(socket.socket(fileno=int(sys.argv[1])), trace)
+
+
+def _load_and_serve(control: socket.socket, trace: Path) -> None:
     try:
         task = LoadedTask(InspectConfig.model_validate(_read_line(control)))
     except Exception as error:
@@ -53,6 +59,7 @@ def main() -> None:
     # The system then reaps the children, and `wait` returns when the last has ended.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        trace.write_bytes(b"")  # Nobody reads it, and it would grow with each rollout.
         with socket.socket(fileno=descriptors[0]) as connection:
             if os.fork() == 0:
                 control.close()

@@ -1,9 +1,11 @@
 """The real Inspect, in an interpreter of its own."""
 
 import json
+import os
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -251,3 +253,5 @@ def test_what_cannot_be_run_safely_or_scored_is_refused_at_the_start(project):
     # Each load has shuffled the choices in its own way.
     assert keys == keys_again
     assert len(set(keys.split())) == 10
+    # Inspect deletes its trace file at exit, whatever that is.
+    assert Path(os.devnull).is_char_device()
