@@ -20,7 +20,7 @@ from pydantic_core import to_jsonable_python
 
 from agent_servers.server import AgentConfig
 from agent_servers.tool_agent import ToolAgentConfig
-from models_servers.hosted.model import EndpointConfig
+from models_servers.hosted.endpoint import EndpointConfig
 from models_servers.server import ModelConfig
 from models_servers.tokens.config import TokenConfig
 from models_servers.tokens.served_config import ServedConfig

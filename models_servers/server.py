@@ -1,4 +1,4 @@
-"""What every model server shares: OpenAI's APIs, streamed and not, inside a rollout's trace or outside."""
+"""What every model server shares: OpenAI's and Anthropic's APIs, streamed and not, in a rollout's trace or outside."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -16,6 +16,7 @@ from models_servers.bodies import (
     ModelList,
     TextCompletion,
 )
+from models_servers.messages_stream import MessagesStream
 from models_servers.streams import ChatStream, CompletionStream, ResponsesStream, Stream
 from models_servers.tokens.traces import OpenTrace
 from models_servers.tracing import SIGNED, SIGNED_PARAMETERS, Tracing
@@ -24,8 +25,9 @@ from ng_core.background import alongside
 from ng_core.config.capabilities import Capability
 from ng_core.config.schema import Operational, Positive, ServerConfig
 from ng_core.jsontext import Json
-from ng_core.protocol.apis import as_chat, as_responses, as_rllm
+from ng_core.protocol.apis import as_chat, as_responses, as_rllm, from_messages
 from ng_core.protocol.apis.bodies import new_id
+from ng_core.protocol.apis.messages import CountTokensRequest, Message, MessagesRequest, TokenCount, error_reply
 from ng_core.protocol.apis.sampling import sampling_of, with_defaults
 from ng_core.protocol.body import Done
 from ng_core.protocol.error_types import ErrorType
@@ -33,13 +35,16 @@ from ng_core.protocol.errors import MeshError, bad_request
 from ng_core.protocol.headers import NAMED_MODEL_ONLY
 from ng_core.protocol.responses import Response, ResponsesRequest, without_nulls
 from ng_core.protocol.rollout import Rollout
-from ng_core.protocol.usage import UsageReport
+from ng_core.protocol.usage import TokenCounts, UsageReport
 from ng_core.server.base import Context, Server
 from ng_core.server.call import Call, EventStream, JsonReply, SendEvent
 from ng_core.server.guard import Audience
 from ng_core.server.routes import Route
 
 _SAMPLING_PATHS = ("/v1/responses", "/v1/chat/completions", "/v1/completions", "/v1/model_response", "/v1/models")
+_MESSAGES_PATHS = ("/v1/messages", "/v1/messages/count_tokens")
+# The least that the Responses API takes.
+_SHORTEST_REPLY = 16
 
 
 class ModelConfig(ServerConfig):
@@ -70,6 +75,8 @@ class Caller:
     stream: Stream | None = None
     wants_token_ids: bool = False
     named_model_only: bool = False
+    # What a caller of Anthropic's API has sent, before it was translated.
+    messages_request: Json | None = None
     response_id: str = field(default_factory=lambda: new_id("resp"))
 
 
@@ -97,6 +104,14 @@ class ModelServer(Server):
     async def complete(self, request: Json, caller: Caller) -> Json:
         raise bad_request("this model has no Completions API")
 
+    async def count_tokens(self, request: Json, caller: Caller) -> int:
+        """The length of a chat request's prompt. Without the tokenizer, only a reply can tell it."""
+        reply = await self.chat(request | {"max_tokens": _SHORTEST_REPLY}, caller)
+        self.ledger.add(caller.rollout.run, reply.get("usage"))
+        if count := TokenCounts.of(reply.get("usage")).input:
+            return count
+        raise bad_request("this model's endpoint does not count tokens")
+
     def paused_seconds(self) -> float:
         return 0
 
@@ -112,9 +127,14 @@ class ModelServer(Server):
             "openapi_extra": SIGNED_PARAMETERS,
         }
         serves_editors = Capability.SERVES_EDITORS in self.config.declared_capabilities()
+        audience = Audience.EDITORS if serves_editors else Audience.MESH
         return [
-            *self._sampling_routes("", audience=Audience.EDITORS if serves_editors else Audience.MESH),
+            *self._sampling_routes("", audience=audience),
             *self._sampling_routes(SIGNED, **signed),
+            *self._messages_routes("", audience=audience),
+            *self._messages_routes(SIGNED, **signed),
+            # Agents are given a URL that ends with /v1, and Anthropic's clients add their own.
+            *self._messages_routes(SIGNED + "/v1", include_in_schema=False, **signed),
             Route("POST", SIGNED + "/{other:path}", self.refuse_other_route, limited=False, **signed),
             *self._tracing.routes(),
             Route("GET", "/usage", self.report_usage, limited=False),
@@ -125,7 +145,12 @@ class ModelServer(Server):
         return usage | {"traces_open": len(self._tracing.traces.open)}
 
     def note_failure(self, call: Call, error: MeshError) -> None:
-        self._tracing.note_failure(call, error)
+        # A count samples nothing, and its callers make do without it.
+        if not call.scope["path"].endswith("/count_tokens"):
+            self._tracing.note_failure(call, error)
+
+    def error_body(self, call: Call, status: int, body: Json) -> Json:
+        return error_reply(status, body["error"]) if call.scope["path"].endswith(_MESSAGES_PATHS) else body
 
     async def create_response(self, body: ResponsesRequest, call: Call) -> fastapi.Response:
         """OpenAI's Responses API."""
@@ -143,6 +168,27 @@ class ModelServer(Server):
         """rLLM's model call, which answers with token ids."""
         return await self._answer(call, self._model_response, None)
 
+    async def create_message(self, body: MessagesRequest, call: Call) -> fastapi.Response:
+        """Anthropic's Messages API. Errors have its types, with ours as their `code`."""
+        asked, request, caller = self._translated(call)
+
+        async def generate() -> Json:
+            return from_messages.reply(await self._generate(call, self.chat, request, caller), asked)
+
+        if not body.stream:
+            return JsonReply(await generate())
+
+        async def produce(send_event: SendEvent) -> None:
+            caller.stream = events = MessagesStream(send_event, asked, caller.response_id)
+            await events.finish(await generate())
+
+        return EventStream(produce)
+
+    async def count_message_tokens(self, body: CountTokensRequest, call: Call) -> TokenCount:
+        """The length of a Messages request's prompt."""
+        _, request, caller = self._translated(call)
+        return TokenCount(input_tokens=await self.count_tokens(request, caller))
+
     async def list_models(self) -> ModelList:
         """The model that is served."""
         return ModelList(data=[ListedModel(id=self.config.model_name, owned_by=self.context.key)])
@@ -153,7 +199,8 @@ class ModelServer(Server):
 
     async def refuse_other_route(self, other: str) -> Done:
         """A 404 that the trace records, so that an agent which asks another API is not scored."""
-        message = f"a rollout's URL has no route POST /{other[:200]}, only {', '.join(_SAMPLING_PATHS)}"
+        known = ", ".join(_SAMPLING_PATHS + _MESSAGES_PATHS)
+        message = f"a rollout's URL has no route POST /{other[:200]}, only {known}"
         raise MeshError(ErrorType.NOT_FOUND, message)
 
     def _sampling_routes(self, prefix: str, **access: Any) -> list[Route]:
@@ -167,14 +214,31 @@ class ModelServer(Server):
             Route("GET", models, self.list_models, limited=False, **access),
         ]
 
+    def _messages_routes(self, prefix: str, **access: Any) -> list[Route]:
+        messages, count_tokens = (prefix + path for path in _MESSAGES_PATHS)
+        streamed = {"other_replies": (EventStream.media_type,), **access}
+        return [
+            Route("POST", messages, self.create_message, response_model=Message, **streamed),
+            Route("POST", count_tokens, self.count_message_tokens, **access),
+        ]
+
+    def _caller_of(self, call: Call) -> Caller:
+        trace = self._tracing.trace_of(call)
+        rollout = trace.rollout if trace else Rollout.of_request(call.header_values)
+        return Caller(rollout, trace, named_model_only=NAMED_MODEL_ONLY in call.header_values)
+
+    def _translated(self, call: Call) -> tuple[Json, Json, Caller]:
+        """A Messages request, and the same as a chat request, which is all that models and traces know of."""
+        caller = self._caller_of(call)
+        caller.messages_request = asked = without_nulls(call.fields) | {"model": self.config.model_name}
+        return asked, from_messages.chat_request(asked), caller
+
     async def _answer(self, call: Call, generate: Generate, stream: type[Stream] | None) -> fastapi.Response:
         request = without_nulls(call.fields)
         if request.pop("background", False):
             raise bad_request("'background' is not supported")
         request["model"] = self.config.model_name
-        trace = self._tracing.trace_of(call)
-        caller = Caller(trace.rollout if trace else Rollout.of_request(call.header_values), trace)
-        caller.named_model_only = NAMED_MODEL_ONLY in call.header_values
+        caller = self._caller_of(call)
         if not (stream and request.pop("stream", False)):
             return JsonReply(await self._generate(call, generate, request, caller))
 

@@ -171,6 +171,40 @@ class ChatReply(Body):
         return self
 
 
+_BLOCK_FIELDS: dict[str, dict[str, type]] = {
+    "text": {"text": str},
+    "thinking": {"thinking": str, "signature": str},
+    "tool_use": {"id": str, "name": str, "input": dict},
+}
+
+
+class _Block(Body):
+    type: str
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> "_Block":
+        for name, kind in _BLOCK_FIELDS.get(self.type, {}).items():
+            if not isinstance(getattr(self, name, None), kind):
+                raise ValueError(f"a block of type {self.type} needs {name}")
+        return self
+
+
+class MessagesReply(Body):
+    content: list[_Block]
+    stop_reason: str | None
+    usage: Json
+
+    @model_validator(mode="after")
+    def _has_finished(self) -> "MessagesReply":
+        if _check_ending(self.stop_reason) is Ending.CUT:
+            return self
+        if announces_calls(self.stop_reason) and not any(block.type == "tool_use" for block in self.content):
+            raise ValueError(f"it ended with '{self.stop_reason}', but has no call")
+        if not (self.content or TokenCounts.of(self.usage).output):
+            raise ValueError("it is empty, and no token was sampled")
+        return self
+
+
 class _ListedModel(Body):
     id: str
 

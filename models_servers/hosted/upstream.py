@@ -66,12 +66,13 @@ class Upstream:
         context: Context,
         *,
         launched: bool = False,
+        key_sources: str = "api_key, policy_api_key or OPENAI_API_KEY",
     ) -> None:
         from ng_core.client.http import HttpClient  # Not at the top: validating a config imports this module.
 
         # Until an engine that we launch listens, another user can take its port.
         self._http = HttpClient(context.max_body_bytes, own_user_only=launched and owners_are_known())
-        self.endpoints = [Endpoint(url, self._http, headers, timeout, context) for url in urls]
+        self.endpoints = [Endpoint(url, self._http, headers, timeout, context, key_sources) for url in urls]
         self._max_retries = max_retries
         self._ledger = ledger
         # By default the pauses outlast a limit per minute that names no delay.
@@ -114,7 +115,9 @@ class Upstream:
 
 
 class Endpoint:
-    def __init__(self, url: str, http: "HttpClient", headers: dict[str, str], timeout: float, context: Context) -> None:
+    def __init__(
+        self, url: str, http: "HttpClient", headers: dict[str, str], timeout: float, context: Context, key_sources: str
+    ) -> None:
         from ng_core.client.http import proxy_for
 
         self.url = url
@@ -123,6 +126,8 @@ class Endpoint:
         self._headers = {"Content-Type": "application/json", **headers}
         self._timeout = timeout
         self._context = context
+        # Where the user sets the key.
+        self._key_sources = key_sources
         self.failed_at = float("-inf")
 
     async def call(self, path: str, request: Json | None, schema: type[BaseModel] | None) -> Json:
@@ -167,8 +172,8 @@ class Endpoint:
         refusal = read_refusal(reply.status, reply.headers, error, request or b"")
         message = f"{url} answered {reply.status}: {self._excerpt(reply)}"
         if refusal.cause is Cause.BAD_KEY:
-            sent = "Check" if "Authorization" in self._headers else "No key was sent; set"
-            message += f". {sent} the model's api_key, policy_api_key or OPENAI_API_KEY"
+            sent = "Check" if self._headers.keys() & {"Authorization", "x-api-key"} else "No key was sent; set"
+            message += f". {sent} the model's {self._key_sources}"
         elif 300 <= reply.status < 400:
             target = reply.headers.get("location", "another URL")[:300]
             message = f"{url} answered {reply.status}, a redirect to {target}. None is followed; change the base URL"

@@ -4,7 +4,8 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, SecretStr
 
-from models_servers.hosted.model import OPENAI, EndpointConfig, HostedModel, short_block_fallbacks
+from models_servers.hosted.endpoint import EndpointConfig
+from models_servers.hosted.model import OPENAI, HostedModel, short_block_fallbacks
 from models_servers.hosted.upstream import Upstream
 from models_servers.server import Caller
 from ng_core.config.schema import Operational, Url

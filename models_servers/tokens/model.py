@@ -21,7 +21,7 @@ from models_servers.tokens.prompts import PromptBuilder
 from models_servers.tokens.replies import choice_of, exchange_of, token_fields
 from models_servers.tokens.sampling import Generation, chat_logprobs, completion_logprobs
 from models_servers.tokens.template import ChatTemplate
-from models_servers.tokens.traces import TracedPrompt
+from models_servers.tokens.traces import OpenTrace, TracedPrompt
 from models_servers.tokens.weight_store import WeightStore
 from ng_core.background import alongside
 from ng_core.jsontext import Json
@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     from ng_core.modeling.language_model import Description
 
 logger = logging.getLogger(__name__)
+# The variables by which chat templates turn reasoning on and off.
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 class TokenModel(ModelServer):
@@ -50,6 +52,7 @@ class TokenModel(ModelServer):
         self.weights = WeightStore(folder, WeightsOrigin(**asdict(self.source)))
         self._token_counts = Counter(prompt_tokens=0, cached_tokens=0, sampled_tokens=0)
         self._kept = KeptCompletions(config.keep_completions, config.completion_lease)
+        self._prompts_by_thinking: dict[str, PromptBuilder] = {}
 
     def paused_seconds(self) -> float:
         return self.weights.paused_seconds()
@@ -71,13 +74,12 @@ class TokenModel(ModelServer):
         from ng_core.modeling.language_model import describe
 
         model = describe(self.source)
-        family = family_named(config.tool_format) if config.tool_format else None
-        self.template = ChatTemplate(model.tokenizer, model.end_tokens, config.chat_template_kwargs, family)
+        self.template = self._template_of(model, {})
         model = replace(model, end_tokens=self.template.end_tokens)
         self.model = model
         async with super().lifespan(), self.start_engine(model) as self.engine:
-            window = min(self.engine.window, config.max_model_len or self.engine.window)
-            self._prompts = PromptBuilder(self.template, model, config, window)
+            self._window = min(self.engine.window, config.max_model_len or self.engine.window)
+            self._prompts = PromptBuilder(self.template, model, config, self._window)
             self._sampler = ChoiceSampler(self.engine, model, config, self._kept)
             self.weights.origin.context_length = self.engine.window
             await self.weights.attach(self.engine, self.weight_layouts(), model.tied_embeddings)
@@ -94,15 +96,15 @@ class TokenModel(ModelServer):
     async def chat(self, request: Json, caller: Caller) -> Json:
         params = check(ChatParameters, request)
         params.max_tokens = params.max_completion_tokens or params.max_tokens
-        prompt = await asyncio.to_thread(refusing_malformed(self._prompts.for_chat), params, caller.trace)
+        template, prompt = await asyncio.to_thread(self._chat_prompt, params, caller.trace)
         room = self._prompts.room_after(prompt, caller.trace)
         # With `none` the prompt still shows the tools, so that it extends the earlier ones.
         tools = params.tools if params.tool_choice == "auto" else []
-        prompt_tail = self.template.prompt_tail(prompt.ids)
+        prompt_tail = template.prompt_tail(prompt.ids)
 
         async def show(choice: int, so_far: str) -> None:
-            if caller.stream and self.template.format.knows_reasoning:
-                parsed = self.template.family.settled(so_far, prompt_tail, tools)
+            if caller.stream and template.format.knows_reasoning:
+                parsed = template.family.settled(so_far, prompt_tail, tools)
                 # Once there is text, the reasoning is complete, and has gone out in full.
                 await caller.stream.advance(choice, "reasoning", parsed.reasoning)
                 await caller.stream.advance(choice, "text", parsed.text)
@@ -113,10 +115,12 @@ class TokenModel(ModelServer):
         )
         choices = []
         for index, generation in enumerate(generations):
-            parsed = self.template.parse(generation.text, prompt.ids, tools, generation.ids[-1])
-            if self.template.format.takes_one_call or not params.parallel_tool_calls:
+            parsed = template.parse(generation.text, prompt.ids, tools, generation.ids[-1])
+            if template.format.takes_one_call or not params.parallel_tool_calls:
                 parsed = replace(parsed, calls=parsed.calls[:1])
             choice = choice_of(index, parsed, generation.cut)
+            if generation.stop_string:
+                choice["stop_reason"] = generation.stop_string  # As vLLM has it.
             message = choice["message"]
             if parsed.reasoning:
                 message["reasoning_content"] = parsed.reasoning
@@ -132,6 +136,10 @@ class TokenModel(ModelServer):
             choice["logprobs"] = chat_logprobs(generation.tokens, self.model.tokenizer) if params.logprobs else None
             choices.append(choice)
         return self._reply(caller, prompt, generations, choices)
+
+    async def count_tokens(self, request: Json, caller: Caller) -> int:
+        _, prompt = await asyncio.to_thread(self._chat_prompt, check(ChatParameters, request), caller.trace)
+        return len(prompt)
 
     async def responses(self, request: Json, caller: Caller) -> Json:
         response = await super().responses(request, caller)
@@ -175,6 +183,22 @@ class TokenModel(ModelServer):
             prompt=self.template.decode(prompt.ids),
             completion=generation.text,
         )
+
+    def _template_of(self, model: "Description", variables: Json) -> ChatTemplate:
+        config = self.config
+        family = family_named(config.tool_format) if config.tool_format else None
+        return ChatTemplate(model.tokenizer, model.end_tokens, config.chat_template_kwargs | variables, family)
+
+    def _chat_prompt(self, params: ChatParameters, trace: OpenTrace | None) -> tuple[ChatTemplate, TracedPrompt]:
+        prompts = self._prompts_with(params.thinking.type) if params.thinking else self._prompts
+        return prompts.template, refusing_malformed(prompts.for_chat)(params, trace)
+
+    def _prompts_with(self, thinking: str) -> PromptBuilder:
+        """A template may behave otherwise with its switch set, so it is probed again."""
+        if thinking not in self._prompts_by_thinking:
+            template = self._template_of(self.model, dict.fromkeys(_THINKING_SWITCHES, thinking == "enabled"))
+            self._prompts_by_thinking[thinking] = PromptBuilder(template, self.model, self.config, self._window)
+        return self._prompts_by_thinking[thinking]
 
     def _token_fields(self, caller: Caller, prompt: TracedPrompt, generation: Generation) -> Json:
         is_wanted = self.config.return_token_id_information or caller.wants_token_ids

@@ -47,6 +47,12 @@ class Parameters(BaseModel):
         return temperature
 
 
+class Thinking(BaseModel, strict=True, extra="forbid", defer_build=True):
+    """The switch of Anthropic's API, which DeepSeek's and GLM's chat APIs have too."""
+
+    type: Literal["enabled", "disabled"]
+
+
 class ChatParameters(Parameters):
     messages: Any
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -55,6 +61,7 @@ class ChatParameters(Parameters):
     tools: list[Json] = Field(default_factory=list)
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: bool = True
+    thinking: Thinking | None = None
 
     @model_validator(mode="after")
     def _complete(self) -> "ChatParameters":

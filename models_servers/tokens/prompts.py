@@ -35,7 +35,7 @@ class PromptBuilder:
     """It makes prompts, and refuses those that the model can't take. It keeps no state, so any thread may call it."""
 
     def __init__(self, template: ChatTemplate, model: "Description", config: TokenConfig, window: int) -> None:
-        self._template = template
+        self.template = template
         self._window = window
         self._vocabulary_size = model.vocabulary_size
         self._infill_template = config.fim_template or template_for(model.tokenizer.get_added_vocab())
@@ -63,7 +63,7 @@ class PromptBuilder:
         if not isinstance(given, str):
             return TracedPrompt(given)
         self._refuse_overlong(given)
-        return TracedPrompt(self._template.encode(given, plain_prompt=True))
+        return TracedPrompt(self.template.encode(given, plain_prompt=True))
 
     def room_after(self, prompt: TracedPrompt, trace: OpenTrace | None) -> int:
         """Refuse a prompt that can't be sampled from, or return how many tokens its reply may have."""
@@ -85,13 +85,13 @@ class PromptBuilder:
 
     def _extend(self, messages: list[Json], tools: list[Json], earlier: _EarlierReply | None) -> tuple[list[int], int]:
         """Return a prompt's ids, and how many of them are the earlier ones."""
-        whole = self._template.render(messages, tools)
+        whole = self.template.render(messages, tools)
         self._refuse_overlong(whole)
         if earlier:
-            added = self._template.continuation(whole, messages, tools, earlier.message_index, earlier.sampled_ids)
+            added = self.template.continuation(whole, messages, tools, earlier.message_index, earlier.sampled_ids)
             if added is not None:
                 return earlier.ids_through_it + added, len(earlier.ids_through_it)
-        return self._template.encode(whole), 0
+        return self.template.encode(whole), 0
 
     def _earlier_in_token_fields(self, params: ChatParameters) -> _EarlierReply | None:
         """NeMo Gym's agents open no trace, but send our token fields back. They count unless anything was edited."""
@@ -114,10 +114,10 @@ class PromptBuilder:
     ) -> bool:
         """Tell whether the message is what these ids say, in full or up to a stop string."""
         last_id = sampled_ids[-1]
-        text = self._template.decode(sampled_ids[:-1] if last_id in self._template.end_tokens else sampled_ids)
+        text = self.template.decode(sampled_ids[:-1] if last_id in self.template.end_tokens else sampled_ids)
         originals = []
         for form in (text, *(text.partition(stop)[0] for stop in params.stop)):
-            parsed = self._template.parse(form, prompt_ids, params.tools, last_id)
+            parsed = self.template.parse(form, prompt_ids, params.tools, last_id)
             originals.append(digests([choice_of(0, parsed, cut=False)["message"]], b""))
         return digests([message], b"") in originals
 

@@ -7,7 +7,8 @@ from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, SecretStr, model_validator
 
-from models_servers.hosted.model import EndpointConfig, short_block_fallbacks
+from models_servers.hosted.endpoint import EndpointConfig
+from models_servers.hosted.model import short_block_fallbacks
 from models_servers.tokens.config import TokenConfig
 from models_servers.tokens.served_lora import Lora
 from ng_core.client.addresses import is_loopback

@@ -23,7 +23,8 @@ from ng_core.jsontext import Json, dumps
 
 _SOCKET = "/var/run/docker.sock"
 # These fill in fields, so a server gets them in its brief if they are meant for it.
-_KEYS = ["OPENAI_API_KEY", "OPENAI_BASE_URL", "TAVILY_API_KEY", "DEV_NODE_URL", "DEV_NODE_TOKEN"]
+_KEYS = ["OPENAI_API_KEY", "OPENAI_BASE_URL", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"]
+_KEYS += ["TAVILY_API_KEY", "DEV_NODE_URL", "DEV_NODE_TOKEN"]
 _TRACKER_KEYS = ["WANDB_API_KEY", "WANDB_BASE_URL", "SWANLAB_API_KEY"]
 # An ordinary volume would belong to root.
 _SOCKET_VOLUME = {"driver_opts": {"type": "tmpfs", "device": "tmpfs", "o": "mode=1777,size=64k"}}

@@ -35,7 +35,7 @@ class TokenCounts:
             read += cache_read + cache_write
 
         output_details = usage.get("output_tokens_details") or usage.get("completion_tokens_details")
-        reasoning = _count(output_details, "reasoning_tokens") or _count(usage, "reasoning_tokens")
+        reasoning = _count(output_details, "reasoning_tokens", "thinking_tokens") or _count(usage, "reasoning_tokens")
         written = _count(usage, "completion_tokens", "output_tokens")
         # xAI and Gemini count reasoning beside the output. It shows in the total.
         if total := _count(usage, "total_tokens"):

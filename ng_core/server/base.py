@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from ng_core.client.directory import Directory
 from ng_core.config.schema import Implementation, ServerConfig
 from ng_core.fingerprint import Fingerprint
+from ng_core.jsontext import Json
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError
 from ng_core.scrubbing import Scrubber
@@ -86,6 +87,10 @@ class Server(Implementation):
 
     def note_failure(self, call: "Call", error: MeshError) -> None:
         """Learn of a call that has failed, or whose caller has left, whether or not it reached its handler."""
+
+    def error_body(self, call: "Call", status: int, body: Json) -> Json:
+        """A route of someone else's API may give an error that API's form."""
+        return body
 
     def unknown_route(self, method: str, path: str) -> MeshError:
         return MeshError(ErrorType.NOT_FOUND, f"there is no route {method} {path}; see /docs")

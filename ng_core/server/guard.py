@@ -51,8 +51,10 @@ class Guard:
         """Raise unless the call may go on. `from_owner` says that the server's own user made the connection."""
         scheme, _, credentials = headers.get("authorization", "").partition(" ")
         is_open = audience is Audience.ANYONE
-        if scheme.lower() == "bearer":
-            bearer = credentials.encode("latin-1")
+        # Anthropic's clients send their key in a header of its own.
+        key = credentials if scheme.lower() == "bearer" else headers.get("x-api-key")
+        if key is not None:
+            bearer = key.encode("latin-1")
             if self._is_mesh_token(bearer):
                 return
             # Before the owner is let in, because an editor may come through the owner's tunnel.

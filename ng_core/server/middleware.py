@@ -154,6 +154,7 @@ class CallMiddleware:
         with contextlib.suppress(MeshError):
             self._server.note_failure(call, error)
         status, body = self._error_replies.report(error, call.route_name)
+        body = self._server.error_body(call, status, body)
         if error.retry_after:
             call.reply_headers.append((b"retry-after", b"%d" % math.ceil(error.retry_after)))
         if status == 401:

@@ -231,3 +231,18 @@ def test_a_family_of_the_users_own(start, tmp_path):
     assert arguments_of(talk.reply(ODD_CALLS.calling("Tartu"))) == [{"city": "Tartu"}]
     with pytest.raises(UsageError, match="must be a subclass"):
         start(ODD_CALLS, tool_format=f"{tmp_path}/own.py:other")
+
+
+@pytest.mark.parametrize("switch", ["enable_thinking", "thinking"])
+def test_a_request_turns_the_templates_thinking_on_and_off(start, switch):
+    opened = f"{{{{ '<think>' if {switch} else '<think></think>' }}}}"
+    talk = start(Format("", chatml(HERMES_CALLS, opened=opened), HERMES_CALL), chat_template_kwargs={switch: True})
+    talk.model.engine.reply = "One.</think>Two.<|im_end|>"
+
+    def thought(**fields):
+        reply = asyncio.run(talk.model.chat({"messages": talk.messages, **fields}, Caller(Rollout("test.0"), None)))
+        return reply["choices"][0]["message"].get("reasoning_content")
+
+    assert [thought(thinking={"type": kind}) for kind in ("enabled", "disabled")] == ["One.", None]
+    assert thought() == "One."
+    assert [prompt.rpartition("\n")[2] for prompt in talk.prompts] == ["<think>", "<think></think>", "<think>"]
