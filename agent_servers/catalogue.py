@@ -4,8 +4,7 @@ import hashlib
 import json
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -13,11 +12,11 @@ from pydantic import Field
 
 from agent_servers.clients.model import MeshModelClient, ModelClient
 from agent_servers.delegating import DelegatingAgent, DelegatingConfig
+from agent_servers.other_models import watched_urls
 from agent_servers.server import RunMode
 from ng_core.config.schema import Count, ModelRef, ServerConfig, Whole
 from ng_core.config.tree import KeyPath
 from ng_core.jsontext import Json
-from ng_core.protocol.episode import Limits
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError
 from ng_core.protocol.rollout import Rollout
@@ -115,38 +114,11 @@ class CatalogueAgent(DelegatingAgent):
         if not isinstance(key := row.get("task_key"), str):
             raise MeshError(ErrorType.INVALID_TASK, "the row has no task_key; this agent plays only its own tasks")
         rollout = model.rollout if isinstance(model, MeshModelClient) else Rollout.of_request({})
-        async with AsyncExitStack() as traces:
-            other_urls = {}
-            for number, (part, server) in enumerate(self.config.other_models.items()):
-                own = Rollout(f"{rollout.id}.{number}", rollout.seed)
-                other_urls[part] = await traces.enter_async_context(self._watched(part, server.name, own))
+        servers = {part: server.name for part, server in self.config.other_models.items()}
+        async with watched_urls(self.mesh, servers, rollout) as other_urls:
             try:
                 playing = self.play(key, row, await model.base_url(), other_urls)
                 return {"episode": await model.within(self.config.timeout, playing)}
             except TimeoutError:
                 message = f"the episode ran past its timeout of {self.config.timeout:g} s"
                 raise MeshError(ErrorType.TIMEOUT, message) from None
-
-    @asynccontextmanager
-    async def _watched(self, part: str, server: str, rollout: Rollout) -> AsyncIterator[str]:
-        """The URL of another model. Its trace is apart from the policy's, and shows what a library has swallowed."""
-        client = MeshModelClient(self.mesh, server, rollout, Limits(), wants_tokens=False)
-        try:
-            async with client.traced_for_others({}):
-                yield await client.base_url()
-        except MeshError as error:
-            if error.type != ErrorType.TIMEOUT:
-                _check_answers(client, part, server)
-            raise
-        _check_answers(client, part, server)
-
-
-def _check_answers(client: ModelClient, part: str, server: str) -> None:
-    if (trace := client.trace) is None:
-        return
-    if trace.overflowed:
-        raise MeshError(ErrorType.REQUEST_TOO_LONG, f"the prompt for '{part}' is too long", server=server)
-    if failure := trace.fault or trace.last_error or trace.unanswered:
-        raise failure.as_error()
-    if any(reply.get("status") == "incomplete" for reply in trace.replies):
-        raise MeshError(ErrorType.JUDGE_CUT_OFF, f"a reply of '{part}' was cut off by its token limit", server=server)

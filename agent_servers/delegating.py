@@ -1,6 +1,8 @@
 """An agent that has others' code play the episode. That code gets the model's URL; the trace shows what it did."""
 
-from typing import Annotated, Any
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Annotated, Any, Protocol
 
 from pydantic import Field, FiniteFloat, ValidationError
 
@@ -46,6 +48,10 @@ class AgentOutcome(Body):
     answer: str | None = None
 
 
+class Score(Protocol):
+    async def __call__(self, played: Json, *, may_redo: bool) -> Json: ...
+
+
 class DelegatingAgent(Agent):
     config: DelegatingConfig
 
@@ -53,10 +59,20 @@ class DelegatingAgent(Agent):
         """An answer, a reward, or a mapping with `answer`, `reward` or rLLM's `episode`."""
         raise NotImplementedError
 
+    async def score(self, row: Json, rollout: Rollout, played: Json, *, may_redo: bool) -> Json:
+        return await self.verifier().score(row, rollout, played, may_redo=may_redo)
+
     async def roll_out(self, row: Json, rollout: Rollout, model: ModelClient, mode: RunMode) -> Result:
+        play = partial(self.delegate, row, model, mode)
+        return await self.result_of(play, partial(self.score, row, rollout), row, model, mode)
+
+    async def result_of(
+        self, play: Callable[[], Awaitable[Any]], score: Score, row: Json, model: ModelClient, mode: RunMode
+    ) -> Result:
+        """For an agent whose playing and scoring share a session, and so can't be `delegate` and `score`."""
         try:
             async with model.traced_for_others(sampling_of(row[_PARAMS])):
-                outcome = _outcome_of(await self.delegate(row, model, mode))
+                outcome = _outcome_of(await play())
         except MeshError as error:
             if not (model.trace and model.trace.overflowed and error.type in _GAVE_UP):
                 raise _explained(error, row, model.trace) from error.__cause__
@@ -82,7 +98,7 @@ class DelegatingAgent(Agent):
             fields = extra | played | {"reward": outcome.reward}
         elif self.resources:
             await self.refuse_conversations()
-            fields = extra | await self.resources.score(row, rollout, played, may_redo=not (mode.episode or extra))
+            fields = extra | await score(played, may_redo=not (mode.episode or extra))
         else:
             raise MeshError(
                 ErrorType.BAD_CONFIG, "the agent's code gave an answer, but there is no resources_server to score it"
@@ -135,14 +151,21 @@ def _played(row: Json, trace: Trace | None, answer: str | None) -> Json:
         raise MeshError(
             ErrorType.MODEL_NOT_CALLED, "the agent's code never reached the model at the URL that it was given"
         )
-    transcript = _transcript(row, trace.replies if trace else [])
-    ending = "context_length" if refusal and refusal.type == _OVERFLOW else transcript.cut_short or "completed"
+    response, cut_short = response_ending_with(answer, row, trace.replies if trace else [])
+    ending = "context_length" if refusal and refusal.type == _OVERFLOW else cut_short or "completed"
+    return {"response": response | _last_call(trace), "termination": ending}
+
+
+def response_ending_with(answer: str | None, row: Json, replies: list[Json]) -> tuple[Json, str | None]:
+    """The replies as one response, and why the last of them did not end by itself."""
+    transcript = _transcript(row, replies)
+    cut_short = transcript.cut_short
     # An answer that the code has taken from a cut reply is no more finished than that reply.
-    status = _CUT if transcript.cut_short else {}
+    status = _CUT if cut_short else {}
     if not transcript.started or answer not in (None, Response.model_validate(transcript.response()).final_text):
         chat_completion = {"choices": [{"message": {"content": answer}}]}
         transcript.add_turn(as_responses.reply(chat_completion, {"model": ""}))
-    return {"response": transcript.response() | status | _last_call(trace), "termination": ending}
+    return transcript.response() | status, cut_short
 
 
 def _last_call(trace: Trace | None) -> Json:

@@ -67,11 +67,15 @@ async def _answer(transcript: Transcript, calls: list[Json], counterpart: Counte
             transcript.add_environment_turn(turn)
         return turn is not None and not turn.ended
     for call in calls:
-        result = await _run_tool(call, transcript.params, counterpart, limits.max_nesting)
-        transcript.add_result(call, _cut(result, limits.max_tool_output))
+        transcript.add_result(call, await result_of_call(call, transcript.params, counterpart, limits))
     if counterpart.has_ended:
         transcript.note_ending()
     return not counterpart.has_ended
+
+
+async def result_of_call(call: Json, params: Json, counterpart: Counterpart, limits: LoopLimits) -> str:
+    """What the model is told. `params` has the tools that it may call."""
+    return _cut(await _run_tool(call, params, counterpart, limits.max_nesting), limits.max_tool_output)
 
 
 async def _run_tool(call: Json, params: Json, counterpart: Counterpart, max_nesting: int) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Annotated, Any
 
 import fastapi
@@ -16,6 +17,7 @@ from models_servers.bodies import (
     ModelList,
     TextCompletion,
 )
+from models_servers.earlier_responses import EarlierResponses
 from models_servers.messages_stream import MessagesStream
 from models_servers.streams import ChatStream, CompletionStream, ResponsesStream, Stream
 from models_servers.tokens.traces import OpenTrace
@@ -25,15 +27,15 @@ from ng_core.background import alongside
 from ng_core.config.capabilities import Capability
 from ng_core.config.schema import Operational, Positive, ServerConfig
 from ng_core.jsontext import Json
-from ng_core.protocol.apis import as_chat, as_responses, as_rllm, from_messages
-from ng_core.protocol.apis.bodies import new_id
+from ng_core.protocol.apis import as_chat, as_responses, as_rllm, from_messages, open_responses
+from ng_core.protocol.apis.bodies import new_id, without
 from ng_core.protocol.apis.messages import CountTokensRequest, Message, MessagesRequest, TokenCount, error_reply
 from ng_core.protocol.apis.sampling import sampling_of, with_defaults
 from ng_core.protocol.body import Done
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, bad_request
-from ng_core.protocol.headers import NAMED_MODEL_ONLY
-from ng_core.protocol.responses import Response, ResponsesRequest, without_nulls
+from ng_core.protocol.headers import NAMED_MODEL_ONLY, NO_ECHO, ROLLOUT_ID
+from ng_core.protocol.responses import Response, ResponsesRequest, as_items, without_nulls
 from ng_core.protocol.rollout import Rollout
 from ng_core.protocol.usage import TokenCounts, UsageReport
 from ng_core.server.base import Context, Server
@@ -81,6 +83,7 @@ class Caller:
 
 
 Generate = Callable[[Json, Caller], Awaitable[Json]]
+ReplyTo = Callable[[Call, Json, Caller], Awaitable[Json]]
 
 
 class ModelServer(Server):
@@ -88,12 +91,15 @@ class ModelServer(Server):
 
     kind = "responses_api_models"
     has_tokens = False
+    # Whether a `previous_response_id` that this server does not know may be one of its provider's.
+    has_provider = False
     config: ModelConfig
 
     def __init__(self, config: ModelConfig, context: Context) -> None:
         super().__init__(config, context)
         self.ledger = Ledger(config.prices)
         self._tracing = Tracing(context, config.trace_lease, self.has_tokens, self.paused_seconds)
+        self._earlier_responses = EarlierResponses()
 
     async def chat(self, request: Json, caller: Caller) -> Json:
         raise NotImplementedError
@@ -150,30 +156,33 @@ class ModelServer(Server):
             self._tracing.note_failure(call, error)
 
     def error_body(self, call: Call, status: int, body: Json) -> Json:
-        return error_reply(status, body["error"]) if call.scope["path"].endswith(_MESSAGES_PATHS) else body
+        path = call.scope["path"]
+        if call.events_sent and path.endswith("/responses"):
+            return open_responses.error_event(body["error"], call.events_sent)
+        return error_reply(status, body["error"]) if path.endswith(_MESSAGES_PATHS) else body
 
     async def create_response(self, body: ResponsesRequest, call: Call) -> fastapi.Response:
-        """OpenAI's Responses API."""
-        return await self._answer(call, self.responses, ResponsesStream)
+        """OpenAI's Responses API. With `Prefer: return=minimal`, a reply repeats few parameters and is not stored."""
+        return await self._answer(call, self._respond, ResponsesStream)
 
     async def create_chat_completion(self, body: ChatRequest, call: Call) -> fastapi.Response:
         """OpenAI's Chat Completions API."""
-        return await self._answer(call, self.chat, ChatStream)
+        return await self._answer(call, partial(self._generate, self.chat), ChatStream)
 
     async def create_completion(self, body: CompletionRequest, call: Call) -> fastapi.Response:
         """OpenAI's Completions API."""
-        return await self._answer(call, self.complete, CompletionStream)
+        return await self._answer(call, partial(self._generate, self.complete), CompletionStream)
 
     async def create_model_response(self, body: as_rllm.ModelRequest, call: Call) -> fastapi.Response:
         """rLLM's model call, which answers with token ids."""
-        return await self._answer(call, self._model_response, None)
+        return await self._answer(call, partial(self._generate, self._model_response), None)
 
     async def create_message(self, body: MessagesRequest, call: Call) -> fastapi.Response:
         """Anthropic's Messages API. Errors have its types, with ours as their `code`."""
         asked, request, caller = self._translated(call)
 
         async def generate() -> Json:
-            return from_messages.reply(await self._generate(call, self.chat, request, caller), asked)
+            return from_messages.reply(await self._generate(self.chat, call, request, caller), asked)
 
         if not body.stream:
             return JsonReply(await generate())
@@ -233,22 +242,40 @@ class ModelServer(Server):
         caller.messages_request = asked = without_nulls(call.fields) | {"model": self.config.model_name}
         return asked, from_messages.chat_request(asked), caller
 
-    async def _answer(self, call: Call, generate: Generate, stream: type[Stream] | None) -> fastapi.Response:
+    async def _answer(self, call: Call, reply_to: ReplyTo, stream: type[Stream] | None) -> fastapi.Response:
         request = without_nulls(call.fields)
         if request.pop("background", False):
             raise bad_request("'background' is not supported")
         request["model"] = self.config.model_name
         caller = self._caller_of(call)
         if not (stream and request.pop("stream", False)):
-            return JsonReply(await self._generate(call, generate, request, caller))
+            return JsonReply(await reply_to(call, request, caller))
 
         async def produce(send_event: SendEvent) -> None:
             caller.stream = events = stream(send_event, request, caller.response_id)
-            await events.finish(await self._generate(call, generate, request, caller))
+            await events.finish(await reply_to(call, request, caller))
 
         return EventStream(produce)
 
-    async def _generate(self, call: Call, generate: Generate, request: Json, caller: Caller) -> Json:
+    async def _respond(self, call: Call, request: Json, caller: Caller) -> Json:
+        earlier = caller.trace.earlier_responses if caller.trace else self._earlier_responses
+        owner = "" if caller.trace else call.header_values.get(ROLLOUT_ID, "")
+        whole = request
+        if previous_id := request.get("previous_response_id"):
+            if (items := earlier.conversation(owner, previous_id)) is not None:
+                whole = without(request, "previous_response_id") | {"input": items + as_items(request["input"])}
+            elif caller.trace or not self.has_provider:
+                why = "it is another rollout's, was not stored, or has made room for newer ones"
+                raise bad_request(f"the previous response '{previous_id[:100]}' is not found: {why}")
+        response = await self._generate(self.responses, call, dict(whole), caller)
+        if NO_ECHO.items() <= call.header_values.items():
+            return response
+        if request.get("store", True):
+            earlier.add(owner, request, response)
+        as_sampled = with_defaults(request, caller.trace.limits.sampling) if caller.trace else request
+        return open_responses.in_full(response, as_sampled)
+
+    async def _generate(self, generate: Generate, call: Call, request: Json, caller: Caller) -> Json:
         if trace := caller.trace:
             request = with_defaults(request, trace.limits.sampling)
             with self._tracing.traces.running_a_call(trace):

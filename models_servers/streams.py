@@ -9,6 +9,7 @@ from typing import Literal
 from ng_core.jsontext import Json, dumps
 from ng_core.protocol.apis.as_responses import with_required_fields
 from ng_core.protocol.apis.bodies import new_id
+from ng_core.protocol.apis.open_responses import in_full
 from ng_core.protocol.responses import text_of
 from ng_core.server.call import SendEvent
 
@@ -150,6 +151,7 @@ class ResponsesStream(Stream):
                 await self._whole_item(item)
         status = "incomplete" if reply.get("status") == "incomplete" else "completed"
         await self._event(status, response=reply | {"output": self._done})
+        await self._send_event(b"data: [DONE]\n\n")
 
     async def _delta(self, choice: int, part: Part, text: str) -> None:
         await self._start()
@@ -162,6 +164,7 @@ class ResponsesStream(Stream):
         if not self._started:
             self._started = True
             response = with_required_fields({"id": self._id, "status": "in_progress", "output": []}, self._request)
+            response = in_full(response, self._request)
             await self._event("created", response=response)
             await self._event("in_progress", response=response)
 

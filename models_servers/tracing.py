@@ -51,8 +51,10 @@ class Tracing:
         """Open a trace. With `X-Rollout-Session: open`, only renew it."""
         if call.header_values.get(ROLLOUT_SESSION) != "open" and not self.traces.open.peek(id):
             self.traces.open.add(id, OpenTrace(Rollout(id, call.header_values.get(ROLLOUT_SEED)), options))
+        trace = self.traces.get(id)
         return OpenedTrace(
-            path=self.traces.get(id).path,
+            path=trace.path,
+            replies=len(trace.replies),
             lease=self.traces.open.seconds,
             has_tokens=self._has_tokens,
             paused_seconds=self._paused_seconds(),

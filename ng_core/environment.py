@@ -29,7 +29,7 @@ from ng_core.episode_state import EpisodeState
 from ng_core.jsontext import Json, dumps
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError
-from ng_core.protocol.headers import NAMED_MODEL_ONLY
+from ng_core.protocol.headers import NAMED_MODEL_ONLY, NO_ECHO
 from ng_core.protocol.responses import Response
 from ng_core.protocol.rollout import Rollout
 
@@ -245,7 +245,7 @@ class Environment(Implementation, Generic[TaskT]):
         if episode.saved is not None:
             return Response.model_validate(episode.saved_reply_to(request))
         # A judge often shares the policy's endpoint, and one that ignores names would have the policy judge itself.
-        headers = {NAMED_MODEL_ONLY: "true"}
+        headers = {NAMED_MODEL_ONLY: "true"} | NO_ECHO
         try:
             reply = await self._mesh().call_json(
                 model.name, "/v1/responses", dumps(request), rollout=self._rollout, headers=headers

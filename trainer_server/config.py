@@ -72,7 +72,9 @@ class TrainerConfig(
         )
 
     def extras(self) -> dict[str, str]:
-        extras = {"gymnasium": "torch numpy safetensors"} if self.embodied else {"local": "torch transformers"}
+        extras = (
+            {"gymnasium": "torch numpy safetensors"} if self.embodied else {"local": "torch transformers llguidance"}
+        )
         if self.lora:
             extras["lora"] = "peft"
         return extras | {name: name for name in self.trackers}

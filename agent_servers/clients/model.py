@@ -15,7 +15,7 @@ from ng_core.protocol.apis.endings import Ending, ending_of
 from ng_core.protocol.episode import Limits, OpenedTrace, Trace
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError
-from ng_core.protocol.headers import ROLLOUT_SESSION
+from ng_core.protocol.headers import NO_ECHO, ROLLOUT_SESSION
 from ng_core.protocol.rollout import Rollout
 
 if TYPE_CHECKING:
@@ -43,6 +43,13 @@ class ModelClient:
     async def base_url(self, towards: str | None = None) -> str:
         """The OpenAI base URL of this rollout, for this process or for a caller on the host `towards`."""
         raise NotImplementedError
+
+    async def replies_so_far(self) -> list[Json]:
+        """Of the calls that others have made, while the trace is open."""
+        return []
+
+    async def count_replies(self) -> int:
+        return 0
 
     async def within(self, seconds: float, work: Awaitable[Any]) -> Any:
         """Its result or TimeoutError. The time for which the model is paused for weights does not count."""
@@ -81,7 +88,7 @@ class MeshModelClient(ModelClient):
 
     async def ask(self, request: Json) -> Json:
         reply = await self._mesh.call_json(
-            self._key, f"{self._path}/v1/responses", dumps(request), rollout=self._rollout
+            self._key, f"{self._path}/v1/responses", dumps(request), rollout=self._rollout, headers=NO_ECHO
         )
         if not isinstance(reply.get("output"), list):
             raise MeshError(ErrorType.BAD_REPLY, "/v1/responses answered without an output", server=self._key)
@@ -102,10 +109,22 @@ class MeshModelClient(ModelClient):
             raise MeshError(ErrorType.UNREACHABLE, message, server=self._key)
         return f"{with_host(url, own)}{self._path}/v1"
 
+    async def replies_so_far(self) -> list[Json]:
+        return (await self._trace_with_replies()).replies
+
+    async def count_replies(self) -> int:
+        return (await self._renewed()).replies
+
     async def _paused_seconds(self) -> float:
-        return (
-            OpenedTrace.model_validate_json(await self._call_trace("PUT", _RENEW)).paused_seconds - self._paused_before
-        )
+        return (await self._renewed()).paused_seconds - self._paused_before
+
+    async def _renewed(self) -> OpenedTrace:
+        return OpenedTrace.model_validate_json(await self._call_trace("PUT", _RENEW))
+
+    async def _trace_with_replies(self) -> Trace:
+        reply = await self._mesh.call(self._key, f"{self._trace_path}?replies=true", rollout=self._rollout)
+        # Others' text may hold lone surrogates, which pydantic's own parser refuses.
+        return Trace.model_validate(loads(reply))
 
     @contextlib.asynccontextmanager
     async def _tracing(self, sampling: Json, *, for_others: bool) -> AsyncIterator[None]:
@@ -128,9 +147,7 @@ class MeshModelClient(ModelClient):
 
     async def _read_trace(self, *, with_replies: bool) -> None:
         if with_replies:
-            reply = await self._mesh.call(self._key, f"{self._trace_path}?replies=true", rollout=self._rollout)
-            # Others' text may hold lone surrogates, which pydantic's own parser refuses.
-            self.trace = Trace.model_validate(loads(reply))
+            self.trace = await self._trace_with_replies()
         else:
             self.trace = Trace.model_validate_json(await self._call_trace("GET", {}))
         if self.trace.fault:

@@ -35,6 +35,7 @@ def short_block_fallbacks(fields: Json, variables: Json, url_field: str, key_fie
 
 
 class HostedModel(EndpointModel):
+    has_provider = True
     # The one API that the endpoint speaks, once that is known.
     only: Literal["responses", "chat"] | None = None
     extra_body: Json

@@ -16,6 +16,7 @@ from models_servers.hosted.upstream import Endpoint, UpstreamError
 from models_servers.tokens.engine import GenerationRequest, Token, Weights
 from models_servers.tokens.engine_key import KEY_MODULE
 from models_servers.tokens.engine_orders import READER_MODULE
+from models_servers.tokens.families.known import FAMILIES
 from models_servers.tokens.served import ServedEngine
 from models_servers.tokens.served_config import ServedConfig, flag_values
 from models_servers.tokens.served_lora import PROJECTIONS, AdapterShape, LoraSupport, unfused
@@ -24,6 +25,7 @@ from models_servers.tokens.served_routes import DTYPES, Piece, Setup
 from ng_core.client.addresses import is_loopback
 from ng_core.config.capabilities import Capability
 from ng_core.jsontext import Json
+from ng_core.modeling.grammar import GrammarError
 from ng_core.protocol.body import Body
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, bad_request
@@ -50,7 +52,7 @@ class SGLangConfig(ServedConfig):
 
     def extras(self) -> dict[str, str]:
         engine = {"sglang": "sglang"} if self.launch and not self.engine_python else {}
-        return {"tokenizer": "transformers jinja2"} | engine
+        return {"tokenizer": "transformers jinja2 llguidance"} | engine
 
 
 class _Finish(Body):
@@ -105,9 +107,20 @@ class _ServerInfo(Body):
         return LoraSupport(self.max_lora_rank, modules)
 
 
+def _tokens_in(meta: Json, side: Literal["input", "output"]) -> list[Token]:
+    """Among the likeliest tokens, one that a grammar has ruled out has null for a log-prob."""
+    scored = meta.get(f"{side}_token_logprobs") or []
+    tops = meta.get(f"{side}_top_logprobs") or [[] for _ in scored]
+    return [
+        Token(id, logprob, 0, tuple((other, value) for value, other, _ in top or () if value is not None))
+        for (logprob, id, _), top in zip(scored, tops, strict=True)
+    ]
+
+
 class SGLang(ServedEngine):
     name = "SGLang"
     sleep_flag = "--enable-memory-saver"
+    grammar_flag = ("--grammar-backend", "llguidance")
     # It refuses a prompt that comes closer than this to the context length.
     reserved = 6
     config: SGLangConfig
@@ -172,17 +185,18 @@ class SGLang(ServedEngine):
         # The model's generation config must not bring in settings that the trace knows nothing of.
         params |= {"top_k": request.top_k or -1, "min_p": 0, "repetition_penalty": 1}
         stops = {"stop": request.stop, "stop_token_ids": self.end_tokens, "skip_special_tokens": False}
+        if request.grammar:
+            stops["ebnf"] = request.grammar.lark
         logprobs = {"return_logprob": True, "top_logprobs_num": request.top_logprobs}
+        if request.scores_prompt:
+            logprobs["logprob_start_len"] = 0
         body = {"input_ids": request.prompt.ids, "sampling_params": params | stops, "lora_path": adapter, **logprobs}
         meta = (await endpoint.call("generate", body, _Generated))["meta_info"]
-        scored = meta.get("output_token_logprobs") or []
-        tops = meta.get("output_top_logprobs") or [[] for _ in scored]
-        tokens = [
-            Token(id, logprob, 0, tuple((other, value) for value, other, _ in top or ()))
-            for (logprob, id, _), top in zip(scored, tops, strict=True)
-        ]
         aborted = meta["finish_reason"]["type"] == "abort"
-        return Piece(tokens, meta.get("weight_version"), aborted, meta.get("cached_tokens", 0))
+        prompt = _tokens_in(meta, "input")[1:] if request.scores_prompt else []
+        return Piece(
+            _tokens_in(meta, "output"), meta.get("weight_version"), aborted, meta.get("cached_tokens", 0), prompt
+        )
 
     async def label_of(self, endpoint: Endpoint) -> str | None:
         return (await endpoint.call("model_info", None, Body)).get("weight_version")
@@ -303,3 +317,15 @@ def _buckets(broadcast: Broadcast) -> Iterator[Json]:
 class SGLangModel(ServedModel):
     engine_type = SGLang
     config: SGLangConfig
+
+    def grammar_flags(self) -> list[str]:
+        """With llguidance, it does not start unless that can read its tokenizer. It may load Mistral's own class."""
+        model = self.model
+        is_chosen = flag_values(self.config.engine_args, SGLang.grammar_flag[0])
+        if is_chosen or self.template.family is FAMILIES["mistral"] or len(model.tokenizer) > model.vocabulary_size:
+            return []
+        try:
+            self.grammars.compiler()
+        except GrammarError:
+            return []
+        return list(SGLang.grammar_flag)

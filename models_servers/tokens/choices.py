@@ -12,6 +12,7 @@ from models_servers.tokens.kept import KeptCompletions
 from models_servers.tokens.parameters import Parameters
 from models_servers.tokens.sampling import Generation, sample
 from ng_core.background import together
+from ng_core.modeling.grammar import Grammar
 from ng_core.protocol.prompt import Prompt
 
 if TYPE_CHECKING:
@@ -33,10 +34,20 @@ class ChoiceSampler:
         self._sample_numbers = OrderedDict[str, int]()
 
     async def sample(
-        self, prompt: Prompt, params: Parameters, caller: Caller, *, room: int, top_logprobs: int | None, show: ShowText
+        self,
+        prompt: Prompt,
+        params: Parameters,
+        caller: Caller,
+        *,
+        room: int,
+        top_logprobs: int | None,
+        show: ShowText,
+        grammar: Grammar | None = None,
+        scores_prompt: bool = False,
+        may_keep: bool = True,
     ) -> list[Generation]:
         """`room` is the most tokens that a choice may have. With `top_logprobs` None, the reply shows no log-probs."""
-        is_kept = bool(self._config.keep_completions) and not caller.trace
+        is_kept = may_keep and bool(self._config.keep_completions) and not caller.trace
         # Feedback on a sample from a truncated distribution is refused, so that needs no log-probs.
         may_train = caller.trace or (is_kept and params.top_p == 1 and params.top_k <= 0)
         wants_ids = may_train or caller.wants_token_ids or self._config.return_token_id_information
@@ -54,12 +65,15 @@ class ChoiceSampler:
                 top_p=params.top_p,
                 top_k=params.top_k if 0 < params.top_k < self._model.vocabulary_size else None,
                 top_logprobs=top_logprobs or 0,
-                seed=None if params.seed is None else _derive_seed(params.seed, choice),
+                # Greedy sampling honours any seed.
+                seed=None if params.seed is None or not params.temperature else _derive_seed(params.seed, choice),
                 rollout_seed=self._next_rollout_seed(caller),
                 stop=params.stop,
                 streamed=caller.stream is not None,
                 needs_logprobs=bool(wants_ids) or top_logprobs is not None,
                 rollout=caller.rollout,
+                grammar=grammar,
+                scores_prompt=scores_prompt,
             )
             on_progress = keep_and_show if request.streamed else None
             generation = await sample(self._engine, request, self._model.tokenizer, self._model.end_tokens, on_progress)

@@ -1,11 +1,12 @@
 """What an engine is: a prompt in; ids, log-probs and weight versions out."""
 
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from ng_core.modeling.grammar import Grammar
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, bad_request
 from ng_core.protocol.prompt import Prompt
@@ -17,7 +18,7 @@ _NO_BROADCASTS = "only sglang_model takes weights by broadcast"
 
 
 class Token(NamedTuple):
-    """The log-prob is after temperature (raw at 0) and before top-p and top-k, on every engine."""
+    """The log-prob is after temperature (raw at 0) and a grammar, and before top-p and top-k, on every engine."""
 
     id: int
     logprob: float
@@ -32,6 +33,8 @@ class Chunk(NamedTuple):
     tokens: list[Token]
     # How many of the prompt's tokens the engine found in its cache. Only a reply's first chunk counts.
     cached_tokens: int = 0
+    # With `scores_prompt`, in the first chunk: the prompt's tokens after its first, at temperature 1.
+    prompt_tokens: Sequence[Token] = ()
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class GenerationRequest:
     streamed: bool
     needs_logprobs: bool
     rollout: Rollout
+    grammar: Grammar | None = None
+    scores_prompt: bool = False
 
 
 @dataclass(frozen=True)

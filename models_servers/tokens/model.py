@@ -14,16 +14,17 @@ from models_servers.tokens.choices import ChoiceSampler
 from models_servers.tokens.config import TokenConfig
 from models_servers.tokens.engine import Engine
 from models_servers.tokens.families.known import FAMILIES, family_named
+from models_servers.tokens.grammars.replies import ReplyGrammars
 from models_servers.tokens.kept import KeptCompletions
 from models_servers.tokens.messages import digests
 from models_servers.tokens.parameters import ChatParameters, CompletionParameters
 from models_servers.tokens.prompts import PromptBuilder
-from models_servers.tokens.replies import choice_of, exchange_of, token_fields
-from models_servers.tokens.sampling import Generation, chat_logprobs, completion_logprobs
+from models_servers.tokens.replies import choice_of, exchange_of, text_choice, token_fields
+from models_servers.tokens.sampling import Generation, chat_logprobs
 from models_servers.tokens.template import ChatTemplate
 from models_servers.tokens.traces import OpenTrace, TracedPrompt
 from models_servers.tokens.weight_store import WeightStore
-from ng_core.background import alongside
+from ng_core.background import alongside, together
 from ng_core.jsontext import Json
 from ng_core.modeling.weights import Shapes
 from ng_core.protocol.apis.bodies import completion, refusing_malformed
@@ -77,6 +78,7 @@ class TokenModel(ModelServer):
         self.template = self._template_of(model, {})
         model = replace(model, end_tokens=self.template.end_tokens)
         self.model = model
+        self.grammars = ReplyGrammars(model)
         async with super().lifespan(), self.start_engine(model) as self.engine:
             self._window = min(self.engine.window, config.max_model_len or self.engine.window)
             self._prompts = PromptBuilder(self.template, model, config, self._window)
@@ -98,9 +100,9 @@ class TokenModel(ModelServer):
         params.max_tokens = params.max_completion_tokens or params.max_tokens
         template, prompt = await asyncio.to_thread(self._chat_prompt, params, caller.trace)
         room = self._prompts.room_after(prompt, caller.trace)
-        # With `none` the prompt still shows the tools, so that it extends the earlier ones.
-        tools = params.tools if params.tool_choice == "auto" else []
+        tools = params.callable_tools
         prompt_tail = template.prompt_tail(prompt.ids)
+        grammar = await self.grammars.of(params, template, prompt_tail)
 
         async def show(choice: int, so_far: str) -> None:
             if caller.stream and template.format.knows_reasoning:
@@ -111,7 +113,7 @@ class TokenModel(ModelServer):
 
         top_logprobs = params.top_logprobs if params.logprobs else None
         generations = await self._sampler.sample(
-            prompt, params, caller, room=room, top_logprobs=top_logprobs, show=show
+            prompt, params, caller, room=room, top_logprobs=top_logprobs, show=show, grammar=grammar
         )
         choices = []
         for index, generation in enumerate(generations):
@@ -135,7 +137,7 @@ class TokenModel(ModelServer):
                 message["generation_text"] = generation.text
             choice["logprobs"] = chat_logprobs(generation.tokens, self.model.tokenizer) if params.logprobs else None
             choices.append(choice)
-        return self._reply(caller, prompt, generations, choices)
+        return self._reply(caller, [prompt], [generations], choices)
 
     async def count_tokens(self, request: Json, caller: Caller) -> int:
         _, prompt = await asyncio.to_thread(self._chat_prompt, check(ChatParameters, request), caller.trace)
@@ -152,24 +154,49 @@ class TokenModel(ModelServer):
 
     async def complete(self, request: Json, caller: Caller) -> Json:
         params = check(CompletionParameters, request)
-        prompt = await asyncio.to_thread(self._prompts.for_completion, params)
-        room = self._prompts.room_after(prompt, caller.trace)
+        prompts = await asyncio.to_thread(
+            lambda: [self._prompts.for_completion(p, params.suffix) for p in params.prompts]
+        )
+        rooms = [self._prompts.room_after(prompt, caller.trace) for prompt in prompts]
+        echoes = [self._echo_of(given) if params.echo else "" for given in params.prompts]
+        sampled = await together(
+            self._complete_one(prompt, params, caller, room, number * params.n, echoes[number])
+            for number, (prompt, room) in enumerate(zip(prompts, rooms, strict=True))
+        )
+        choices: list[Json] = []
+        for prompt, echo, generations in zip(prompts, echoes, sampled, strict=True):
+            for generation in generations:
+                if caller.trace and generation.tokens:
+                    caller.trace.add(exchange_of(caller.response_id, prompt, params, len(choices), generation))
+                choice = text_choice(len(choices), prompt, echo, generation, params, self.model.tokenizer)
+                choices.append(choice | self._token_fields(caller, prompt, generation))
+        return self._reply(caller, prompts, sampled, choices) | {"object": "text_completion"}
+
+    async def _complete_one(
+        self, prompt: TracedPrompt, params: CompletionParameters, caller: Caller, room: int, first_index: int, echo: str
+    ) -> list[Generation]:
+        only_echoes = params.max_tokens == 0
 
         async def show(choice: int, so_far: str) -> None:
-            assert caller.stream
-            await caller.stream.advance(choice, "text", so_far)
+            if caller.stream and not only_echoes:
+                await caller.stream.advance(first_index + choice, "text", echo + so_far)
 
         generations = await self._sampler.sample(
-            prompt, params, caller, room=room, top_logprobs=params.logprobs, show=show
+            prompt,
+            params,
+            caller,
+            # An engine draws at least one token.
+            room=1 if only_echoes else room,
+            top_logprobs=params.logprobs,
+            show=show,
+            scores_prompt=params.echo and params.logprobs is not None,
+            # A report names a completion by its id, which several prompts would share.
+            may_keep=len(params.prompts) == 1 and not params.echo,
         )
-        choices = []
-        for index, generation in enumerate(generations):
-            if caller.trace:
-                caller.trace.add(exchange_of(caller.response_id, prompt, params, index, generation))
-            logprobs = None if params.logprobs is None else completion_logprobs(generation.tokens, self.model.tokenizer)
-            choice = {"index": index, "text": generation.text, "finish_reason": "length" if generation.cut else "stop"}
-            choices.append(choice | {"logprobs": logprobs} | self._token_fields(caller, prompt, generation))
-        return self._reply(caller, prompt, generations, choices) | {"object": "text_completion"}
+        return [replace(one, tokens=[], text="", cut=True) for one in generations] if only_echoes else generations
+
+    def _echo_of(self, prompt: str | list[int]) -> str:
+        return prompt if isinstance(prompt, str) else self.template.decode(prompt)
 
     async def find_kept_completion(self, name: CompletionName) -> KeptCompletion:
         """The tokens of a completion that was kept for feedback."""
@@ -204,11 +231,14 @@ class TokenModel(ModelServer):
         is_wanted = self.config.return_token_id_information or caller.wants_token_ids
         return token_fields(prompt, generation) if is_wanted else {}
 
-    def _reply(self, caller: Caller, prompt: TracedPrompt, generations: list[Generation], choices: list[Json]) -> Json:
-        sampled = sum(len(generation.tokens) for generation in generations)
-        reply = completion(caller.response_id, self.config.model_name, choices, len(prompt), sampled)
-        # The prompt is counted once, so what the choices share with each other is no hit.
-        cached = min(generation.cached_tokens for generation in generations)
+    def _reply(
+        self, caller: Caller, prompts: list[TracedPrompt], by_prompt: list[list[Generation]], choices: list[Json]
+    ) -> Json:
+        read = sum(map(len, prompts))
+        sampled = sum(len(generation.tokens) for generations in by_prompt for generation in generations)
+        reply = completion(caller.response_id, self.config.model_name, choices, read, sampled)
+        # A prompt is counted once, so what its choices share with each other is no hit.
+        cached = sum(min(generation.cached_tokens for generation in generations) for generations in by_prompt)
         reply["usage"]["prompt_tokens_details"] = {"cached_tokens": cached}
-        self._token_counts.update(prompt_tokens=len(prompt), cached_tokens=cached, sampled_tokens=sampled)
+        self._token_counts.update(prompt_tokens=read, cached_tokens=cached, sampled_tokens=sampled)
         return reply

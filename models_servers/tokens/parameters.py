@@ -12,6 +12,7 @@ _WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_retention"}
 # Fine at the value that switches them off, which many clients spell out.
 _OFF: Json = {"frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "echo": False, "best_of": 1}
 _OFF |= {"response_format": {"type": "text"}, "suffix": "", "stream": False}
+_MAX_CHOICES = 1024
 
 StopString = Annotated[str, Field(min_length=1, max_length=256)]
 TopCount = Annotated[int, Field(ge=0, le=20)]
@@ -53,15 +54,59 @@ class Thinking(BaseModel, strict=True, extra="forbid", defer_build=True):
     type: Literal["enabled", "disabled"]
 
 
+class NamedSchema(BaseModel, strict=True, defer_build=True):
+    json_schema: Json = Field(default_factory=dict, alias="schema")
+
+
+class ResponseFormat(BaseModel, strict=True, extra="forbid", defer_build=True):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_a_schema_if_it_says_so(self) -> "ResponseFormat":
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("a json_schema goes with the type json_schema, and with no other")
+        return self
+
+
+class FunctionName(BaseModel, strict=True, defer_build=True):
+    name: str
+
+
+class NamedChoice(BaseModel, strict=True, defer_build=True):
+    type: Literal["function"]
+    function: FunctionName
+
+
 class ChatParameters(Parameters):
     messages: Any
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
     tools: list[Json] = Field(default_factory=list)
-    tool_choice: Literal["auto", "none"] = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
+    response_format: ResponseFormat | None = None
     parallel_tool_calls: bool = True
     thinking: Thinking | None = None
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def callable_tools(self) -> list[Json]:
+        """The prompt shows all tools whatever the choice, so that it extends the earlier ones."""
+        if isinstance(self.tool_choice, NamedChoice):
+            return [tool for tool in self.tools if tool["function"]["name"] == self.tool_choice.function.name]
+        return [] if self.tool_choice == "none" else self.tools
+
+    @property
+    def answer_schema(self) -> Json | None:
+        """What a reply that calls no tool must fit."""
+        form = self.response_format
+        if form is None or form.type == "text":
+            return None
+        return form.json_schema.json_schema if form.json_schema else {"type": "object"}
 
     @model_validator(mode="after")
     def _complete(self) -> "ChatParameters":
@@ -69,10 +114,29 @@ class ChatParameters(Parameters):
             raise ValueError("top_logprobs needs logprobs")
         if not all(isinstance(tool.get("function"), dict) and tool["function"].get("name") for tool in self.tools):
             raise ValueError("each tool must be a function with a name")
+        if self.must_call and not self.callable_tools:
+            raise ValueError("tool_choice demands a tool that is not among the tools")
         return self
 
 
 class CompletionParameters(Parameters):
-    prompt: str | list[int]
+    prompt: str | list[int] | list[str] | list[list[int]]
     suffix: str = ""
     logprobs: TopCount | None = None
+    echo: bool = False
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+
+    @property
+    def prompts(self) -> list[str | list[int]]:
+        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_one else list(self.prompt)  # type: ignore[list-item, arg-type]
+
+    @model_validator(mode="after")
+    def _complete(self) -> "CompletionParameters":
+        if self.max_tokens == 0 and not self.echo:
+            raise ValueError("max_tokens must be at least 1, unless there is an echo")
+        if self.echo and self.suffix:
+            raise ValueError("echo does not work with a suffix")
+        if len(self.prompts) * self.n > _MAX_CHOICES:
+            raise ValueError(f"prompts times n must be at most {_MAX_CHOICES}")
+        return self

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from models_servers.tokens.config import TokenConfig
 from models_servers.tokens.infill import filled, template_for
 from models_servers.tokens.messages import digests
-from models_servers.tokens.parameters import ChatParameters, CompletionParameters
+from models_servers.tokens.parameters import ChatParameters
 from models_servers.tokens.replies import choice_of
 from models_servers.tokens.template import ChatTemplate
 from models_servers.tokens.traces import OpenTrace, TracedPrompt
@@ -58,8 +58,8 @@ class PromptBuilder:
         ids, _ = self._extend(messages, params.tools, None)
         return TracedPrompt(ids, digest=chain[-1])
 
-    def for_completion(self, params: CompletionParameters) -> TracedPrompt:
-        given = self._around_a_gap(params.prompt, params.suffix) if params.suffix else params.prompt
+    def for_completion(self, prompt: str | list[int], suffix: str) -> TracedPrompt:
+        given = self._around_a_gap(prompt, suffix) if suffix else prompt
         if not isinstance(given, str):
             return TracedPrompt(given)
         self._refuse_overlong(given)

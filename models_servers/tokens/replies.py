@@ -1,9 +1,11 @@
 """A generation as a choice in a reply, and as an exchange in a trace. No I/O."""
 
+from typing import Any
+
 from models_servers.tokens.families.call_ids import with_label
 from models_servers.tokens.families.family import ParsedReply
-from models_servers.tokens.parameters import Parameters
-from models_servers.tokens.sampling import Generation
+from models_servers.tokens.parameters import CompletionParameters, Parameters
+from models_servers.tokens.sampling import Generation, completion_logprobs
 from models_servers.tokens.traces import TracedPrompt
 from ng_core.jsontext import Json
 from ng_core.protocol.apis.bodies import TOKEN_FIELDS, chat_choice
@@ -16,6 +18,17 @@ def choice_of(index: int, parsed: ParsedReply, cut: bool) -> Json:
     for sent, call in zip(choice["message"].get("tool_calls", ()), parsed.calls, strict=True):
         sent["id"] = with_label(sent["id"], call.label)
     return choice
+
+
+def text_choice(
+    index: int, prompt: Prompt, echo: str, generation: Generation, params: CompletionParameters, tokenizer: Any
+) -> Json:
+    logprobs = None
+    if params.logprobs is not None:
+        tokens = [*generation.prompt_tokens, *generation.tokens]
+        logprobs = completion_logprobs(tokens, tokenizer, prompt.ids[0] if params.echo else None)
+    finish = "length" if generation.cut else "stop"
+    return {"index": index, "text": echo + generation.text, "finish_reason": finish, "logprobs": logprobs}
 
 
 def token_fields(prompt: Prompt, generation: Generation) -> Json:
@@ -38,4 +51,5 @@ def exchange_of(
         top_p=params.top_p,
         top_k=params.top_k if params.top_k > 0 else None,
         seed=params.seed,
+        grammar=generation.grammar,
     )

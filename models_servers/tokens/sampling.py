@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
-from models_servers.tokens.engine import Engine, GenerationRequest, Token
+from models_servers.tokens.engine import Chunk, Engine, GenerationRequest, Token
 from models_servers.tokens.families.reading import without_partial
 from ng_core.jsontext import Json
 from ng_core.protocol.error_types import ErrorType
@@ -29,6 +30,9 @@ class Generation:
     stop_string: str = ""
     # Of the prompt.
     cached_tokens: int = 0
+    prompt_tokens: Sequence[Token] = ()
+    # What it was held to.
+    grammar: str | None = None
 
     @property
     def ids(self) -> list[int]:
@@ -48,30 +52,36 @@ async def sample(
     decoder = DecodeStream(skip_special_tokens=False)
     text = ""
     tokens: list[Token] = []
-    cached: int | None = None
+    first: Chunk | None = None
+
+    def generation(text: str, *, cut: bool, stop_string: str = "") -> Generation:
+        assert first
+        grammar = request.grammar.lark if request.grammar else None
+        return Generation(tokens, text, cut, stop_string, first.cached_tokens, first.prompt_tokens, grammar)
+
     async with aclosing(engine.generate(request)) as chunks:
         async for chunk in chunks:
-            if cached is None:
-                cached = chunk.cached_tokens
+            if not tokens:
+                first = chunk
             for token in chunk.tokens:
                 if not math.isfinite(token.logprob):
                     message = "the engine gave a log-prob that is not finite, as when a model overflows in float16"
                     raise MeshError(ErrorType.ENGINE_ERROR, message)
                 tokens.append(token)
                 if token.id in end_tokens:
-                    return Generation(tokens, _decode(tokenizer, tokens[:-1]), cut=False, cached_tokens=cached)
+                    return generation(_decode(tokenizer, tokens[:-1]), cut=False)
                 if request.stop or show:
                     new = decoder.step(tokenizer.backend_tokenizer, token.id) or ""
                     text += new
                     if found := _first_stop(text, len(new), request.stop):
                         end, stop = found
-                        return Generation(tokens, text[:end], cut=False, stop_string=stop, cached_tokens=cached)
+                        return generation(text[:end], cut=False, stop_string=stop)
             # A weight update can interrupt an engine before its first token, and no tokens are no sample.
             if show and tokens:
-                await show(Generation(tokens, without_partial(text, request.stop), cut=True))
+                await show(generation(without_partial(text, request.stop), cut=True))
     if not tokens:
         raise MeshError(ErrorType.ENGINE_ERROR, "the engine gave no token", retryable=True)
-    return Generation(tokens, _decode(tokenizer, tokens), cut=True, cached_tokens=cached or 0)
+    return generation(_decode(tokenizer, tokens), cut=True)
 
 
 def chat_logprobs(tokens: list[Token], tokenizer: Any) -> Json:
@@ -82,11 +92,17 @@ def chat_logprobs(tokens: list[Token], tokenizer: Any) -> Json:
     return {"content": [entry(t.id, t.logprob) | {"top_logprobs": [entry(*top) for top in t.top]} for t in tokens]}
 
 
-def completion_logprobs(tokens: list[Token], tokenizer: Any) -> Json:
+def completion_logprobs(tokens: Sequence[Token], tokenizer: Any, first_id: int | None = None) -> Json:
+    """`first_id` is that of an echoed prompt's first token. Nothing stands before it, so it has no log-prob."""
+    unscored = [] if first_id is None else [first_id]
+    texts = [tokenizer.decode([id]) for id in [*unscored, *(token.id for token in tokens)]]
+    # The likeliest last, so that it stays where two tokens have the same text.
+    tops = [{tokenizer.decode([id]): logprob for id, logprob in reversed(token.top)} for token in tokens]
     return {
-        "tokens": [tokenizer.decode([token.id]) for token in tokens],
-        "token_logprobs": [token.logprob for token in tokens],
-        "top_logprobs": [{tokenizer.decode([id]): logprob for id, logprob in token.top} for token in tokens],
+        "tokens": texts,
+        "token_logprobs": [None] * len(unscored) + [token.logprob for token in tokens],
+        "top_logprobs": [None] * len(unscored) + [dict(reversed(top.items())) for top in tops],
+        "text_offset": list(accumulate(map(len, texts), initial=0))[:-1],
     }
 
 

@@ -1,14 +1,16 @@
 """Sampling from engines that are HTTP servers, only ever with the weights that were last pushed."""
 
+import asyncio
 import logging
 import re
 from collections.abc import AsyncGenerator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from models_servers.hosted.upstream import Endpoint, Upstream, UpstreamError
-from models_servers.tokens.engine import Chunk, Engine, GenerationRequest, Weights
+from models_servers.tokens.engine import Chunk, Engine, GenerationRequest, Token, Weights
 from models_servers.tokens.served_config import ServedConfig
 from models_servers.tokens.served_lora import AdapterShape
 from models_servers.tokens.served_routes import (
@@ -17,6 +19,7 @@ from models_servers.tokens.served_routes import (
 )
 from models_servers.tokens.served_survey import Launch, Survey
 from models_servers.tokens.served_weights import Loader, WeightSwitcher
+from ng_core.modeling.grammar import Grammar, GrammarError, is_forced
 from ng_core.modeling.lora import adapted_layer
 from ng_core.modeling.weight_files import shapes_in
 from ng_core.protocol.error_types import ErrorType
@@ -27,6 +30,7 @@ logger = logging.getLogger(__name__)
 # A streamed reply is asked for in pieces that grow, each extending the last, which the engine has in its cache.
 _FIRST_PIECE = 4
 _LARGEST_PIECE = 64
+_ROUNDING = 1e-4
 
 
 class ServedEngine(EngineRoutes, Engine):
@@ -62,25 +66,48 @@ class ServedEngine(EngineRoutes, Engine):
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[Chunk, None]:
         ids: list[int] = []
         while left := request.max_tokens - len(ids):
-            asked = min(left, _piece_size(len(ids))) if request.streamed else left
+            # An engine starts a grammar afresh with each request, so such a reply must come in one piece.
+            asked = min(left, _piece_size(len(ids))) if request.streamed and not request.grammar else left
             seed = None if request.seed is None else request.seed + len(ids)
             rollout_seed = None if request.rollout_seed is None else request.rollout_seed + len(ids)
             prompt = request.prompt.followed_by(ids)
             rest = replace(request, prompt=prompt, max_tokens=asked, seed=seed, rollout_seed=rollout_seed)
+            rest = replace(rest, scores_prompt=request.scores_prompt and not ids)
             piece = await self.upstream.retrying(partial(self._attempt, rest), request.rollout)
+            if request.grammar and piece.aborted:
+                continue
+            if request.grammar:
+                await asyncio.to_thread(self._check_grammar, request.grammar, piece.tokens)
             version = _version_in(piece.label)
-            yield Chunk([token._replace(version=version) for token in piece.tokens], piece.cached_tokens)
+            tokens = [token._replace(version=version) for token in piece.tokens]
+            yield Chunk(tokens, piece.cached_tokens, piece.prompt_tokens)
             ids += [token.id for token in piece.tokens]
             if not piece.aborted and len(piece.tokens) < asked:
                 return
+
+    def _check_grammar(self, grammar: Grammar, tokens: list[Token]) -> None:
+        """The engine has made masks of its own. The trainer will use ours, and take the log-probs to be under them."""
+        try:
+            for token, mask in zip(tokens, grammar.masks(token.id for token in tokens), strict=True):
+                if is_forced(mask) and token.logprob < -_ROUNDING:
+                    raise GrammarError("a forced token has a log-prob below 0")
+        except GrammarError as error:
+            message = f"{self.name} did not sample under the grammar ({error}). {self._grammar_advice()}"
+            raise MeshError(ErrorType.ENGINE_ERROR, message) from None
+
+    def _grammar_advice(self) -> str:
+        return f"For a grammar it must run with {' '.join(self.grammar_flag)}, and without a reasoning parser"
 
     async def _attempt(self, request: GenerationRequest, endpoint: Endpoint) -> Piece:
         if not await self._admit(endpoint):
             return Piece([], None, aborted=True)
         try:
-            piece = await self._sample_current(endpoint, request)
+            with self._switcher.uninterrupted(endpoint) if request.grammar else nullcontext():
+                piece = await self._sample_current(endpoint, request)
         except UpstreamError as error:
             error.message = f"{self.name} at {error.message}"
+            if request.grammar and error.type == ErrorType.UPSTREAM_REJECTED:
+                error.message += f". {self._grammar_advice()}"
             if error.retryable:
                 self._switcher.distrust(endpoint)
             raise

@@ -38,15 +38,20 @@ class ServedModel(TokenModel):
             await stack.enter_async_context(aclosing(upstream))
             engine = self.engine_type(upstream, config, model.end_tokens, adapter)
             visible = await asyncio.gather(*map(self._gpus_seen_by, processes))
+            grammar_flags = await asyncio.to_thread(self.grammar_flags) if processes else []
             for endpoint, process, gpus in zip(upstream.endpoints, processes, visible, strict=False):
                 arguments, defaults = engine.command(config, process.port, on_gpu=bool(gpus), adapter=adapter)
-                arguments = engine.locked(without_key(arguments))
+                arguments = engine.locked(without_key(arguments + grammar_flags))
                 orders = WeightOrders(self.context.state_dir.absolute() / f"orders_{process.port}")
                 engine.launches[endpoint] = Launch(process, arguments, gpus, orders)
                 await stack.enter_async_context(process.running(arguments, defaults | orders.environment, endpoint))
             await asyncio.gather(*(process.started() for process in processes))
             await engine.connect()
             yield engine
+
+    def grammar_flags(self) -> list[str]:
+        """What a launched engine needs in order to take our grammars."""
+        return []
 
     async def _gpus_seen_by(self, process: EngineProcess) -> list[str]:
         return [] if self.config.is_kept_off_gpus else await process.visible_gpus()

@@ -59,6 +59,7 @@ class Piece:
     label: str | None
     aborted: bool
     cached_tokens: int = 0
+    prompt_tokens: Sequence[Token] = ()
 
 
 class _ModelCard(Body):
@@ -79,6 +80,8 @@ class EngineRoutes:
     reserved: ClassVar[int] = 0
     # Without it, the engine keeps its memory.
     sleep_flag: ClassVar[str]
+    # The flag and the value with which it takes llguidance's grammars.
+    grammar_flag: ClassVar[tuple[str, str]]
 
     @classmethod
     def command(

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from models_servers.hosted.upstream import Endpoint
@@ -43,6 +44,8 @@ class WeightSwitcher:
         # The engines that are known to hold the model's own weights, which an adapter needs beneath it.
         self._has_base_weights: set[Endpoint] = set()
         self._in_flight = Counter[Endpoint]()
+        # Those of them that could not go on after an abort.
+        self._uninterrupted = Counter[Endpoint]()
         # Held while weights change. Requests pass through it, so none starts meanwhile.
         self._gate = asyncio.Lock()
         # Clear while the engines have given up their memory.
@@ -76,6 +79,15 @@ class WeightSwitcher:
     def finish(self, endpoint: Endpoint) -> None:
         """Count out a request that was admitted."""
         self._in_flight[endpoint] -= 1
+
+    @contextmanager
+    def uninterrupted(self, endpoint: Endpoint) -> Iterator[None]:
+        """New weights wait for such a request. To sample it again would favour short replies."""
+        self._uninterrupted[endpoint] += 1
+        try:
+            yield
+        finally:
+            self._uninterrupted[endpoint] -= 1
 
     def distrust(self, endpoint: Endpoint) -> None:
         """Have this engine's weights checked before its next request."""
@@ -144,7 +156,8 @@ class WeightSwitcher:
     async def _drain(self, endpoint: Endpoint) -> None:
         """Aborted requests come back with what they have, and go on from there when the gate opens."""
         while self._in_flight[endpoint]:
-            await self._routes.abort_all(endpoint)
+            if not self._uninterrupted[endpoint]:
+                await self._routes.abort_all(endpoint)
             await asyncio.sleep(0.05)
 
     async def _await_idle(self, endpoint: Endpoint) -> None:

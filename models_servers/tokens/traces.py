@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+from models_servers.earlier_responses import EarlierResponses
 from ng_core.jsontext import Json
 from ng_core.leases import Leases
 from ng_core.protocol.episode import Exchange, TraceOptions, lineage
@@ -44,6 +45,7 @@ class OpenTrace:
     replies: list[Json] = field(default_factory=list)
     sampling: list[Json] = field(default_factory=list)
     last_request: Json = field(default_factory=dict)
+    earlier_responses: EarlierResponses = field(default_factory=EarlierResponses)
     # Numbers the samples, so that each gets its own seed.
     next_sample_number: Callable[[], int] = field(default_factory=lambda: itertools.count().__next__)
 

@@ -59,7 +59,7 @@ class TransformersConfig(TokenConfig):
     )
 
     def extras(self) -> dict[str, str]:
-        return {"local": "torch transformers"}
+        return {"local": "torch transformers llguidance"}
 
 
 class TransformersModel(TokenModel):

@@ -39,6 +39,9 @@ _NEED_A_TOKENIZER = (
     *("keep_completions", "weights_dir"),
 )
 
+# What it writes for minus infinity.
+_RULED_OUT = -9999
+
 
 class VllmConfig(ServedConfig):
     """The model runs in vLLM.
@@ -63,7 +66,7 @@ class VllmConfig(ServedConfig):
         return bool(self.tokenizer or self.launch or self.return_token_id_information)
 
     def extras(self) -> dict[str, str]:
-        return {"tokenizer": "transformers jinja2"} if self.gives_token_ids() else {}
+        return {"tokenizer": "transformers jinja2 llguidance"} if self.gives_token_ids() else {}
 
     @model_validator(mode="after")
     def _fields_fit_the_mode(self) -> "VllmConfig":
@@ -111,6 +114,7 @@ class _Sleeping(Body):
 class Vllm(ServedEngine):
     name = "vLLM"
     sleep_flag = SLEEP_FLAG
+    grammar_flag = ("--structured-outputs-config.backend", "guidance")
 
     def __init__(
         self, upstream: Upstream, config: ServedConfig, end_tokens: frozenset[int], adapter: AdapterShape | None
@@ -166,7 +170,12 @@ class Vllm(ServedEngine):
         # It takes four stop strings. The layer above finds them all.
         stops = {"stop": request.stop[:4], "stop_token_ids": self.end_tokens, "skip_special_tokens": False}
         seed = request.rollout_seed if request.seed is None else request.seed
-        reply = await self._complete(endpoint, {"prompt": request.prompt.ids, "seed": seed, **params, **stops}, adapter)
+        body = {"prompt": request.prompt.ids, "seed": seed, **params, **stops}
+        if request.grammar:
+            body["structured_outputs"] = {"grammar": request.grammar.lark}
+        if request.scores_prompt:
+            body["prompt_logprobs"] = request.top_logprobs
+        reply = await self._complete(endpoint, body, adapter)
         choice = reply["choices"][0]
         scored = zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
         tops = choice["logprobs"].get("top_logprobs") or []
@@ -177,7 +186,8 @@ class Vllm(ServedEngine):
         # A completion does not say which weights it is from. They can't change while it counts as in flight.
         label = await self.label_of(endpoint) if self.weights else None
         details = (reply.get("usage") or {}).get("prompt_tokens_details") or {}
-        return Piece(tokens, label, choice["finish_reason"] == "abort", details.get("cached_tokens") or 0)
+        prompt = _prompt_tokens(request, choice["prompt_logprobs"]) if request.scores_prompt and tokens else []
+        return Piece(tokens, label, choice["finish_reason"] == "abort", details.get("cached_tokens") or 0, prompt)
 
     async def label_of(self, endpoint: Endpoint) -> str | None:
         return (await endpoint.call("weight_info", None, Body)).get("weight_version")
@@ -246,7 +256,15 @@ class Vllm(ServedEngine):
 def _top(by_name: dict[str, float], count: int) -> tuple[tuple[int, float], ...]:
     """vLLM adds the sampled token to the likeliest ones."""
     ranked = sorted(by_name.items(), key=lambda entry: -entry[1])[:count]
-    return tuple((int(name.removeprefix("token_id:")), logprob) for name, logprob in ranked)
+    return tuple((int(name.removeprefix("token_id:")), logprob) for name, logprob in ranked if logprob > _RULED_OUT)
+
+
+def _prompt_tokens(request: GenerationRequest, scored: list[Json]) -> list[Token]:
+    tokens = []
+    for id, entries in zip(request.prompt.ids[1:], scored[1:], strict=True):
+        by_id = {name: entry["logprob"] for name, entry in entries.items()}
+        tokens.append(Token(id, by_id[str(id)], 0, _top(by_id, request.top_logprobs)))
+    return tokens
 
 
 class _PlainVllm(HostedModel):

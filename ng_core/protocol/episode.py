@@ -46,10 +46,12 @@ class OpenedTrace(Record):
     has_tokens: bool
     # For how long in all this server's calls have had to wait for weights.
     paused_seconds: float
+    # How many calls it has answered.
+    replies: int = 0
 
 
 class SamplingSettings(Record):
-    """How one reply was sampled. Log-probs are after temperature (raw at 0) and before top-p and top-k."""
+    """How a reply was sampled. Log-probs are after the grammar and temperature (raw at 0), before top-p and top-k."""
 
     response_id: str
     temperature: float
@@ -57,6 +59,8 @@ class SamplingSettings(Record):
     top_k: int | None
     # The request's own.
     seed: int | None = None
+    # What the reply was held to, in llguidance's dialect of Lark.
+    grammar: str | None = None
 
 
 class Exchange(SamplingSettings):

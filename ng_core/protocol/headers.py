@@ -10,5 +10,5 @@ ROLLOUT_TURN = "x-rollout-turn"
 EPISODE_ENDED = "x-episode-ended"
 # With this header, a model server refuses a reply that its endpoint has had another model write.
 NAMED_MODEL_ONLY = "x-named-model-only"
-# With this, /run may leave out the row's request, which is most of a row and which the caller has.
+# With this, /run and /v1/responses may leave out what they would repeat of the request, which the caller has.
 NO_ECHO = {"prefer": "return=minimal"}

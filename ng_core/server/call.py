@@ -40,6 +40,7 @@ class Call(Request):
         self.reply_headers: list[tuple[bytes, bytes]] = []
         # The reply's, once it has begun.
         self.status: int | None = None
+        self.events_sent = 0
 
     @staticmethod
     def of(scope: Scope) -> "Call":
@@ -111,6 +112,7 @@ class EventStream(Response):
         async def send_event(event: bytes) -> None:
             if call.status is None:
                 await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+            call.events_sent += 1
             await send({"type": "http.response.body", "body": event, "more_body": True})
 
         await self._produce(send_event)

@@ -21,7 +21,8 @@ def test_every_item_is_sent_once_whatever_had_been_streamed(progress):
     events = []
 
     async def send_event(data):
-        events.append(TypeAdapter(ResponseStreamEvent).validate_python(json.loads(data.partition(b"data: ")[2])))
+        if data != b"data: [DONE]\n\n":
+            events.append(TypeAdapter(ResponseStreamEvent).validate_python(json.loads(data.partition(b"data: ")[2])))
 
     async def stream():
         stream = ResponsesStream(send_event, {"model": "m"}, "r")

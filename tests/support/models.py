@@ -1,5 +1,6 @@
 """A tiny model that really calls tools, and the settings that run each engine on a CPU."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -65,6 +66,27 @@ def train_tiny_model(folder):
     return folder
 
 
+@functools.cache
+def smol_tokenizer():
+    import llguidance.hf
+    import transformers
+
+    return llguidance.hf.from_tokenizer(transformers.AutoTokenizer.from_pretrained(SMOL))
+
+
+def masked(logits, llguidance_tokenizer, grammar, sampled):
+    """With llguidance's own masks, and none of our code."""
+    import llguidance
+    import torch
+
+    matcher = llguidance.LLMatcher(llguidance_tokenizer, grammar)
+    allowed = []
+    for id in sampled:
+        allowed.append(torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8) > 0)
+        assert matcher.consume_token(id)
+    return logits.masked_fill(~torch.stack(allowed)[:, : logits.shape[1]], -torch.inf)
+
+
 class Reference:
     """A plain fp32 forward pass."""
 
@@ -96,11 +118,13 @@ class Reference:
         self.model.save_pretrained(folder)
         return self
 
-    def logprobs(self, prompt, sampled, temperature):
+    def logprobs(self, prompt, sampled, temperature, grammar=None):
         import torch
 
         with torch.no_grad():
             logits = self.model(input_ids=torch.tensor([prompt + sampled[:-1]]), logits_to_keep=len(sampled)).logits[0]
+        if grammar:
+            logits = masked(logits, smol_tokenizer(), grammar, sampled)
         return (logits / (temperature or 1)).log_softmax(-1)[range(len(sampled)), sampled].tolist()
 
 

@@ -4,7 +4,7 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import dropwhile
 
 from ng_core.protocol.episode import Episode, Trajectory, Transitions
@@ -29,6 +29,8 @@ class TrainingSample:
     weight: float = 1
     # Of the weights that sampled its oldest token with loss.
     version: int = -1
+    # Each reply that was sampled under a grammar: its start and end in `ids`, and that grammar.
+    grammars: list[tuple[int, int, str]] = field(default_factory=list)
 
 
 def mini_batches(
@@ -120,7 +122,10 @@ def _samples(group: int, trajectory: Trajectory, advantages: list[float]) -> Ite
             values += [earned[id(turn)]] * length
         logprobs = [sequence.logprobs[at] for at in positions]
         version = min(sequence.versions[turn.start] for turn in sequence.turns)
-        yield TrainingSample(group, sequence.ids, positions, logprobs, temperatures, values, version=version)
+        grammars = [(turn.start, turn.end, turn.grammar) for turn in sequence.turns if turn.grammar]
+        yield TrainingSample(
+            group, sequence.ids, positions, logprobs, temperatures, values, version=version, grammars=grammars
+        )
 
 
 def _weighted(trajectories: list[list[TrainingSample]], average: str) -> list[TrainingSample]:

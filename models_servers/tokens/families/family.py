@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from models_servers.tokens.families.reading import Cursor, without_partial
+from models_servers.tokens.grammars.calls import CallSyntax
+from models_servers.tokens.grammars.lark import Lark
 from ng_core.jsontext import Json
 
 
@@ -44,6 +46,8 @@ class Family:
     opening_tokens: tuple[str, ...] = ()
     # Tokens that close a message although the model may go on after them.
     inner_end_tokens: tuple[str, ...] = ()
+    # The ways in which a reply that must call a tool may do so.
+    call_syntaxes: tuple[CallSyntax, ...] = ()
 
     def read_calls(self, cursor: Cursor, tools: list[Json]) -> list[ToolCall]:
         """Read from just after `call_start` to the end of what it opens. After a ValueError, that stays text."""
@@ -56,6 +60,20 @@ class Family:
     def is_asked_for(self, prompt: str) -> bool:
         """Whether a prompt tells the model to call tools this way. It decides where a template writes no calls."""
         return False
+
+    def thought_grammar(self, lark: Lark, prompt_tail: str, chat_template: str) -> str:
+        """What may stand before a constrained answer or call. A model that reasons may still do so."""
+        tail = prompt_tail.rstrip()
+        for opener, closer in self.reasoning_markers:
+            if tail.endswith(opener):
+                return f"{lark.until(closer)} {lark.pattern('~')}"
+            if closer in chat_template and not tail.endswith(closer):
+                return f"({lark.text(opener)} {lark.until(closer)} {lark.pattern('~')})?"
+        return ""
+
+    def answer_grammar(self, lark: Lark, answer: str) -> str:
+        """An answer with what the format writes around it."""
+        return answer
 
     def prepare(self, messages: list[Json]) -> list[Json]:
         """The messages as this family's templates want them. The given ones must not be changed."""

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from models_servers.tokens.families.family import Family, ToolCall
+from models_servers.tokens.families.gemma_grammar import gemma_arguments
 from models_servers.tokens.families.reading import Cursor, json_value
+from models_servers.tokens.grammars.calls import CallSyntax
 from ng_core.jsontext import Json
 
 _QUOTE = r'<\|"\|>'
@@ -16,6 +18,9 @@ class Gemma4(Family):
     reasoning_markers = (("<|channel>thought", "<channel|>"),)
     end_tokens = ("<turn|>", "<|tool_response>")
     opening_tokens = ("<|tool_response>",)
+    call_syntaxes = (
+        CallSyntax("<|tool_call>call:NAME{ARGUMENTS}<tool_call|>", separator="", arguments=gemma_arguments),
+    )
 
     def read_calls(self, cursor: Cursor, tools: list[Json]) -> list[ToolCall]:
         name = cursor.expect(r"call:([^\s{<]+)(?=\{)")[1]

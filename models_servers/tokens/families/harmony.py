@@ -6,7 +6,10 @@ from collections.abc import Iterator
 
 from models_servers.tokens.families.family import Family, ParsedReply, ToolCall
 from models_servers.tokens.families.reading import json_value, without_partial
+from models_servers.tokens.grammars.calls import CallSyntax
+from models_servers.tokens.grammars.lark import Lark
 from ng_core.jsontext import Json
+from ng_core.modeling.grammar import GrammarError
 
 _START = "<|start|>assistant"
 _BODY = "<|message|>"
@@ -22,6 +25,24 @@ class Harmony(Family):
     reasoning_markers = ((f"<|channel|>analysis{_BODY}", _END),)
     end_tokens = ("<|return|>", "<|call|>")
     inner_end_tokens = (_END,)
+    call_syntaxes = tuple(
+        CallSyntax(f"{header}json{_BODY}ARGUMENTS", separator=None)
+        for header in (
+            "<|channel|>commentary to=functions.NAME~<|constrain|>",
+            "<|channel|>commentary to=functions.NAME ",
+            " to=functions.NAME<|channel|>commentary ",
+        )
+    )
+
+    def thought_grammar(self, lark: Lark, prompt_tail: str, chat_template: str) -> str:
+        if not prompt_tail.endswith(_START):
+            raise GrammarError("the chat template has begun the reply's header")
+        [(opener, closer)] = self.reasoning_markers
+        return f"({lark.text(opener)} {lark.until(closer)} {lark.text(_START)})?"
+
+    def answer_grammar(self, lark: Lark, answer: str) -> str:
+        headers = (f"<|channel|>final{_BODY}", f"<|channel|>final <|constrain|>json{_BODY}")
+        return f"{lark.one_of(map(lark.text, headers))} {answer}"
 
     def parse(self, sampled: str, prompt_tail: str, tools: list[Json], end_token: str = "") -> ParsedReply:
         reply = _whole_reply(sampled, prompt_tail)

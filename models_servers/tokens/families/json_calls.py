@@ -7,7 +7,10 @@ from typing import Any
 
 from models_servers.tokens.families.family import Family, ParsedReply, ToolCall
 from models_servers.tokens.families.reading import Cursor
+from models_servers.tokens.grammars.calls import CallSyntax
 from ng_core.jsontext import Json
+
+JSON_CALL = '{"name":~"NAME",~"arguments":~ARGUMENTS}'
 
 
 def call_from(value: Any) -> ToolCall:
@@ -31,6 +34,7 @@ class Hermes(Family):
     """Also Qwen 2.5 and 3, SmolLM3 and Granite 4, and what we ask of a model whose template ignores tools."""
 
     call_start = "<tool_call>"
+    call_syntaxes = (CallSyntax(f"<tool_call>~{JSON_CALL}~</tool_call>"),)
 
     def read_calls(self, cursor: Cursor, tools: list[Json]) -> list[ToolCall]:
         call = call_from(cursor.json())
@@ -51,6 +55,12 @@ class Llama3(Family):
 
     call_start = "<function="
     end_tokens = ("<|eot_id|>", "<|eom_id|>")
+    _BARE_CALL = '{"name":~"NAME",~"parameters":~ARGUMENTS}'
+    call_syntaxes = (
+        CallSyntax(_BARE_CALL, separator=";~"),
+        CallSyntax(_BARE_CALL, opener="<|python_tag|>", separator=";~"),
+        CallSyntax("<function=NAME>ARGUMENTS</function>"),
+    )
 
     def read_calls(self, cursor: Cursor, tools: list[Json]) -> list[ToolCall]:
         name = cursor.expect(r"([^\s<>]+)>")[1]
@@ -90,6 +100,7 @@ class Llama3(Family):
 
 class Granite3(Family):
     call_start = "<|tool_call|>"
+    call_syntaxes = (CallSyntax(JSON_CALL, "<|tool_call|>[", "]", ",~"),)
 
     def read_calls(self, cursor: Cursor, tools: list[Json]) -> list[ToolCall]:
         return [call_from(value) for value in read_list(cursor)]
@@ -116,6 +127,7 @@ class Phi4Mini(Family):
     """Its template takes the tools from the system message, and writes no calls."""
 
     call_start = "<|tool_call|>"
+    call_syntaxes = (CallSyntax(JSON_CALL, "<|tool_call|>[", "]<|/tool_call|>", ",~"),)
 
     def read_calls(self, cursor: Cursor, tools: list[Json]) -> list[ToolCall]:
         written = cursor.json()
@@ -134,6 +146,7 @@ class Nemotron(Family):
     """Nemotron Nano 2 and Llama-Nemotron. Nemotron 3 writes Qwen's XML."""
 
     call_start = "<TOOLCALL>"
+    call_syntaxes = (CallSyntax(JSON_CALL, "<TOOLCALL>[", "]</TOOLCALL>", ",~"),)
 
     def read_calls(self, cursor: Cursor, tools: list[Json]) -> list[ToolCall]:
         calls = [call_from(value) for value in read_list(cursor)]

@@ -6,15 +6,23 @@ from dataclasses import replace
 
 from models_servers.tokens.families.call_ids import label_of, with_call_ids
 from models_servers.tokens.families.family import Family, ToolCall
-from models_servers.tokens.families.json_calls import call_from, read_list
+from models_servers.tokens.families.json_calls import JSON_CALL, call_from, read_list
 from models_servers.tokens.families.reading import Cursor
+from models_servers.tokens.grammars.calls import CallSyntax
 from ng_core.jsontext import Json
 
 _MISTRAL_ID = re.compile("[A-Za-z0-9]{9}")
 
 
+def _deepseek_syntax(call: str) -> CallSyntax:
+    return CallSyntax(
+        f"<｜tool▁call▁begin｜>{call}<｜tool▁call▁end｜>", "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+    )
+
+
 class DeepSeekV31(Family):
     call_start = "<｜tool▁calls▁begin｜>"
+    call_syntaxes = (_deepseek_syntax("NAME<｜tool▁sep｜>ARGUMENTS"),)
 
     def read_calls(self, cursor: Cursor, tools: list[Json]) -> list[ToolCall]:
         calls = []
@@ -39,6 +47,8 @@ class DeepSeekV31(Family):
 class DeepSeekV3(DeepSeekV31):
     """V3 and R1, which put the arguments in a code block."""
 
+    call_syntaxes = (_deepseek_syntax("function<｜tool▁sep｜>NAME\n```json\nARGUMENTS\n```"),)
+
     def _read_call(self, cursor: Cursor) -> ToolCall:
         name = cursor.expect(r"function<｜tool▁sep｜>([^<\n]+)\s*```json")[1]
         arguments = cursor.json()
@@ -53,6 +63,13 @@ class KimiK2(Family):
     """A call's name is only in its id, `functions.NAME:NUMBER`, and its template writes the id that it is given."""
 
     call_start = "<|tool_calls_section_begin|>"
+    call_syntaxes = (
+        CallSyntax(
+            "<|tool_call_begin|>functions.NAME:NUMBER<|tool_call_argument_begin|>ARGUMENTS<|tool_call_end|>",
+            opener=call_start,
+            closer="<|tool_calls_section_end|>",
+        ),
+    )
 
     def read_calls(self, cursor: Cursor, tools: list[Json]) -> list[ToolCall]:
         calls = []
@@ -76,6 +93,11 @@ class Mistral(Family):
 
     call_start = "[TOOL_CALLS]"
     reasoning_markers = (("[THINK]", "[/THINK]"), *Family.reasoning_markers)
+    call_syntaxes = (
+        CallSyntax(JSON_CALL, "[TOOL_CALLS]~[", "]", ",~"),
+        CallSyntax("[TOOL_CALLS]NAME[CALL_ID]LABEL[ARGS]ARGUMENTS", separator=""),
+        CallSyntax("[TOOL_CALLS]NAME[ARGS]ARGUMENTS", separator=""),
+    )
 
     def read_calls(self, cursor: Cursor, tools: list[Json]) -> list[ToolCall]:
         if header := cursor.accept(r"([^\s\[]+)(?:\[CALL_ID\]([^\s\[]*))?\[ARGS\]"):

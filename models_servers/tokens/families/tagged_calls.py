@@ -8,6 +8,7 @@ import json
 from models_servers.tokens.families.family import Family, ToolCall
 from models_servers.tokens.families.reading import Cursor, json_value
 from models_servers.tokens.families.schema_types import typed_argument
+from models_servers.tokens.grammars.calls import CallSyntax, TaggedArguments
 from ng_core.jsontext import Json
 
 
@@ -15,6 +16,8 @@ class QwenXml(Family):
     """Qwen3-Coder, Qwen 3.5 and Nemotron 3."""
 
     call_start = "<tool_call>"
+    _ARGUMENTS = TaggedArguments("<parameter=KEY>\n", "<parameter=KEY>\n", "\n</parameter>")
+    call_syntaxes = (CallSyntax("<tool_call>~<function=NAME>~ARGUMENTS</function>~</tool_call>", arguments=_ARGUMENTS),)
     # The last closer may have been a stop string.
     _CALL_END = r"</function>\s*(?:</tool_call>|(?=<tool_call>)|\Z)"
 
@@ -42,6 +45,9 @@ class Glm(Family):
 
     call_start = "<tool_call>"
     end_tokens = opening_tokens = ("<|user|>", "<|observation|>")
+    _BEFORE_VALUE = "<arg_key>KEY</arg_key>~<arg_value>"
+    _ARGUMENTS = TaggedArguments(_BEFORE_VALUE, _BEFORE_VALUE, "</arg_value>")
+    call_syntaxes = (CallSyntax("~<tool_call>NAME~ARGUMENTS</tool_call>", separator="", arguments=_ARGUMENTS),)
 
     def read_calls(self, cursor: Cursor, tools: list[Json]) -> list[ToolCall]:
         name = cursor.expect(r"[^\s<{\[(]+")[0]
@@ -53,10 +59,20 @@ class Glm(Family):
         return [ToolCall.of(name, arguments)]
 
 
+def _dsml_syntax(section: str, space: str) -> CallSyntax:
+    """Each release has its own name for the section, and one a space in its tags."""
+    tag = f"｜DSML｜{space}"
+    before = f'<{tag}parameter name="KEY" string="%s">'
+    arguments = TaggedArguments(before % "true", before % "false", f"</{tag}parameter>")
+    call = f'<{tag}invoke name="NAME">~ARGUMENTS</{tag}invoke>~'
+    return CallSyntax(call, f"~<{tag}{section}>~", f"</{tag}{section}>", "", arguments)
+
+
 class DeepSeekDsml(Family):
     """DeepSeek V3.2 and V4. The model says which values are strings."""
 
     call_start = "<｜DSML｜"
+    call_syntaxes = (_dsml_syntax("function_calls", ""), _dsml_syntax("tool_calls", ""), _dsml_syntax("calls", " "))
 
     def read_calls(self, cursor: Cursor, tools: list[Json]) -> list[ToolCall]:
         section = cursor.expect(r"(function_calls|tool_calls|calls)>")[1]

@@ -1,7 +1,7 @@
 """A model over the paged cache: one forward pass for all sequences, which share the tokens that they begin with."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -14,6 +14,7 @@ from models_servers.transformers_model.engine.graphs import DecodeGraphs, graph_
 from models_servers.transformers_model.engine.kv_store import SCRATCH_PAGE, KVStore
 from models_servers.transformers_model.engine.page_pool import PagePool
 from models_servers.transformers_model.engine.prefix_tree import Node
+from models_servers.transformers_model.engine.prompt_scores import PART_TOKENS, UncachedAttention
 from models_servers.transformers_model.engine.step import PENDING, Run, Runner, Sequence, Step
 from ng_core.modeling.attention import AttentionShape
 from ng_core.modeling.compiling import compiled_when_called
@@ -101,6 +102,13 @@ class PagedRunner(Runner):
         states = self.graphs.run(inputs) if self.graphs is not None and replays else self._prepare(inputs, runs)()
         places = to_device(torch.tensor(list(step.draws.values()), dtype=torch.int64), store.device)
         return self._head(states.index_select(0, places))
+
+    def all_logits(self, ids: list[int]) -> Iterable[torch.Tensor]:
+        padded = ids + [0] * (self._padded_size(len(ids), replays=False) - len(ids))
+        unused = [0] * len(padded)
+        inputs = to_device(torch.tensor([padded, list(range(len(padded))), unused, unused]), self.store.device)
+        states = self._forward(Tokens(*inputs), UncachedAttention(self.store.shapes))
+        return map(self._head, states[: len(ids)].split(PART_TOKENS))
 
     def release(self, sequence: Sequence) -> None:
         """Its tokens go into the tree, where a later turn finds them, or it does when it runs again."""

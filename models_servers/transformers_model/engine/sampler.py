@@ -44,7 +44,7 @@ class SampledTokens:
         self._wait()
         rows = zip(batch, self._host_ids.tolist(), self._host_logprobs.tolist(), strict=True)
         return [
-            Token(ids[0], values[0], version, tuple(zip(ids, values, strict=True))[1 : 1 + params.top_logprobs])
+            Token(ids[0], values[0], version, _possible(ids[1:], values[1 : 1 + params.top_logprobs]))
             for params, ids, values in rows
         ]
 
@@ -116,6 +116,11 @@ class Sampler:
     def _column(self, values: list[float]) -> torch.Tensor:
         # While another thread loads new weights, torch's default dtype is theirs.
         return to_device(torch.tensor(values, dtype=torch.float32)[:, None], self._device)
+
+
+def _possible(ids: list[int], logprobs: list[float]) -> tuple[tuple[int, float], ...]:
+    """A grammar may allow fewer tokens than were asked for."""
+    return tuple((id, logprob) for id, logprob in zip(ids, logprobs, strict=False) if logprob > -math.inf)
 
 
 def _sample(

@@ -9,11 +9,14 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from models_servers.tokens.engine import Chunk, GenerationRequest, Token
+from models_servers.transformers_model.engine.prompt_scores import prompt_tokens
 from models_servers.transformers_model.engine.sampler import SampledTokens, Sampler, SamplingInput
 from models_servers.transformers_model.engine.step import Runner, Sequence, Step
 from ng_core.modeling.devices import to_device
+from ng_core.modeling.grammar import GrammarError
+from ng_core.modeling.masks import ruled_out, stacked
 from ng_core.protocol.error_types import ErrorType
-from ng_core.protocol.errors import MeshError
+from ng_core.protocol.errors import MeshError, bad_request
 
 logger = logging.getLogger(__name__)
 # A request joins only if each that runs could then grow by this many tokens. Or it would soon be set aside again.
@@ -34,6 +37,8 @@ class Request:
 
     def __post_init__(self) -> None:
         self.sequence = Sequence(list(self.params.prompt.ids))
+        self.matcher = self.params.grammar.matcher() if self.params.grammar else None
+        self.prompt_tokens: list[Token] = []
 
     @property
     def tokens_left(self) -> int:
@@ -180,6 +185,14 @@ class Scheduler:
         by_sequence = {request.sequence: request for request in self.running}
         requests = [by_sequence[sequence] for sequence in step.draws]
         inputs = [SamplingInput(r.params, r.seed, len(r.sequence) - len(r.params.prompt)) for r in requests]
+        for request in requests:
+            if request.params.scores_prompt and not (request.tokens or request.sequence.is_pending):
+                all_logits = self.runner.all_logits(request.params.prompt.ids)
+                request.prompt_tokens = prompt_tokens(request.params, all_logits, self.version)
+        if any(request.matcher for request in requests):
+            # A mask follows from the last token. The device is busy with this step's pass meanwhile.
+            self._read()
+            _apply_grammars(logits, requests)
         sampled = self._sampler(logits, inputs)
         if self._looks_ahead:
             rows = torch.tensor([sequence.row for sequence in step.draws])
@@ -200,12 +213,14 @@ class Scheduler:
                 continue
             request.tokens.append(token)
             request.sequence.ids.append(token.id)
+            if request.matcher:
+                request.matcher.advance(token.id)
             is_done = token.id in self._end_tokens or not request.tokens_left
             cached = request.sequence.cached_tokens or 0
             if request.params.streamed or request.params.stop:
-                request.deliver(Chunk([token], cached))
+                request.deliver(Chunk([token], cached, request.prompt_tokens))
             elif is_done:
-                request.deliver(Chunk(request.tokens, cached))
+                request.deliver(Chunk(request.tokens, cached, request.prompt_tokens))
             if is_done:
                 request.end()
             elif now > request.deadline:
@@ -227,6 +242,21 @@ class Scheduler:
         for request in self.waiting:
             request.sequence.computed = 0
             request.sequence.is_pending = False
+
+
+def _apply_grammars(logits: torch.Tensor, requests: list[Request]) -> None:
+    """Rule out, in each request's row, what its grammar does not allow."""
+    masks: dict[int, bytes] = {}
+    for row, request in enumerate(requests):
+        if request.matcher and not request.is_over:
+            try:
+                masks[row] = request.matcher.mask()
+            except GrammarError as error:
+                request.end(bad_request(f"the schema can't be enforced: {error}"))
+    if masks:
+        unrestricted = b"\xff" * len(next(iter(masks.values())))
+        all_masks = stacked([masks.get(row, unrestricted) for row in range(len(requests))], logits.device)
+        logits.masked_fill_(ruled_out(all_masks, logits.shape[1]), -torch.inf)
 
 
 def _engine_error(error: Exception) -> MeshError:

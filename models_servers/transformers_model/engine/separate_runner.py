@@ -1,10 +1,12 @@
 """The runner for any architecture, and a slow one: each sequence has transformers' own cache and its own pass."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
+from models_servers.transformers_model.engine.prompt_scores import PART_TOKENS
 from models_servers.transformers_model.engine.step import Runner, Sequence, Step
 
 _DEFAULT_TOKENS = 65536
@@ -42,6 +44,11 @@ class SeparateRunner(Runner):
                 raise TypeError("the model gives back no cache")
             logits.append(output.logits[0, -1])
         return torch.stack(logits)
+
+    def all_logits(self, ids: list[int]) -> Iterable[torch.Tensor]:
+        output = self._model(input_ids=torch.tensor([ids], device=self._model.device), use_cache=False)
+        logits: torch.Tensor = output.logits[0]
+        return logits.split(PART_TOKENS)
 
     def release(self, sequence: Sequence) -> None:
         if self._caches.pop(sequence, None) is not None:

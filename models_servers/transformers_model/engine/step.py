@@ -1,5 +1,6 @@
 """What the scheduler and the runner of a model say to each other."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -65,6 +66,9 @@ class Runner(Protocol):
 
     def run(self, step: Step, last_ids: torch.Tensor) -> torch.Tensor:
         """[draw, vocabulary], without waiting for the device. `last_ids` has what each row drew last."""
+
+    def all_logits(self, ids: list[int]) -> Iterable[torch.Tensor]:
+        """[token, vocabulary], in parts. It neither reads the cache nor adds to it."""
 
     def release(self, sequence: Sequence) -> None:
         """It has ended, or is set aside."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -9,6 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import jsonschema
 import psutil
 import pytest
 
@@ -31,6 +33,12 @@ ENGINES = [
 ASK = [{"role": "user", "content": QUESTION}]
 # Long enough for an engine to keep in its prefix cache.
 LONG_PROMPT = list(range(1000, 1200))
+FORECAST = {
+    "type": "object",
+    "properties": {"sky": {"enum": ["clear", "cloudy"]}, "note": {"type": "string", "maxLength": 30}},
+    "required": ["sky", "note"],
+}
+FORECAST_FORMAT = {"type": "json_schema", "json_schema": {"name": "forecast", "schema": FORECAST}}
 WEATHER = """
     from ng_core import Environment, tool
 
@@ -85,7 +93,7 @@ def assert_exact(running, sequence):
     for turn in sequence.turns:
         for version in set(sequence.versions[turn.start : turn.end]):
             prompt, reply = sequence.ids[: turn.start], sequence.ids[turn.start : turn.end]
-            expected = running.references[version].logprobs(prompt, reply, turn.temperature)
+            expected = running.references[version].logprobs(prompt, reply, turn.temperature, turn.grammar)
             at = [index for index in range(turn.start, turn.end) if sequence.versions[index] == version]
             found = [sequence.logprobs[index] for index in at]
             assert found == pytest.approx([expected[index - turn.start] for index in at], abs=1e-3)
@@ -128,6 +136,57 @@ def test_the_agent_returns_its_episode(running, tokenizer):
     assert (reply["reward"], trajectory["reward"], trajectory["role"]) == (1, 1, "policy")
     with_loss = [id for id, mask in zip(sequence["ids"], sequence["loss_mask"], strict=True) if mask]
     assert with_loss == [id for turn in turn_ids(tokenizer) for id in turn]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_reply_fits_its_schema_and_its_logprobs_are_under_the_mask(running, url, streamed):
+    traced = Traced(url)
+    reply = traced.chat(ASK, response_format=FORECAST_FORMAT, temperature=1.5, n=3, stream=streamed)
+    texts = ["", "", ""]
+    for choice in [choice for chunk in reply for choice in chunk.choices] if streamed else reply.choices:
+        texts[choice.index] += (choice.delta if streamed else choice.message).content or ""
+    for text in texts:
+        jsonschema.validate(json.loads(text), FORECAST)
+    for sequence in traced.sequences():
+        assert_exact(running, sequence)
+        assert 0 in sequence.logprobs[sequence.turns[0].start :]
+
+
+def test_a_forced_call_continues_the_conversation(running, url):
+    traced = Traced(url)
+    tools = [*TOOLS, {"type": "function", "function": {"name": "report", "parameters": FORECAST}}]
+    messages = list(ASK)
+    for _ in range(2):
+        named = {"type": "function", "function": {"name": "report"}}
+        [choice] = traced.chat(messages, tools=tools, tool_choice=named, logprobs=True, top_logprobs=3).choices
+        [call] = choice.message.tool_calls
+        assert (call.function.name, choice.message.content, choice.finish_reason) == ("report", None, "tool_calls")
+        jsonschema.validate(json.loads(call.function.arguments), FORECAST)
+        assert {len(token.top_logprobs) for token in choice.logprobs.content} >= {1, 3}
+        messages += [
+            choice.message.model_dump(exclude_none=True),
+            {"role": "tool", "tool_call_id": call.id, "content": "ok"},
+        ]
+    [sequence] = traced.sequences()
+    assert_exact(running, sequence)
+
+
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_an_echo_has_the_logprobs_of_each_prompt_even_if_that_is_cached(running, url, tokenizer, max_tokens):
+    prompts = [LONG_PROMPT + LONG_PROMPT, LONG_PROMPT, [7]]
+    complete(url)
+    body = {"prompt": prompts, "echo": True, "logprobs": 2, "max_tokens": max_tokens, "temperature": 0, "seed": 1}
+    reply = request(f"{url}/v1/completions", body, timeout=600).json
+    for index, (prompt, choice) in enumerate(zip(prompts, reply["choices"], strict=True)):
+        first, *logprobs = choice["logprobs"]["token_logprobs"]
+        assert (choice["index"], first) == (index, None)
+        assert choice["text"].startswith(tokenizer.decode(prompt))
+        assert len(prompt) + min(max_tokens, 1) <= 1 + len(logprobs) <= len(prompt) + max_tokens
+        expected = running.references[0].logprobs(prompt[:1], prompt[1:], 1) if prompt[1:] else []
+        assert logprobs[: len(expected)] == pytest.approx(expected, abs=1e-3)
+        for logprob, top in zip(logprobs, choice["logprobs"]["top_logprobs"][1:], strict=True):
+            assert 1 <= len(top) <= 2 and logprob <= max(top.values())
+    assert reply["usage"]["prompt_tokens"] == sum(map(len, prompts))
 
 
 def test_logprobs_match_a_plain_forward_pass(running):

@@ -99,13 +99,13 @@ def test_streamed_replies_arrive_in_pieces_and_equal_whole_ones(traced):
 
 
 def test_what_an_engine_can_not_honour_is_a_clear_error_also_when_streaming(traced):
-    schema = {"type": "json_schema", "json_schema": {"name": "s", "schema": {}}}
+    schema = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"type": "array", "uniqueItems": True}}}
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
     for streamed in (False, True):
-        with pytest.raises(openai.BadRequestError, match="can't honour 'response_format'"):
+        with pytest.raises(openai.BadRequestError, match=r"can't be enforced.*uniqueItems"):
             traced.chat(ASK, response_format=schema, stream=streamed)
         with pytest.raises(openai.BadRequestError, match="tool_choice"):
-            traced.chat(ASK, tools=TOOLS, tool_choice="required", stream=streamed)
+            traced.chat(ASK, tool_choice="required", stream=streamed)
         with pytest.raises(openai.BadRequestError, match="text only"):
             traced.chat(image, stream=streamed)
     for wrong in ({"top_logprobs": 3}, {"stream": "false"}, {"tools": [{"function": 5}]}):

@@ -17,6 +17,7 @@ from ng_core.protocol.weights import WeightsReport
 from trainer_server.backends.base import Backend, Form, Pass
 from trainer_server.backends.torch.language_model import fast_paths
 from trainer_server.backends.torch.language_model.gradients import Gradients, MiniBatch
+from trainer_server.backends.torch.language_model.grammar_masks import GrammarMasks
 from trainer_server.backends.torch.language_model.loss_scale import LossScale
 from trainer_server.backends.torch.language_model.micro_batch import MicroBatch
 from trainer_server.backends.torch.language_model.offloading import Offloaded
@@ -44,7 +45,8 @@ class LanguageModelBackend(Backend):
         if self._on_gpu and self.device.index is not None:
             torch.cuda.set_device(self.device)
         torch.manual_seed(config.seed)
-        self._tokenizer = describe(source).tokenizer
+        description = describe(source)
+        self._tokenizer = description.tokenizer
         self.loss_scale = LossScale.starting(dtype == "float16")
         # A model that is to be sharded may not fit one device.
         first_device = device if sharding.count() == 1 else "cpu"
@@ -57,7 +59,8 @@ class LanguageModelBackend(Backend):
             reference = load_language_model(source, first_device, dtype).requires_grad_(False)
             self._base_digests = BaseDigests.of(reference)
             self._reference = self._scorer_of(reference)
-        self.gradients = Gradients(self.scorer, self._reference_logprobs, config, self.device)
+        masks = GrammarMasks(description.tokenizer, description.vocabulary_size)
+        self.gradients = Gradients(self.scorer, self._reference_logprobs, config, self.device, masks)
         self.optimizer = adamw(self.weights.parameters, config)
         if checkpoint:
             self._resume(checkpoint, source.model_name)

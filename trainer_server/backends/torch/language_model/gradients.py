@@ -12,6 +12,7 @@ from ng_core.modeling.devices import free_memory
 from ng_core.protocol.errors import RunError
 from trainer_server.backends.base import Pass, Total
 from trainer_server.backends.config import BackendConfig
+from trainer_server.backends.torch.language_model.grammar_masks import GrammarMasks
 from trainer_server.backends.torch.language_model.memory_plan import Footprint, MemoryPlan
 from trainer_server.backends.torch.language_model.micro_batch import MicroBatch, Stretch
 from trainer_server.backends.torch.language_model.packing import packs
@@ -47,7 +48,9 @@ class Gradients:
         reference_logprobs: Callable[[MicroBatch], list[torch.Tensor]],
         config: BackendConfig,
         device: torch.device,
+        masks: GrammarMasks,
     ) -> None:
+        self._masks = masks
         self._scorer = scorer
         self._reference_logprobs = reference_logprobs
         self._config = config
@@ -138,7 +141,7 @@ class Gradients:
         # By size, so that ranks work on packs of about the same length at the same time.
         by_size = sorted(packs(samples, budget if self._scorer.tree else None), key=lambda pack: -len(pack.ids))
         for pack, counts in sharding.share(by_size):
-            yield MicroBatch(pack, self._device, self.plan.rows, counts)
+            yield MicroBatch(pack, self._device, self.plan.rows, counts, self._masks)
 
     def _within_memory(self, work: Callable[[], Result]) -> Result:
         while True:

@@ -7,7 +7,9 @@ import numpy
 import torch
 
 from ng_core.modeling.devices import to_device
+from ng_core.modeling.masks import stacked
 from ng_core.protocol.arrays import Array
+from trainer_server.backends.torch.language_model.grammar_masks import GrammarMasks
 from trainer_server.backends.torch.language_model.packing import Pack
 from trainer_server.data.batching import TrainingSample
 
@@ -23,6 +25,8 @@ class Rows:
     temperatures: torch.Tensor | None
     # [token]: the row of each.
     of_tokens: torch.Tensor
+    # [row, byte]: what a grammar allowed. None if every token was drawn freely.
+    masks: torch.Tensor | None
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,13 @@ class Stretch:
 
 
 class MicroBatch:
-    def __init__(self, pack: Pack, device: torch.device, max_rows: int, counts: bool = True) -> None:
+    def __init__(
+        self, pack: Pack, device: torch.device, max_rows: int, counts: bool = True, masks: GrammarMasks | None = None
+    ) -> None:
         """One that does not count only keeps its rank in step with the others."""
+        self._grammar_masks = masks
+        # Each distinct mask has a number. 0 stands for none.
+        self._mask_numbers: dict[bytes | None, int] = {None: 0}
         self.pack = pack
         self.counts = counts
         self._device = device
@@ -64,18 +73,33 @@ class MicroBatch:
         lengths = [len(sample.positions) for sample in samples]
         ids = [sample.ids[position] for sample in samples for position in sample.positions]
         columns = [joined("logprobs"), joined("advantages"), joined("temperatures")]
-        tokens = numpy.stack([states, ids, columns[2]], axis=1)
+        tokens = numpy.stack([states, ids, columns[2], self._numbers_of_masks(samples)], axis=1)
         columns.append(numpy.repeat([sample.weight if self.counts else 0.0 for sample in samples], lengths))
         versions: Array = numpy.repeat([sample.version for sample in samples], lengths)
         rows = [self._rows(tokens[start : start + max_rows]) for start in range(0, len(tokens), max_rows)]
         sampler_logprobs, advantages, temperatures, weights = self._on_device(numpy.stack(columns, dtype=numpy.float32))
         return Stretch(samples, rows, sampler_logprobs, advantages, weights, temperatures, self._on_device(versions))
 
+    def _numbers_of_masks(self, samples: list[TrainingSample]) -> Array:
+        if not any(sample.grammars for sample in samples):
+            return numpy.zeros(sum(len(sample.positions) for sample in samples))
+        assert self._grammar_masks
+        numbers = self._mask_numbers
+        masks = chain.from_iterable(map(self._grammar_masks.of, samples))
+        return numpy.array([numbers.setdefault(mask, len(numbers)) for mask in masks])
+
+    def _masks(self, numbers: Array) -> torch.Tensor | None:
+        if not numbers.any():
+            return None
+        known = [mask for mask in self._mask_numbers if mask]
+        known.insert(0, b"\xff" * len(known[0]))
+        return stacked([known[int(number)] for number in numbers], self._device)
+
     def _rows(self, tokens: Array) -> Rows:
         distinct, of_tokens = numpy.unique(tokens, axis=0, return_inverse=True)
         states, ids = self._on_device(distinct[:, :2].T.astype(numpy.int64, order="C"))
-        temperatures = None if (distinct[:, 2] == 1).all() else self._on_device(distinct[:, 2:].astype(numpy.float32))
-        return Rows(states, ids, temperatures, self._on_device(of_tokens.reshape(-1)))
+        temperatures = None if (distinct[:, 2] == 1).all() else self._on_device(distinct[:, 2:3].astype(numpy.float32))
+        return Rows(states, ids, temperatures, self._on_device(of_tokens.reshape(-1)), self._masks(distinct[:, 3]))
 
     def _on_device(self, array: Array) -> torch.Tensor:
         return to_device(torch.from_numpy(array), self._device)

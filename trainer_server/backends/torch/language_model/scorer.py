@@ -13,8 +13,12 @@ from ng_core.modeling.attention import AttentionShape
 from ng_core.modeling.compiling import compiled_when_called
 from ng_core.modeling.head import Head
 from ng_core.modeling.language_model import decoder_layers
+from ng_core.modeling.masks import ruled_out
 from trainer_server.backends.torch.language_model.micro_batch import MicroBatch, Rows, Stretch
 from trainer_server.backends.torch.language_model.tree_attention import Tree
+
+# Its probability is exactly 0. Minus infinity would make the entropy 0 times infinity.
+_RULED_OUT = -1e9
 
 
 class Scorer(torch.nn.Module):
@@ -61,7 +65,7 @@ class Scorer(torch.nn.Module):
             score = partial(checkpoint, score, use_reentrant=False)
 
         def of(rows: Rows) -> torch.Tensor:
-            scores: torch.Tensor = score(states[rows.states], rows.ids, rows.temperatures, entropy_grad)
+            scores: torch.Tensor = score(states[rows.states], rows.ids, rows.temperatures, rows.masks, entropy_grad)
             return scores[:, rows.of_tokens]
 
         logprobs, entropy = torch.cat([of(rows) for rows in stretch.rows], dim=1)
@@ -77,11 +81,20 @@ class Scorer(torch.nn.Module):
         return logprobs
 
     def _score(
-        self, states: torch.Tensor, ids: torch.Tensor, temperatures: torch.Tensor | None, entropy_grad: bool
+        self,
+        states: torch.Tensor,
+        ids: torch.Tensor,
+        temperatures: torch.Tensor | None,
+        masks: torch.Tensor | None,
+        entropy_grad: bool,
     ) -> torch.Tensor:
         """[2, row]: the log-probs of the ids, and the entropies."""
         logits = self.logits(states).float()
-        logprobs = (logits if temperatures is None else logits / temperatures).log_softmax(dim=1)
+        if temperatures is not None:
+            logits = logits / temperatures
+        if masks is not None:
+            logits = logits.masked_fill(ruled_out(masks, logits.shape[1]), _RULED_OUT)
+        logprobs = logits.log_softmax(dim=1)
         spread = logprobs if entropy_grad else logprobs.detach()
         entropy = -(spread.exp() * spread).sum(dim=1)
         return torch.stack([-torch.nn.functional.nll_loss(logprobs, ids, reduction="none"), entropy])

@@ -1,0 +1,125 @@
+"""JSON schemas, made ready for a grammar. No I/O."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ng_core.jsontext import Json
+from ng_core.modeling.grammar import GrammarError
+
+_DEFINITIONS = ("$defs", "definitions")
+_BY_NAME = ("properties", "patternProperties", *_DEFINITIONS)
+_DIRECT = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_COMBINING = {"anyOf", "oneOf", "allOf", "$ref"}
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment", *_DEFINITIONS}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    # It can stand alone: it has the definitions of the tool's schema.
+    schema: Json
+    is_required: bool
+
+
+@dataclass(frozen=True)
+class Function:
+    """A tool that a reply may call."""
+
+    name: str
+    schema: Json
+    # Whether a schema that can't be enforced in full is refused. Otherwise as much is enforced as can be.
+    is_strict: bool
+
+    @classmethod
+    def of(cls, function: Json) -> "Function":
+        schema = {"type": "object"} | (function.get("parameters") or {"properties": {}})
+        return cls(function["name"], closed(schema), bool(function.get("strict")))
+
+    def parameters(self) -> Iterator[Parameter]:
+        """For a format that writes each argument by itself."""
+        schema = self.schema
+        properties = schema.get("properties")
+        required = schema.get("required") or []
+        if properties is None or _COMBINING & schema.keys() or not properties.keys() >= set(required):
+            raise GrammarError(f"in this model's format, '{self.name}' must list its parameters under `properties`")
+        self.refuse_if_strict(schema, {"type", "properties", "required", "additionalProperties"})
+        definitions = {key: schema[key] for key in _DEFINITIONS if key in schema}
+        for name, own in properties.items():
+            yield Parameter(name, definitions | (own if isinstance(own, dict) else {}), name in required)
+
+    def alternatives(self, schema: Json) -> Iterator[Json]:
+        """The schemas of which a value must fit one. None is a reference or a union, and each has one type at most."""
+        definitions = {key: self.schema[key] for key in _DEFINITIONS if key in self.schema}
+        waiting = [schema]
+        followed: set[str] = set()
+        for option in waiting:
+            keyword = min(_COMBINING & option.keys(), default=None)
+            if keyword:
+                self.refuse_if_strict(option, {keyword} - {"oneOf"})
+            if keyword == "$ref":
+                if option[keyword] not in followed:
+                    followed.add(option[keyword])
+                    waiting.append(self._referred_to(option[keyword]))
+            elif keyword == "allOf" and len(option[keyword]) > 1:
+                raise GrammarError(f"in this model's format, `allOf` can't be enforced in '{self.name}'")
+            elif keyword:
+                waiting += option[keyword]
+            elif isinstance(option.get("type"), list):
+                waiting += [option | {"type": name} for name in option["type"]]
+            else:
+                yield definitions | option
+
+    def refuse_if_strict(self, schema: Json, enforced: set[str]) -> None:
+        if self.is_strict and (others := schema.keys() - enforced - _ANNOTATIONS):
+            raise GrammarError(f"in this model's format, `{min(others)}` can't be enforced in the strict '{self.name}'")
+
+    def _referred_to(self, reference: str) -> Json:
+        section, _, name = reference.removeprefix("#/").partition("/")
+        found: Json | None = self.schema.get(section, {}).get(name) if section in _DEFINITIONS else None
+        if found is None:
+            raise GrammarError(f"'{self.name}' refers to '{reference}', which is none of its definitions")
+        return found
+
+
+def closed(schema: Json) -> Json:
+    """An object that lists its properties gets no others, unless it asks for them. A model would go on inventing."""
+    if any(map(_adds_properties_up, _subschemas(schema))):
+        return schema
+    copy: Json = _closed(schema)
+    return copy
+
+
+def _closed(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return [_closed(member) for member in schema]
+    if not isinstance(schema, dict):
+        return schema
+    copy = dict(schema)
+    for key, value in schema.items():
+        if key in _BY_NAME and isinstance(value, dict):
+            copy[key] = {name: _closed(member) for name, member in value.items()}
+        elif key in _DIRECT:
+            copy[key] = _closed(value)
+    properties = schema.get("properties")
+    needs_others = schema.keys() & {"patternProperties", "minProperties"}
+    if isinstance(properties, dict) and not needs_others and properties.keys() >= set(schema.get("required") or ()):
+        copy.setdefault("additionalProperties", False)
+    return copy
+
+
+def _adds_properties_up(schema: Json) -> bool:
+    """Closing any part of such a schema would rule out the other parts' properties."""
+    is_combined = bool(_COMBINING & schema.keys())
+    return len(schema.get("allOf") or ()) > 1 or (is_combined and bool(schema.keys() & {"properties", "required"}))
+
+
+def _subschemas(schema: Json) -> Iterator[Json]:
+    waiting: list[Any] = [schema]
+    for member in waiting:
+        if isinstance(member, list):
+            waiting += member
+        elif isinstance(member, dict):
+            yield member
+            waiting += [member[key] for key in _DIRECT if key in member]
+            waiting += [list(member[key].values()) for key in _BY_NAME if isinstance(member.get(key), dict)]
