@@ -97,6 +97,7 @@ format: install
 bench: install base-image
 	$(BIN)/python -m benchmarks.weather $(BENCH_FLAGS)
 	$(BIN)/python -m benchmarks.embedded_engine
+	$(BIN)/python -m benchmarks.grammars
 	$(BIN)/python -m benchmarks.conversation
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.robots

@@ -84,7 +84,7 @@ def test_as_a_policy_its_signed_thoughts_go_back_as_they_came(module_project, ru
     assert [(block["type"], block["tool_use_id"]) for block in results["content"]] == [("tool_result", "toolu_1")]
     [row] = module_project.records()
     assert row["response"]["output"][0]["summary"][0]["text"] == "Look it up."
-    assert module_project.metrics()["usage"]["model"]["cost"] == pytest.approx(2 * (10 + 10 + 60 + 10))
+    assert module_project.metrics()["models"]["model"]["cost"] == pytest.approx(2 * (10 + 10 + 60 + 10))
 
 
 def test_a_chat_request_in_its_words(running, claude):

@@ -378,16 +378,22 @@ def test_weights_come_through_memory_or_else_by_the_next_transport(running, url,
 def test_updates_under_load_lose_no_request(running, url, engine, new_weights):
     folders, stop, sequences = {version: new_weights(version) for version in (2, 3)}, threading.Event(), []
 
-    def keep_sampling():
+    def keep_sampling(number):
         while not stop.is_set():
-            sequences.extend(complete(url, [5, 6, 7], max_tokens=200, temperature=2))
+            if number:
+                sequences.extend(complete(url, [5, 6, 7], max_tokens=200, temperature=2))
+            else:
+                traced = Traced(url)
+                reply = traced.chat(ASK, response_format=FORECAST_FORMAT, temperature=2)
+                jsonschema.validate(json.loads(reply.choices[0].message.content), FORECAST)
+                sequences.extend(traced.sequences())
 
     def has_sampled(version):
         assert not any(sampler.done() and sampler.result() for sampler in samplers)
         return any(max(sequence.versions) == version for sequence in sequences)
 
     with ThreadPoolExecutor(4) as pool:
-        samplers = [pool.submit(keep_sampling) for _ in range(4)]
+        samplers = [pool.submit(keep_sampling, number) for number in range(4)]
         try:
             for version, folder in folders.items():
                 wait_for(partial(has_sampled, version - 1), 300)
