@@ -68,7 +68,7 @@ class MessagesStream(Stream):
         if not self._started:
             self._started = True
             about = {"id": self._id, "type": "message", "role": "assistant", "model": self._model}
-            empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+            empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
             await self._event("message_start", message=about | empty)
 
     async def _open_text(self, kind: str) -> None:

@@ -21,7 +21,7 @@ from models_servers.tokens.served import ServedEngine
 from models_servers.tokens.served_config import ServedConfig, flag_values
 from models_servers.tokens.served_lora import PROJECTIONS, AdapterShape, LoraSupport, unfused
 from models_servers.tokens.served_model import ServedModel
-from models_servers.tokens.served_routes import DTYPES, Piece, Setup
+from models_servers.tokens.served_routes import DTYPES, RULED_OUT, Piece, Setup
 from ng_core.client.addresses import is_loopback
 from ng_core.config.capabilities import Capability
 from ng_core.jsontext import Json
@@ -108,11 +108,13 @@ class _ServerInfo(Body):
 
 
 def _tokens_in(meta: Json, side: Literal["input", "output"]) -> list[Token]:
-    """Among the likeliest tokens, one that a grammar has ruled out has null for a log-prob."""
+    def is_possible(logprob: float | None) -> bool:
+        return logprob is not None and logprob > RULED_OUT
+
     scored = meta.get(f"{side}_token_logprobs") or []
     tops = meta.get(f"{side}_top_logprobs") or [[] for _ in scored]
     return [
-        Token(id, logprob, 0, tuple((other, value) for value, other, _ in top or () if value is not None))
+        Token(id, logprob, 0, tuple((other, value) for value, other, _ in top or () if is_possible(value)))
         for (logprob, id, _), top in zip(scored, tops, strict=True)
     ]
 

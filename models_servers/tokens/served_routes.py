@@ -23,6 +23,8 @@ STARTING = "default"
 CHANGING = "changing"
 # Its label while it has given up its memory.
 RELEASED = "released"
+# An engine writes a log-prob of minus infinity, as of a token that a grammar has ruled out, as this or less.
+RULED_OUT = -9999
 Dtype = Literal["float32", "float16", "bfloat16"]
 # By the names that the engines' flags take.
 DTYPES: dict[str, Dtype] = {

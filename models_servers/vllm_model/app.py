@@ -15,7 +15,7 @@ from models_servers.tokens.served import ServedEngine
 from models_servers.tokens.served_config import ServedConfig, flag_values
 from models_servers.tokens.served_lora import AdapterShape
 from models_servers.tokens.served_model import ServedModel
-from models_servers.tokens.served_routes import DTYPES, Piece, Setup
+from models_servers.tokens.served_routes import DTYPES, RULED_OUT, Piece, Setup
 from models_servers.usage import Prices
 from models_servers.vllm_model.setups import (
     EXTENSION,
@@ -38,9 +38,6 @@ _NEED_A_TOKENIZER = (
     *("revision", "max_new_tokens", "max_model_len", "chat_template", "tool_format", "fim_template"),
     *("keep_completions", "weights_dir"),
 )
-
-# What it writes for minus infinity.
-_RULED_OUT = -9999
 
 
 class VllmConfig(ServedConfig):
@@ -256,7 +253,7 @@ class Vllm(ServedEngine):
 def _top(by_name: dict[str, float], count: int) -> tuple[tuple[int, float], ...]:
     """vLLM adds the sampled token to the likeliest ones."""
     ranked = sorted(by_name.items(), key=lambda entry: -entry[1])[:count]
-    return tuple((int(name.removeprefix("token_id:")), logprob) for name, logprob in ranked if logprob > _RULED_OUT)
+    return tuple((int(name.removeprefix("token_id:")), logprob) for name, logprob in ranked if logprob > RULED_OUT)
 
 
 def _prompt_tokens(request: GenerationRequest, scored: list[Json]) -> list[Token]:

@@ -33,7 +33,7 @@ class Function:
 
     @classmethod
     def of(cls, function: Json) -> "Function":
-        schema = {"type": "object"} | (function.get("parameters") or {"properties": {}})
+        schema: Json = {"type": "object"} | (function.get("parameters") or {"properties": {}})
         return cls(function["name"], closed(schema), bool(function.get("strict")))
 
     def parameters(self) -> Iterator[Parameter]:

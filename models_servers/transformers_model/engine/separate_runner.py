@@ -47,8 +47,7 @@ class SeparateRunner(Runner):
 
     def all_logits(self, ids: list[int]) -> Iterable[torch.Tensor]:
         output = self._model(input_ids=torch.tensor([ids], device=self._model.device), use_cache=False)
-        logits: torch.Tensor = output.logits[0]
-        return logits.split(PART_TOKENS)
+        return torch.split(output.logits[0], PART_TOKENS)
 
     def release(self, sequence: Sequence) -> None:
         if self._caches.pop(sequence, None) is not None:
