@@ -189,7 +189,7 @@ def test_unreadable_rows_and_huge_rewards_are_counted_and_a_damaged_checkpoint_i
 
 def test_our_example_rows_are_not_trained_on_by_accident(project):
     refusal = project.run("ng_train", "+config_paths=[configs/train_math.yaml]", status=2)
-    assert "has no train dataset of its own; set train_fpath" in refusal.stderr
+    assert "has no train dataset of its own" in refusal.stderr and "set train_fpath" in refusal.stderr
 
 
 def test_an_edited_file_stops_training_before_its_rewards_are_learnt(project, guesser):
