@@ -128,6 +128,7 @@ class Vllm(ServedEngine):
     ) -> tuple[list[str], dict[str, str]]:
         start = ["-m", "vllm.entrypoints.cli.main", "serve", config.model_name, "--disable-uvicorn-access-log"]
         flags = ["--logprobs-mode", "processed_logprobs", "--enable-prompt-tokens-details", EXTENSION_FLAG, EXTENSION]
+        flags += cls.grammar_flag
         # Its routes for new weights exist only in this mode.
         environment = {"VLLM_SERVER_DEV_MODE": "1"}
         on_gpu = on_gpu and not config.is_kept_off_gpus
