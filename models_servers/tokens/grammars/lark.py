@@ -10,8 +10,8 @@ from ng_core.jsontext import Json
 _PLACES = re.compile(r"(~|\b(?:NAME|ARGUMENTS|NUMBER|LABEL|KEY|VALUE)\b)")
 _GAP = r"/[ \n]{1,2}/?"
 _ANY_TEXT = "/(?s:.*)/"
-# Bounded, or a model that has nothing more to say would write white space until it is cut.
-_JSON_SPACE = r" |\n[ \t]{0,32}"
+# On one line, or a model could write white space until it is cut. Releases of llguidance differ on a bounded pattern.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 class Lark:
@@ -43,7 +43,7 @@ class Lark:
 
     def json(self, schema: Json, *, lenient: bool = False) -> str:
         """With `lenient`, keywords that can't be enforced are passed over."""
-        options = {"whitespace_pattern": _JSON_SPACE, "lenient": lenient, "coerce_one_of": lenient}
+        options = _JSON_STYLE | {"lenient": lenient, "coerce_one_of": lenient}
         return self._rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
 
     def one_of(self, options: Iterable[str]) -> str:

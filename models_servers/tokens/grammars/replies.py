@@ -56,7 +56,8 @@ class ReplyGrammars:
             options.append(family.answer_grammar(lark, lark.json(closed(params.answer_schema))))
         thought = family.thought_grammar(lark, prompt_tail, template.tokenizer.chat_template or "")
         end = lark.one_of(map(lark.token, sorted(template.end_tokens)))
-        text = lark.grammar(f"{thought} {lark.one_of(options)} {end}")
+        # A reply has no other way to end, but vLLM takes its tokenizer's end token only where the grammar is complete.
+        text = lark.grammar(f"{thought} {lark.one_of(options)} {end}?")
         if len(text) > _MAX_CHARACTERS:
             raise GrammarError(f"its grammar has {len(text)} characters, and the limit is {_MAX_CHARACTERS}")
         return compiler.compile(text)
