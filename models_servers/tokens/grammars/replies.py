@@ -55,6 +55,8 @@ class ReplyGrammars:
         if not params.must_call and params.answer_schema is not None:
             options.append(family.answer_grammar(lark, lark.json(closed(params.answer_schema))))
         thought = family.thought_grammar(lark, prompt_tail, template.tokenizer.chat_template or "")
+        if not thought and family.parse("{}", prompt_tail, []).reasoning:
+            raise GrammarError("the prompt opens reasoning, and this model's tool_format does not say how that ends")
         end = lark.one_of(map(lark.token, sorted(template.end_tokens)))
         # A reply has no other way to end, but vLLM takes its tokenizer's end token only where the grammar is complete.
         text = lark.grammar(f"{thought} {lark.one_of(options)} {end}?")
