@@ -82,12 +82,15 @@ class DelegatingAgent(Agent):
             fields = extra | played | {"reward": outcome.reward}
         elif self.resources:
             await self.refuse_conversations()
-            fields = extra | await self.resources.score(row, rollout, played, may_redo=not (mode.episode or extra))
+            fields = extra | await self.score(row, rollout, played, may_redo=not (mode.episode or extra))
         else:
             raise MeshError(
                 ErrorType.BAD_CONFIG, "the agent's code gave an answer, but there is no resources_server to score it"
             )
         return Result(fields, [Part("policy", fields, None)])
+
+    async def score(self, row: Json, rollout: Rollout, played: Json, *, may_redo: bool) -> Json:
+        return await self.verifier().score(row, rollout, played, may_redo=may_redo)
 
 
 def _explained(error: MeshError, row: Json, trace: Trace | None) -> MeshError:
