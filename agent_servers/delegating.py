@@ -108,6 +108,8 @@ def _explained(error: MeshError, row: Json, trace: Trace | None) -> MeshError:
 
 
 def _outcome_of(value: Any) -> AgentOutcome:
+    if isinstance(value, AgentOutcome):  # An empty one has the model's replies scored as they are.
+        return value
     if isinstance(value, dict):
         fields = dict(value)
     elif isinstance(value, str):
