@@ -5,7 +5,7 @@ import errno
 import io
 import socket
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -47,6 +47,10 @@ class HttpReply:
     body: bytes
 
 
+# It gets a reply's status and headers with each piece of its body.
+OnPiece = Callable[[HttpReply], Awaitable[None]]
+
+
 class HttpClient:
     """It has no cookie jar, redirects or environment proxy, because each could carry a token somewhere else.
 
@@ -68,9 +72,10 @@ class HttpClient:
         method: str | None = None,
         timeout: float | None = None,
         proxy: str | None = None,
+        on_piece: OnPiece | None = None,
     ) -> HttpReply:
-        """POST `body`, or GET without one."""
-        exchange = self._exchange(method or ("GET" if body is None else "POST"), url, body, headers, proxy)
+        """POST `body`, or GET without one. With `on_piece`, the reply's body goes there instead, as it arrives."""
+        exchange = self._exchange(method or ("GET" if body is None else "POST"), url, body, headers, proxy, on_piece)
         if timeout is None:
             return await exchange
         try:
@@ -99,7 +104,13 @@ class HttpClient:
             self._owners.close()
 
     async def _exchange(
-        self, method: str, url: str, body: bytes | None, headers: Mapping[str, str], proxy: str | None
+        self,
+        method: str,
+        url: str,
+        body: bytes | None,
+        headers: Mapping[str, str],
+        proxy: str | None,
+        on_piece: OnPiece | None,
     ) -> HttpReply:
         self._session = self._session or self._new_session()
         data = io.BytesIO(body) if body and len(body) >= _LARGE_BODY_BYTES else body
@@ -107,6 +118,8 @@ class HttpClient:
             async with self._session.request(
                 method, url, data=data, headers=headers, proxy=proxy, allow_redirects=False
             ) as reply:
+                while on_piece and (piece := await reply.content.readany()):
+                    await on_piece(HttpReply(reply.status, reply.headers, piece))
                 return HttpReply(reply.status, reply.headers, await self._read(reply))
         except UnreadableReply:
             raise
