@@ -20,6 +20,9 @@ Absolute = Annotated[str, Field(pattern=r"^/[^\x00]*$")]
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 # The kinds of change that could steer a task's tests, so that they don't get them unless the task needs that.
 Kind = Literal["programs", "python", "pytest", "shell", "installers", "links", "folders"]
+# What a sandbox has in this folder is never handed to its tests.
+OWN_FOLDER = "/rollmesh"
+HARNESSES = f"{OWN_FOLDER}/harnesses"
 # A Compose file's mount of this path is left out. It stands for the log folders that other harnesses mount.
 NOT_MOUNTED = "/rollmesh/not-mounted"
 # The same files give the same archive, and so the same image.
@@ -142,6 +145,37 @@ class Examined(Handle):
 class EndShell(Handle):
     shell: str = "main"
     keep_processes: bool = True
+
+
+class Interruption(Handle):
+    shell: str = "main"
+
+
+class OpenedRelay(Message):
+    # On the sandbox's 127.0.0.1.
+    port: int
+
+
+class RelayedCall(Message):
+    """A request that was sent to a sandbox's relay, or the news that its sender has hung up."""
+
+    number: int
+    event: Literal["request", "too_large", "hung_up"]
+    method: str = ""
+    target: str = ""
+    # In Base64.
+    body: str = ""
+
+
+class ReplyPiece(Handle):
+    """A part of the reply to a relayed call. The status and the headers of its first part count."""
+
+    number: int
+    status: int
+    headers: dict[str, str]
+    # In Base64.
+    body: str
+    last: bool
 
 
 class Place(Handle):

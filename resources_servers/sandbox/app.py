@@ -21,7 +21,7 @@ from ng_core.protocol.body import Done
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, bad_request, state_lost
 from ng_core.server.base import Health, Server
-from ng_core.server.call import Call
+from ng_core.server.call import Call, JsonReply
 from ng_core.server.routes import BINARY_BODY, Route
 from resources_servers.hosting.sandbox_wire import (
     Command,
@@ -31,9 +31,13 @@ from resources_servers.hosting.sandbox_wire import (
     Examination,
     Examined,
     Handle,
+    Interruption,
     Network,
+    OpenedRelay,
     Outcome,
     Place,
+    RelayedCall,
+    ReplyPiece,
     Spec,
     StoredContext,
     broken,
@@ -41,6 +45,7 @@ from resources_servers.hosting.sandbox_wire import (
 from resources_servers.sandbox.admission import Admission, LoadWatch, slowdown, usable_cpus
 from resources_servers.sandbox.box import Box
 from resources_servers.sandbox.config import SandboxConfig
+from resources_servers.sandbox.http_relay import HttpRelay
 from resources_servers.sandbox.providers import Providers
 from resources_servers.sandbox.shells import Shells
 
@@ -70,6 +75,7 @@ class OpenSandbox:
     one_at_a_time: asyncio.Lock = field(default_factory=asyncio.Lock)
     # Why it can't be used any more.
     fault: MeshError | None = None
+    relay: HttpRelay | None = None
     starting: asyncio.Task[None] | None = None
     removal: asyncio.Task[None] | None = None
 
@@ -106,6 +112,11 @@ class SandboxServer(Server):
             Route("POST", "/create", self.create_sandbox),
             Route("POST", "/examine", self.examine, limited=False),
             Route("POST", "/end_shell", self.end_shell, limited=False),
+            Route("POST", "/interrupt", self.interrupt, limited=False),
+            Route("POST", "/relay/open", self.open_relay, limited=False),
+            Route("POST", "/relay/next", self.next_relayed_call, response_model=RelayedCall, limited=False),
+            Route("POST", "/relay/reply", self.reply_to_relayed_call, limited=False),
+            Route("POST", "/relay/close", self.close_relay, limited=False),
             Route("POST", "/upload", self.upload, limited=False, openapi_extra=BINARY_BODY),
             Route("POST", "/download", self.download, limited=False),
             Route("POST", "/network", self.set_network, limited=False),
@@ -179,6 +190,43 @@ class SandboxServer(Server):
         """End a shell, and perhaps all that it started."""
         async with self._using(order.id) as sandbox:
             await sandbox.shells.end(order.shell, order.keep_processes)
+        return Done()
+
+    async def interrupt(self, order: Interruption) -> Done:
+        """End a shell's command, or else its next one. Services that the command has left behind stay."""
+        self._find(order.id).shells.interrupt(order.shell)
+        return Done()
+
+    async def open_relay(self, handle: Handle) -> OpenedRelay:
+        """Listen for HTTP on the sandbox's loopback. It is for the caller to take each call and to answer it."""
+        async with self._using(handle.id) as sandbox:
+            if sandbox.relay:
+                raise bad_request("this sandbox has a relay already")
+            sandbox.relay = await HttpRelay.open(sandbox.box, self.context.max_body_bytes)
+            if sandbox.removal:
+                sandbox.relay.close()
+            return OpenedRelay(port=sandbox.relay.port)
+
+    async def next_relayed_call(self, handle: Handle) -> JsonReply:
+        """Wait for what the relay hears next."""
+        sandbox = self._find(handle.id)
+        try:
+            return JsonReply(await _relay_of(sandbox).next_call())
+        except MeshError:
+            if not sandbox.fault:
+                await sandbox.box.require_present()
+            if sandbox.fault:
+                raise sandbox.fault from None
+            raise
+
+    async def reply_to_relayed_call(self, piece: ReplyPiece) -> Done:
+        """Send a part of a reply into the sandbox."""
+        _relay_of(self._find(piece.id)).reply(piece)
+        return Done()
+
+    async def close_relay(self, handle: Handle) -> Done:
+        """Stop listening."""
+        _relay_of(self._find(handle.id)).close()
         return Done()
 
     async def upload(self, place: Annotated[Place, Query()], call: Call) -> Done:
@@ -260,6 +308,8 @@ class SandboxServer(Server):
     def _remove(self, sandbox: OpenSandbox, reason: MeshError | None) -> asyncio.Task[None]:
         async def remove() -> None:
             sandbox.shells.close()
+            if sandbox.relay:
+                sandbox.relay.close()
             # Docker goes on when a caller hangs up, so the removal must wait for the start.
             await asyncio.gather(*filter(None, [sandbox.starting]), *examiners, return_exceptions=True)
             try:
@@ -276,6 +326,12 @@ class SandboxServer(Server):
             sandbox.fault = reason
             sandbox.removal = self._background.start(remove())
         return sandbox.removal
+
+
+def _relay_of(sandbox: OpenSandbox) -> HttpRelay:
+    if sandbox.relay is None:
+        raise bad_request("this sandbox has no relay: /relay/open starts one")
+    return sandbox.relay
 
 
 def _only_file_in(archive: bytes, max_bytes: int) -> bytes | None:

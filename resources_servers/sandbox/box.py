@@ -25,6 +25,9 @@ class Box(Protocol):
 
     async def spawn(self, argv: list[str], user: str | None, workdir: str | None) -> Pipes: ...
 
+    async def spawn_beside(self, argv: list[str]) -> Pipes:
+        """Start a program of ours that shares only the sandbox's network. It must end when its input does."""
+
     async def upload(self, path: str, archive: bytes) -> None: ...
 
     async def download(self, path: str, max_bytes: int) -> bytes | None:

@@ -40,12 +40,15 @@ def common_arguments(spec: Spec, pipes: str) -> list[str]:
 
 
 class BubblewrapBox(PipedBox):
-    def __init__(self, spec: Spec, max_processes: int, inner_roots: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, spec: Spec, max_processes: int, inner_roots: tuple[str, ...] = (), mounts: tuple[str, ...] = ()
+    ) -> None:
         """With `inner_roots`, it runs only our own commands, which make sandboxes inside it on those folders."""
         super().__init__()
         self.spec = spec
         self._max_processes = max_processes
         self._inner_roots = inner_roots
+        self._mounts = mounts
         self._process: subprocess.Popen[bytes] | None = None
 
     async def start(self) -> None:
@@ -57,6 +60,7 @@ class BubblewrapBox(PipedBox):
         os.chown(self.folder, user or -1, -1)
         argv = ["bwrap", "--unshare-all", "--as-pid-1", "--hostname", "sandbox", *memory_folder(spec, "/")]
         argv += ["--proc", "/proc", *common_arguments(spec, str(self.folder)), *hiding_arguments(spec.hidden)]
+        argv += self._mounts
         argv += [word for root in self._inner_roots for word in memory_folder(spec, root)]
         argv += [] if self._inner_roots else ["--disable-userns", "nice"]
         limits = f"ulimit -u {self._max_processes} -d {spec.memory_mb * 1024} -c 0"

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import secrets
+from pathlib import Path
 
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError
@@ -60,17 +61,23 @@ class _InnerBox(PipedBox):
 
 
 class AgentBox(_InnerBox):
-    def __init__(self, spec: Spec, max_processes: int) -> None:
+    def __init__(self, spec: Spec, max_processes: int, read_only: dict[str, Path]) -> None:
+        """`read_only` has folders of the host, by the paths at which the agent sees them."""
         # The task's variables must not reach our own commands.
         plain = spec.model_copy(update={"environment": {}, "workdir": None})
-        super().__init__(spec, BubblewrapBox(plain, max_processes, (_AGENT_ROOT, _TEST_ROOTS)))
+        mounts = tuple(word for path, folder in read_only.items() for word in ("--ro-bind", str(folder), path))
+        super().__init__(spec, BubblewrapBox(plain, max_processes, (_AGENT_ROOT, _TEST_ROOTS), mounts))
+        self._mounts = [word for path in read_only for word in ("--ro-bind", path, path)]
 
     async def start(self) -> None:
         await self._outer.start()
-        if reason := await self._launch(_AGENT_ROOT, _OWN_PROCESSES, ["nice"]):
+        if reason := await self._launch(_AGENT_ROOT, [*_OWN_PROCESSES, *self._mounts], ["nice"]):
             raise MeshError(
                 ErrorType.SANDBOX_FAILED, f"bubblewrap did not start inside bubblewrap: {reason}", retryable=False
             )
+
+    async def spawn_beside(self, argv: list[str]) -> Pipes:
+        return await self._outer.spawn(argv, None, None)
 
     def examiner(self, examination: Examination, live: bool) -> Examiner:
         return _TestsBox(self.spec, self._outer, examination, live)

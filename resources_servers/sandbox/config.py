@@ -1,6 +1,7 @@
 """The sandbox server's fields."""
 
 from ipaddress import IPv4Network
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
@@ -27,6 +28,11 @@ class SandboxConfig(ServerConfig):
         default_factory=dict,
         description="Shell-style patterns of image names, each with the local image to use instead. The first that "
         "matches counts.",
+    )
+    harnesses: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], Path] = Field(
+        default_factory=dict,
+        description="Folders of this machine that hold command-line agents, each under a name. A terminal task's "
+        "sandbox has each at `/rollmesh/harnesses/NAME`, read-only, and its tests have none.",
     )
     max_containers: Annotated[Count, Operational] = Field(
         default=64,

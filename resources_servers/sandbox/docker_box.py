@@ -31,6 +31,7 @@ from resources_servers.sandbox.images import docker_name, failure_of
 # The image's own command runs beside a first process that ignores signals, so the container stays up.
 STAY_UP = ["bash", "-c", '"$@" & trap "" INT TERM HUP QUIT; while read -r _; do :; done', "sandbox"]
 _MB = 2**20
+_NOBODY = "65534"
 # What the SDK takes of a service under the same name, for its container and for its host config.
 _CONTAINER_KEYS = ("image", "entrypoint", "command", "environment", "working_dir", "user", "hostname", "stdin_open")
 _HOST_KEYS = ("tmpfs", "dns", "extra_hosts")
@@ -77,6 +78,28 @@ class DockerBox:
             return self._api.exec_start(process, socket=True)
 
         return await pipes_of(self._on_container, attach)
+
+    async def spawn_beside(self, argv: list[str]) -> Pipes:
+        """It gets a container of `default_image`, so the task's image needs nothing for it."""
+        image = await self.engine.images.of({"image": self.engine.config.default_image}, self.spec, None)
+        name = self._name_of(f"beside-{secrets.token_hex(2)}")
+        host = self._api.create_host_config(
+            **self._limits({"mem_limit": None}),
+            network_mode=f"container:{self.name}",
+            cap_drop=["ALL"],
+            read_only=True,
+            log_config={"type": "none"},
+        )
+        options = {"entrypoint": argv, "user": _NOBODY, "stdin_open": True, "labels": self._labels}
+        await self._on_container(partial(self._api.create_container, image, name=name, host_config=host, **options))
+        streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
+        pipes = await pipes_of(self._call, partial(self._api.attach_socket, name, streams))
+        try:
+            await self._on_container(partial(self._api.start, name))
+        except BaseException:
+            pipes.close()
+            raise
+        return pipes
 
     async def upload(self, path: str, archive: bytes) -> None:
         def put() -> None:

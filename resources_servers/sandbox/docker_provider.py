@@ -23,8 +23,8 @@ class DockerProvider:
         # Each task's file is read once: its canonical form, and whether only Compose can run it.
         self._readings: dict[str, asyncio.Task[tuple[Json, bool]]] = {}
 
-    async def prepare(self, spec: Spec, context: Path) -> DockerBox:
-        """Read its files and get its images, which takes no slot."""
+    async def prepare(self, spec: Spec, context: Path, read_only: dict[str, Path]) -> DockerBox:
+        """Read its files and get its images, which takes no slot. `read_only` has folders of the host to mount."""
         project = await self._project(spec, context)
         main = project.services[project.main]
         if spec.image and main.get("image") == spec.image:
@@ -35,6 +35,8 @@ class DockerProvider:
         command = main.get("command") or (None if "entrypoint" in main else image.get("Cmd")) or []
         main |= {"entrypoint": STAY_UP, "command": [*entrypoint, *command] or ["true"], "stdin_open": True}
         main["environment"] |= spec.environment
+        for path, folder in read_only.items():
+            main["volumes"].append({"type": "bind", "source": str(folder), "target": path, "read_only": True})
         if workdir := spec.workdir or (None if spec.has_compose or spec.image else "/app"):
             main["working_dir"] = workdir
         # A task's programs count the machine's CPUs whatever their quota, and expect to have them.

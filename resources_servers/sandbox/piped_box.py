@@ -7,6 +7,7 @@ import shlex
 from abc import ABC, abstractmethod
 from pathlib import Path
 
+from ng_core.protocol.errors import bad_request
 from resources_servers.hosting.sandbox_wire import broken
 from resources_servers.sandbox.box import Pipes
 from resources_servers.sandbox.shell import PATIENCE
@@ -66,6 +67,9 @@ class PipedBox(ABC):
         start = f"{{ trap - TERM HUP; exec {words}; }} <{PIPES}/{number}.in &>{PIPES}/{number}.out & disown\n"
         self.tell_first_process(os.fsencode(start))
         return Pipes(lambda: reader.read(2**18), write, close)
+
+    async def spawn_beside(self, argv: list[str]) -> Pipes:
+        raise bad_request("with bubblewrap, only a sandbox that was created with `examined` can have a relay")
 
     async def upload(self, path: str, archive: bytes) -> None:
         script = f'head -c {len(archive)} | tar -xz --no-same-owner -C "$0" && echo done'

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from ng_core.fingerprint import DIGEST
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, bad_request, missing_extra
-from resources_servers.hosting.sandbox_wire import Examination, Spec
+from resources_servers.hosting.sandbox_wire import HARNESSES, Examination, Spec
 from resources_servers.sandbox.box import Box, Examiner
 from resources_servers.sandbox.bubblewrap import BubblewrapBox
 from resources_servers.sandbox.bubblewrap_pair import AgentBox
@@ -52,16 +52,19 @@ class Providers:
         config = self._config
         limits = {name: getattr(spec, name) or getattr(config, name) for name in ("memory_mb", "disk_mb")}
         spec = spec.model_copy(update=limits)
+        harnesses = self._harnesses() if spec.examined else {}
         needs_docker = spec.image or spec.has_compose or spec.network
         if not (needs_docker or "bubblewrap" in self._missing):
             spec.cpus = spec.cpus or config.cpus
-            return (AgentBox if spec.examined else BubblewrapBox)(spec, config.max_processes)
+            if spec.examined:
+                return AgentBox(spec, config.max_processes, harnesses)
+            return BubblewrapBox(spec, config.max_processes)
         if self._docker is None:
             raise self._none_for("docker") if needs_docker else self._none_for("docker", "bubblewrap")
         context = self._state_dir.resolve() / (spec.context or "no-files")
         if spec.context and not context.exists():
             raise MeshError(ErrorType.UNKNOWN_CONTEXT, "send its files to /contexts first")
-        return await self._docker.prepare(spec, context)
+        return await self._docker.prepare(spec, context, harnesses)
 
     async def image_digests(self, stored: list[str]) -> dict[str, str]:
         """What each image's name stands for now: of those that have been used, and those that a run has stored."""
@@ -95,6 +98,14 @@ class Providers:
                 files.rename(self._state_dir / digest)
         return digest
 
+    def _harnesses(self) -> dict[str, Path]:
+        """The folders, by their paths in a sandbox."""
+        for name, folder in self._config.harnesses.items():
+            if not folder.is_dir():
+                message = f"harnesses.{name}: there is no folder {folder}; install the harness there first"
+                raise MeshError(ErrorType.BAD_CONFIG, message)
+        return {f"{HARNESSES}/{name}": folder.resolve() for name, folder in self._config.harnesses.items()}
+
     async def _try_docker(self) -> None:
         from resources_servers.sandbox.docker_engine import DockerEngine
         from resources_servers.sandbox.docker_provider import DockerProvider
@@ -102,7 +113,7 @@ class Providers:
         self._docker = DockerProvider(await asyncio.to_thread(DockerEngine, self._config, self._state_dir))
 
     async def _try_bubblewrap(self) -> None:
-        box = AgentBox(Spec(memory_mb=64, disk_mb=1), self._config.max_processes)
+        box = AgentBox(Spec(memory_mb=64, disk_mb=1), self._config.max_processes, {})
         try:
             await box.start()
         finally:

@@ -4,6 +4,7 @@ import asyncio
 import re
 import secrets
 from collections import defaultdict
+from typing import Any
 
 from resources_servers.hosting.sandbox_wire import Outcome, broken
 from resources_servers.sandbox.box import Box, Pipes
@@ -81,12 +82,14 @@ class Shell:
     def ended(self) -> bool:
         return self._end.done()
 
-    async def run(self, command: str, timeout: float, max_output_bytes: int) -> int | None:
+    async def run(
+        self, command: str, timeout: float, max_output_bytes: int, interruption: asyncio.Future[None] | None = None
+    ) -> int | None:
         """The exit status, or None if the command is still running. One line holds it all, so none runs in part."""
         self._output.limit = max_output_bytes
         escaped = re.sub(rb"[^ -&(-\[\]-~]", lambda byte: b"\\x%02x" % byte[0][0], command.encode(errors="replace"))
         line = f"builtin eval $'{escaped.decode()}' </dev/null >&99 2>&99 99>&-\n"
-        status = await self._report(line, "$?", timeout)
+        status = await self._report(line, "$?", timeout, interruption)
         return self._end.result() if status is None and self.ended else status
 
     async def answers(self, timeout: float) -> bool:
@@ -105,13 +108,16 @@ class Shell:
         self._reading.cancel()
         self._pipes.close()
 
-    async def _report(self, lines: str, value: str, timeout: float) -> int | None:
+    async def _report(
+        self, lines: str, value: str, timeout: float, interruption: asyncio.Future[None] | None = None
+    ) -> int | None:
         self._serial += 1
         name = f"n{self._serial}"
         mark = self._marks[name]
         report = f"builtin printf '\\0{self._secret} {name} %d\\n' {value} >&99; builtin set +e\n"
         self._pipes.write((lines + report).encode())
-        await asyncio.wait([mark, self._end], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        endings: list[asyncio.Future[Any]] = [mark, self._end, *filter(None, [interruption])]
+        await asyncio.wait(endings, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         del self._marks[name]
         return mark.result() if mark.done() else None
 

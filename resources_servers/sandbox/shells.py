@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections import defaultdict
 
 from resources_servers.hosting.sandbox_wire import Command, Outcome, broken
 from resources_servers.sandbox.box import Box
@@ -28,6 +29,7 @@ class Shells:
         # Those that have ended too: their output is drained, or a service that writes to it would die.
         self._all: list[Shell] = []
         self._before: dict[str, set[int]] = {}
+        self._interruptions: dict[str, asyncio.Future[None]] = defaultdict(asyncio.Future)
 
     async def run(self, order: Command) -> Outcome:
         shell = self._by_name.get(order.shell)
@@ -35,14 +37,17 @@ class Shells:
             self._before.setdefault(order.shell, await self._pids())
             shell = self._by_name[order.shell] = await self._open(order.user, None, bashrc=order.bashrc)
         before = await self._pids()
+        interruption = self._interruptions[order.shell]
         try:
-            status = await shell.run(order.command, order.timeout, order.max_output_bytes)
+            status = await shell.run(order.command, order.timeout, order.max_output_bytes, interruption)
         except asyncio.CancelledError:
             shell.give_up()
             raise
+        finally:
+            del self._interruptions[order.shell]
         if status is None:
             await self._keep(f"kill -USR1 {shell.pid}")
-            await self._kill_new(before, shell.pid)
+            await self._kill_new(before, shell.pid, spare_orphans=interruption.done())
             if not await shell.answers(_RECOVERY_SECONDS):
                 await self._keep(f"kill -STOP {shell.pid}")
                 await self._kill_new(before - {shell.pid}, shell.pid)
@@ -50,6 +55,11 @@ class Shells:
         if shell.ended:
             await self._box.require_present()
         return shell.outcome(status)
+
+    def interrupt(self, name: str) -> None:
+        """End the shell's command, or else its next one, as if its time were up. Services that it has left stay."""
+        if not self._interruptions[name].done():
+            self._interruptions[name].set_result(None)
 
     async def end(self, name: str, keep_processes: bool) -> None:
         if shell := self._by_name.pop(name, None):
@@ -92,14 +102,15 @@ class Shells:
     async def _pids(self) -> set[int]:
         return set(map(int, re.findall(r"\d+", await self._keep("echo /proc/[0-9]*"))))
 
-    async def _kill_new(self, before: set[int], shell: int) -> None:
+    async def _kill_new(self, before: set[int], shell: int, *, spare_orphans: bool = False) -> None:
         """Spare what earlier services have started. Stop all first, so that none goes on to its next command."""
         doomed: set[int] = set()
+        roots = (shell,) if spare_orphans else (0, 1, shell)
         for _ in range(_MAX_ROUNDS):
             parents = {int(pid): int(parent) for pid, _, parent in _PROCESS.findall(await self._keep(_LIST))}
             assert self._keeper
             old = before | {self._keeper.pid, parents.get(self._keeper.pid, 1)}
-            found = {pid for pid in parents.keys() - old if _first_old(pid, parents, old) in (0, 1, shell)}
+            found = {pid for pid in parents.keys() - old if _first_old(pid, parents, old) in roots}
             if found <= doomed:
                 break
             doomed |= found

@@ -10,7 +10,7 @@ from resources_servers.sandbox.handover.order import Order
 _CODE_NAMES = ("bin", "sbin", "lib", "lib32", "lib64", "libexec")
 _MORE_CODE = ("/etc/alternatives", "/usr/share/perl", "/usr/share/perl5", "/usr/share/debconf")
 _SYSTEM = ("/usr", "/etc", "/root", "/logs", "/var/cache", "/var/lib/apt", "/var/lib/dpkg")
-_NEVER_HANDED_OVER = ("/proc", "/sys", "/dev", "/tests", "/logs/verifier", "/.dockerenv")
+_NEVER_HANDED_OVER = ("/proc", "/sys", "/dev", "/tests", "/logs/verifier", "/.dockerenv", "/rollmesh")
 
 
 def is_within(path: str, folder: str) -> bool:
