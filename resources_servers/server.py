@@ -31,6 +31,14 @@ from ng_core.protocol.conversation import (
 )
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, UsageError, bad_request, did_you_mean, state_lost
+from ng_core.protocol.harness import (
+    HARNESS_OPEN_PATH,
+    HARNESS_RUN_PATH,
+    HARNESS_STOP_PATH,
+    HarnessExit,
+    HarnessOrder,
+    OpenedHarness,
+)
 from ng_core.protocol.headers import EPISODE_ENDED, ROLLOUT_ID, ROLLOUT_SESSION, ROLLOUT_TURN
 from ng_core.protocol.responses import Response
 from ng_core.protocol.rows import VerifyRequest
@@ -39,8 +47,9 @@ from ng_core.server.base import Context, Server
 from ng_core.server.call import Call, JsonReply
 from ng_core.server.routes import Route
 from resources_servers.hosting.conversations import Conversations
+from resources_servers.hosting.harness import HarnessHost
 from resources_servers.hosting.results import tool_result, verdict_fields, with_turn_rewards
-from resources_servers.hosting.sessions import Session, Sessions
+from resources_servers.hosting.sessions import Result, Session, Sessions
 from resources_servers.hosting.tools import SchemaTool, Tool, Toolbox
 
 
@@ -78,6 +87,7 @@ class EnvironmentServer(Server):
             Route("POST", TURN_PATH, self.take_turn, response_model=EnvironmentTurn),
             Route("POST", OPEN_PATH, self.open_conversation, response_model=Opening),
             Route("POST", CALL_PATH, self.call_chosen_tool, response_model=JsonValue, other_replies=("text/plain",)),
+            *self._harness_routes(),
             Route("GET", "/tools", self.list_tools, limited=False),
             Route("POST", "/seed_session", self.seed_session),
             Route("POST", "/close_session", self.close_session, limited=False),
@@ -127,6 +137,29 @@ class EnvironmentServer(Server):
     async def call_chosen_tool(self, body: ToolRequest, call: Call) -> fastapi.Response:
         """Call a tool that `tools_for_rollout` has given this rollout."""
         return await self._reply_of_tool(self._opened_session(call), body.name, body.arguments, call)
+
+    async def open_harness(self, body: OpenRequest, call: Call) -> OpenedHarness:
+        """Start a session from a row, with a sandbox that is ready for a command-line agent."""
+        session_id, _ = self._identify(call, fresh=True)
+        try:
+            session = await self.sessions.start(session_id, body.task)
+            return await self.sessions.run(session, "open_harness", _host_of(session).open_harness, _as_it_is)
+        except BaseException:
+            await self.sessions.close(session_id)
+            raise
+
+    async def run_harness(self, order: HarnessOrder, call: Call) -> HarnessExit:
+        """Run the command until it ends or is stopped, and relay its calls to the model."""
+        _, session = self._identify(call)
+        run = partial(_host_of(session).run_harness, order)
+        assert session
+        return await self.sessions.run(session, "run_harness", run, _as_it_is)
+
+    async def stop_harness(self, call: Call) -> Done:
+        """End the command, because its time is up."""
+        _, session = self._identify(call)
+        await _host_of(session).stop_harness()
+        return Done()
 
     async def seed_session(self, row: Body, call: Call) -> SeededSession:
         """Start a session from a row."""
@@ -193,6 +226,16 @@ class EnvironmentServer(Server):
     def _needs_replay(self, session: Session | None) -> bool:
         is_unplayed = not (session and session.is_opened)
         return self.sessions.hooks.converses and is_unplayed and not self.environment.stateless
+
+    def _harness_routes(self) -> list[Route]:
+        if not issubclass(self.environment, HarnessHost):
+            return []
+        return [
+            Route("POST", HARNESS_OPEN_PATH, self.open_harness),
+            # Time in a queue would count against the command's limit.
+            Route("POST", HARNESS_RUN_PATH, self.run_harness, limited=False),
+            Route("POST", HARNESS_STOP_PATH, self.stop_harness, limited=False),
+        ]
 
     def _tool_route(self, tool: Tool | SchemaTool) -> Route:
         # The tool checks them itself, because arguments that don't fit are the model's mistake, and no failed call.
@@ -269,6 +312,16 @@ class EnvironmentServer(Server):
 
     def _used_tools(self, response: Response) -> bool:
         return any(item.name in self.tools or self.sessions.hooks.chooses_tools for item in response.tool_calls)
+
+
+def _host_of(session: Session | None) -> HarnessHost:
+    if not (session and isinstance(session.environment, HarnessHost)):
+        raise state_lost(f"this rollout has no sandbox: {HARNESS_OPEN_PATH} starts one")
+    return session.environment
+
+
+def _as_it_is(result: Result) -> Result:
+    return result
 
 
 def _note_turn(session: Session, call: Call) -> None:

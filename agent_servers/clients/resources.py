@@ -12,6 +12,14 @@ from ng_core.protocol.conversation import CALL_PATH, OPEN_PATH, TURN_PATH, Envir
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError
 from ng_core.protocol.failure import Progress, RolloutFailure
+from ng_core.protocol.harness import (
+    HARNESS_OPEN_PATH,
+    HARNESS_RUN_PATH,
+    HARNESS_STOP_PATH,
+    HarnessExit,
+    HarnessOrder,
+    OpenedHarness,
+)
 from ng_core.protocol.headers import ROLLOUT_SESSION, ROLLOUT_TURN
 from ng_core.protocol.responses import CONSULTATIONS
 from ng_core.protocol.rollout import Rollout
@@ -141,6 +149,23 @@ class SessionClient:
     async def user_turn(self, response: Json) -> EnvironmentTurn:
         so_far = {name: value for name, value in response.items() if name != CONSULTATIONS}
         return EnvironmentTurn.model_validate(loads(await self._post(TURN_PATH, {"response": so_far})))
+
+    async def open_harness(self) -> OpenedHarness:
+        try:
+            return OpenedHarness.model_validate(loads(await self._post(HARNESS_OPEN_PATH, {"task": self.row})))
+        except MeshError as error:
+            if error.status == 404 and error.server == self.resources.key:
+                message = f"'{self.resources.key}' has no sandbox to run a command in; use terminal_bench"
+                raise MeshError(ErrorType.BAD_CONFIG, message, status=422) from None
+            raise
+        finally:
+            self.resources.live.add(self)
+
+    async def run_harness(self, order: HarnessOrder) -> HarnessExit:
+        return HarnessExit.model_validate(loads(await self._post(HARNESS_RUN_PATH, order.model_dump())))
+
+    async def stop_harness(self) -> None:
+        await self._post(HARNESS_STOP_PATH, {})
 
     def end(self) -> None:
         if self.opened and not self.verified:

@@ -14,7 +14,9 @@ from ng_core import Environment, Response, ToolError, Verdict, tool
 from ng_core.jsontext import Json
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError
+from ng_core.protocol.harness import HarnessExit, HarnessOrder, OpenedHarness
 from ng_core.protocol.responses import as_items, text_of
+from resources_servers.hosting.harness import Harness, HarnessHost
 from resources_servers.hosting.sandbox_client import Sandbox, dev_node
 from resources_servers.hosting.sandbox_wire import Kind
 from resources_servers.terminal_bench.config import TerminalConfig
@@ -39,7 +41,7 @@ class Shared:
     references: dict[Path, Reference] = field(default_factory=lambda: defaultdict(Reference))
 
 
-class TerminalBench(Environment[Task]):
+class TerminalBench(Environment[Task], HarnessHost):
     config: TerminalConfig
     workspace: Workspace | None = None
     # Until the model has run a command, nothing that goes wrong is its doing.
@@ -57,7 +59,11 @@ class TerminalBench(Environment[Task]):
         if (path := base / task.task_name if base else task.task_path) is None:
             raise MeshError(ErrorType.INVALID_TASK, "the row has only a task_name, so set tasks_base_path")
         self.folder = await asyncio.to_thread(read_task, path)
-        self.workspace = Workspace(self.folder, self.config, Sandbox(self, self.config, self.shared.node))
+        sandbox = Sandbox(self, self.config, self.shared.node)
+        self.harness = Harness(
+            sandbox, self.folder.user, self.config.max_output_bytes, bashrc=not self.folder.is_harbor
+        )
+        self.workspace = Workspace(self.folder, self.config, sandbox)
         await self.workspace.open()
 
     @tool
@@ -75,6 +81,18 @@ class TerminalBench(Environment[Task]):
         status = f"killed after {seconds:g} s" if outcome.exit_code is None else f"exit status {outcome.exit_code}"
         ended = "; the shell has ended, and the next command gets a new one" if outcome.shell_ended else ""
         return f"{outcome.output.removesuffix(chr(10))}\n[{status}{ended}]".lstrip("\n")
+
+    async def open_harness(self) -> OpenedHarness:
+        await self.harness.open()
+        # A task gives its solution the time that it gives an agent.
+        return OpenedHarness(time_limit=self.folder.solution.timeout)
+
+    async def run_harness(self, order: HarnessOrder) -> HarnessExit:
+        self.touched = True
+        return await self.harness.run(order)
+
+    async def stop_harness(self) -> None:
+        await self.harness.stop()
 
     async def verify(self, response: Response) -> Verdict:
         results = await (self._score_the_solution() if self.config.oracle else self._score_the_agent())
