@@ -71,6 +71,8 @@ class ResponsesParams(BaseModel):
     reasoning: Json | None = None
     text: Json | None = None
     metadata: Json | None = None
+    # Codex sends its own ids in this.
+    client_metadata: Json | None = None
     include: list[str] | None = None
     stream: bool | None = None
     store: bool | None = None

@@ -30,6 +30,8 @@ def request(params: Json) -> Json:
     for name, value in params.items():
         if name in ("input", "instructions") or (name in _NO_EFFECT and value == _NO_EFFECT[name]):
             continue
+        if name == "client_metadata":  # It only names the client's session.
+            continue
         if name in SHARED or name in ("seed", "stop", "top_k"):
             chat[name] = value
         elif name == "max_output_tokens":
