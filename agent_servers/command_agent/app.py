@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from agent_servers.clients.model import MeshModelClient, ModelClient
+from agent_servers.clients.model import ModelClient
 from agent_servers.clients.resources import SessionClient
 from agent_servers.command_agent.config import CommandAgentConfig
 from agent_servers.delegating import AgentOutcome, DelegatingAgent
@@ -85,13 +85,13 @@ class CommandAgent(DelegatingAgent):
                 attempt.timed_out = attempt.exit.exit_code is None
         if attempt.exit.fault:
             raise attempt.exit.fault.as_error()
-        # A trace shows this too, and tells a refusal from silence. But a caller that brings its own model gives none.
-        if not (attempt.exit.replies or isinstance(model, MeshModelClient)):
-            raise MeshError(ErrorType.MODEL_NOT_CALLED, "the command never got a reply from the model")
         return AgentOutcome()
 
     async def score(self, row: Json, rollout: Rollout, played: Json, *, may_redo: bool) -> Json:
         attempt = _attempt.get()
+        # A trace has shown this by now, but a caller that brings its own model gives none.
+        if not (attempt.exit and attempt.exit.replies):
+            raise MeshError(ErrorType.MODEL_NOT_CALLED, "the command never got a reply from the model")
         attempt.is_being_scored = True
         return await attempt.session.score(played, may_redo=False)
 

@@ -54,6 +54,8 @@ class Harness:
             await self._sandbox.upload(OWN_FOLDER, {_INSTRUCTION: order.instruction.encode(errors="replace")})
             with alongside(relay.serve(order.model_url), self._stop_at_a_fault()):
                 outcome = await self._run_command(order)
+                if outcome.exit_code is None or outcome.shell_ended:
+                    relay.freeze()
                 await relay.finish_calls()
         fault = ErrorDetail.model_validate(relay.fault.result().to_json()) if relay.fault.done() else None
         return HarnessExit(exit_code=outcome.exit_code, output=outcome.output, replies=relay.replies, fault=fault)

@@ -48,8 +48,8 @@ class ModelRelay:
         self._frozen = True
 
     async def finish_calls(self) -> None:
-        self.freeze()
-        if self._calls:
+        """Wait for the calls in progress if their sender was killed. If it left by itself, it has abandoned them."""
+        if self._frozen and self._calls:
             await asyncio.wait(self._calls.values())
 
     async def aclose(self) -> None:

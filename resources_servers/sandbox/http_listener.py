@@ -24,6 +24,8 @@ from typing import Any
 _MAX_CONNECTIONS = 64
 _HANG_UP_SECONDS = 0.05
 _MAX_LINE_BYTES = 1024
+# With bubblewrap, stacks count towards the limit on memory.
+_STACK_BYTES = 2**19
 
 
 class TooLarge(Exception):
@@ -56,7 +58,12 @@ class Listener(socketserver.ThreadingTCPServer):
         self._connections.release()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """A broken request only loses its connection. A traceback would land among the lines."""
+        """A broken request only loses its connection. Anything else must not pass for the model's silence."""
+        error = sys.exc_info()[1]
+        if not isinstance(error, (OSError, ValueError)):
+            with self._printing:
+                print(repr(error), flush=True)
+                os._exit(1)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -132,6 +139,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def main() -> None:
+    threading.stack_size(_STACK_BYTES)
     listener = Listener(int(sys.argv[1]))
     print(listener.server_address[1], flush=True)
     threading.Thread(target=listener.serve_forever, daemon=True).start()

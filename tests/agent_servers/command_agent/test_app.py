@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.harnesses import HERE
 from tests.support.project import Project, free_port, gauge, mesh, request, wait_for
-from tests.support.sandboxes import require, sandbox_block
+from tests.support.sandboxes import BASE, require, require_compose_2, sandbox_block
 
 TOKEN = "the-mesh-token-of-this-test"
 MODEL = '''
@@ -52,6 +52,9 @@ MODEL = '''
 '''
 COMMAND = "python3 $HARNESSES/scripted/scripted.py"
 IS_DONE = "test -e done"
+slow_in_docker = pytest.mark.parametrize(
+    "running", ["bubblewrap", pytest.param("docker", marks=pytest.mark.slow)], indirect=True
+)
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +71,7 @@ def agent_block(**fields):
     return {"responses_api_agents": {"command_agent": references | {"command": COMMAND} | fields}}
 
 
-@pytest.fixture(scope="module", params=[pytest.param("docker", marks=pytest.mark.docker), "bubblewrap"])
+@pytest.fixture(scope="module", params=["bubblewrap", pytest.param("docker", marks=pytest.mark.docker)])
 def running(request, tmp_path_factory, harness):
     require(request.param)
     with Project(tmp_path_factory.mktemp(request.param)) as project:
@@ -120,10 +123,12 @@ def test_the_rollouts_url_is_all_that_the_sandbox_reaches(running):
     }
 
 
+@slow_in_docker
 def test_a_stream_arrives_as_it_is_written(running):
     assert float(play(running, "stream")["command_output"]) > 1
 
 
+@slow_in_docker
 def test_the_models_own_mistakes_are_scored(running):
     gave_up = play(running, "give_up")
     assert (gave_up["reward"], gave_up["exit_code"], gave_up["command_output"]) == (1, 1, "too many format errors\n")
@@ -131,30 +136,54 @@ def test_the_models_own_mistakes_are_scored(running):
     assert (full["reward"], full["exit_code"], full["termination"]) == (1, 1, "context_length")
 
 
+@slow_in_docker
 def test_a_model_that_kills_everything_is_scored(running):
     row = play(running, "wreck", check="false")
     assert (row.get("reward"), row.get("exit_code") != 0) == (0, True), row
 
 
+@slow_in_docker
+def test_a_sandbox_that_exceeds_its_limits_scores_0(running):
+    row = play(running, "exceed_the_limits", toml="[environment]\nmemory_mb = 256\nstorage_mb = 10")
+    assert (row.get("reward"), row.get("exit_code")) == (0, None), row
+    assert "the sandbox was ended because" in row["command_output"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("running", ["docker"], indirect=True)
+def test_a_task_with_a_service_and_a_user_of_its_own(running):
+    require_compose_2()
+    services = {"main": {"image": BASE, "depends_on": {"web": {"condition": "service_healthy"}}}}
+    check = ["CMD", "python3", "-c", "import socket; socket.create_connection(('127.0.0.1', 8000))"]
+    healthcheck = {"test": check, "interval": "1s", "retries": 60}
+    services["web"] = {"image": BASE, "command": "python3 -m http.server", "healthcheck": healthcheck}
+    running.project.write("tasks/ask_the_service/environment/docker-compose.yaml", {"services": services})
+    row = play(running, "ask_the_service", check="test -e /tmp/done", toml='[agent]\nuser = "daemon"')
+    assert (row.get("reward"), row.get("command_output")) == (1, "1\n"), row
+
+
 def test_at_the_time_limit_the_command_ends_and_its_services_are_tested(running):
     check = f"""{IS_DONE} && python3 -c 'import socket; socket.create_connection(("127.0.0.1", 8765))'"""
-    row = play(running, "run_on", check=check, toml="[agent]\ntimeout_sec = 4")
+    row = play(running, "run_on", check=check, toml="[agent]\ntimeout_sec = 6")
     assert (row.get("reward"), row.get("termination"), row.get("exit_code")) == (1, "time_limit", None), row
     assert row["command_output"].startswith("still thinking")
-    assert row["response"]["output"][0]["content"][0]["text"] == "wait 8"
+    assert row["response"]["output"][0]["content"][0]["text"] == "wait 9"
 
 
+@slow_in_docker
 def test_a_pause_for_weights_takes_none_of_the_time(running):
     row = play(running, "wait_for_weights", toml="[agent]\ntimeout_sec = 5")
     assert (row.get("reward"), row.get("termination")) == (1, "completed"), row
 
 
+@slow_in_docker
 def test_what_is_not_the_models_doing_is_a_failure_with_its_cause(running):
     expected = {
         ("solve", "absent"): ("model_not_called", "status 127", "no-such-harness: command not found"),
         ("crash", "agent"): ("model_not_called", "status 1", "RuntimeError: no settings file"),
         ("be_refused", "agent"): ("invalid_request", "status 0", "carrying on"),
         ("hang_up", "agent"): ("call_abandoned", "calls in progress: 0"),
+        ("leave_a_call", "agent"): ("call_abandoned", "status 0"),
         ("send_too_much", "agent"): ("too_large", "max_body_bytes"),
     }
     with ThreadPoolExecutor(2) as threads:
@@ -165,6 +194,7 @@ def test_what_is_not_the_models_doing_is_a_failure_with_its_cause(running):
         assert all(part in reply["error"]["message"] for part in parts), reply
 
 
+@slow_in_docker
 def test_a_prompt_that_is_no_text_is_refused(running):
     picture = {"role": "user", "content": [{"type": "input_image", "image_url": "data:image/png;base64,"}]}
     error = request(f"{running.url('agent')}/run", {"responses_create_params": {"input": [picture]}}).json["error"]
@@ -183,6 +213,7 @@ def test_a_config_that_cannot_work_stops_the_run(project):
         assert (error["type"], cause in error["message"]) == ("bad_config", True), error
 
 
+@pytest.mark.training
 def test_on_a_dev_node_each_branch_is_a_sequence_and_no_token_counts_twice(project, guesser, harness):
     require("bubblewrap")
     with Project(project.folder / "node") as node:

@@ -84,7 +84,7 @@ def run_on():
     subprocess.run("python3 -m http.server --bind 127.0.0.1 8765 >/dev/null 2>&1 &", shell=True)
     finish()
     print("still thinking", flush=True)
-    ask("wait 8")
+    ask("wait 9")
     Path("done").unlink()
 
 
@@ -98,6 +98,21 @@ def wreck():
     ask("hello")
     finish()
     os.system("kill -KILL -1")
+
+
+def exceed_the_limits():
+    ask("hello")
+    finish()
+    hog = "python3 -c 'import time; held = b\"x\" * 80 * 2**20; time.sleep(60)'"
+    os.system(f"head -c 40M /dev/zero > large; {hog} & {hog} & {hog} & {hog} & sleep 60")
+
+
+def leave_a_call():
+    ask("hello")
+    finish()
+    reply = post(f"{BASE}/chat/completions", {"messages": [{"role": "user", "content": "wait 99"}], "stream": True})
+    reply.readline()
+    os._exit(0)
 
 
 def crash():
@@ -127,6 +142,14 @@ def send_too_much():
     ask("hello")
     finish()
     ask("x" * 3 * 2**20)
+
+
+def ask_the_service():
+    ask("hello")
+    socket.create_connection(("web", 8000)).close()
+    Path(os.environ["HARNESS_HOME"], "history").touch()
+    print(os.getuid())
+    Path("/tmp/done").touch()
 
 
 def branch():
