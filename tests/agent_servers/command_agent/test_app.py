@@ -162,6 +162,7 @@ def test_a_task_with_a_service_and_a_user_of_its_own(running):
     assert (row.get("reward"), row.get("command_output")) == (1, "1\n"), row
 
 
+@slow_in_docker
 def test_at_the_time_limit_the_command_ends_and_its_services_are_tested(running):
     check = f"""{IS_DONE} && python3 -c 'import socket; socket.create_connection(("127.0.0.1", 8765))'"""
     row = play(running, "run_on", check=check, toml="[agent]\ntimeout_sec = 6")
