@@ -105,9 +105,6 @@ class DelegatingAgent(Agent):
             )
         return Result(fields, [Part("policy", fields, None)])
 
-    async def score(self, row: Json, rollout: Rollout, played: Json, *, may_redo: bool) -> Json:
-        return await self.verifier().score(row, rollout, played, may_redo=may_redo)
-
 
 def _explained(error: MeshError, row: Json, trace: Trace | None) -> MeshError:
     """The code's failure, or the model's passing refusal that led to it, with what the model had said."""
