@@ -15,7 +15,7 @@ from models_servers.messages_stream import MessagesStream
 from ng_core.protocol.apis import from_messages
 from ng_core.protocol.apis.bodies import chat_choice, completion
 from tests.support.models import QUESTION, WINDOW, turn_ids
-from tests.support.project import mesh, request
+from tests.support.project import CALL_WEATHER, mesh, request
 from tests.support.tracing import Traced, sampled
 from tests.support.upstream import Upstream
 
@@ -36,6 +36,7 @@ def provider():
 def running(module_project, tiny_model, provider):
     servers = {
         "exposed": {"responses_api_models": {"mock_model": {"host": "0.0.0.0", "scripts": SCRIPTS}}},
+        "calling": {"responses_api_models": {"mock_model": {"replies": [CALL_WEATHER, "Cold."]}}},
         "hosted": {"responses_api_models": provider.model(api="chat")},
     }
     config = mesh({"transformers_model": {"model_name": str(tiny_model)}}, mesh_token="the-mesh-token", **servers)
@@ -115,6 +116,23 @@ def test_what_can_not_be_honoured_is_refused_in_anthropics_form(traced, fields, 
         assert re.search(cause, error.message)
     assert traced.trace().last_error.type == error.code
     assert traced.trace().exchanges == []
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_the_tool_runner_goes_on_without_a_thread(running, streamed):
+    @anthropic.beta_tool
+    def get_weather(city: str) -> str:
+        """Get the weather in a city."""
+        return f"cold in {city}"
+
+    traced = Traced(running.url("calling"))
+    runner = client_of(traced.base).beta.messages.tool_runner(
+        model="any", max_tokens=50, messages=ASK, tools=[get_weather], stream=streamed
+    )
+    assert runner.until_done().stop_reason == "end_turn"
+    saved = request(f"{traced.url}?replies=true").json
+    assert [message["role"] for message in saved["last_request"]["messages"]] == ["user", "assistant", "tool"]
+    assert (saved["last_error"], saved["unanswered"]) == (None, None)
 
 
 def test_a_refused_count_is_not_held_against_the_rollout(traced):

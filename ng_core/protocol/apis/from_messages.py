@@ -6,7 +6,7 @@ from typing import Any
 from ng_core.jsontext import Json, as_text
 from ng_core.protocol.apis.bodies import new_id, refusing_malformed, unsupported
 from ng_core.protocol.apis.endings import Ending, ending_of_choice
-from ng_core.protocol.apis.messages import CONTENT_BLOCKS, tool_use_block
+from ng_core.protocol.apis.messages import CONTENT_BLOCKS, ThreadRefusal, tool_use_block
 from ng_core.protocol.errors import bad_request
 from ng_core.protocol.responses import text_of, without_nulls
 from ng_core.protocol.usage import TokenCounts
@@ -25,6 +25,8 @@ _DEFAULT_EFFORT = "high"
 @refusing_malformed
 def chat_request(request: Json) -> Json:
     """What has no equivalent is refused, never dropped."""
+    if "thread" in request:
+        raise ThreadRefusal
     chat: Json = {"messages": _messages(request)}
     for name, value in request.items():
         if name in ("messages", "system", *_BOOKKEEPING) or value == []:

@@ -8,6 +8,7 @@ from pydantic import Field, StrictBool, StrictInt
 from ng_core.jsontext import Json, loads
 from ng_core.protocol.body import Body
 from ng_core.protocol.error_types import ErrorType
+from ng_core.protocol.errors import MeshError
 
 # On a chat message: the blocks that it was made from. Claude refuses a turn that comes back without its thoughts.
 CONTENT_BLOCKS = "anthropic_content"
@@ -59,6 +60,16 @@ class Message(Body):
 
 class TokenCount(Body):
     input_tokens: int
+
+
+class ThreadRefusal(MeshError):
+    """The SDK's tool runner asks for a thread by default. At this error it goes on without one."""
+
+    def __init__(self) -> None:
+        super().__init__(ErrorType.INVALID_REQUEST, "'thread' is not supported; send all messages with each request")
+
+    def to_json(self) -> Json:
+        return super().to_json() | {"details": {"error_code": "thread_unsupported_request"}}
 
 
 def tool_use_block(call: Json) -> Json:
