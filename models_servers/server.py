@@ -239,7 +239,8 @@ class ModelServer(Server):
     def _translated(self, call: Call) -> tuple[Json, Json, Caller]:
         """A Messages request, and the same as a chat request, which is all that models and traces know of."""
         caller = self._caller_of(call)
-        caller.messages_request = asked = without_nulls(call.fields) | {"model": self.config.model_name}
+        asked = from_messages.with_output_config(without_nulls(call.fields)) | {"model": self.config.model_name}
+        caller.messages_request = asked
         return asked, from_messages.chat_request(asked), caller
 
     async def _answer(self, call: Call, reply_to: ReplyTo, stream: type[Stream] | None) -> fastapi.Response:

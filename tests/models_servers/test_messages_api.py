@@ -135,6 +135,15 @@ def test_the_tool_runner_goes_on_without_a_thread(running, streamed):
     assert (saved["last_error"], saved["unanswered"]) == (None, None)
 
 
+def test_a_schema_is_enforced_under_its_older_name_too(traced):
+    form = {"type": "json_schema", "schema": {"enum": ["cold", "warm"]}}
+    fields = {"model": "any", "max_tokens": 50, "messages": ASK, "extra_body": {"output_format": form}}
+    client = client_of(traced.base)
+    assert json.loads(client.messages.create(**fields).content[0].text) in ("cold", "warm")
+    with pytest.raises(anthropic.BadRequestError, match="either"):
+        client.messages.create(**fields, output_config={"format": form})
+
+
 def test_a_refused_count_is_not_held_against_the_rollout(traced):
     with pytest.raises(anthropic.BadRequestError):
         client_of(traced.base).messages.count_tokens(model="any", messages=ASK, tools=[{"name": "no_schema"}])

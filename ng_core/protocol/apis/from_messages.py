@@ -4,7 +4,7 @@ from itertools import groupby
 from typing import Any
 
 from ng_core.jsontext import Json, as_text
-from ng_core.protocol.apis.bodies import new_id, refusing_malformed, unsupported
+from ng_core.protocol.apis.bodies import new_id, refusing_malformed, unsupported, without
 from ng_core.protocol.apis.endings import Ending, ending_of_choice
 from ng_core.protocol.apis.messages import CONTENT_BLOCKS, ThreadRefusal, tool_use_block
 from ng_core.protocol.errors import bad_request
@@ -20,6 +20,16 @@ _BOOKKEEPING = ("stream", "metadata", "service_tier", "cache_control", "inferenc
 _TOOL_HINTS = {"type", "cache_control", "eager_input_streaming"}
 _TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required"}
 _DEFAULT_EFFORT = "high"
+
+
+def with_output_config(request: Json) -> Json:
+    """`output_format` is the older name of `output_config.format`, which Inspect and litellm still send."""
+    if "output_format" not in request:
+        return request
+    config = without_nulls(request.get("output_config") or {})
+    if "format" in config:
+        raise bad_request("give either 'output_format' or 'output_config.format'")
+    return without(request, "output_format") | {"output_config": config | {"format": request["output_format"]}}
 
 
 @refusing_malformed
