@@ -31,6 +31,8 @@ RolloutId = Annotated[str, Path(pattern=r"^[a-zA-Z0-9_.-]{1,128}$")]
 _PROMPT_FIELDS = ("messages", "input", "prompt")
 # The call never got to the model, or its caller has left. The same call may well be answered later.
 _UNANSWERED = (ErrorType.OVERLOADED, ErrorType.CALL_ABANDONED, ErrorType.CONNECTION_LOST)
+# Inspect's `openai` provider says this to learn whether reasoning can be summarized, and takes a 400 for "no".
+_INSPECTS_PROBE = [{"role": "user", "content": "Please say 'hello, world'"}]
 
 
 class Tracing:
@@ -98,8 +100,8 @@ class Tracing:
         """An agent may swallow the error and report a reward, so the trace must know."""
         if (trace := self.trace_of(call)) is None:
             return
-        if error.type == ErrorType.NOT_FOUND and not self._prompt_hash(call):
-            return  # It is a client's probe for what kind of server this is.
+        if self._is_probe(call, error):
+            return
         trace.last_error = told = self._told(error)
         if error.type == ErrorType.CONTEXT_LENGTH_EXCEEDED:
             # This is an outcome of the episode, and the agent may go on with a shorter prompt.
@@ -112,6 +114,12 @@ class Tracing:
             trace.fault = trace.fault or told
         else:
             trace.unanswered[self._prompt_hash(call) or hash(call.data)] = told
+
+    def _is_probe(self, call: Call, error: MeshError) -> bool:
+        """Tell whether a client only wanted to learn what kind of server this is."""
+        if error.type == ErrorType.NOT_FOUND:
+            return not self._prompt_hash(call)
+        return error.type == ErrorType.INVALID_REQUEST and self._prompt_hash(call) == hash(dumps(_INSPECTS_PROBE))
 
     def _told(self, error: MeshError) -> Json:
         return error.to_json() | {"message": self._context.scrub(error.message), "server": self._context.key}

@@ -140,3 +140,12 @@ def test_the_store_is_bounded_and_never_gives_part_of_a_conversation():
     assert store.conversation("", "f") is None
     add("g", "g")
     assert store.conversation("", "g") is None
+
+
+@pytest.mark.parametrize(("words", "is_held_against_it"), [("Please say 'hello, world'", False), (QUESTION, True)])
+def test_inspects_refused_probe_does_not_fail_the_rollout(running, words, is_held_against_it):
+    traced = Traced(running.url("model"))
+    with pytest.raises(openai.BadRequestError):
+        traced.client.responses.create(model="any", input=words, reasoning={"effort": "low", "summary": "auto"})
+    trace = traced.trace()
+    assert bool(trace.unanswered) == bool(trace.last_error) == is_held_against_it
