@@ -1,0 +1,1 @@
+"""Other people's clients, each used as its own manual shows. They run in the interpreter of `clients.txt`."""
