@@ -74,7 +74,7 @@ class DelegatingAgent(Agent):
             async with model.traced_for_others(sampling_of(row[_PARAMS])):
                 outcome = _outcome_of(await play())
         except MeshError as error:
-            if not (model.trace and model.trace.overflowed and error.type in _GAVE_UP):
+            if not (model.trace and model.trace.ends_in_overflow and error.type in _GAVE_UP):
                 raise _explained(error, row, model.trace) from error.__cause__
             limit: str | None = "context_length"
         else:
@@ -159,15 +159,25 @@ def _played(row: Json, trace: Trace | None, answer: str | None) -> Json:
 
 
 def response_ending_with(answer: str | None, row: Json, replies: list[Json]) -> tuple[Json, str | None]:
-    """The replies as one response, and why the last of them did not end by itself."""
+    """The replies as one response, and why the one with the answer did not end by itself."""
     transcript = _transcript(row, replies)
-    cut_short = transcript.cut_short
+    source = _reply_that_says(answer, replies)
+    cut_short = (_transcript(row, [source]) if source else transcript).cut_short
     # An answer that the code has taken from a cut reply is no more finished than that reply.
     status = _CUT if cut_short else {}
     if not transcript.started or answer not in (None, Response.model_validate(transcript.response()).final_text):
         chat_completion = {"choices": [{"message": {"content": answer}}]}
         transcript.add_turn(as_responses.reply(chat_completion, {"model": ""}))
     return transcript.response() | status, cut_short
+
+
+def _reply_that_says(answer: str | None, replies: list[Json]) -> Json | None:
+    """The code may have picked one of several samples."""
+    if not (answer and (answer := answer.strip())):
+        return None
+    return next(
+        (reply for reply in reversed(replies) if Response.model_validate(reply).final_text.strip() == answer), None
+    )
 
 
 def _last_call(trace: Trace | None) -> Json:

@@ -89,7 +89,7 @@ def compare_speed(url: str, rounds: int, limit: int) -> None:
                 # Each prompt and each schema is new, so that no cache has it.
                 items = random_schema(draw) | {"title": f"{number}.{place}"}
                 schema = {"type": "array", "items": items, "minItems": limit, "$defs": {"Person": PERSON}}
-                prompt = f"{name[0]}{number}.{place}: Write a long list of facts about {SUBJECTS[place % 8]}."
+                prompt = f"{name[0]}{number}.{place}: Write an essay of 1000 words about {SUBJECTS[place % 8]}."
                 bodies.append(request(prompt, schema if name == "grammar" else None, limit if number else 4))
             started = time.perf_counter()
             tokens = sum(reply["usage"]["completion_tokens"] for reply in asyncio.run(ask_all(url, bodies)))
@@ -97,14 +97,16 @@ def compare_speed(url: str, rounds: int, limit: int) -> None:
                 found.append(tokens / (time.perf_counter() - started))
                 print(f"{name:8} {found[-1]:7.1f} tokens/s; a mean reply has {tokens / len(bodies):.0f} tokens")
     free, constrained = map(median, rates.values())
-    print(f"Medians: {constrained:.1f} against {free:.1f} tokens/s; a grammar costs {1 - constrained / free:.1%}")
+    costs = [1 - own / other for other, own in zip(*rates.values(), strict=True)]
+    spread = f"{median(costs):.1%} in the median round, and {min(costs):.1%} to {max(costs):.1%} in all"
+    print(f"Medians: {constrained:.1f} against {free:.1f} tokens/s. A grammar costs {spread}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.grammars", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--replies", type=int, default=200, help="replies that may finish (%(default)s)")
-    parser.add_argument("--rounds", type=int, default=3, help="rounds that count for the cost (%(default)s)")
+    parser.add_argument("--rounds", type=int, default=7, help="rounds that count for the cost (%(default)s)")
     args = parser.parse_args()
     with model_server(args.model) as url:
         if args.replies:

@@ -279,12 +279,13 @@ class ModelServer(Server):
     async def _generate(self, generate: Generate, call: Call, request: Json, caller: Caller) -> Json:
         if trace := caller.trace:
             request = with_defaults(request, trace.limits.sampling)
+            overflows_before = trace.overflows
             with self._tracing.traces.running_a_call(trace):
                 reply = await generate(request, caller)
             trace.replies.append(reply)
             trace.sampling.append(sampling_of(request))
             trace.last_request = request
-            self._tracing.note_answer(trace, call)
+            self._tracing.note_answer(trace, call, overflows_before)
         else:
             reply = await generate(request, caller)
         self.ledger.add(caller.rollout.run, reply.get("usage"))

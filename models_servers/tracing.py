@@ -74,7 +74,8 @@ class Tracing:
             "fault": trace.fault,
             "last_error": trace.last_error,
             "unanswered": unanswered,
-            "overflowed": trace.overflowed,
+            "overflowed": trace.overflows > 0,
+            "ends_in_overflow": trace.overflows > trace.overflows_passed,
             "replies": [],
         }
         if replies:
@@ -92,8 +93,10 @@ class Tracing:
         path = call.path_params
         return self.traces.signed(path["id"], path["signature"]) if "signature" in path else None
 
-    def note_answer(self, trace: OpenTrace, call: Call) -> None:
+    def note_answer(self, trace: OpenTrace, call: Call, overflows_before: int) -> None:
+        """`overflows_before` is the trace's count when the call began."""
         trace.last_error = None
+        trace.overflows_passed = max(trace.overflows_passed, overflows_before)
         self._mark_answered(trace, call)
 
     def note_failure(self, call: Call, error: MeshError) -> None:
@@ -105,7 +108,7 @@ class Tracing:
         trace.last_error = told = self._told(error)
         if error.type == ErrorType.CONTEXT_LENGTH_EXCEEDED:
             # This is an outcome of the episode, and the agent may go on with a shorter prompt.
-            trace.overflowed = True
+            trace.overflows += 1
             self._mark_answered(trace, call)
         elif error.type in _UNANSWERED or error.status == 503:  # That one only asks the agent to come back.
             told["retryable"] = True

@@ -50,8 +50,9 @@ class EnvironmentSession:
             session = self._toolset.sessions[0]
             replies = await self._model.replies_so_far()
             self._rollout.turn = len(replies)
-            played = {"response": self._with_results(response_ending_with(answer, self._row, replies)[0])}
-            if self._results and not session.listing.stateless:
+            response, _ = response_ending_with(answer, self._row, replies)
+            played = {"response": self._with_results(response, replies)}
+            if self._results and session.opened and not session.listing.stateless:
                 verdict = await session.score(played, may_redo=False)
             else:
                 trial = Rollout(f"{self._rollout.id}.verify{next(self._trial_numbers)}", self._rollout.seed)
@@ -61,25 +62,27 @@ class EnvironmentSession:
 
     async def score(self, played: Json, *, may_redo: bool) -> Json:
         self._refuse_if_closed()
-        self._rollout.turn = len(self._model.trace.replies) if self._model.trace else 0
-        played = played | {"response": self._with_results(played["response"])}
+        replies = self._model.trace.replies if self._model.trace else []
+        self._rollout.turn = len(replies)
+        played = played | {"response": self._with_results(played["response"], replies)}
         return await self._toolset.sessions[0].score(played, may_redo=may_redo)
 
     def _refuse_if_closed(self) -> None:
         if self._toolset.sessions[0].verified:
             raise MeshError(ErrorType.AGENT_ERROR, _CLOSED)
 
-    def _with_results(self, response: Json) -> Json:
-        """Each call of the model's that the function has passed on is followed by its result."""
+    def _with_results(self, response: Json, replies: list[Json]) -> Json:
+        """Each reply is followed by the results of those of its calls that the function has passed on."""
         unused = list(self._results)
         output: list[Json] = []
-        for is_call, run in itertools.groupby(response["output"], lambda item: item.get("type") == "function_call"):
-            items = list(run)
-            output += items
-            for item in items if is_call else ():
+        items = iter(response["output"])
+        for reply in replies:
+            output += itertools.islice(items, len(reply["output"]))
+            for item in (item for item in reply["output"] if item.get("type") == "function_call"):
                 if found := next((pair for pair in unused if _is_same_call(pair[0], item)), None):
                     unused.remove(found)
                     output.append({"type": "function_call_output", "call_id": item["call_id"], "output": found[1]})
+        output += items
         return response | {"output": output} | ({ENDED_BY_ENVIRONMENT: True} if self._toolset.has_ended else {})
 
 

@@ -26,7 +26,7 @@ class MeshHandle:
     def base_url(self, key: str) -> str:
         """The OpenAI base URL of the policy, or of one of the agent's `other_models`."""
         if key not in self._urls:
-            raise ValueError(f"'{key}' is not among the agent's other_models{did_you_mean(key, self._urls)}")
+            raise self._misuse(f"'{key}' is not among the agent's other_models{did_you_mean(key, self._urls)}")
         return self._urls[key]
 
     @property
@@ -47,7 +47,7 @@ class MeshHandle:
     def verify(self, answer: str = "") -> Json:
         """The `reward` and the verifier's other fields, if the episode ended with this answer."""
         if not isinstance(answer, str):
-            raise TypeError(f"the answer must be text, not {type(answer).__name__}")
+            raise self._misuse(f"the answer must be text, not {type(answer).__name__}")
         return self._run(lambda environment: environment.verify(answer))
 
     def close(self) -> None:
@@ -57,9 +57,14 @@ class MeshHandle:
             task.cancel()
             self.failure = self.failure or MeshError(ErrorType.AGENT_ERROR, "the function left a call unfinished")
 
+    def _misuse(self, message: str) -> MeshError:
+        error = MeshError(ErrorType.AGENT_ERROR, message)
+        self.failure = self.failure or error
+        return error
+
     def _run(self, work: Callable[[EnvironmentSession], Coroutine[Any, Any, Result]]) -> Result:
         if not (environment := self._environment):
-            raise ValueError("this agent has no resources_server")
+            raise self._misuse("this agent has no resources_server")
 
         async def watched() -> Result:
             task = asyncio.current_task()

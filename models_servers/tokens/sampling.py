@@ -94,15 +94,19 @@ def chat_logprobs(tokens: list[Token], tokenizer: Any) -> Json:
 
 def completion_logprobs(tokens: Sequence[Token], tokenizer: Any, first_id: int | None = None) -> Json:
     """`first_id` is that of an echoed prompt's first token. Nothing stands before it, so it has no log-prob."""
+    from tokenizers.decoders import DecodeStream
+
     unscored = [] if first_id is None else [first_id]
-    texts = [tokenizer.decode([id]) for id in [*unscored, *(token.id for token in tokens)]]
+    ids = [*unscored, *(token.id for token in tokens)]
+    decoder = DecodeStream(skip_special_tokens=False)
+    lengths = [len(decoder.step(tokenizer.backend_tokenizer, id) or "") for id in ids]
     # The likeliest last, so that it stays where two tokens have the same text.
     tops = [{tokenizer.decode([id]): logprob for id, logprob in reversed(token.top)} for token in tokens]
     return {
-        "tokens": texts,
+        "tokens": [tokenizer.decode([id]) for id in ids],
         "token_logprobs": [None] * len(unscored) + [token.logprob for token in tokens],
         "top_logprobs": [None] * len(unscored) + [dict(reversed(top.items())) for top in tops],
-        "text_offset": list(accumulate(map(len, texts), initial=0))[:-1],
+        "text_offset": list(accumulate(lengths, initial=0))[:-1],
     }
 
 

@@ -40,7 +40,9 @@ class OpenTrace:
     last_error: Json | None = None
     # Why calls got no reply, by the hash of their bodies, or of their prompts if refused. A later reply takes one out.
     unanswered: dict[int, Json] = field(default_factory=dict)
-    overflowed: bool = False
+    # How many prompts were too long, and how many of those the agent has got past with a later call.
+    overflows: int = 0
+    overflows_passed: int = 0
     # In the shape of whichever API was called.
     replies: list[Json] = field(default_factory=list)
     sampling: list[Json] = field(default_factory=list)

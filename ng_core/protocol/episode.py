@@ -85,8 +85,9 @@ class Trace(Record):
     last_error: ErrorDetail | None = None
     # A call that was turned away or given up, and has not been answered since.
     unanswered: ErrorDetail | None = None
-    # Whether any prompt was too long.
+    # Whether any prompt was too long, and whether no call that began after that has been answered.
     overflowed: bool = False
+    ends_in_overflow: bool = False
     # Only on request: each reply, as a response.
     replies: list[Json] = Field(default_factory=list)
     # With the replies: the sampling settings of each, and the request for the last.

@@ -99,7 +99,7 @@ def run(running, key, query="", **columns):
         ("say('hi') == 'hi'", {"reward": 1}),
         ("say('hi') and {'reward': 0.5, 'tries': 3}", {"reward": 0.5, "tries": 3}),
         ("say('hi') and asyncio.sleep(0, 2)", {"reward": 2}),
-        ("[say('hi'), swallow(lambda: say('overflow')), say('hi'), fail(OSError())]", {"reward": 0}),
+        ("[say('hi'), swallow(lambda: say('overflow')), fail(OSError())]", {"reward": 0}),
         (
             "say('hi') and {'episode': {'trajectories': [], 'termination_reason': 'max_turns_exceeded'}}",
             {"reward": 0, "termination": "max_steps"},

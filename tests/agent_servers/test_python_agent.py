@@ -45,6 +45,7 @@ ENVIRONMENT = """
             return Verdict(reward=response.final_text == str(self.total), total=self.total)
 """
 SCRIPTS = [
+    {"when": "overflow", "replies": [{"error": "context_length_exceeded"}]},
     {"when": "add", "replies": [{"tool_calls": [{"name": "add", "arguments": {"amount": 2}}]}]},
     {"when": "fumble", "replies": [{"tool_calls": [{"name": "add", "arguments": "{"}]}]},
 ]
@@ -110,6 +111,7 @@ def test_another_model_is_no_part_of_the_episode(play):
 @pytest.mark.parametrize(
     ("call", "kind", "server"),
     [
+        ("mesh.base_url('helpers')", "agent_error", "agent"),
         ("mesh.call_tool('crash')", "environment_error", "env"),
         ("chat(mesh.base_url('helper'), 'fail')", "upstream_rejected", "helper"),
     ],
@@ -118,3 +120,25 @@ def test_a_failure_is_not_scored_whatever_the_function_catches(play, call, kind,
     for code in (f"[say('0'), swallow(lambda: {call})][-1]", f"[say('0'), {call}]"):
         error = play(code)["error"]
         assert (error["type"], error["server"]) == (kind, server)
+
+
+def test_results_follow_their_own_turn(play):
+    output = play("[add(), add(), say('4')][-1]")["response"]["output"]
+    assert [item["type"] for item in output] == ["function_call", "function_call_output"] * 2 + ["message"]
+
+
+def test_a_tool_that_does_not_exist_changes_nothing(play):
+    assert play("[mesh.call_tool('invented'), mesh.verify(say('1')), say('0')][-1]")["reward"] == 1
+
+
+def test_an_answer_is_cut_if_its_own_reply_was(play):
+    cut = "chat(base_url, '1 and more', max_tokens=1)['content']"
+    for code, ending in ((f"[{cut}, say('0')][0]", "max_output_tokens"), (f"[say('0'), {cut}][0]", "completed")):
+        row = play(code)
+        assert (row["termination"], row["response"]["status"] == "completed") == (ending, ending == "completed")
+
+
+def test_an_exception_counts_as_giving_up_only_until_the_code_has_got_past_a_full_context(play):
+    overflow = "swallow(lambda: say('overflow'))"
+    assert play(f"[say('0'), {overflow}, 1 / 0]")["termination"] == "context_length"
+    assert play(f"[{overflow}, say('0'), 1 / 0]")["error"]["type"] == "agent_error"

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from models_servers.tokens.grammars.lark import Lark
-from models_servers.tokens.grammars.schemas import Function, closed
+from models_servers.tokens.grammars.schemas import Function, closed, refuse_unwritable
 from models_servers.tokens.parameters import ChatParameters
 from models_servers.tokens.template import ChatTemplate
 from ng_core.modeling.grammar import Grammar, GrammarCompiler, GrammarError
@@ -49,10 +49,12 @@ class ReplyGrammars:
         compiler = self.compiler()
         lark = Lark(compiler.control_tokens)
         family = template.family
-        options = []
-        if params.callable_tools:
-            options.append(_calls(lark, params, template))
+        functions = [Function.of(tool["function"]) for tool in params.callable_tools]
+        for function in functions:
+            refuse_unwritable(function.schema, compiler.control_tokens)
+        options = [_calls(lark, functions, params, template)] if functions else []
         if not params.must_call and params.answer_schema is not None:
+            refuse_unwritable(params.answer_schema, compiler.control_tokens)
             options.append(family.answer_grammar(lark, lark.json(closed(params.answer_schema))))
         thought = family.thought_grammar(lark, prompt_tail, template.tokenizer.chat_template or "")
         if not thought and family.parse("{}", prompt_tail, []).reasoning:
@@ -65,9 +67,8 @@ class ReplyGrammars:
         return compiler.compile(text)
 
 
-def _calls(lark: Lark, params: ChatParameters, template: ChatTemplate) -> str:
+def _calls(lark: Lark, functions: list[Function], params: ChatParameters, template: ChatTemplate) -> str:
     if not (syntaxes := template.family.call_syntaxes):
         raise bad_request("this model's tool_format has no call_syntaxes, so a call can't be enforced")
-    functions = [Function.of(tool["function"]) for tool in params.callable_tools]
     several = params.parallel_tool_calls and isinstance(params.tool_choice, str) and not template.format.takes_one_call
     return lark.one_of(syntax.expression(lark, functions, several=several) for syntax in syntaxes)

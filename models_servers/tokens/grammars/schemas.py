@@ -1,12 +1,16 @@
 """JSON schemas, made ready for a grammar. No I/O."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ng_core.jsontext import Json
 from ng_core.modeling.grammar import GrammarError
 
+_PLAIN_NAME = re.compile(r"[\w.:/-]+")
+# llguidance keeps a schema's numbers as floats.
+_LARGEST_EXACT = 2**53
 _DEFINITIONS = ("$defs", "definitions")
 _BY_NAME = ("properties", "patternProperties", *_DEFINITIONS)
 _DIRECT = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
@@ -34,6 +38,10 @@ class Function:
     @classmethod
     def of(cls, function: Json) -> "Function":
         schema: Json = {"type": "object"} | (function.get("parameters") or {"properties": {}})
+        if not _PLAIN_NAME.fullmatch(function["name"]):
+            raise GrammarError(f"a call has no way to spell the tool name {function['name'][:100]!r}")
+        if schema["type"] != "object":
+            raise GrammarError(f"the parameters of '{function['name']}' must be of the type object")
         return cls(function["name"], closed(schema), bool(function.get("strict")))
 
     def parameters(self) -> Iterator[Parameter]:
@@ -88,6 +96,33 @@ def closed(schema: Json) -> Json:
         return schema
     copy: Json = _closed(schema)
     return copy
+
+
+def refuse_unwritable(schema: Json, control_tokens: Iterable[str]) -> None:
+    """llguidance would write something else in the place of these, and say nothing."""
+    texts = []
+    for value in _demanded_values(schema):
+        if isinstance(value, int) and abs(value) > _LARGEST_EXACT:
+            raise GrammarError(f"it demands the number {value}, and numbers are exact only up to 2**53")
+        if isinstance(value, str):
+            texts.append(value)
+    joined = "\0".join(texts)
+    if token := next((token for token in control_tokens if token in joined), None):
+        raise GrammarError(f"it demands the text {token}, which is a control token of this model")
+
+
+def _demanded_values(schema: Json) -> Iterator[Any]:
+    waiting: list[Any] = []
+    for part in _subschemas(schema):
+        waiting += [part.get("const"), part.get("enum"), part.get("pattern"), list(part.get("properties") or ())]
+        # A far bound on the other side, as that of a 64-bit integer, demands nothing.
+        waiting += [max(part[key], 0) for key in ("minimum", "exclusiveMinimum") if key in part]
+        waiting += [min(part[key], 0) for key in ("maximum", "exclusiveMaximum") if key in part]
+    for value in waiting:
+        if isinstance(value, list | dict):
+            waiting += [*value, *value.values()] if isinstance(value, dict) else value
+        else:
+            yield value
 
 
 def _closed(schema: Any) -> Any:

@@ -220,3 +220,11 @@ def test_requests_join_a_running_batch_share_a_prefill_and_leave_when_their_call
         assert 40 <= gauge(url, "prefilled_tokens") - prefilled <= 40 + 8
     wait_for(lambda: gauge(url, "batch_size") == 0)
     assert traced.trace().exchanges == []
+
+
+def test_an_echos_offsets_count_whole_characters(traced):
+    [choice] = traced.client.completions.create(
+        model="m", prompt="天气 ok", echo=True, logprobs=0, max_tokens=0
+    ).choices
+    assert (choice.logprobs.tokens[-1], choice.logprobs.text_offset[-1]) == (" ok", 2)
+    assert traced.trace().exchanges == []

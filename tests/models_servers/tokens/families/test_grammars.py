@@ -168,3 +168,25 @@ def test_objects_are_closed_only_where_that_leaves_the_schema_satisfiable():
         {"properties": {"a": {}}, "anyOf": [{"properties": {"b": {}}, "required": ["b"]}]},
     ):
         assert closed(schema) == schema
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        ({"name": 'a"b'}, "no way to spell"),
+        ({"parameters": {"type": "string"}}, "type object"),
+        ({"parameters": {"properties": {"p": {"enum": [1, {"q": [2**53 + 1]}]}}}}, "exact only up to"),
+        ({"parameters": {"properties": {"p": {"type": "integer", "minimum": 2**53 + 1}}}}, "exact only up to"),
+        ({"parameters": {"properties": {"p": {"const": "a<|im_end|>"}}}}, "control token"),
+    ],
+)
+def test_what_would_be_written_wrongly_is_refused(grammars_of, function, cause):
+    with pytest.raises(MeshError, match=cause):
+        grammars_of("Qwen 3").of(tools=[{"function": {"name": "f"} | function}], tool_choice="required")
+
+
+def test_far_bounds_and_descriptions_demand_nothing(grammars_of):
+    schema = {"type": "integer", "minimum": -(2**62), "maximum": 2**62, "description": "No <|im_end|>"}
+    grammars = grammars_of("Qwen 3")
+    grammar = grammars.of(response_format={"type": "json_schema", "json_schema": {"schema": schema}})
+    assert grammars.allows(grammar, "-12<|im_end|>")
