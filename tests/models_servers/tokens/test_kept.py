@@ -80,7 +80,9 @@ def test_a_stream_has_nothing_to_keep_before_its_first_token(tokenizer):
         shown.append(so_far.ids)
 
     shown = []
-    asyncio.run(sample(SimpleNamespace(generate=generate), SimpleNamespace(stop=[]), tokenizer, frozenset(), show))
+    asyncio.run(
+        sample(SimpleNamespace(generate=generate), SimpleNamespace(grammar=None, stop=[]), tokenizer, frozenset(), show)
+    )
     assert shown == [[100]]
 
 
