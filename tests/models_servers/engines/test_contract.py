@@ -253,7 +253,8 @@ def test_the_limit_is_clamped_to_the_window_and_an_overflow_is_named(url, engine
     assert error["type"] == "context_length_exceeded"
 
 
-BAD = [{"prompt": prompt} for prompt in ([49152], [-1], [2**70], [], "", [1.5], [[1]], [True], "a" * 10**6)]
+BAD = [{"prompt": prompt} for prompt in ([49152], [-1], [2**70], [], "", [1.5], [True], "a" * 10**6)]
+BAD += [{"prompt": prompts} for prompts in ([[[1]]], [[1], []], [[1], [49152]], ["a", 1], ["a"] * 1025)]
 BAD += [{"temperature": value} for value in (-1, 1e-30, 1e30, float("nan"), "hot")]
 BAD += [
     {"top_p": 0},
@@ -264,9 +265,9 @@ BAD += [
     {"stop": [""]},
     {"stop": [1]},
 ]
-BAD += [{"logit_bias": {"99999": 1}}, {"echo": True}, {"frequency_penalty": 1}, {"unheard_of": 1}, {"stop": "\ud83d"}]
+BAD += [{"logit_bias": {"99999": 1}}, {"echo": 1}, {"frequency_penalty": 1}, {"unheard_of": 1}, {"stop": "\ud83d"}]
 EXTREME = [{"top_p": 1e-300}, {"top_k": 10**30}, {"max_tokens": 10**30, "stop": list("aeiou")}, {"temperature": 0.01}]
-EXTREME += [{"prompt": "\ud83d\x00"}, {"temperature": 100}]
+EXTREME += [{"prompt": "\ud83d\x00"}, {"temperature": 100}, {"prompt": "\ud83d", "echo": True, "logprobs": 20}]
 
 
 def test_no_request_kills_the_engine(running, url):
