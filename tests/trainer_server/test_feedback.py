@@ -123,6 +123,7 @@ def test_the_editors_token_only_samples_and_reports(project, guesser):
                 if call(url + path.format(id="x"), {}, editor, method=method.upper()).status != 403:
                     opened.add(path)
     sampling = {"/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/model_response", "/v1/models"}
+    sampling |= {"/v1/messages", "/v1/messages/count_tokens"}
     assert opened == {*sampling, "/feedback", "/api/training/submit", "/health"}
     assert user.status()["state"] == "sampling"
     assert token not in user.run.output
