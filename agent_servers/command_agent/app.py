@@ -1,8 +1,8 @@
 """A command-line agent, or harness, that runs inside the task's sandbox and calls the model at the rollout's URL."""
 
 import asyncio
-from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from urllib.parse import urlsplit
 
 from agent_servers.clients.model import ModelClient
@@ -37,9 +37,6 @@ class Attempt:
     is_being_scored: bool = False
 
 
-_attempt = ContextVar[Attempt]("attempt")
-
-
 class CommandAgent(DelegatingAgent):
     config: CommandAgentConfig
 
@@ -52,9 +49,9 @@ class CommandAgent(DelegatingAgent):
             tasks_limit = (await session.open_harness()).time_limit
             time_limit = tasks_limit * self.config.timeout_multiplier if tasks_limit else self.config.timeout
             attempt = Attempt(session, instruction, time_limit)
-            _attempt.set(attempt)
+            play = partial(self._run_command, attempt, model)
             try:
-                result = await super().roll_out(row, rollout, model, mode)
+                result = await self.result_of(play, partial(self._score, attempt), row, model, mode)
             except MeshError as error:
                 raise _with_output(error, attempt) from error.__cause__
         finally:
@@ -65,8 +62,7 @@ class CommandAgent(DelegatingAgent):
             result.fields["termination"] = "time_limit"
         return result
 
-    async def delegate(self, row: Json, model: ModelClient, mode: RunMode) -> AgentOutcome:
-        attempt = _attempt.get()
+    async def _run_command(self, attempt: Attempt, model: ModelClient) -> AgentOutcome:
         session = attempt.session
         environment = self.mesh.replica_for(session.resources.key, session.rollout)
         base_url = await model.base_url(towards=urlsplit(environment.url or "").hostname)
@@ -87,8 +83,7 @@ class CommandAgent(DelegatingAgent):
             raise attempt.exit.fault.as_error()
         return AgentOutcome()
 
-    async def score(self, row: Json, rollout: Rollout, played: Json, *, may_redo: bool) -> Json:
-        attempt = _attempt.get()
+    async def _score(self, attempt: Attempt, played: Json, *, may_redo: bool) -> Json:
         # A trace has shown this by now, but a caller that brings its own model gives none.
         if not (attempt.exit and attempt.exit.replies):
             raise MeshError(ErrorType.MODEL_NOT_CALLED, "the command never got a reply from the model")
