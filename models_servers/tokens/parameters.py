@@ -5,10 +5,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from ng_core.jsontext import Json
+from ng_core.protocol.apis.bodies import BOOKKEEPING
 
-# Bookkeeping for hosted APIs, which changes no token.
-_WITHOUT_EFFECT = {"model", "metadata", "store", "user", "service_tier", "safety_identifier", "stream_options"}
-_WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_retention"}
+_WITHOUT_EFFECT = {"model", *BOOKKEEPING}
 # Fine at the value that switches them off, which many clients spell out.
 _OFF: Json = {"frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "echo": False, "best_of": 1}
 _OFF |= {"response_format": {"type": "text"}, "suffix": "", "stream": False}

@@ -26,6 +26,11 @@ SHARED = frozenset(
     {"model", "temperature", "top_p", "parallel_tool_calls", "metadata", "store", "user", "service_tier"}
     | {"safety_identifier", "prompt_cache_key", "prompt_cache_retention"}
 )
+# A chat request's bookkeeping for hosted APIs, which changes no token.
+BOOKKEEPING = frozenset(
+    {"metadata", "store", "user", "service_tier", "safety_identifier", "stream_options"}
+    | {"prompt_cache_key", "prompt_cache_retention"}
+)
 
 
 class ChatMessage(Body):

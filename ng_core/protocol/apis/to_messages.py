@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import Any
 
 from ng_core.jsontext import Json
-from ng_core.protocol.apis.bodies import completion, new_id, refusing_malformed, unsupported
+from ng_core.protocol.apis.bodies import BOOKKEEPING, completion, new_id, refusing_malformed, unsupported
 from ng_core.protocol.apis.endings import Ending, ending_of
 from ng_core.protocol.apis.from_messages import chat_message
 from ng_core.protocol.apis.messages import CONTENT_BLOCKS, tool_use_block
@@ -15,9 +15,6 @@ from ng_core.protocol.usage import TokenCounts
 _API = "Anthropic's Messages API"
 _SYSTEM_ROLES = ("system", "developer")
 _SAME_MEANING = ("model", "temperature", "top_p", "top_k", "thinking")
-# They change no token.
-_BOOKKEEPING = {"metadata", "store", "user", "service_tier", "safety_identifier", "stream", "stream_options"}
-_BOOKKEEPING |= {"prompt_cache_key", "prompt_cache_retention"}
 _NO_EFFECT: Json = {"n": 1, "logprobs": False, "frequency_penalty": 0, "presence_penalty": 0, "stop": [], "tools": []}
 _NO_EFFECT |= {"response_format": {"type": "text"}}
 _TOOL_CHOICES = {"auto": "auto", "none": "none", "required": "any"}
@@ -29,7 +26,7 @@ def request(chat: Json) -> Json:
     """What has no equivalent is refused, never dropped."""
     body = _conversation(chat["messages"]) | _tool_choice(chat)
     for name, value in chat.items():
-        if name in ("messages", "tool_choice", "parallel_tool_calls", *_BOOKKEEPING):
+        if name in ("messages", "tool_choice", "parallel_tool_calls", "stream", *BOOKKEEPING):
             continue
         if name in _NO_EFFECT and value == _NO_EFFECT[name]:
             continue
