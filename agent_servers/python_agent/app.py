@@ -90,7 +90,10 @@ class PythonAgent(DelegatingAgent):
                 with closing(handle):
                     outcome = await self._call(function, row, model)
             except MeshError as error:
-                raise error if error.type == ErrorType.TIMEOUT else handle.failure or error from error.__cause__
+                # The call that failed is the cause, and the function's own exception only follows from it.
+                if handle.failure and error.type != ErrorType.TIMEOUT:
+                    raise handle.failure from error.__cause__
+                raise
             if handle.failure:
                 raise handle.failure
             return outcome

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from ng_core.jsontext import Json
 
 # In a pattern: a place where a little white space may stand, and a place for an expression.
-_PLACES = re.compile(r"(~|\b(?:NAME|ARGUMENTS|NUMBER|LABEL|KEY|VALUE)\b)")
+_PLACES = re.compile(r"(~|\b(?:NAME|ARGUMENTS|NUMBER|LABEL|KEY)\b)")
 _GAP = r"/[ \n]{1,2}/?"
 _ANY_TEXT = "/(?s:.*)/"
 # On one line, or a model could write white space until it is cut. Releases of llguidance differ on a bounded pattern.

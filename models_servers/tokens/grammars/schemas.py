@@ -21,7 +21,6 @@ _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$s
 @dataclass(frozen=True)
 class Parameter:
     name: str
-    # It can stand alone: it has the definitions of the tool's schema.
     schema: Json
     is_required: bool
 
@@ -52,12 +51,14 @@ class Function:
         if properties is None or _COMBINING & schema.keys() or not properties.keys() >= set(required):
             raise GrammarError(f"in this model's format, '{self.name}' must list its parameters under `properties`")
         self.refuse_if_strict(schema, {"type", "properties", "required", "additionalProperties"})
-        definitions = {key: schema[key] for key in _DEFINITIONS if key in schema}
         for name, own in properties.items():
-            yield Parameter(name, definitions | (own if isinstance(own, dict) else {}), name in required)
+            yield Parameter(name, own if isinstance(own, dict) else {}, name in required)
 
     def alternatives(self, schema: Json) -> Iterator[Json]:
-        """The schemas of which a value must fit one. None is a reference or a union, and each has one type at most."""
+        """Take references and unions apart into plain schemas, of which a value must fit one.
+
+        Each has one type at most, and the tool's definitions, so that it can be compiled by itself.
+        """
         definitions = {key: self.schema[key] for key in _DEFINITIONS if key in self.schema}
         waiting = [schema]
         followed: set[str] = set()
@@ -119,8 +120,10 @@ def _demanded_values(schema: Json) -> Iterator[Any]:
         waiting += [max(part[key], 0) for key in ("minimum", "exclusiveMinimum") if key in part]
         waiting += [min(part[key], 0) for key in ("maximum", "exclusiveMaximum") if key in part]
     for value in waiting:
-        if isinstance(value, list | dict):
-            waiting += [*value, *value.values()] if isinstance(value, dict) else value
+        if isinstance(value, dict):
+            waiting += [*value.keys(), *value.values()]
+        elif isinstance(value, list):
+            waiting += value
         else:
             yield value
 
