@@ -13,7 +13,7 @@ from starlette.routing import BaseRoute
 
 from ng_cli.viewer import queries
 from ng_cli.viewer.index import Entry
-from ng_cli.viewer.pages import FILE_HEADERS, page_routes
+from ng_cli.viewer.pages import file_headers, page_routes
 from ng_cli.viewer.queries import Group, Query
 from ng_cli.viewer.replies import (
     ComparisonTable,
@@ -128,7 +128,7 @@ class Viewer(Server):
             for path in ((root / name).resolve() for root in roots):
                 is_video = path.suffix in _VIDEO_TYPES and path.is_file() and os.access(path, os.R_OK)
                 if is_video and any(map(path.is_relative_to, roots)):
-                    return FileResponse(path, media_type=_VIDEO_TYPES[path.suffix], headers=FILE_HEADERS)
+                    return FileResponse(path, media_type=_VIDEO_TYPES[path.suffix], headers=file_headers())
         raise _not_found(f"{name} is no MP4, WebM or GIF file inside the run's folder or the working folder")
 
     def _run(self, name: str) -> Run:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from decimal import Decimal
 from itertools import takewhile
 from typing import Any
 
@@ -13,6 +14,8 @@ BOM = b"\xef\xbb\xbf"
 # A rollout passes with at least this reward.
 PASS = 1.0
 _PREVIEW_CHARS = 200
+_NUMBER = r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,4})?"
+_FIELD_WITH_NUMBER = re.compile(rf'(?P<field>.*":) *(?P<number>{_NUMBER}) *')
 
 
 def parse(line: bytes, fast: Callable[[bytes], Any] = loads) -> Json | None:
@@ -73,19 +76,35 @@ def preview(row: Json) -> Json:
 
 def matcher(text: str) -> Callable[[bytes], bool]:
     """Whether a line's values hold this text, in any case. Lines are parsed only for text that is not ASCII."""
-    forms = {json.dumps(text.lower(), ensure_ascii=False)[1:-1].encode(errors="replace")}
+    with_number = _FIELD_WITH_NUMBER.fullmatch(text)
+    sought = (with_number["field"] if with_number else text).lower()
+    forms = {json.dumps(sought, ensure_ascii=False)[1:-1].encode(errors="replace")}
     if '":' in text:  # A field with its value, as the file spells it.
-        forms.add(text.lower().encode(errors="replace"))
-    # Inside a value a quote is escaped, so a bare one before a colon ends a field's name.
-    patterns = [(form, re.compile(re.escape(form) + rb'(?!\w*":)')) for form in forms]
+        forms.add(sought.encode(errors="replace"))
+    finders = [_number_finder(form, Decimal(with_number["number"])) if with_number else _finder(form) for form in forms]
 
     def matches(line: bytes) -> bool:
         if text.isascii():
             line = line.lower()
         else:
             line = (dumps(parse(line)) if b"\\u" in line else line).decode(errors="replace").lower().encode()
-        return any(
-            start >= 0 and pattern.search(line, start) for form, pattern in patterns for start in [line.find(form)]
-        )
+        return any(finds(line) for finds in finders)
 
     return matches
+
+
+def _finder(text: bytes) -> Callable[[bytes], bool]:
+    # Inside a value a quote is escaped, so a bare one before a colon ends a field's name.
+    pattern = re.compile(re.escape(text) + rb'(?!\w*":)')
+
+    def finds(line: bytes) -> bool:
+        start = line.find(text)
+        return start >= 0 and pattern.search(line, start) is not None
+
+    return finds
+
+
+def _number_finder(field: bytes, wanted: Decimal) -> Callable[[bytes], bool]:
+    """Numbers are compared by their values, so 1 finds 1.0, and neither 12 nor 1.5."""
+    pattern = re.compile(re.escape(field) + rf" *({_NUMBER})".encode())
+    return lambda line: any(Decimal(found.decode()) == wanted for found in pattern.findall(line))

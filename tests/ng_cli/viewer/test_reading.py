@@ -153,6 +153,16 @@ def test_search_finds_values_as_they_read(ensure_ascii):
     assert [text for text in [*found, "verdict", "rewar", "boxed{6}"] if matcher(text)(row)] == found
 
 
+@pytest.mark.parametrize("text", ['"n_rows":1', '"N_rows": 1.0', 'n_rows":1e0 '])
+def test_a_search_for_a_fields_number_finds_only_that_value(text):
+    values = [1, 1.0, 12, 1.5, 1e22, -1, 0.1, "1"]
+    for separators in ((",", ":"), (", ", ": ")):
+        lines = [json.dumps({"n_rows": value, "other": 1}, separators=separators).encode() for value in values]
+        assert list(map(matcher(text), lines)) == [True, True] + [False] * 6
+    assert matcher(text)(line({"arguments": json.dumps({"n_rows": 1})}))
+    assert not matcher(text)(line({"arguments": json.dumps({"n_rows": 12})}))
+
+
 @given(st.lists(st.floats(-1e99, 1e99), max_size=80))
 def test_a_bars_bounds_choose_exactly_its_values(values):
     bars = queries.histogram(values)
