@@ -9,6 +9,7 @@ from ng_core.jsontext import Json
 from ng_core.protocol.errors import RunError
 from trainer_server import metrics
 from trainer_server.data.pool import Batch, stop_if_failing
+from trainer_server.data.saved_rows import RecordedEstimator, rows_to_save
 from trainer_server.run import Run, Unchanged
 from trainer_server.validation import Validation
 
@@ -30,7 +31,8 @@ async def train(run: Run) -> None:
         await run.inputs.confirm()
         sampled = time.monotonic()
 
-        samples = run.mini_batches([group.episodes for group in batch.groups.values()], run.estimate, config)
+        estimator = RecordedEstimator(run.estimate)
+        samples = run.mini_batches([group.episodes for group in batch.groups.values()], estimator, config)
         learning_rate = config.learning_rate_at(run.step)
         async with run.changing():
             update = await _update(run, samples, learning_rate)
@@ -41,7 +43,8 @@ async def train(run: Run) -> None:
             run.pool.release(*batch.groups)
             row |= _seconds(started, sampled, updated)
             row |= metrics.of_sampling(batch.seen, row, config)
-            run.record(metrics.beside(metrics.of_outcomes(batch.seen), row), _rows_to_save(batch, run), "step")
+            rollouts = rows_to_save(batch, estimator.advantages, config.save_episodes)
+            run.record(metrics.beside(metrics.of_outcomes(batch.seen), row), rollouts, "step")
 
         if skipped := update["updates_skipped"]:
             logger.warning("step %d: %d updates were skipped, as their gradients were not finite", run.step, skipped)
@@ -80,7 +83,7 @@ async def check(run: Run) -> None:
         updated = time.monotonic()
         await run.publish_weights()
         row = metrics.beside(metrics.of_outcomes(batch.seen), update | _seconds(started, sampled, updated))
-        run.record(row, _rows_to_save(batch, run), "step")
+        run.record(row, rows_to_save(batch, None, run.config.save_episodes), "step")
 
 
 async def _update(run: Run, mini_batches: list[Any], learning_rate: float) -> Json:
@@ -120,11 +123,6 @@ async def _validate_if_due(run: Run) -> None:
         seconds = {"val_seconds": time.monotonic() - started}
         row = metrics.beside(metrics.of_outcomes(validation.outcomes, "val_"), seconds)
         run.record(row, validation.rows_to_save(), "validation")
-
-
-def _rows_to_save(batch: Batch, run: Run) -> list[Json]:
-    rows = [row for outcome in batch.seen for row in outcome.rows]
-    return rows if run.config.save_episodes == "all" else rows[: run.config.save_episodes]
 
 
 def _ones(tokens: list[list[list[int]]]) -> list[list[list[float]]]:

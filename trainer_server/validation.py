@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Iterable, Iterator
-from itertools import islice
 
 from ng_core.background import together
 from ng_core.jsontext import Json, dumps, loads
@@ -19,11 +18,10 @@ class Validation:
         self._sources = list(sources)
         self._rollouts = rollouts
         self._config = config
-        self._most_saved = None if config.save_episodes == "all" else config.save_episodes
         # Their rows have only what the metrics need.
         self.outcomes: list[Outcome] = []
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
-        # Where the rows of each task that may be saved stand in the spool, by the task's place.
+        # Where the rows of each task stand in the spool, by the task's place.
         self._offsets: dict[int, int] = {}
 
     async def run(self) -> None:
@@ -32,7 +30,7 @@ class Validation:
         async def work() -> None:
             for place, (source, task) in tasks:
                 outcome = await self._rollouts.of_task(source, task, source.config.validation_repeats, None)
-                if self._most_saved is None or place < self._most_saved:
+                if self._config.save_episodes:
                     self._offsets[place] = self._spool.tell()
                     self._spool.write(dumps(outcome.rows) + b"\n")
                 outcome.rows = [_figures_of(row) for row in outcome.rows]
@@ -51,8 +49,9 @@ class Validation:
                 self.outcomes.append(outcome)
 
     def rows_to_save(self) -> Iterator[Json]:
-        """In the order of their tasks."""
-        return islice((row for place in sorted(self._offsets) for row in self._rows_at(place)), self._most_saved)
+        """Yield all of them in the order of their tasks, because a part would give another mean than the metrics."""
+        for place in sorted(self._offsets):
+            yield from self._rows_at(place)
 
     def close(self) -> None:
         self._spool.close()

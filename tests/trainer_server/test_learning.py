@@ -2,7 +2,7 @@
 
 import json
 import os
-from statistics import fmean
+from statistics import fmean, stdev
 
 import pytest
 
@@ -49,6 +49,13 @@ def test_a_synchronous_run_and_all_that_it_writes(project, guesser):
     assert [says(run / "final", f"say {colour}") for colour in ("red", "blue")] == ["red", "blue"]
     episodes = lines(run / "episodes/step_7.jsonl")
     assert len(episodes) == 4
+    assert sorted(episodes, key=lambda row: row["advantage"]) == sorted(episodes, key=lambda row: row["reward"])
+    assert any(row["advantage"] for step in range(1, 7) for row in lines(run / f"episodes/step_{step}.jsonl"))
+    assert episodes[0]["episode"]["trajectories"][0]["advantages"] == [episodes[0]["advantage"]]
+    validated = [row["reward"] for row in lines(run / "episodes/validation_0.jsonl")]
+    first = lines(run / "metrics.jsonl")[0]
+    assert (len(validated), fmean(validated)) == (30, first["val_reward_mean"])
+    assert first["val_reward_stderr"] == pytest.approx(stdev(validated) / 30**0.5)
     assert set(episodes[0]["episode"]["trajectories"][0]["payload"]["sequences"][0]["versions"]) == {-1, 6}
     board = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("reward_mean")
     assert [event.value for event in board] == pytest.approx([row["reward_mean"] for row in rows])

@@ -41,6 +41,8 @@ class Outcome:
     too_long: int = 0
     # The source's agent, or the one that it has handed the task to.
     agent: str = ""
+    # How many tasks had been drawn from its source before it. None for a validation task.
+    draw: int | None = None
 
 
 class Rollouts:
@@ -61,7 +63,7 @@ class Rollouts:
         if training and self._config.embodied and row.get("seed") is None:
             # A group's rollouts begin alike, and never from a seed below 2**30, which leaves those to validation.
             row["seed"] = random.Random(f"{self._config.seed} {source.name} {draw}").randrange(2**30, 2**31)
-        outcome = Outcome(source, agent=source.agent_for(row))
+        outcome = Outcome(source, agent=source.agent_for(row), draw=draw)
 
         async def one(index: int) -> None:
             place = {"source": source.name, "_ng_task_index": task, "_ng_rollout_index": index}

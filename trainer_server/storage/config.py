@@ -41,8 +41,8 @@ class StorageConfig(Section):
     )
     save_episodes: Annotated[Whole | Literal["all"], Operational] = Field(
         default=16,
-        description="How many rollouts of each step and each validation are written to `episodes/`. With `feedback` it "
-        "is 0 unless you set it, because they hold users' text.",
+        description="How many rollouts of each step are written to `episodes/`. A validation's are all written, unless "
+        "this is 0. With `feedback` it is 0 unless you set it, because they hold users' text.",
     )
 
     @property
