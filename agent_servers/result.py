@@ -9,9 +9,10 @@ from ng_core.jsontext import Json
 from ng_core.protocol.episode import Episode, Trace, Trajectory, claim
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, describe_invalid
-from ng_core.protocol.rows import keep_aside
+from ng_core.protocol.rows import OUTPUT_FIELDS, VERDICT_FIELDS, keep_aside
 
 REWARD_FIELDS = ("reward", "turn_rewards", "turn_discount")
+_NOT_OF_A_VERDICT = OUTPUT_FIELDS | {*REWARD_FIELDS, "episode", "responses_create_params"}
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,10 @@ class Result:
         for name, value in self.fields.items():
             if name in row and row[name] != value:
                 keep_aside(row, name)
-        return row | self.fields
+        scored = row | self.fields
+        if further := [name for name in self.fields if name not in _NOT_OF_A_VERDICT]:
+            scored[VERDICT_FIELDS] = further
+        return scored
 
     def episode(self, trace: Trace) -> Episode:
         payloads = zip(self.parts, claim(trace, [part.claims for part in self.parts]), strict=True)

@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypeVar, overload
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, SecretStr, model_validator
 
 from ng_core.config.capabilities import Capability
 from ng_core.config.embedded_secrets import may_be_secret
@@ -32,6 +32,7 @@ from ng_core.protocol.errors import MeshError
 from ng_core.protocol.headers import NAMED_MODEL_ONLY, NO_ECHO
 from ng_core.protocol.responses import Response
 from ng_core.protocol.rollout import Rollout
+from ng_core.rewards import checked_parts, weighted_reward
 
 if TYPE_CHECKING:
     from ng_core.client.mesh import Mesh
@@ -49,7 +50,10 @@ class ToolError(Exception):
 
 
 class Verdict(BaseModel):
-    """A rollout's reward. Further keyword arguments become fields of its line in the output."""
+    """A rollout's reward. Further keyword arguments become fields of its line in the output.
+
+    `rewards` names the parts of the reward. Without a `reward`, their sum under the config's `reward_weights` is it.
+    """
 
     model_config = ConfigDict(extra="allow", defer_build=True)
 
@@ -57,7 +61,20 @@ class Verdict(BaseModel):
 
     if TYPE_CHECKING:
 
-        def __init__(self, *, reward: float, **fields: Any) -> None: ...
+        def __init__(
+            self, *, reward: float | None = None, rewards: Mapping[str, float] | None = None, **fields: Any
+        ) -> None: ...
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _sum_of_parts(cls, given: Any, validate: Callable[[Any], "Verdict"]) -> "Verdict":
+        if not (isinstance(given, dict) and "rewards" in given and given.get("reward") is None):
+            return validate(given)
+        parts = checked_parts(given["rewards"])
+        verdict = validate(given | {"reward": weighted_reward(parts, {}), "rewards": parts})
+        # The server has the weights, and applies them to a reward that was not stated.
+        verdict.model_fields_set.discard("reward")
+        return verdict
 
 
 class McpServer(Section):
@@ -112,6 +129,11 @@ class EnvironmentConfig(ServerConfig):
     )
     session_lease: Annotated[Positive, Operational] = Field(
         default=600, description="Seconds after which a session that no live rollout renews is closed."
+    )
+    reward_weights: dict[str, FiniteFloat] = Field(
+        default_factory=dict,
+        description="The weight of each part of a verdict's `rewards`, as in `{format: 0.2}`. A part that is not named "
+        "here has the weight 1. The weighted sum is the reward, unless the verdict states one.",
     )
     mcp_servers: dict[str, McpServer] = Field(
         default_factory=dict,

@@ -218,7 +218,7 @@ class EnvironmentServer(Server):
         episode = session.episode
 
         def finish(result: Any) -> Json:
-            verdict = verdict_fields(result)
+            verdict = verdict_fields(result, self.config.reward_weights)
             return with_turn_rewards(verdict, episode.rewards, episode.turn) if episode.rewards else verdict
 
         return await self.sessions.run(session, "verify", partial(session.environment.verify, response), finish)

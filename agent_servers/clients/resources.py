@@ -207,6 +207,8 @@ class SessionClient:
             alone = not self.foreign and (self.listing.stateless or not self.opened)
             progress = Progress(**played, verify_only=may_redo and alone)
             raise RolloutFailure.after(error, progress) from error.__cause__
+        if self.foreign:
+            verdict = {k: v for k, v in verdict.items() if k not in self.row or self.row[k] != v}
         # A foreign verifier echoes the row and the response in its own spelling.
         return played | {k: v for k, v in verdict.items() if k not in ("responses_create_params", *played)}
 

@@ -12,8 +12,12 @@ from ng_core.protocol.responses import (
     ResponsesRequest,
 )
 
+# A scored row lists here the further fields that its verifier gave it, which look just like the task's columns.
+VERDICT_FIELDS = "_ng_verdict_fields"
+# Before the name of a reward's part, among a row's metrics.
+PART_PREFIX = "rewards/"
 # What a scored rollout adds to its row, besides the verifier's fields.
-OUTPUT_FIELDS = frozenset({"response", "reward", "termination", "_ng_task_index", "_ng_rollout_index"})
+OUTPUT_FIELDS = frozenset({"response", "reward", "termination", "_ng_task_index", "_ng_rollout_index", VERDICT_FIELDS})
 
 
 def check_score(result: Json, server: str, foreign_row: Json | None = None) -> None:
@@ -43,9 +47,18 @@ def keep_aside(row: Json, name: str) -> None:
 
 
 def metrics_in(row: Json) -> dict[str, float]:
-    """The numbers under a scored row's `metrics`, which runs report as means."""
-    listed = row["metrics"].items() if isinstance(row.get("metrics"), dict) else ()
-    return {name: float(value) for name, value in listed if isinstance(value, int | float) and abs(value) < 1e300}
+    """Return the numbers that runs report as means: the verdict's fields, the reward's parts, and `metrics`."""
+    found: Json = {}
+    if isinstance(names := row.get(VERDICT_FIELDS), list):
+        found |= {name: row.get(name) for name in names if isinstance(name, str)}
+    if isinstance(parts := row.get("rewards"), dict):
+        found |= {PART_PREFIX + name: value for name, value in parts.items()}
+    if isinstance(listed := row.get("metrics"), dict):
+        found |= listed
+    # The bound keeps sums and squares finite.
+    return {
+        name: float(value) for name, value in found.items() if isinstance(value, int | float) and abs(value) < 1e100
+    }
 
 
 class RunRequest(Body):

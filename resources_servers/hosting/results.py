@@ -14,6 +14,7 @@ from ng_core.jsontext import Json, dumps
 from ng_core.protocol.conversation import ENVIRONMENT_ROLES
 from ng_core.protocol.errors import describe_invalid
 from ng_core.protocol.rows import OUTPUT_FIELDS
+from ng_core.rewards import checked_parts, weighted_reward
 
 _NOT_FOR_VERDICTS = OUTPUT_FIELDS - {"reward"} | {"responses_create_params", "agent_ref"}
 
@@ -31,7 +32,7 @@ def tool_result(result: Any) -> str | bytes:
     return data
 
 
-def verdict_fields(result: Any) -> Json:
+def verdict_fields(result: Any, weights: Mapping[str, float]) -> Json:
     try:
         verdict = result if isinstance(result, Verdict) else Verdict.model_validate({"reward": _number(result)})
     except ValidationError as error:
@@ -39,6 +40,8 @@ def verdict_fields(result: Any) -> Json:
     fields = dict(verdict)
     if taken := fields.keys() & _NOT_FOR_VERDICTS:
         raise TypeError(f"a Verdict can't have a field named '{min(taken)}'")
+    if "rewards" in fields and "reward" not in verdict.model_fields_set:
+        fields["reward"] = weighted_reward(checked_parts(fields["rewards"]), weights)
     return {name: _plain(value) for name, value in fields.items()}
 
 
