@@ -82,6 +82,8 @@ class TrainingTable:
             self._terminal.say("The check has passed.")
         else:
             self._terminal.say(f"Done. The model is in {status.folder}/final")
+            if status.best_checkpoint and status.best_checkpoint != status.checkpoint:
+                self._terminal.say(f"An earlier step validated best, or as well: {status.best_checkpoint}")
 
     def _say_cells(self, cells: list[str]) -> None:
         self._terminal.say("".join(f"{cell:>10}" for cell in cells))

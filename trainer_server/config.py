@@ -12,6 +12,7 @@ from ng_core.datasets.options import DatasetOptions
 from ng_core.jsontext import Json
 from ng_core.routing import playing_agents
 from trainer_server.backends.config import BackendConfig, OptimizerConfig
+from trainer_server.best import BestConfig
 from trainer_server.data.config import DataConfig
 from trainer_server.distributed.config import RanksConfig
 from trainer_server.objectives.config import ObjectiveConfig
@@ -27,6 +28,7 @@ _WITH_FEEDBACK: Json = {"sources": {}, "advantage": "reinforce_plus_plus", "loss
 # fields of the parts after it for those that every server has.
 class TrainerConfig(
     TrackersConfig,
+    BestConfig,
     WeightSyncConfig,
     RanksConfig,
     BackendConfig,

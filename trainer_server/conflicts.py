@@ -16,6 +16,10 @@ _LANGUAGE_FIELDS = (
     *("activation_checkpointing", "micro_batch_tokens", "ranks", "nodes", "collocated", "feedback"),
     *("compile", "max_logprob_gap"),
 )
+_ROLLOUT_FIELDS = (
+    *SourceOptions.model_fields,
+    *("groups_per_step", "max_staleness", "max_refills", "flat_task_rate", "check"),
+)
 _NOT_EMBODIED = "is for language models, and does not apply with `embodied`"
 
 
@@ -37,6 +41,8 @@ def conflicts(config: TrainerConfig, servers: Mapping[str, ServerConfig]) -> Ite
         yield from _feedback_conflicts(config, ours)
     elif not config.sources:
         yield ("sources",), "there is no agent to train with"
+    if config.early_stopping_patience and not config.validate_every:
+        yield ("early_stopping_patience",), "needs validations during the run; set validate_every"
     if config.is_sharded and ":" in config.device:
         yield ("device",), "each rank takes its own GPU, so write `cuda` and choose them with CUDA_VISIBLE_DEVICES"
     if not config.embodied and config.mini_batches > config.step_groups:
@@ -55,8 +61,7 @@ def _feedback_conflicts(config: TrainerConfig, policy: ServerConfig | None) -> I
         yield ("advantage",), "needs a group, and a report stands alone; use reinforce_plus_plus or raw"
     if config.advantage == "reinforce_plus_plus" and config.step_groups == 1:
         yield ("feedback",), "reports_per_step must be at least 2, because reinforce_plus_plus compares them"
-    about_rollouts = (*SourceOptions.model_fields, "groups_per_step", "max_staleness", "max_refills", "check")
-    given = config.model_dump(include=set(about_rollouts), exclude_defaults=True)
+    given = config.model_dump(include=set(_ROLLOUT_FIELDS), exclude_defaults=True)
     if config.sources:
         given["sources"] = config.sources
     for name in given:
@@ -95,6 +100,14 @@ def _playing_agents(key: str, servers: Mapping[str, ServerConfig]) -> dict[str, 
     return {name: servers[name] for name in keys if name in servers}
 
 
+def _what_needs_a_group(config: TrainerConfig) -> str | None:
+    if config.max_refills:
+        return "max_refills"
+    if config.flat_task_rate < 1:
+        return "flat_task_rate"
+    return config.advantage if config.advantage in NEED_A_GROUP else None
+
+
 def _source_conflicts(
     config: TrainerConfig, source: SourceConfig, servers: Mapping[str, ServerConfig]
 ) -> Iterator[tuple[str, str]]:
@@ -107,8 +120,7 @@ def _source_conflicts(
             yield "agent", f"'{key}' has no resources_server or no model_server, so it can't score rollouts"
         if config.advantage != GAE and Capability.CUTS_EPISODES in agent.declared_capabilities():
             yield "agent", f"'{key}' cuts episodes at rollout_steps, but {config.advantage} needs whole ones"
-    if source.group_size == 1 and (config.advantage in NEED_A_GROUP or config.max_refills):
-        needs = "max_refills" if config.max_refills else config.advantage
+    if source.group_size == 1 and (needs := _what_needs_a_group(config)):
         yield "group_size", f"must be at least 2, because {needs} compares the rollouts of one task"
     prompt = source.max_prompt_tokens
     window = servers[policy].context_limit() if policy in servers else None

@@ -8,6 +8,7 @@ from typing import Any
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import RunError
 from trainer_server import metrics
+from trainer_server.best import is_validation
 from trainer_server.data.pool import Batch, stop_if_failing
 from trainer_server.data.saved_rows import RecordedEstimator, rows_to_save
 from trainer_server.run import Run, Unchanged
@@ -21,7 +22,7 @@ async def train(run: Run) -> None:
     config = run.config
     await _validate_if_due(run)
     non_finite_steps = 0
-    while run.step < config.max_steps:
+    while run.has_steps_left:
         await run.wait_while_paused()
         started = time.monotonic()
         run.phase = "sampling"
@@ -55,6 +56,9 @@ async def train(run: Run) -> None:
         if run.step % config.save_every == 0 or run.step == config.max_steps:
             await run.checkpoint()
         await _validate_if_due(run)
+    if run.step < config.max_steps:
+        logger.info("stopping early: %d validations in a row were no better", config.early_stopping_patience)
+        await run.checkpoint()
     await run.save_final()
 
 
@@ -79,7 +83,7 @@ async def check(run: Run) -> None:
         update = await _update(run, samples, 0.0)
         if update["updates_skipped"]:
             raise RunError("the loss or its gradient is not finite")
-        run.step = 1
+        run.step += 1
         updated = time.monotonic()
         await run.publish_weights()
         row = metrics.beside(metrics.of_outcomes(batch.seen), update | _seconds(started, sampled, updated))
@@ -103,12 +107,17 @@ async def _update(run: Run, mini_batches: list[Any], learning_rate: float) -> Js
 
 async def _validate_if_due(run: Run) -> None:
     config = run.config
-    due = run.step in (0, config.max_steps) or (config.validate_every and run.step % config.validate_every == 0)
-    has_tasks = any(len(source.validation) for source in run.sources.values())
-    if not (due and has_tasks):
+    is_at_an_end = run.step in (run.start.first_step, config.max_steps)
+    is_due = is_at_an_end or (config.validate_every and run.step % config.validate_every == 0)
+    if not (is_due and run.has_validation):
         return
-    if any(row["step"] == run.step and "val_reward_mean" in row for row in run.folder.rows):
-        return
+    if not any(row["step"] == run.step and is_validation(row) for row in run.folder.rows):
+        await _validate(run)
+    await run.keep_if_best()
+
+
+async def _validate(run: Run) -> None:
+    config = run.config
     started = time.monotonic()
     run.phase = "validating"
     await run.sync.repair()
@@ -122,6 +131,7 @@ async def _validate_if_due(run: Run) -> None:
         validation.count_unreadable_rows()
         seconds = {"val_seconds": time.monotonic() - started}
         row = metrics.beside(metrics.of_outcomes(validation.outcomes, "val_"), seconds)
+        run.ranking.require_metric(row)
         run.record(row, validation.rows_to_save(), "validation")
 
 

@@ -44,6 +44,7 @@ def of_batch(batch: Batch, version: int, config: DataConfig) -> Json:
         **({} if config.embodied else lengths),
         "groups_refilled": batch.refilled,
         "groups_incomplete": batch.incomplete,
+        **({} if batch.flat_tasks is None else {"flat_tasks": batch.flat_tasks}),
         "age_mean": _mean(ages),
         "age_max": max(ages),
     }

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import secrets
 from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,17 +17,18 @@ from ng_core.protocol.weights import WeightsReport
 from ng_core.server.base import Context
 from trainer_server import components, metrics
 from trainer_server.backends.base import Learner
+from trainer_server.best import Best, Ranking
 from trainer_server.collocation import Collocation
 from trainer_server.config import TrainerConfig
 from trainer_server.conflicts import policy_problem
 from trainer_server.data.feedback import FeedbackPool
-from trainer_server.data.mixer import SourceMixer
 from trainer_server.data.pool import RolloutPool
 from trainer_server.data.rollouts import Rollouts
 from trainer_server.data.sources import TaskSource
 from trainer_server.distributed.ranks import Ranks
 from trainer_server.fingerprint import reached_servers, run_fingerprint
 from trainer_server.objectives.advantages import Estimator
+from trainer_server.start import find_start
 from trainer_server.storage.run_folder import RunFolder
 from trainer_server.trackers import Trackers
 from trainer_server.weight_sync.source import WeightSource
@@ -64,17 +64,14 @@ class Run:
         self.folder = RunFolder(config.folder)
         self._checkpointer = self.folder.checkpointer
 
-        fingerprint = run_fingerprint(context, self.sources)
-        state = None if afresh else self._checkpointer.saved_state(fingerprint)
-        self._fingerprint = fingerprint.after(state["fingerprint"] if state else {})
-        self.inputs = InputCheck(mesh, reached_servers(context), self._fingerprint, [config.folder])
-        self.step: int = state["step"] if state else 0
-        if self.step > config.max_steps:
-            raise UsageError(f"max_steps is {config.max_steps}, but {config.folder} is already at step {self.step}")
-        self._saved_step = self.step if state else None
-        self._saved_position: Json | None = state["data"] if state else None
-        # Weights & Biases knows the run by this.
-        self._id: str = state["id"] if state else secrets.token_hex(11)
+        self.start = find_start(config, self._checkpointer, run_fingerprint(context, sources), afresh=afresh)
+        self.inputs = InputCheck(mesh, reached_servers(context), self.start.fingerprint, [config.folder])
+        self.step = self.start.step
+        # The last step that needs no further checkpoint.
+        self._saved_step = self.step
+        self.ranking = Ranking(config, self.start.first_step)
+        if self.start.is_resumed:
+            self.folder.rows = self.folder.saved_rows(self.step)
 
         self.sync = WeightSync(mesh, config, self.folder.sync)
         self.rollouts = Rollouts(config, Runner(mesh, config.max_attempts), self.sync, self._add_failure)
@@ -92,11 +89,27 @@ class Run:
         self._is_consistent = False
 
     @property
+    def has_validation(self) -> bool:
+        return any(len(source.validation) for source in self.sources.values())
+
+    @property
+    def has_steps_left(self) -> bool:
+        return self.step < self.config.max_steps and not self.ranking.has_stalled(self.folder.rows)
+
+    @property
     def is_finished(self) -> bool:
-        return self.step == self.config.max_steps and self._checkpointer.final_step() == self.step
+        return self.start.is_resumed and not self.has_steps_left and self._checkpointer.final_step() == self.step
+
+    @property
+    def best(self) -> Best | None:
+        """This is the best validation that has a checkpoint."""
+        return self.ranking.best(self.folder.rows, self._checkpointer.steps()) if self.config.keep_best else None
 
     async def load(self) -> None:
         config = self.config
+        for name in ("early_stopping_patience", "best_metric"):
+            if getattr(config, name) and not self.has_validation:
+                raise UsageError(f"{name} needs something to validate on; set validation_fpath")
         if not config.embodied:
             prefer_huge_pages()
         # These take seconds, in which the model server loads too.
@@ -113,7 +126,9 @@ class Run:
         if not config.check:
             await self._start_trackers()
         # Not sooner: a run that fails to start must not cost the one that +overwrite would replace.
-        await self.in_worker(self.folder.begin, self._saved_step, self._fingerprint, self._saved_position)
+        start = self.start
+        resumed_step = start.step if start.is_resumed else None
+        await self.in_worker(self.folder.begin, resumed_step, start.fingerprint, start.position, start.parent)
         self._is_consistent = True
 
     async def in_worker(self, function: Callable[..., Result], *arguments: Any) -> Result:
@@ -152,15 +167,21 @@ class Run:
     async def checkpoint(self, then: Callable[[], object] = lambda: None) -> None:
         """Save the last finished step, unless it is saved already. `then` runs before the next can begin."""
         async with self._lock:
-            has_new_step = self.step != (self._saved_step or 0)
-            if self._is_consistent and has_new_step and not self.config.check:
-                state = {"step": self.step, "id": self._id, "data": self.pool.state(), "fingerprint": self._fingerprint}
+            if self._is_consistent and self.step != self._saved_step and not self.config.check:
                 async with self._turns.turn_to_save(self._weights):
-                    await self.in_worker(
-                        self._checkpointer.save_checkpoint, state, self.learner.save, self.config.keep_last
-                    )
+                    await self.in_worker(self._checkpointer.save_checkpoint, self._state(), self.learner.save)
                     self._saved_step = self.step
+                    await self.in_worker(self._keep_last_and_best)
             then()
+
+    async def keep_if_best(self) -> None:
+        """Call this after a validation."""
+        best = self.ranking.best(self.folder.rows, {*self._checkpointer.steps(), self.step})
+        if not (self.config.keep_best and best and best.step == self.step):
+            return
+        await self.checkpoint()
+        async with self._lock:
+            await self.in_worker(self._keep_last_and_best)
 
     async def save_final(self) -> None:
         self.phase = "saving"
@@ -179,12 +200,20 @@ class Run:
         if self._trackers:
             await self.in_worker(self._trackers.close)
 
+    def _state(self) -> Json:
+        start = self.start
+        state = {"step": self.step, "id": start.id, "data": self.pool.state(), "fingerprint": start.fingerprint}
+        return state | ({"parent": start.parent} if start.parent else {})
+
+    def _keep_last_and_best(self) -> None:
+        best = self.best
+        self.folder.mark_best(best)
+        self._checkpointer.prune(self.config.keep_last, best.step if best else None)
+
     def _make_pool(self, mesh: "Mesh") -> RolloutPool | FeedbackPool:
         if self.config.feedback:
-            return FeedbackPool(self.config, mesh, self.sync, self._saved_position)
-        weights = {name: source.config.weight for name, source in self.sources.items()}
-        mixer = SourceMixer(weights, self._saved_position)
-        return RolloutPool(self.config, self.sources, mixer, self.rollouts, self.step)
+            return FeedbackPool(self.config, mesh, self.sync, self.start.position)
+        return RolloutPool(self.config, self.sources, self.rollouts, self.step, self.start.position)
 
     async def _policy_to_train(self) -> WeightsReport:
         """Return what the model server says of its weights, with the trainer's own `model_name` if it has one."""
@@ -199,12 +228,11 @@ class Run:
         return policy
 
     async def _load_learner(self, make_learner: components.LearnerFactory, policy: WeightsReport) -> None:
-        if self._saved_step is None:
-            checkpoint = None
-            logger.info("training %s", policy.model_name or "a new network")
+        checkpoint = await self.in_worker(self.start.verified_checkpoint, self._checkpointer)
+        if checkpoint:
+            logger.info("%s from %s", "resuming" if self.start.is_resumed else "branching", checkpoint)
         else:
-            checkpoint = await self.in_worker(self._checkpointer.verified_checkpoint)
-            logger.info("resuming from %s", checkpoint)
+            logger.info("training %s", policy.model_name or "a new network")
         collocation = await self.in_worker(Collocation.of, self.config, policy.abilities)
         self._turns = DeviceTurns(collocation, self.sync)
         await self._turns.sleep_sampler()
@@ -213,10 +241,10 @@ class Run:
         self.sync.choose_transport(self._weights, policy.abilities, collocation)
 
     async def _start_trackers(self) -> None:
-        is_resumed = self._saved_step is not None
-        first_step = self.step + 1 if is_resumed else 0
-        rows = self.folder.saved_rows(self.step) if is_resumed else []
-        self._trackers = await self.in_worker(Trackers, self.config, self._id, self._fingerprint, first_step, rows)
+        start = self.start
+        first_step = self.step + 1 if start.is_resumed else 0
+        rows = list(self.folder.rows)
+        self._trackers = await self.in_worker(Trackers, self.config, start.id, start.fingerprint, first_step, rows)
 
     def _add_failure(self, failure: Json) -> None:
         self.folder.add_failure({"step": self.step, **failure})

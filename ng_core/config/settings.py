@@ -349,6 +349,10 @@ class TrainSettings(Section):
     trial_name: str | None = Field(
         default=None, description="The last folder of that path. Unset, the trainer's field holds."
     )
+    from_checkpoint: str | None = Field(
+        default=None,
+        description="Another run's checkpoint, at which this one starts as a branch. Unset, the trainer's field holds.",
+    )
     check: bool = Field(
         default=False,
         description="Only tries one rollout for each source, one update and one weight sync, in the run's `check/` "

@@ -17,6 +17,8 @@ class TrainerStatus(BaseModel, defer_build=True):
     folder: str
     # The latest one.
     checkpoint: str | None
+    # That of the best validation.
+    best_checkpoint: str | None = None
     # The latest rows of `metrics.jsonl`.
     metrics: list[Json]
     error: ErrorDetail | None

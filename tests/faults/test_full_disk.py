@@ -25,7 +25,7 @@ def test_a_checkpoint_names_the_cause(disk):
 
     with pytest.raises(OSError, match="No space left on device"):
         RunFolder(disk.folder).checkpointer.save_checkpoint(
-            {"step": 1}, lambda to: torch.save(torch.zeros(2**20), to / "a.pt"), 1
+            {"step": 1}, lambda to: torch.save(torch.zeros(2**20), to / "a.pt")
         )
     assert [path.name for path in disk.folder.iterdir()] == [".lock"]
 

@@ -1,6 +1,7 @@
 """Admission and data order, with rollouts whose timing and rewards the test decides."""
 
 import asyncio
+import json
 from collections import Counter
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ from ng_core.protocol.episode import Episode, Trajectory
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, RunError, UsageError
 from trainer_server.config import TrainerConfig
-from trainer_server.data.mixer import SourceMixer
+from trainer_server.data.mixer import SourceMixer, remixed
 from trainer_server.data.pool import RolloutPool
 from trainer_server.data.rollouts import Outcome
 
@@ -18,12 +19,11 @@ from trainer_server.data.rollouts import Outcome
 class Scene:
     """`script` gives a task's rewards, where None is a failure, and the steps that it takes."""
 
-    def __init__(self, script=lambda task: ([0, 1], 0), state=None, version=0, **fields):
+    def __init__(self, script=lambda task: ([0, 1], 0), state=None, version=0, task_of=lambda draw: draw, **fields):
         config = TrainerConfig(model_server="m", sources={"a": {}}, groups_per_step=2, group_size=2, **fields)
-        source = SimpleNamespace(name="a", config=config.source("a"), task_of=lambda draw: draw, train=range(5))
+        source = SimpleNamespace(name="a", config=config.source("a"), task_of=task_of, train=range(5))
         self.script, self.version, self.admitted_at = script, version, {}
-        self.order = SourceMixer({"a": 1}, state)
-        self.pool = RolloutPool(config, {"a": source}, self.order, self, version)
+        self.pool = RolloutPool(config, {"a": source}, self, version, state)
 
     async def of_task(self, source, task, count, draw):
         self.admitted_at[task] = self.version
@@ -65,7 +65,7 @@ def test_a_task_that_takes_five_steps_is_still_trained_on():
 def test_a_resume_at_version_40_brings_no_burst_and_skips_no_task():
     first = Scene(lambda task: ([0, 1], 99 if task == 77 else 0), max_staleness=1)
     trained = [task for tasks in first.train(40) for task in tasks]
-    second = Scene(state=first.order.state(), version=40, max_staleness=1)
+    second = Scene(state=first.pool.state(), version=40, max_staleness=1)
     trained += second.train(1)[0]
     assert list(second.admitted_at) == [77, 81, 82, 83]
     assert sorted(trained) == list(range(82))
@@ -75,7 +75,7 @@ def test_failed_too_long_and_filtered_groups_give_their_slots_back():
     rewards = {0: [None, None], 1: [], 2: [1, 1], 3: [0, 0]}
     scene = Scene(lambda task: (rewards.get(task, [0, 1]), 0), max_refills=1, max_failure_rate=0.4)
     assert scene.train(2) == [[3, 4], [5, 6]]
-    assert scene.order.state() == {"drawn": {"a": 7}, "open": []}
+    assert scene.pool.state() == {"drawn": {"a": 7}, "open": []}
 
 
 @pytest.mark.parametrize("rewards", [[None, None], [None, 1]])
@@ -95,7 +95,7 @@ def test_the_tasks_of_a_step_that_an_outage_stopped_are_drawn_again(bound):
     first = Scene(lambda task: ([None, None] if task >= 4 else [0, 1], 0), max_staleness=bound)
     with pytest.raises(RunError, match="max_failure_rate"):
         first.train(9)
-    second = Scene(state=first.order.state(), version=first.version, max_staleness=bound)
+    second = Scene(state=first.pool.state(), version=first.version, max_staleness=bound)
     assert first.version == 2
     assert sorted(task for tasks in second.train(4, of=4) for task in tasks) == list(range(4, 12))
 
@@ -112,3 +112,37 @@ def test_a_source_whose_prompts_are_all_too_long_is_refused():
 def test_sources_are_mixed_by_weight_in_every_stretch():
     order = SourceMixer({"a": 3, "b": 1}, None)
     assert [Counter(order.next_group().source for _ in range(4)) for _ in range(5)] == [{"a": 3, "b": 1}] * 5
+
+
+def test_after_a_change_of_sources_none_has_to_catch_up():
+    state = remixed({"drawn": {"a": 90, "gone": 10}, "open": [[9, "gone"]]}, kept={"a"})
+    order = SourceMixer({"a": 1, "new": 1}, state)
+    drawn = [order.next_group() for _ in range(4)]
+    assert [(group.source, group.number) for group in drawn] == [("a", 90), ("new", 0), ("a", 91), ("new", 1)]
+
+
+def test_draws_that_are_passed_over_cost_a_source_nothing_of_its_share():
+    order = SourceMixer({"a": 1, "b": 1}, None)
+    drawn = [order.next_group(lambda group: group.source == "a" and group.number % 10) for _ in range(20)]
+    assert Counter(group.source for group in drawn) == {"a": 10, "b": 10}
+
+
+def curriculum(**fields):
+    """Of ten tasks, four are always solved and four never."""
+    rewards = [[1, 1]] * 4 + [[0, 0]] * 4 + [[0, 1]] * 2
+    return Scene(lambda task: (rewards[task], 0), task_of=lambda draw: draw % 10, flat_task_rate=0.1, **fields)
+
+
+def test_tasks_that_are_always_or_never_solved_are_drawn_less_often_but_still_drawn():
+    tasks = Counter(draw % 10 for step in curriculum().train(400, of=400) for draw in step)
+    assert set(tasks) == set(range(10))
+    assert sum(tasks[task] for task in range(8)) / 8 == pytest.approx(0.1 * tasks[9], rel=0.3)
+
+
+@pytest.mark.parametrize("refills", [0, 2])
+def test_such_drawing_resumes_exactly(refills):
+    first = curriculum(max_refills=refills)
+    steps = first.train(7)
+    state = json.loads(json.dumps(first.pool.state()))
+    steps += curriculum(max_refills=refills, state=state, version=7).train(20)
+    assert steps == curriculum(max_refills=refills).train(27)

@@ -8,6 +8,7 @@ import pytest
 
 from ng_core.protocol.errors import RunError, UsageError
 from tests.support.training import lines
+from trainer_server.best import Best
 from trainer_server.storage.run_folder import RunFolder
 
 STORED = Path(__file__).with_name("format_1") / "run"
@@ -20,7 +21,8 @@ def write(folder):
 
 def save(run, *steps, keep_last=2):
     for step in steps:
-        run.checkpointer.save_checkpoint({"step": step, "id": "x", "data": {}, "fingerprint": {}}, write, keep_last)
+        run.checkpointer.save_checkpoint({"step": step, "id": "x", "data": {}, "fingerprint": {}}, write)
+        run.checkpointer.prune(keep_last, None)
 
 
 def names(folder):
@@ -181,3 +183,13 @@ def test_a_resumed_run_keeps_only_the_failures_that_its_rows_have_counted(run):
     run.add_row({"step": 0, "val_reward_mean": 1})
     run.begin(2, {}, {"open": [[5, "a"]]})
     assert lines(run.path / "failures.jsonl") == counted
+
+
+def test_the_link_to_the_best_follows_it_and_replaces_nothing_of_the_users(run):
+    save(run, 1, 2, 3, keep_last=9)
+    (run.path / "best").symlink_to("checkpoints/step_1")
+    for step in (2, 3):
+        run.mark_best(Best(step, "val_reward_mean", 0.5))
+        assert (run.path / "best").readlink() == Path(f"checkpoints/step_{step}")
+    run.begin(None, {}, None)
+    assert [name for name in names(run.path) if "best" in name] == ["best_kept_1"]

@@ -53,8 +53,8 @@ class SourceOptions(DatasetOptions):
     )
     group_size: Count = Field(
         default=8,
-        description="Rollouts of each training task. It must be at least 2 with `max_refills`, or with an advantage "
-        "that compares them, such as `grpo`.",
+        description="Rollouts of each training task. It must be at least 2 with `max_refills`, `flat_task_rate`, "
+        "or an advantage that compares them, such as `grpo`.",
     )
     responses_create_params: ResponsesParams = Field(
         default_factory=ResponsesParams,
@@ -114,6 +114,11 @@ class DataConfig(SourceOptions, PolicyConfig):
     max_refills: Whole = Field(
         default=0,
         description="In each step, up to this many groups whose rewards are all equal are replaced by new tasks.",
+    )
+    flat_task_rate: Annotated[float, Field(ge=0.001, le=1)] = Field(
+        default=1,
+        description="A task whose last group had equal rewards, as when it is always or never solved, is drawn this "
+        "often relative to the others. With 1, all tasks are drawn alike.",
     )
     max_failure_rate: Annotated[float, Field(ge=0, lt=1), Operational] = Field(
         default=0.25,

@@ -9,6 +9,7 @@ from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, RunError, UsageError
 from trainer_server.data.batching import all_equal
 from trainer_server.data.config import DataConfig
+from trainer_server.data.flat_tasks import FlatTasks
 from trainer_server.data.mixer import GroupId, SourceMixer
 from trainer_server.data.rollouts import Outcome, Rollouts
 from trainer_server.data.sources import TaskSource
@@ -28,6 +29,8 @@ class Batch:
     refilled: int = 0
     # Groups that were left out because some of their rollouts had failed.
     incomplete: int = 0
+    # How many tasks were being drawn less often, with `flat_task_rate`.
+    flat_tasks: int | None = None
 
 
 class RolloutPool:
@@ -37,11 +40,16 @@ class RolloutPool:
     """
 
     def __init__(
-        self, config: DataConfig, sources: dict[str, TaskSource], mixer: SourceMixer, rollouts: Rollouts, step: int
+        self, config: DataConfig, sources: dict[str, TaskSource], rollouts: Rollouts, step: int, state: Json | None
     ) -> None:
         self._config = config
         self._sources = sources
-        self._mixer = mixer
+        self._mixer = SourceMixer({name: source.config.weight for name, source in sources.items()}, state)
+        self._flat: FlatTasks | None = None
+        if config.flat_task_rate < 1:
+            self._flat = FlatTasks(config.flat_task_rate, config.seed, (state or {}).get("flat", {}))
+        # Whether each whole group of this step had equal rewards. It counts once the step is finished.
+        self._was_flat: dict[GroupId, bool] = {}
         self._rollouts = rollouts
         self._admitted: dict[GroupId, asyncio.Task[Outcome]] = {}
         self._finished: asyncio.Queue[GroupId] = asyncio.Queue()
@@ -57,7 +65,7 @@ class RolloutPool:
 
     async def next_batch(self, steps_left: int) -> Batch:
         config = self._config
-        batch = Batch()
+        batch = Batch(flat_tasks=None if self._flat is None else len(self._flat))
         self._slots = min(config.max_staleness + 1, steps_left) * config.groups_per_step
         while len(batch.groups) < config.groups_per_step:
             self._admit()
@@ -65,18 +73,14 @@ class RolloutPool:
             outcome = self._admitted[group_id].result()
             batch.seen.append(outcome)
             self._count(outcome, self._sources[group_id.source])
-            trajectories = (trajectory for episode in outcome.episodes for trajectory in episode.trajectories)
             if not outcome.episodes:
                 self._leave_out(group_id)
             elif outcome.errors:
                 # What fails may depend on the answer, as when only wrong ones reach a judge. The rest would be skewed.
                 batch.incomplete += 1
                 self._leave_out(group_id)
-            elif batch.refilled < config.max_refills and all_equal(trajectories):
-                batch.refilled += 1
-                self._leave_out(group_id)
             else:
-                batch.groups[group_id] = outcome
+                self._take(group_id, outcome, batch)
         self._stop_if_failing(out_of=len(self._recent))
         batch.groups = dict(sorted(batch.groups.items()))
         return batch
@@ -87,9 +91,13 @@ class RolloutPool:
             del self._admitted[group_id]
         self._mixer.open.difference_update(group_ids, self._left_out)
         self._left_out.clear()
+        if self._flat is not None:
+            for group_id, is_flat in sorted(self._was_flat.items()):
+                self._flat.note(group_id.source, self._task_of(group_id), is_flat=is_flat)
+        self._was_flat.clear()
 
     def state(self) -> Json:
-        return self._mixer.state()
+        return self._mixer.state() | ({} if self._flat is None else {"flat": self._flat.state()})
 
     @property
     def running(self) -> int:
@@ -100,17 +108,32 @@ class RolloutPool:
             if not task.cancel() and not task.cancelled():
                 task.exception()  # The first one has been reported.
 
+    def _take(self, group_id: GroupId, outcome: Outcome, batch: Batch) -> None:
+        is_flat = all_equal(trajectory for episode in outcome.episodes for trajectory in episode.trajectories)
+        self._was_flat[group_id] = is_flat
+        if is_flat and batch.refilled < self._config.max_refills:
+            batch.refilled += 1
+            self._leave_out(group_id)
+        else:
+            batch.groups[group_id] = outcome
+
+    def _task_of(self, group_id: GroupId) -> int:
+        return self._sources[group_id.source].task_of(group_id.number)
+
+    def _passes_over(self, group_id: GroupId) -> bool:
+        if self._flat is None:
+            return False
+        return self._flat.passes_over(group_id.source, self._task_of(group_id), group_id.number)
+
     def _leave_out(self, group_id: GroupId) -> None:
         del self._admitted[group_id]
         self._left_out.append(group_id)
 
     def _admit(self) -> None:
         while len(self._admitted) < self._slots:
-            group_id = self._mixer.next_group()
+            group_id = self._mixer.next_group(self._passes_over)
             source = self._sources[group_id.source]
-            work = self._rollouts.of_task(
-                source, source.task_of(group_id.number), source.config.group_size, group_id.number
-            )
+            work = self._rollouts.of_task(source, self._task_of(group_id), source.config.group_size, group_id.number)
             self._admitted[group_id] = asyncio.create_task(work)
             self._admitted[group_id].add_done_callback(partial(self._note_finished, group_id))
 

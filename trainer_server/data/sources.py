@@ -1,6 +1,7 @@
 """The tasks to train and validate on."""
 
 import contextlib
+import functools
 import hashlib
 import logging
 import random
@@ -81,17 +82,13 @@ class TaskSource:
         self.unreadable: list[str] = []
         rows = (row for file in files for row in self._rows(file, options, training=False))
         self.validation = Tasks(islice(rows, config.validation_limit))
-        self._epoch = -1
-        self._order = [0]
+        # Near the end of an epoch, groups of two are in flight.
+        self._order_of = functools.lru_cache(maxsize=2)(self._shuffled)
 
     def task_of(self, draw: int) -> int:
         """Each epoch is a new shuffle, so the count of draws is the whole data position."""
         epoch, position = divmod(draw, len(self.train))
-        if epoch != self._epoch:
-            self._epoch = epoch
-            self._order = list(range(len(self.train)))
-            random.Random(f"{self._trainer.seed} {self.name} {epoch}").shuffle(self._order)
-        return self._order[position]
+        return self._order_of(epoch)[position]
 
     def row(self, task: int, *, training: bool) -> Json:
         """Where the trainer sets no temperature, the agent's own counts, else the model's, which is 1."""
@@ -112,6 +109,11 @@ class TaskSource:
         rows = f"{len(self.train)} rows with the digest {self.train.digest}"
         chosen = self.config.model_dump(include=decisive) | {"agent": self.agent, "data": rows} | self.config.sampling
         return Fingerprint(values=chosen | self._task_digests, chosen=chosen)
+
+    def _shuffled(self, epoch: int) -> list[int]:
+        order = list(range(len(self.train)))
+        random.Random(f"{self._trainer.seed} {self.name} {epoch}").shuffle(order)
+        return order
 
     def _files(self, named: Path | str | None, kind: str) -> list[str]:
         return [str(named)] if named else _own_files(self.agent, kind, _servers_of(self._context))

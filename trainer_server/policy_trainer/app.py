@@ -91,8 +91,8 @@ class PolicyTrainer(Server):
     async def _train(self, earlier_starts: int) -> None:
         run = self.run
         if run.is_finished:
-            logger.info("nothing to do: all %d steps are done", run.step)
-            run.folder.rows = run.folder.saved_rows(run.step)
+            early = "" if run.step == self.config.max_steps else " before it stopped early"
+            logger.info("nothing to do: all %d steps are done%s", run.step, early)
             return
         if earlier_starts >= _MAX_STARTS_AT_ONE_STEP:
             raise RunError(f"the trainer has died {earlier_starts} times without a new checkpoint; it may lack memory")
@@ -124,6 +124,7 @@ class PolicyTrainer(Server):
         """The state, the step and the latest metrics."""
         run = self.run
         checkpoints = run.folder.checkpoints()
+        best = run.best if checkpoints else None
         return TrainerStatus(
             state=self._ending.state if self._ending else run.phase,
             step=run.step,
@@ -132,6 +133,7 @@ class PolicyTrainer(Server):
             max_steps=1 if self.config.check else self.config.max_steps,
             folder=str(run.folder.path),
             checkpoint=str(checkpoints[-1]) if checkpoints else None,
+            best_checkpoint=str(run.folder.checkpointer.path_of(best.step)) if best else None,
             metrics=run.folder.rows[-_RECENT_ROWS:],
             error=self._ending.error if self._ending else None,
         )

@@ -19,6 +19,16 @@ ELSEWHERE = "choose another +output_dir or +trial_name."
 _START_AGAIN = f"Pass +overwrite=true to discard it and start again, or {ELSEWHERE}"
 
 
+def checkpoints_in(run_folder: Path) -> list[Path]:
+    """They are listed oldest first. One gets its name only when it is whole."""
+    return list(steps_by_path(run_folder / "checkpoints", _CHECKPOINT))
+
+
+def resumable_state(checkpoint: Path) -> Json | None:
+    state = SavedModel(checkpoint).state()
+    return state if state and state.keys() >= {"id", "data", "fingerprint"} else None
+
+
 class Checkpointer:
     def __init__(self, lock: FolderLock) -> None:
         self._lock = lock
@@ -27,8 +37,13 @@ class Checkpointer:
         self._scratch = lock.folder / ".rollmesh_scratch"
 
     def checkpoints(self) -> list[Path]:
-        """They are listed oldest first. One gets its name only when it is whole."""
-        return [] if self._lock.has_moved else list(steps_by_path(self._checkpoints, _CHECKPOINT))
+        return [] if self._lock.has_moved else checkpoints_in(self._lock.folder)
+
+    def steps(self) -> list[int]:
+        return list(steps_by_path(self._checkpoints, _CHECKPOINT).values())
+
+    def path_of(self, step: int) -> Path:
+        return self._checkpoints / f"step_{step}"
 
     def saved_state(self, fingerprint: Fingerprint) -> Json | None:
         """Return the newest checkpoint's state, if this run may continue it; None if there is nothing to lose."""
@@ -36,8 +51,7 @@ class Checkpointer:
             if self.final.exists():
                 raise UsageError(f"{self.final} exists, but there is no checkpoint to resume from. {_START_AGAIN}")
             return None
-        state = SavedModel(checkpoints[-1]).state()
-        if not (state and state.keys() >= {"id", "data", "fingerprint"}):
+        if not (state := resumable_state(checkpoints[-1])):
             raise self._damaged("its state can't be read")
         if reasons := fingerprint.changes_from(state["fingerprint"]):
             listed = "".join(f"\n  {reason}" for reason in reasons)
@@ -54,13 +68,19 @@ class Checkpointer:
     def would_replace(self, path: Path) -> bool:
         return any(path.resolve().is_relative_to(ours.resolve()) for ours in (*self.checkpoints(), self.final))
 
-    def save_checkpoint(self, state: Json, write: Callable[[Path], None], keep_last: int) -> None:
-        self._write_whole(self._checkpoints / f"step_{state['step']}", state, write)
+    def save_checkpoint(self, state: Json, write: Callable[[Path], None]) -> None:
+        self._write_whole(self.path_of(state["step"]), state, write)
+
+    def prune(self, keep_last: int, best_step: int | None) -> None:
+        self._lock.stop_if_moved()
         linked = {path.resolve() for path in self._checkpoints.iterdir() if path.is_symlink()}
+        if best_step is not None:
+            linked.add(self.path_of(best_step).resolve())
         for old in map(SavedModel, self.checkpoints()[:-keep_last]):
             # Without checksums, this run may have gone on from a damaged one, and the one before is all that is left.
             if old.has_checksums() and old.holds_only_our_files() and old.path.resolve() not in linked:
                 self._discard(old.path)
+        self.clear_scratch()
 
     def save_final(self, step: int, write: Callable[[Path], None]) -> None:
         self._write_whole(self.final, {"step": step}, write)

@@ -20,6 +20,11 @@ class StorageConfig(Section):
         default="trial",
         description="Names the run's folder within its experiment's, and the run in a hosted tracker.",
     )
+    from_checkpoint: Annotated[str | None, Operational] = Field(
+        default=None,
+        description="Starts a new run at another's checkpoint, with its weights, optimizer, step and position in the "
+        "data. A run's folder stands for its newest checkpoint.",
+    )
     overwrite: Annotated[bool, Operational] = Field(
         default=False,
         description="Discards the run in the folder and starts again, instead of resuming it. Only what a run has "

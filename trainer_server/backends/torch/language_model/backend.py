@@ -175,10 +175,11 @@ class LanguageModelBackend(Backend):
 
     def _resume(self, checkpoint: Path, name: str) -> None:
         state = read_state(checkpoint)
-        if any(state.get(key, digest) != digest for key, digest in self._base_digests._asdict().items()):
+        # A branch may turn the KL term on or off, and then only one side has digests.
+        if any(digest and state.get(key) not in (None, digest) for key, digest in self._base_digests._asdict().items()):
             raise UsageError(f"the weights of {name} have changed, so {checkpoint} can't be resumed on them")
         restore(self.optimizer, state, checkpoint)
-        if self.loss_scale.is_on:
+        if self.loss_scale.is_on and "loss_scale" in state:
             self.loss_scale = LossScale(**state["loss_scale"])
         torch.set_rng_state(state["random"].clone())
         if self._on_gpu and state["gpu_random"] is not None:

@@ -25,7 +25,7 @@ from trainer_server.distributed import sharding
 from trainer_server.policy_config import Lora
 
 if TYPE_CHECKING:
-    from peft import PeftModel
+    from peft import PeftConfig, PeftModel
 
 
 class BaseDigests(NamedTuple):
@@ -52,6 +52,9 @@ class Trainable:
     def __init__(
         self, source: ModelSource, device: str, dtype: str, lora: Lora | None, checkpoint: Path | None
     ) -> None:
+        if checkpoint and (checkpoint / "adapter_config.json").exists() != bool(lora):
+            has = "all weights" if lora else "a LoRA adapter"
+            raise UsageError(f"lora: {checkpoint} holds {has} and their optimizer, so a branch must train the same")
         if checkpoint and not lora:
             source = replace(source, model_name=str(checkpoint), revision=None)
         self.model = load_language_model(source, device, dtype if lora else "float32")
@@ -143,6 +146,15 @@ def _targets(model: PreTrainedModel, lora: Lora) -> str:
     return "|".join(map(re.escape, names))
 
 
+def _require_same_adapter(saved: "PeftConfig", model: PreTrainedModel, lora: Lora) -> None:
+    """peft would take the checkpoint's settings without a word, and the sampler is told the config's."""
+    fields = saved.to_dict()
+    if (fields["r"], fields["lora_alpha"]) != (lora.rank, lora.alpha):
+        raise ValueError(f"the checkpoint has rank {fields['r']} and alpha {fields['lora_alpha']:g}, which must stay")
+    if isinstance(fields["target_modules"], str) and fields["target_modules"] != _targets(model, lora):
+        raise ValueError("the checkpoint has other target_modules, which must stay")
+
+
 def _with_adapter(model: PreTrainedModel, lora: Lora, checkpoint: Path | None) -> "PeftModel":
     """peft changes `model` in place, and returns a wrapper around it."""
     import peft
@@ -150,6 +162,7 @@ def _with_adapter(model: PreTrainedModel, lora: Lora, checkpoint: Path | None) -
     head = model.get_output_embeddings()
     try:
         if checkpoint:
+            _require_same_adapter(peft.LoraConfig.from_pretrained(str(checkpoint)), model, lora)
             adapter = peft.PeftModel.from_pretrained(model, checkpoint, is_trainable=True)
         else:
             config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=_targets(model, lora))
