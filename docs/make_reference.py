@@ -63,6 +63,7 @@ COMMAND_SETTINGS: dict[str, Model] = {
     "ng_serve": settings.ServeSettings,
     "ng_collect_rollouts": settings.CollectSettings,
     "ng_train": settings.TrainSettings,
+    "ng_sweep": settings.SweepSettings,
     "ng_view": settings.ViewSettings,
     "ng_dump_config": settings.DumpSettings,
     "ng_compose": settings.ComposeSettings,

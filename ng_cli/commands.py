@@ -31,6 +31,7 @@ Arguments = Annotated[
         help="A setting, a variable, or a server's field as in +math_agent.max_steps=4. ~KEY removes one.",
     ),
 ]
+Version = Annotated[bool, typer.Option("--version", help="Show Rollmesh's version and exit.")]
 
 
 def _command(
@@ -57,7 +58,12 @@ def _command(
         usage = f"[OPTIONS] {first}".strip()
 
         @app.command(help=text, options_metavar=usage, context_settings={"help_option_names": ["-h", "--help"]})
-        def main(arguments: Arguments = None) -> None:
+        def main(arguments: Arguments = None, version: Version = False) -> None:
+            if version:
+                from importlib import metadata
+
+                print(f"rollmesh {metadata.version('rollmesh')}")
+                raise typer.Exit(0)
             given = arguments or []
             paths = [word for word in given if not _is_override(word)][:1] if first else []
             if first and not paths:
@@ -147,6 +153,26 @@ def ng_train(line: CommandLine) -> int:
     from ng_cli.training import train
 
     return _execute(train, line, when_stopped=1)
+
+
+@_command(
+    "Train or evaluate under each combination of the values that commas separate, and show a table. Each run gets a "
+    "folder in +output_dir, by default results/sweep. It takes the settings of ng_train or of ng_collect_rollouts. "
+    "The same command again resumes.",
+    'ng_sweep "+config_paths=[configs/train_quickstart.yaml]" +trainer.learning_rate=1e-6,1e-5 +seed=0,1',
+    settings.SweepSettings,
+    "overwrite",
+)
+def ng_sweep(line: CommandLine) -> int:
+    from ng_cli.sweeping import plan_of, sweep
+
+    try:
+        plan = plan_of(line)
+    except UsageError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2
+    config = dataclasses.replace(plan.example, scrub=plan.scrub)
+    return _execute(partial(sweep, plan), line, config=config, when_stopped=1)
 
 
 @_command(
@@ -274,10 +300,11 @@ def _execute(
     line: CommandLine,
     *,
     may_attach: bool = False,
+    config: MeshConfig | None = None,
     when_stopped: int,
 ) -> int:
     """Run a command until it ends or a signal stops it, and turn its errors into a message and a status."""
-    config = line.load(may_attach=may_attach)
+    config = config or line.load(may_attach=may_attach)
     if _report_problems(config):
         return 2
 

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ng_core.protocol.errors import MeshError, ResumableError, RunError, UsageError
     from rollmesh.api.evaluating import evaluate
-    from rollmesh.api.events import Event, RolloutProgress, ServerLog, TrainingProgress
-    from rollmesh.api.loading import Evaluation, TrainingRun, load
+    from rollmesh.api.events import Event, RolloutProgress, ServerLog, SweepProgress, TrainingProgress
+    from rollmesh.api.loading import Evaluation, Sweep, TrainingRun, load
     from rollmesh.api.rehearsing import Rehearsal, rehearse
     from rollmesh.api.starting import RunningMesh, start
+    from rollmesh.api.sweeping import sweep
     from rollmesh.api.training import train
 
 __all__ = [
@@ -25,6 +26,8 @@ __all__ = [
     "RunError",
     "RunningMesh",
     "ServerLog",
+    "Sweep",
+    "SweepProgress",
     "TrainingProgress",
     "TrainingRun",
     "UsageError",
@@ -32,16 +35,18 @@ __all__ = [
     "load",
     "rehearse",
     "start",
+    "sweep",
     "train",
 ]
 
 _NAMES_BY_MODULE = {
     "ng_core.protocol.errors": ("MeshError", "ResumableError", "RunError", "UsageError"),
     "rollmesh.api.evaluating": ("evaluate",),
-    "rollmesh.api.events": ("Event", "RolloutProgress", "ServerLog", "TrainingProgress"),
-    "rollmesh.api.loading": ("Evaluation", "TrainingRun", "load"),
+    "rollmesh.api.events": ("Event", "RolloutProgress", "ServerLog", "SweepProgress", "TrainingProgress"),
+    "rollmesh.api.loading": ("Evaluation", "Sweep", "TrainingRun", "load"),
     "rollmesh.api.rehearsing": ("Rehearsal", "rehearse"),
     "rollmesh.api.starting": ("RunningMesh", "start"),
+    "rollmesh.api.sweeping": ("sweep",),
     "rollmesh.api.training": ("train",),
 }
 

@@ -166,6 +166,12 @@ class ServeSettings(Section):
     )
 
 
+class SweepSettings(Section):
+    sweep_mode: Literal["train", "evaluate"] | None = Field(
+        default=None, description="What each run does: `train` or `evaluate`. Unset, it trains if there is a trainer."
+    )
+
+
 class DumpSettings(Section):
     explain: bool = Field(default=False, description="Shows the file and line that set each value.")
 
@@ -365,6 +371,7 @@ class Settings(
     LaunchSettings,
     ReloadSettings,
     ServeSettings,
+    SweepSettings,
     DumpSettings,
     ComposeSettings,
     ViewSettings,

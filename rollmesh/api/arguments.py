@@ -92,11 +92,15 @@ class Arguments:
         config = refusing_unused(config, function, names_in(reads), may_attach=may_attach)
         if config.errors:
             raise UsageError("\n".join(_described(problem, config) for problem in config.errors))
+        self.refuse_misfits(config, function)
+        return config
+
+    def refuse_misfits(self, config: MeshConfig, function: str) -> None:
+        """Raise UsageError if the config, which is valid, has no place for the given model or class."""
         if self.has_model and not _has_use_for_policy(config, function):
             raise UsageError(f"model= sets the server '{POLICY}', which no agent uses; pass environment= or a config")
         if self.classes and config.settings.launcher != "local":
             raise UsageError("a class goes only to servers on this machine; save it, and pass environment='file.py'")
-        return config
 
     def _names_files(self) -> bool:
         return any(layer.path == ("config_paths",) and layer.value for layer in self.layers)

@@ -53,7 +53,19 @@ class TrainingProgress:
         return ", ".join([f"step {self.metrics['step']}", *rewards])
 
 
-Event = ServerLog | RolloutProgress | TrainingProgress
+@dataclass(frozen=True)
+class SweepProgress:
+    """A sweep begins the run of this name. The events that follow are that run's."""
+
+    name: str
+    number: int
+    count: int
+
+    def __str__(self) -> str:
+        return f"run {self.number} of {self.count}: {self.name}"
+
+
+Event = ServerLog | RolloutProgress | TrainingProgress | SweepProgress
 Listener = Callable[[Event], object]
 
 
@@ -109,6 +121,9 @@ class EventDisplay:
     @contextlib.contextmanager
     def trainer_status(self) -> Iterator[Callable[[TrainerStatus], None]]:
         yield lambda status: None
+
+    def sweep_progress(self, name: str, number: int, count: int) -> None:
+        self.emit(SweepProgress(name, number, count))
 
     def trainer_ready(self, trainer_url: str, policy_url: str) -> None:
         """The first row of metrics says as much."""

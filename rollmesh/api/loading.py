@@ -15,6 +15,7 @@ from rollmesh.collect.files import RunFiles, index_of
 from rollmesh.collect.tally import Tally
 from rollmesh.results.rows import parse
 from rollmesh.results.saved_rollouts import SavedRollouts
+from rollmesh.sweeping.record import RECORD, SweepRun, saved_runs
 
 if TYPE_CHECKING:
     import pandas
@@ -69,11 +70,38 @@ class TrainingRun:
         return _data_frame(list(by_step.values()), ("step",))
 
 
-def load(path: str | os.PathLike[str]) -> Evaluation | TrainingRun:
-    """Read a saved collection, given its rollouts file or its folder, or a training run, given its folder."""
+@dataclass(frozen=True, repr=False)
+class Sweep:
+    """A sweep's results."""
+
+    folder: Path
+    # Each has `name`, `path` (which `load` takes), `overrides`, `status`, `error` and its closing `metrics`.
+    runs: list[Json]
+
+    @classmethod
+    def of(cls, folder: Path, runs: list[SweepRun]) -> "Sweep":
+        return cls(folder, [run.model_dump() | {"path": folder / run.path} for run in runs])
+
+    def __repr__(self) -> str:
+        done = sum(run["status"] == "done" for run in self.runs)
+        return f"<Sweep: {done} of {len(self.runs)} runs done, in {self.folder}>"
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """Return a row for each run, with a column for each swept key and each closing metric."""
+        rows = []
+        for run in self.runs:
+            outcome = {name: run[name] for name in ("name", "status", "error", "path")}
+            rows.append(run["overrides"] | run["metrics"] | outcome)
+        return _data_frame(rows, ("name", "status"))
+
+
+def load(path: str | os.PathLike[str]) -> Evaluation | TrainingRun | Sweep:
+    """Read a saved collection, given its rollouts file or its folder, or the folder of a training run or a sweep."""
     place = Path(path).expanduser().absolute()
     if not place.is_dir():
         return load_evaluation(place)
+    if (place / RECORD).is_file():
+        return Sweep.of(place, saved_runs(place))
     if (place / "metrics.jsonl").is_file():
         return load_training_run(place)
     if (place / "rollouts.jsonl").is_file():

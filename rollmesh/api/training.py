@@ -22,7 +22,7 @@ from rollmesh.api.loop_thread import LoopThread
 from rollmesh.api.tasks import TasksArgument, dataset_name
 from rollmesh.used_settings import TRAINING
 
-_TRAINER = {"trainer": {"trainer_server": {"policy_trainer": {"model_server": POLICY}}}}
+TRAINER = {"trainer": {"trainer_server": {"policy_trainer": {"model_server": POLICY}}}}
 _FOLDER_SETTINGS = ("output_dir", "experiment_name", "trial_name")
 
 
@@ -52,7 +52,7 @@ def train(
     """
     arguments = Arguments.of_servers(environment, model).choosing_its_agent()
     if environment is not None:
-        arguments = arguments.plus(_TRAINER)
+        arguments = arguments.plus(TRAINER)
     arguments = arguments.plus({"config_paths": config_paths}, overrides, settings)
     config = _config_with_files(arguments, {"train_fpath": tasks, "validation_fpath": validation_tasks})
     log_warnings(config)

@@ -1,6 +1,17 @@
-import pytest
+import pkgutil
+import tomllib
 
-from tests.support.project import mesh
+import pytest
+from typer.testing import CliRunner
+
+from tests.support.project import REPOSITORY, mesh
+
+
+def test_every_command_tells_its_version():
+    package = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    for command in package["scripts"].values():
+        result = CliRunner().invoke(pkgutil.resolve_name(command), ["--version"])
+        assert (result.exit_code, result.output) == (0, f"rollmesh {package['version']}\n")
 
 
 @pytest.mark.parametrize(
