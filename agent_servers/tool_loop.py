@@ -10,6 +10,7 @@ from ng_core.jsontext import Json, dumps, loads_within
 from ng_core.protocol.conversation import EPISODE_HAS_ENDED, EnvironmentTurn
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError
+from ng_core.protocol.picture_parts import ToolOutput
 from ng_core.protocol.sessions import RESERVED_TOOL_NAMES
 
 
@@ -23,7 +24,7 @@ class Counterpart(Protocol):
     def count_turn(self) -> None:
         """The model has given another reply."""
 
-    async def call_tool(self, name: str, arguments: Json) -> str: ...
+    async def call_tool(self, name: str, arguments: Json) -> ToolOutput: ...
 
     async def user_turn(self, transcript: Transcript) -> EnvironmentTurn | None:
         """None if the environment does not answer."""
@@ -73,12 +74,16 @@ async def _answer(transcript: Transcript, calls: list[Json], counterpart: Counte
     return not counterpart.has_ended
 
 
-async def result_of_call(call: Json, params: Json, counterpart: Counterpart, limits: LoopLimits) -> str:
+async def result_of_call(call: Json, params: Json, counterpart: Counterpart, limits: LoopLimits) -> ToolOutput:
     """What the model is told. `params` has the tools that it may call."""
-    return _cut(await _run_tool(call, params, counterpart, limits.max_nesting), limits.max_tool_output)
+    result = await _run_tool(call, params, counterpart, limits.max_nesting)
+    limit = limits.max_tool_output
+    if isinstance(result, str):
+        return _cut(result, limit)
+    return [part | {"text": _cut(part["text"], limit)} if "text" in part else part for part in result]
 
 
-async def _run_tool(call: Json, params: Json, counterpart: Counterpart, max_nesting: int) -> str:
+async def _run_tool(call: Json, params: Json, counterpart: Counterpart, max_nesting: int) -> ToolOutput:
     """The model's own mistakes go back to it as the tool's result."""
     if counterpart.has_ended:
         return _mistake(EPISODE_HAS_ENDED)

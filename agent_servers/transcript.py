@@ -4,6 +4,7 @@ from typing import Any
 
 from ng_core.jsontext import Json
 from ng_core.protocol.conversation import ENVIRONMENT_ROLES, EnvironmentTurn, Opening
+from ng_core.protocol.picture_parts import ToolOutput
 from ng_core.protocol.responses import CONSULTATIONS, ENDED_BY_ENVIRONMENT, STARTING_STATE, as_items
 
 
@@ -42,7 +43,7 @@ class Transcript:
         self._usage = _add(self._usage, reply.get("usage") or {})
         return [item for item in reply["output"] if item.get("type") == "function_call"]
 
-    def add_result(self, call: Json, output: str) -> None:
+    def add_result(self, call: Json, output: ToolOutput) -> None:
         self._items.append({"type": "function_call_output", "call_id": call["call_id"], "output": output})
 
     def add_opening(self, opening: Opening) -> None:

@@ -39,7 +39,7 @@ from ng_core.protocol.harness import (
     HarnessOrder,
     OpenedHarness,
 )
-from ng_core.protocol.headers import EPISODE_ENDED, ROLLOUT_ID, ROLLOUT_SESSION, ROLLOUT_TURN
+from ng_core.protocol.headers import EPISODE_ENDED, ROLLOUT_ID, ROLLOUT_SESSION, ROLLOUT_TURN, TOOL_PARTS
 from ng_core.protocol.responses import Response
 from ng_core.protocol.rows import VerifyRequest
 from ng_core.protocol.sessions import FirstCall, Renewal, SeededSession, ToolListing
@@ -198,8 +198,8 @@ class EnvironmentServer(Server):
             self.sessions.open.renew(session_id)
         return Done()
 
-    async def run_tool(self, session: Session, name: str, arguments: Json) -> str | bytes:
-        """The result as text, or as JSON in bytes. The model's own mistake is a result too."""
+    async def run_tool(self, session: Session, name: str, arguments: Json) -> str | bytes | list[Json]:
+        """The result as text, as JSON in bytes, or as parts. The model's own mistake is a result too."""
         tools = self.tools if session.tools is None else session.tools
         try:
             if session.episode.ended:
@@ -270,6 +270,9 @@ class EnvironmentServer(Server):
         result = await self.run_tool(session, name, arguments)
         if session.episode.ended:
             call.reply_headers.append((EPISODE_ENDED.encode(), b"true"))
+        if isinstance(result, list):
+            call.reply_headers.append((TOOL_PARTS.encode(), b"true"))
+            return JsonReply(dumps(result))
         if isinstance(result, str):
             return PlainTextResponse(result.encode(errors="surrogatepass"))
         return JsonReply(result)

@@ -21,6 +21,7 @@ from ng_core.protocol.harness import (
     OpenedHarness,
 )
 from ng_core.protocol.headers import ROLLOUT_SESSION, ROLLOUT_TURN
+from ng_core.protocol.picture_parts import ToolOutput
 from ng_core.protocol.responses import CONSULTATIONS
 from ng_core.protocol.rollout import Rollout
 from ng_core.protocol.rows import check_score
@@ -172,8 +173,9 @@ class SessionClient:
             self.resources.close_later(self.rollout)
         self.resources.live.discard(self)
 
-    async def call_tool(self, name: str, arguments: Json) -> str:
+    async def call_tool(self, name: str, arguments: Json) -> ToolOutput:
         first = {"task": self.task, "arguments": arguments, "tools_only": self.resources.tools_only}
+        self.rollout.got_parts = False
         try:
             if self.listing.chooses_tools:
                 reply = await self._post(CALL_PATH, {"name": name, "arguments": arguments})
@@ -189,6 +191,8 @@ class SessionClient:
         if len(reply) > (limit := self.resources.mesh.max_body_bytes):
             message = f"the reply of the tool {name} is over {limit} bytes (max_body_bytes)"
             raise MeshError(ErrorType.TOO_LARGE, message, status=502, server=self.resources.key)
+        if self.rollout.got_parts:
+            return list(loads(reply))
         try:
             return reply.decode(errors="surrogatepass")
         except UnicodeDecodeError:

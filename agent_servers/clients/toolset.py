@@ -8,6 +8,7 @@ from ng_core.jsontext import Json
 from ng_core.protocol.conversation import EnvironmentTurn
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, did_you_mean
+from ng_core.protocol.picture_parts import ToolOutput
 from ng_core.protocol.rollout import Rollout
 from ng_core.protocol.sessions import RESERVED_TOOL_NAMES
 
@@ -66,7 +67,7 @@ class Toolset:
     def count_turn(self) -> None:
         self._rollout.turn += 1
 
-    async def call_tool(self, name: str, arguments: Json) -> str:
+    async def call_tool(self, name: str, arguments: Json) -> ToolOutput:
         return await self.sessions[self._owners.get(name, self._foreign or 0)].call_tool(name, arguments)
 
     async def user_turn(self, transcript: Transcript) -> EnvironmentTurn | None:

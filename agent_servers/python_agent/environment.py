@@ -12,6 +12,7 @@ from agent_servers.tool_loop import LoopLimits, result_of_call
 from ng_core.jsontext import Json, loads
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError
+from ng_core.protocol.picture_parts import ToolOutput
 from ng_core.protocol.responses import ENDED_BY_ENVIRONMENT
 from ng_core.protocol.rollout import Rollout
 
@@ -29,12 +30,12 @@ class EnvironmentSession:
         self._rollout = rollout
         self._model = model
         self._limits = limits
-        self._results: list[tuple[Json, str]] = []
+        self._results: list[tuple[Json, ToolOutput]] = []
         self._trial_numbers = itertools.count()
         # The environment takes one call at a time, and the first opens the session.
         self._turn = asyncio.Lock()
 
-    async def call_tool(self, name: str, arguments: str) -> str:
+    async def call_tool(self, name: str, arguments: str) -> ToolOutput:
         async with self._turn:
             self._refuse_if_closed()
             self._rollout.turn = await self._model.count_replies()

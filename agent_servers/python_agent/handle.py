@@ -9,6 +9,7 @@ from agent_servers.python_agent.environment import EnvironmentSession
 from ng_core.jsontext import Json, as_text
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, did_you_mean
+from ng_core.protocol.picture_parts import ToolOutput
 
 Result = TypeVar("Result")
 
@@ -39,8 +40,11 @@ class MeshHandle:
         """The same, as Chat Completions takes them."""
         return [{"type": tool.pop("type"), "function": tool} for tool in self.tools]
 
-    def call_tool(self, name: str, arguments: Json | str = "{}") -> str:
-        """The result as text. A mistake in the name or the arguments is a result too, for the model to read."""
+    def call_tool(self, name: str, arguments: Json | str = "{}") -> ToolOutput:
+        """The result as text, or as a list of parts if it has pictures.
+
+        A mistake in the name or the arguments is a result too, for the model to read.
+        """
         text = as_text(arguments)
         return self._run(lambda environment: environment.call_tool(name, text))
 

@@ -18,6 +18,7 @@ from ng_core.protocol.apis import as_chat, as_responses
 from ng_core.protocol.apis.bodies import chat_choice, completion, new_id, without_chat_fields
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError
+from ng_core.protocol.picture_parts import with_pictures_after_results
 
 OPENAI = "https://api.openai.com/v1"
 
@@ -94,7 +95,7 @@ class HostedModel(EndpointModel):
 
     async def _call_chat(self, request: Json, endpoint: Endpoint) -> Json:
         body = request | self.extra_body
-        body["messages"] = list(map(with_thought_inline, body["messages"]))
+        body["messages"] = with_pictures_after_results(list(map(with_thought_inline, body["messages"])))
         for message in body["messages"]:
             _mend_arguments(call.get("function") for call in message.get("tool_calls") or ())
         reply = await self._post_chat(body, endpoint)

@@ -16,7 +16,7 @@ from ng_core.protocol.body import ErrorReply
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError
 from ng_core.protocol.failure import with_progress
-from ng_core.protocol.headers import EPISODE_ENDED
+from ng_core.protocol.headers import EPISODE_ENDED, TOOL_PARTS
 from ng_core.protocol.rollout import Rollout
 
 _HEAD_SECONDS = 10
@@ -191,6 +191,8 @@ class Mesh:
             rollout.waited[name] = rollout.waited.get(name, 0) + time.monotonic() - started
             if EPISODE_ENDED in reply.headers:
                 rollout.ended = True
+            if TOOL_PARTS in reply.headers:
+                rollout.got_parts = True
         if rollout and instance.external:
             for cookie in reply.headers.getall("set-cookie", ()):
                 rollout.cookies.setdefault(key, {})[cookie.partition("=")[0]] = cookie.partition(";")[0]

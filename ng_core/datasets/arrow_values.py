@@ -14,11 +14,11 @@ from uuid import UUID
 
 import pyarrow
 
-from ng_core.datasets.media import unsent_media
+from ng_core.datasets.media import ImageCell, unsent_media
 from ng_core.datasets.records import DecimalText
 from ng_core.jsontext import loads
 
-_MEDIA = ("Image", "Audio", "Video", "Pdf", "Nifti")
+_MEDIA = ("Audio", "Video", "Pdf", "Nifti")
 _NARROW_FLOATS = {pyarrow.float16(): struct.Struct("<e"), pyarrow.float32(): struct.Struct("<f")}
 
 
@@ -26,6 +26,8 @@ def as_json(column: str, value: Any, type: Any, feature: Any) -> Any:
     if value is None:
         return None
     kind = feature.get("_type") if isinstance(feature, dict) else None
+    if kind == "Image":
+        return ImageCell(as_json(column, value, type, None))
     if kind in _MEDIA:
         raise unsent_media(column)
     if kind == "ClassLabel":

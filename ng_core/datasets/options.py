@@ -20,6 +20,11 @@ class DatasetOptions(Section):
         description="The column with the expected answer; `meta.gold` reaches into an object. Unset, it is the first "
         "with a value of `expected_answer`, `answer`, `ground_truth` and `reward_model.ground_truth`.",
     )
+    image_column: str | None = Field(
+        default=None,
+        description="The column with the prompt's pictures. Unset, those are in `images`, `image`, `image_1` and the "
+        "like.",
+    )
     prompt_template: str | None = Field(
         default=None,
         description="Builds the prompt from columns, as in `Solve: {question}`. Unset, the prompt column is used as it "

@@ -11,6 +11,7 @@ from typing import IO, Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from ng_core.pictures import is_picture, part_of
 from ng_core.protocol.errors import UsageError
 
 
@@ -51,6 +52,8 @@ def row_as_json(task: object, name: str) -> str:
 def _json_value(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
+    if is_picture(value):
+        return part_of(value)
     if isinstance(value, BaseModel):
         _refuse_excluded_fields(value)
     if getattr(getattr(value, "dtype", None), "kind", None) == "M":  # NumPy's `tolist` gives nanoseconds as a number.

@@ -36,7 +36,8 @@ def read_rows(
 ) -> Iterator[Row]:
     """Every row of a file, a folder, a pattern or a Hub dataset. A problem with the whole raises UsageError."""
     try:
-        yield from _normalised(_records(source, options, max_row_bytes, max_nesting), options, max_nesting)
+        records = _records(source, options, max_row_bytes, max_nesting)
+        yield from _normalised(records, options, max_nesting, _folder_of(source))
     except FileNotFoundError as error:
         if error.filename and Path(error.filename) != Path(source):
             raise UsageError(f"{source}: {error.filename} is missing") from None
@@ -48,14 +49,30 @@ def read_rows(
         raise UsageError(f"{source}: {error}") from None
 
 
-def _normalised(records: Iterator[Record], options: DatasetOptions, max_nesting: int) -> Iterator[Row]:
+def _folder_of(source: str) -> Path | None:
+    """Return where a dataset's pictures are looked for. One from the Hub must not name this machine's files."""
+    if _hub_name(source):
+        return None
+    path = Path(source)
+    if is_pattern(source):
+        return _root_of_pattern(path)
+    return path if path.is_dir() else path.parent
+
+
+def _root_of_pattern(pattern: Path) -> Path:
+    return Path(*takewhile(lambda part: not re.search(r"[*?[]", part), pattern.parts)).expanduser()
+
+
+def _normalised(
+    records: Iterator[Record], options: DatasetOptions, max_nesting: int, folder: Path | None
+) -> Iterator[Row]:
     held: list[Row] | None = []
     missing = None
     for line, value in records:
         try:
             if not isinstance(value, dict):
                 raise value if isinstance(value, ValueError) else ValueError("the row must be an object: {...}")
-            row = Row(line, normalise(value, options, max_nesting), None)
+            row = Row(line, normalise(value, options, max_nesting, folder), None)
         except ValueError as error:
             row = Row(line, None, str(error))
             if isinstance(error, MissingColumn):
@@ -88,8 +105,7 @@ def _records(source: str, options: DatasetOptions, max_bytes: int, max_nesting: 
     if (options.dataset_split or options.dataset_subset) and (path.exists() or is_pattern(source)):
         raise ValueError("this names files; remove dataset_split and dataset_subset, which are for whole datasets")
     if is_pattern(source):
-        root = Path(*takewhile(lambda part: not re.search(r"[*?[]", part), path.parts))
-        return _read_shards(files_matching(source), root.expanduser(), options, max_bytes, max_nesting)
+        return _read_shards(files_matching(source), _root_of_pattern(path), options, max_bytes, max_nesting)
     return read_file(path, options, max_bytes, max_nesting)
 
 

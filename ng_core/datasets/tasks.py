@@ -1,17 +1,19 @@
 """Turns a row of any accepted shape into NeMo Gym's."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from ng_core.datasets.columns import Columns, MissingColumn
-from ng_core.datasets.media import refuse_unsent_media
+from ng_core.datasets.media import attach_pictures
 from ng_core.datasets.options import DatasetOptions, OptionalPrompt
 from ng_core.datasets.published import read_published
 from ng_core.datasets.records import DecimalText
 from ng_core.datasets.sharegpt import is_sharegpt, prompt_and_reply
 from ng_core.jsontext import Json, as_text, loads_within
+from ng_core.pictures import picture_part
 from ng_core.protocol.errors import describe_invalid, did_you_mean
 from ng_core.protocol.responses import ResponsesRequest, text_of, without_nulls
 from ng_core.protocol.rows import OUTPUT_FIELDS, keep_aside
@@ -25,8 +27,11 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
-def normalise(row: Json, options: DatasetOptions, max_nesting: int) -> Json:
-    """Add the request and `expected_answer` to a row, in place, or raise ValueError."""
+def normalise(row: Json, options: DatasetOptions, max_nesting: int, folder: Path | None = None) -> Json:
+    """Add the request and `expected_answer` to a row, in place, or raise ValueError.
+
+    Only a row from a dataset's `folder` may name pictures' files.
+    """
     columns = Columns(row)
     given = _decoded(PARAMS, row.get(PARAMS), max_nesting)
     if given is not None and not isinstance(given, dict):
@@ -49,7 +54,7 @@ def normalise(row: Json, options: DatasetOptions, max_nesting: int) -> Json:
         params = _checked(given, PARAMS)
     if given and params is not given:
         _checked(params, PARAMS)
-    refuse_unsent_media(row, params)
+    attach_pictures(row, params, options.image_column, folder)
 
     answer = find_answer(columns, options)
     if published and published.answer:
@@ -167,7 +172,7 @@ def _items(name: str, messages: list[Json]) -> list[Json]:
             # Datasets written for chat templates have no call ids, and answer calls in order.
             call_id = message.get("tool_call_id") or next(iter(unanswered), None)
             unanswered = [other for other in unanswered if other != call_id]
-            items.append({"type": "function_call_output", "call_id": call_id, "output": _as_text(content)})
+            items.append({"type": "function_call_output", "call_id": call_id, "output": _tool_output(content)})
         elif role is None or "type" in message:
             items.append(message)
         elif content or not calls:
@@ -181,6 +186,13 @@ def _items(name: str, messages: list[Json]) -> list[Json]:
     return items
 
 
+def _tool_output(content: Any) -> Any:
+    kinds = [part.get("type") for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    if any(kind in ("image", "image_url", "input_image") for kind in kinds):
+        return [_part(part, "tool") for part in content]
+    return _as_text(content)
+
+
 def _as_text(value: Any) -> str:
     if isinstance(value, list) and value and all(isinstance(part, dict) and "text" in part for part in value):
         return text_of(value)
@@ -192,5 +204,7 @@ def _part(part: Any, role: str) -> Any:
     if kind == "text":
         return {"type": "output_text" if role == "assistant" else "input_text", "text": part.get("text")}
     if kind == "image_url" and isinstance(image := part.get("image_url"), dict):
-        return {"type": "input_image", "image_url": image.get("url"), "detail": image.get("detail") or "auto"}
+        return picture_part(image.get("url", ""), image.get("detail"))
+    if kind == "image_url" and isinstance(image, str):
+        return picture_part(image)
     return part

@@ -8,6 +8,8 @@ ROLLOUT_SESSION = "x-rollout-session"
 ROLLOUT_TURN = "x-rollout-turn"
 # On a tool's reply: the environment has ended the episode.
 EPISODE_ENDED = "x-episode-ended"
+# On a tool's reply: it is a list of parts, with pictures. The body alone can't say so, as it may echo the model.
+TOOL_PARTS = "x-tool-parts"
 # With this header, a model server refuses a reply that its endpoint has had another model write.
 NAMED_MODEL_ONLY = "x-named-model-only"
 # With this, /run and /v1/responses may leave out what they would repeat of the request, which the caller has.

@@ -21,6 +21,8 @@ class Rollout:
     # How many replies the model has given, and whether an environment has said that it gets no further turn.
     turn: int = 0
     ended: bool = False
+    # Whether the tool that was called last has answered with a list of parts.
+    got_parts: bool = False
 
     @classmethod
     def of_request(cls, headers: Mapping[str, str]) -> "Rollout":

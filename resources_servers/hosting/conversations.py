@@ -134,6 +134,10 @@ def _end_of_run(items: list[OutputItem], start: int, *, of_model: bool) -> int:
     return end
 
 
+def _pictures_in(content: str | list[Json] | None) -> list[str]:
+    return [part["image_url"] for part in content if "image_url" in part] if isinstance(content, list) else []
+
+
 def _after(messages: list[Json], items: list[OutputItem], start: int) -> int:
     """Where these messages end among the saved items, in which they must stand at `start`."""
     end = start + len(messages)
@@ -143,6 +147,8 @@ def _after(messages: list[Json], items: list[OutputItem], start: int) -> int:
         if saved[index : index + 1] != [now]:
             before = repr(saved[index][1][:_EXCERPT]) if index < len(saved) else "nothing"
             raise not_replayable(f"it now says {now[1][:_EXCERPT]!r} where the response has {before}")
+        if _pictures_in(message["content"]) != _pictures_in(items[start + index].content):
+            raise not_replayable(f"it now shows other pictures with {now[1][:_EXCERPT]!r}")
     if end < len(items) and items[end].is_environments_message:
         raise not_replayable(f"it no longer says {items[end].text[:_EXCERPT]!r}")
     return end

@@ -17,6 +17,7 @@ from mcp.types import (
     CallToolResult,
     ContentBlock,
     EmbeddedResource,
+    ImageContent,
     ResourceLink,
     TextContent,
     TextResourceContents,
@@ -24,6 +25,7 @@ from mcp.types import (
 
 from ng_core.environment import Environment, McpServer, ToolError
 from ng_core.jsontext import Json, dumps
+from ng_core.pictures import Picture, bytes_in
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, UsageError, did_you_mean, state_lost
 from resources_servers.hosting.tools import SchemaTool
@@ -89,11 +91,14 @@ class Connection:
 
 @contextlib.asynccontextmanager
 async def tools_from(name: str, server: McpServer, timeout: float) -> AsyncIterator[list[SchemaTool]]:
-    async def call(tool: str, environment: Environment[Any], arguments: Json) -> str:
+    async def call(tool: str, environment: Environment[Any], arguments: Json) -> str | list[str | Picture]:
         connection = shared
         if server.per_rollout:
             connection = environment._connections.setdefault(name, Connection(name, server))
-        return _text(tool, await connection.use(lambda client: client.call_tool(tool, arguments)))
+        result = await connection.use(lambda client: client.call_tool(tool, arguments))
+        if not result.is_error and any(isinstance(part, ImageContent) for part in result.content):
+            return [_text_or_picture(tool, part) for part in result.content]
+        return _text(tool, result)
 
     async with contextlib.aclosing(Connection(name, server)) as shared:
         try:
@@ -127,6 +132,12 @@ def _text(tool: str, result: CallToolResult) -> str:
     return text
 
 
+def _text_or_picture(tool: str, part: ContentBlock) -> str | Picture:
+    if isinstance(part, ImageContent):
+        return Picture(bytes_in(f"data:;base64,{part.data}"))
+    return _text_of_part(tool, part)
+
+
 def _text_of_part(tool: str, part: ContentBlock) -> str:
     match part:
         case TextContent(text=text) | EmbeddedResource(resource=TextResourceContents(text=text)):
@@ -134,5 +145,5 @@ def _text_of_part(tool: str, part: ContentBlock) -> str:
         case ResourceLink(uri=uri):
             return str(uri)
     # Without it, the model would be scored on a result that it has not seen.
-    message = f"the tool '{tool}' gave a result of type {part.type}, and only text can be passed on to the model"
+    message = f"the tool '{tool}' gave a result of type {part.type}, and only text and pictures reach the model"
     raise MeshError(ErrorType.MCP_ERROR, f"{message}; leave it out of its server's `tools`")

@@ -6,9 +6,10 @@ import contextlib
 import re
 
 from ng_core.client.http import HttpClient, HttpReply, NoReply, NotSent
-from ng_core.jsontext import MAX_BODY_BYTES, dumps
+from ng_core.jsontext import MAX_BODY_BYTES, dumps, loads
 from ng_core.protocol.error_types import ErrorType
-from ng_core.protocol.errors import MeshError
+from ng_core.protocol.errors import MeshError, bad_request
+from ng_core.protocol.picture_parts import addresses_in
 from resources_servers.hosting.sandbox_client import Sandbox
 from resources_servers.hosting.sandbox_wire import RelayedCall
 
@@ -16,6 +17,17 @@ from resources_servers.hosting.sandbox_wire import RelayedCall
 _TARGET = re.compile(r"(/[\w:-][\w.:-]*)+(\?[\w.=&%,+-]*)?", re.ASCII)
 _JSON = {"content-type": "application/json"}
 _REPLY_HEADERS = ("content-type", "retry-after")
+
+
+def _refusal_of(target: str, body: bytes | None) -> MeshError | None:
+    if not _TARGET.fullmatch(target):
+        return MeshError(ErrorType.NOT_FOUND, "this address serves only the model's routes, such as /v1/models")
+    # The model server refuses a body that is malformed, and notes that in the trace.
+    with contextlib.suppress(ValueError):
+        # An endpoint would read the address for the sandbox, which may have no network itself.
+        if body and any(addresses_in(loads(body))):
+            return bad_request("a picture from a sandbox must be a data URL; no file or address is read for it")
+    return None
 
 
 class ModelRelay:
@@ -73,11 +85,10 @@ class ModelRelay:
             headers = {name: piece.headers[name] for name in _REPLY_HEADERS if name in piece.headers}
             await self._reply(call, piece.status, headers, piece.body, last=last)
 
-        if not _TARGET.fullmatch(call.target):
-            refusal = MeshError(ErrorType.NOT_FOUND, "this address serves only the model's routes, such as /v1/models")
+        body = base64.b64decode(call.body) if call.method == "POST" else None
+        if refusal := _refusal_of(call.target, body):
             await self._reply(call, refusal.status, _JSON, dumps({"error": refusal.to_json()}), last=True)
             return
-        body = base64.b64decode(call.body) if call.method == "POST" else None
         try:
             reply = await self._http.send(model_url + call.target, body, _JSON, method=call.method, on_piece=pass_on)
         except (NotSent, NoReply) as error:

@@ -11,17 +11,22 @@ from pydantic_core import to_jsonable_python
 from ng_core.config.tree import leaves
 from ng_core.environment import Verdict
 from ng_core.jsontext import Json, dumps
+from ng_core.pictures import check_data_url, is_picture, part_of
 from ng_core.protocol.conversation import ENVIRONMENT_ROLES
 from ng_core.protocol.errors import describe_invalid
 from ng_core.protocol.rows import OUTPUT_FIELDS
 from ng_core.rewards import checked_parts, weighted_reward
 
 _NOT_FOR_VERDICTS = OUTPUT_FIELDS - {"reward"} | {"responses_create_params", "agent_ref"}
+_NO_CONTENT = "content must be text, or a list of texts, pictures and parts of the types input_text and input_image"
 
 
-def tool_result(result: Any) -> str | bytes:
+def tool_result(result: Any) -> str | bytes | list[Json]:
+    """Return text, JSON in bytes, or the parts of a result with pictures."""
     if isinstance(result, str):
         return result
+    if _has_pictures(result):
+        return _parts(result)
     plain = _plain(result)
     data = dumps(plain)
     # orjson writes infinity and NaN as null.
@@ -58,7 +63,7 @@ def environment_messages(said: Any) -> list[Json]:
     """What `opening_turn` or `user_turn` has returned, as items of a response."""
     if said is None:
         return []
-    messages = [{"role": "user", "content": said}] if isinstance(said, str) else said
+    messages = [{"role": "user", "content": said}] if isinstance(said, str) or _has_pictures(said) else said
     if not (isinstance(messages, list | tuple) and messages and all(isinstance(m, Mapping) for m in messages)):
         raise TypeError("it must return text, None, or a list of one or more messages with 'role' and 'content'")
     items = []
@@ -67,17 +72,36 @@ def environment_messages(said: Any) -> list[Json]:
         content = message.get("content")
         if role not in ENVIRONMENT_ROLES:
             raise TypeError(f"a message's role must be one of {', '.join(ENVIRONMENT_ROLES)}, not {role!r}")
-        if not _is_text(content):
-            raise TypeError("a message's content must be text, or a list of parts of the type input_text")
-        items.append({"type": "message", "role": role, "content": _plain(content)})
+        items.append(
+            {"type": "message", "role": role, "content": content if isinstance(content, str) else _parts(content)}
+        )
     return items
 
 
-def _is_text(content: Any) -> bool:
-    if not isinstance(content, list):
-        return isinstance(content, str)
-    texts = (isinstance(part, dict) and part.get("type") == "input_text" and part.get("text") for part in content)
-    return all(isinstance(text, str) for text in texts)
+def _has_pictures(value: Any) -> bool:
+    """Only objects count. A dict or a text that looks like a picture may be what the model has written."""
+    return any(map(is_picture, value)) if isinstance(value, list | tuple) else is_picture(value)
+
+
+def _parts(content: Any) -> list[Json]:
+    if is_picture(content):
+        return [part_of(content)]
+    if not isinstance(content, list | tuple):
+        raise TypeError(_NO_CONTENT)
+    return [_part(member) for member in content]
+
+
+def _part(member: Any) -> Json:
+    if isinstance(member, str):
+        return {"type": "input_text", "text": member}
+    if is_picture(member):
+        return part_of(member)
+    kind = member.get("type") if isinstance(member, dict) else None
+    if kind == "input_image" and isinstance(member.get("image_url"), str):
+        check_data_url(member["image_url"])
+    elif not (kind == "input_text" and isinstance(member.get("text"), str)):
+        raise TypeError(_NO_CONTENT)
+    return {name: _plain(value) for name, value in member.items()}
 
 
 def _number(result: Any) -> Any:
@@ -94,6 +118,8 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(member) for key, member in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(member) for member in value]
+    if is_picture(value):
+        raise TypeError("a picture must stand alone or in a list with texts, not inside another value")
     if isinstance(value, BaseModel):
         return _plain(value.model_dump())
     return _plain(value.tolist()) if hasattr(value, "tolist") else to_jsonable_python(value)

@@ -21,6 +21,7 @@ from ng_core.jsontext import Json, as_text, dumps, loads
 from ng_core.protocol.conversation import EnvironmentTurn
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, UsageError, describe_invalid, did_you_mean
+from ng_core.protocol.picture_parts import ToolOutput
 from ng_core.protocol.responses import Response, text_of, without_nulls
 from ng_core.scrubbing import Scrubber
 from ng_core.server.base import Context
@@ -123,9 +124,9 @@ class _Hosted:
     def count_turn(self) -> None:
         self.session.episode.turn += 1
 
-    async def call_tool(self, name: str, arguments: Json) -> str:
+    async def call_tool(self, name: str, arguments: Json) -> ToolOutput:
         result = await self.server.run_tool(self.session, name, arguments)
-        return result if isinstance(result, str) else result.decode(errors="surrogatepass")
+        return result.decode(errors="surrogatepass") if isinstance(result, bytes) else result
 
     async def user_turn(self, transcript: Transcript) -> EnvironmentTurn | None:
         if not self.server.sessions.hooks.answers:

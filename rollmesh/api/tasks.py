@@ -39,9 +39,9 @@ def row_of(task: Task, options: DatasetOptions, max_nesting: int) -> Json:
     row: Json = with_plain_constants(row_as_json(task, "task"))
     try:
         try:
-            return normalise(row, options, max_nesting)
+            return normalise(row, options, max_nesting, Path())
         except MissingColumn:
-            return normalise(row | {PARAMS: {"input": []}}, options, max_nesting)
+            return normalise(row | {PARAMS: {"input": []}}, options, max_nesting, Path())
     except ValueError as error:
         raise UsageError(f"task: {error}") from None
 

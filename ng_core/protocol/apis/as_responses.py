@@ -16,6 +16,7 @@ from ng_core.protocol.apis.bodies import (
     without,
 )
 from ng_core.protocol.apis.endings import Ending, ending_of_choice
+from ng_core.protocol.picture_parts import has_pictures
 from ng_core.protocol.responses import text_of, without_nulls
 from ng_core.protocol.usage import TokenCounts
 
@@ -142,10 +143,11 @@ def _items(message: Json) -> list[Json]:
         return list(items)
     role = message["role"]
     content = message.get("content")
+    keeps_parts = isinstance(content, list) and (role == "user" or has_pictures(content))
+    content = [_part(part) for part in content or ()] if keeps_parts else text_of(content)
     if role == "tool":
-        return [{"type": "function_call_output", "call_id": message["tool_call_id"], "output": text_of(content)}]
+        return [{"type": "function_call_output", "call_id": message["tool_call_id"], "output": content}]
     calls = [_call(call) for call in message.get("tool_calls") or ()]
-    content = [_part(part) for part in content] if role == "user" and isinstance(content, list) else text_of(content)
     return [{"role": role, "content": content}, *calls] if content or not calls else calls
 
 

@@ -104,9 +104,9 @@ def test_sharegpt():
         (MMLU | {"answer": "E"}, "neither the letter nor the text"),
         ({"conversations": turns(("narrator", "Once"))}, "from 'narrator'"),
         ({"conversations": turns(("gpt", "Hello"))}, "no turn from a human"),
-        ({"prompt": [{"role": "user", "content": "<image>Find x."}], "images": ["a.png"]}, "'images' holds media"),
-        ({"question": "Find x in <image 1>.", "image_1": "a.png"}, "'image_1' holds media"),
-        ({"question": "Find x.", "images": [{"bytes": {"base64": "/w=="}}]}, "'images' holds media"),
+        ({"prompt": [{"role": "user", "content": "<image>Find x."}], "images": ["a.png"]}, "only a dataset on this"),
+        ({"question": "Find x in <video>.", "video": "a.mp4"}, "'video' holds media"),
+        ({"question": "Find x.", "images": [{"bytes": {"base64": "/w=="}}]}, "'images': the picture is not a PNG"),
     ],
 )
 def test_refusals(row, message):

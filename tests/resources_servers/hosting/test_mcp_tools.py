@@ -7,11 +7,12 @@ import sys
 import psutil
 import pytest
 
+from ng_core.pictures import decode
 from tests.support.project import free_port, mesh, request, wait_for
 
 SERVER = """
     import os, sys
-    from mcp.server.mcpserver import Image, MCPServer
+    from mcp.server.mcpserver import Audio, Image, MCPServer
     from mcp.server.mcpserver.exceptions import ToolError
 
     server, name = MCPServer("test"), os.environ.get("NAME", "web")
@@ -35,7 +36,14 @@ SERVER = """
 
     @server.tool()
     def screenshot() -> Image:
-        return Image(data=b"pixels", format="png")
+        from ng_core.pictures import Picture, bytes_in
+        import PIL.Image
+
+        return Image(data=bytes_in(Picture(PIL.Image.new("RGB", (3, 2))).url), format="png")
+
+    @server.tool()
+    def recording() -> Audio:
+        return Audio(data=b"sound", format="wav")
 
     @server.tool()
     def hidden() -> int:
@@ -60,10 +68,10 @@ def running(module_project):
     module_project.start("python", "server.py", str(port := free_port()))
     wait_for(lambda: listens(port))
     servers = {"one": over_stdio("shared", per_rollout=False), "two": over_stdio("private")}
-    servers["web"] = {"url": f"http://127.0.0.1:{port}/mcp", "tools": ["web_pid", "screenshot"]}
+    servers["web"] = {"url": f"http://127.0.0.1:{port}/mcp", "tools": ["web_pid", "screenshot", "recording"]}
     calls = {name: {"name": f"{name}_pid"} for name in ("shared", "private", "web")}
     calls |= {action: {"name": "shared_pid", "arguments": {"action": action}} for action in ("refuse", "die")}
-    calls["look"] = {"name": "screenshot"}
+    calls["listen"] = {"name": "recording"}
     calls["wrong"] = {"name": "web_pid", "arguments": {"action": 3}}
     scripts = [{"when": when, "replies": [{"tool_calls": [call] * 2}, "Done."]} for when, call in calls.items()]
     resources = {"example_simple_weather": {"mcp_servers": servers}}
@@ -77,7 +85,8 @@ def results(running, prompt):
 
 def test_the_chosen_tools_stand_beside_the_environments_own(running):
     tools = request(f"{running.url('env')}/tools").json["tools"]
-    assert [tool["name"] for tool in tools] == ["get_weather", "shared_pid", "private_pid", "web_pid", "screenshot"]
+    expected = ["get_weather", "shared_pid", "private_pid", "web_pid", "screenshot", "recording"]
+    assert [tool["name"] for tool in tools] == expected
     assert (tools[3]["description"], list(tools[3]["parameters"]["properties"])) == (
         "Which process this is.",
         ["action"],
@@ -110,10 +119,15 @@ def test_equal_rollouts_on_a_server_that_keeps_a_total_score_alike(project):
     project.assert_each_scored_once(1, repeats=4)
 
 
+def test_a_picture_is_passed_on(running):
+    [part] = request(f"{running.url('env')}/screenshot", {}).json
+    assert decode(part["image_url"]).size == (3, 2)
+
+
 def test_a_result_that_the_model_cannot_be_shown_is_a_failure(running):
-    error = results(running, "look")
+    error = results(running, "listen")
     assert (error["type"], error["retryable"]) == ("mcp_error", False)
-    assert "'screenshot' gave a result of type image" in error["message"]
+    assert "'recording' gave a result of type audio" in error["message"]
 
 
 def test_the_models_mistakes_go_back_to_it(running):
