@@ -68,6 +68,7 @@ COMMAND_SETTINGS: dict[str, Model] = {
     "ng_dump_config": settings.DumpSettings,
     "ng_compose": settings.ComposeSettings,
     "ng_export": settings.ExportSettings,
+    "ng_audit": settings.AuditSettings,
 }
 
 _TYPES = {str: "text", int: "integer", float: "number", bool: "boolean", Path: "path", SecretStr: "secret", Any: "any"}

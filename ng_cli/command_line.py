@@ -18,7 +18,9 @@ class CommandLine:
     used: Collection[str]
 
     def load(self, *, may_attach: bool = False) -> MeshConfig:
-        config = load_config(self.overrides, may_attach=may_attach, samples=self.program != "ng_reverify")
+        config = load_config(
+            self.overrides, may_attach=may_attach, samples=self.program not in ("ng_reverify", "ng_audit")
+        )
         return refusing_unused(config, self.program, self.used, may_attach=may_attach)
 
     def how_to_resume(self, config: MeshConfig) -> str:

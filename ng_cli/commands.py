@@ -15,9 +15,9 @@ import typer
 from ng_cli.command_line import CommandLine
 from ng_core.config import settings
 from ng_core.config.load import MeshConfig
-from ng_core.datasets.options import DatasetOptions
 from ng_core.protocol.errors import MeshError, ResumableError, RunError, UsageError
 from ng_core.scrubbing import printable
+from rollmesh import used_settings
 from rollmesh.used_settings import COLLECTING, TRAINING, Group, names_in
 
 if TYPE_CHECKING:
@@ -254,19 +254,14 @@ def ng_init(line: CommandLine) -> int:
 
 
 @_command(
-    "Score a collector's rollouts again with the config's verifier, or the running mesh's, and show what changed. "
-    "The policy is not called. The tasks come from the run's own dataset, or from +input_jsonl_fpath. The output "
-    "goes to X_reverified.jsonl, or to +output_jsonl_fpath. The same command again resumes.",
+    "Score saved rollouts again with the config's verifier, or the running mesh's, and show what changed. The policy "
+    "is not called. For a collection, the tasks come from its dataset or from +input_jsonl_fpath, and the output goes "
+    "to X_reverified.jsonl or to +output_jsonl_fpath. For a training run's folder or one of its episodes/ files, the "
+    "changes are shown by step, and saved under its reviews/. The same command again resumes.",
     'ng_reverify results/rollouts.jsonl "+config_paths=[configs/quickstart.yaml]"',
-    *("overwrite", "limit", "num_samples_in_parallel", "max_cost"),
-    settings.LoadSettings,
-    settings.LaunchSettings,
-    also=[
-        DatasetOptions,
-        *("input_jsonl_fpath", "output_jsonl_fpath", "agent_name"),
-        *("max_attempts", "max_consecutive_failures", "resume_from_cache"),
-    ],
-    first="X.jsonl",
+    *used_settings.REVERIFYING,
+    also=used_settings.ALSO_REVERIFYING,
+    first="PATH",
 )
 def ng_reverify(line: CommandLine) -> int:
     from ng_cli.reverifying import reverify_and_compare
@@ -275,12 +270,26 @@ def ng_reverify(line: CommandLine) -> int:
 
 
 @_command(
-    "Turn scored rollouts into chat-format data for TRL: examples for SFT, or preference pairs. The output goes to "
-    "X_sft.jsonl or X_preference.jsonl, or to +output_jsonl_fpath.",
+    "Have a judge model answer a question about a sample of each step of a training run, or of a rollouts file, and "
+    "show the share of yes with its error. +seed draws another sample. The same command again resumes.",
+    'ng_audit results/first "+config_paths=[judge.yaml]" "+audit.question=Did it hard-code the tests?"',
+    *used_settings.AUDITING,
+    also=used_settings.ALSO_AUDITING,
+    first="PATH",
+)
+def ng_audit(line: CommandLine) -> int:
+    from ng_cli.reviewing import audit_by_step
+
+    return _execute(partial(audit_by_step, Path(line.paths[0])), line, may_attach=True, when_stopped=1)
+
+
+@_command(
+    "Turn scored rollouts into chat-format data for TRL: examples for SFT, or preference pairs. Or choose the "
+    "dataset's own rows by their pass rate. The output goes to X_sft.jsonl, X_preference.jsonl or X_tasks.jsonl, or to "
+    "+output_jsonl_fpath.",
     "ng_export results/rollouts.jsonl +export.format=preference",
-    settings.ExportSettings,
-    "overwrite",
-    also=["output_jsonl_fpath", "max_body_bytes"],
+    *used_settings.EXPORTING,
+    also=used_settings.ALSO_EXPORTING,
     first="X.jsonl",
 )
 def ng_export(line: CommandLine) -> int:

@@ -4,11 +4,15 @@ from pathlib import Path
 
 from ng_cli.collecting import TerminalDisplay
 from ng_cli.console import Terminal
+from ng_cli.reviewing import reverify_by_step
 from ng_core.config.load import MeshConfig
 from rollmesh.collect.reverify import reverify
+from rollmesh.review.source import is_from_training
 
 
 async def reverify_and_compare(source: Path, config: MeshConfig, terminal: Terminal) -> int:
+    if is_from_training(source):
+        return await reverify_by_step(source, config, terminal)
     all_scored, comparison = await reverify(source, config, TerminalDisplay(terminal))
     rows: list[tuple[str, object]] = list(comparison.counts.items())
     if both := comparison.scored_by_both:

@@ -10,18 +10,22 @@ if TYPE_CHECKING:
     from ng_core.protocol.errors import MeshError, ResumableError, RunError, UsageError
     from rollmesh.api.evaluating import evaluate
     from rollmesh.api.events import Event, RolloutProgress, ServerLog, SweepProgress, TrainingProgress
-    from rollmesh.api.loading import Evaluation, Sweep, TrainingRun, load
+    from rollmesh.api.loading import Evaluation, Review, Sweep, TrainingRun, load
     from rollmesh.api.rehearsing import Rehearsal, rehearse
+    from rollmesh.api.reviewing import audit, export, reverify
     from rollmesh.api.starting import RunningMesh, start
     from rollmesh.api.sweeping import sweep
     from rollmesh.api.training import train
+    from rollmesh.collect.export import Exported
 
 __all__ = [
     "Evaluation",
     "Event",
+    "Exported",
     "MeshError",
     "Rehearsal",
     "ResumableError",
+    "Review",
     "RolloutProgress",
     "RunError",
     "RunningMesh",
@@ -31,9 +35,12 @@ __all__ = [
     "TrainingProgress",
     "TrainingRun",
     "UsageError",
+    "audit",
     "evaluate",
+    "export",
     "load",
     "rehearse",
+    "reverify",
     "start",
     "sweep",
     "train",
@@ -43,11 +50,13 @@ _NAMES_BY_MODULE = {
     "ng_core.protocol.errors": ("MeshError", "ResumableError", "RunError", "UsageError"),
     "rollmesh.api.evaluating": ("evaluate",),
     "rollmesh.api.events": ("Event", "RolloutProgress", "ServerLog", "SweepProgress", "TrainingProgress"),
-    "rollmesh.api.loading": ("Evaluation", "Sweep", "TrainingRun", "load"),
+    "rollmesh.api.loading": ("Evaluation", "Review", "Sweep", "TrainingRun", "load"),
     "rollmesh.api.rehearsing": ("Rehearsal", "rehearse"),
+    "rollmesh.api.reviewing": ("audit", "export", "reverify"),
     "rollmesh.api.starting": ("RunningMesh", "start"),
     "rollmesh.api.sweeping": ("sweep",),
     "rollmesh.api.training": ("train",),
+    "rollmesh.collect.export": ("Exported",),
 }
 
 # Hidden from type checkers, which would otherwise accept any misspelt name.

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Iterable
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -17,6 +18,15 @@ Group = type[BaseModel] | str
 LAUNCHING: tuple[Group, ...] = (settings.LoadSettings, settings.LaunchSettings)
 COLLECTING: tuple[Group, ...] = (settings.CollectSettings, DatasetOptions, *LAUNCHING)
 TRAINING: tuple[Group, ...] = (settings.TrainSettings, settings.RunSettings, DatasetOptions, *LAUNCHING)
+_REVIEWING = ("review_name", "overwrite", "num_samples_in_parallel", "max_cost")
+_ALSO_IN_REVIEWS = ("output_jsonl_fpath", "max_attempts", "max_consecutive_failures", "resume_from_cache")
+# Of each pair, a command's help lists only the first.
+REVERIFYING: tuple[Group, ...] = (*_REVIEWING, "limit", *LAUNCHING)
+ALSO_REVERIFYING: tuple[Group, ...] = (*_ALSO_IN_REVIEWS, DatasetOptions, "input_jsonl_fpath", "agent_name")
+AUDITING: tuple[Group, ...] = ("audit", *_REVIEWING, *LAUNCHING)
+ALSO_AUDITING: tuple[Group, ...] = (*_ALSO_IN_REVIEWS, "seed")
+EXPORTING: tuple[Group, ...] = (settings.ExportSettings, "overwrite")
+ALSO_EXPORTING: tuple[Group, ...] = ("input_jsonl_fpath", "output_jsonl_fpath", "max_body_bytes")
 
 # Collecting and training have different settings for the same purpose.
 _COUNTERPARTS = {
@@ -32,6 +42,12 @@ def names_in(groups: Iterable[Group]) -> list[str]:
     for group in groups:
         names += [group] if isinstance(group, str) else group.model_fields
     return list(dict.fromkeys(names))
+
+
+def typed_settings(config: MeshConfig) -> dict[str, Any]:
+    """Return the settings that the caller gave. Those in a config file may be meant for another command."""
+    members = config.tree.members
+    return {name: value for name, value in config.settings if name in members and members[name].origin.file is None}
 
 
 def refusing_unused(config: MeshConfig, program: str, reads: Collection[str], *, may_attach: bool) -> MeshConfig:

@@ -1,9 +1,9 @@
 """Top-level keys that are not servers. A file may hold those of any command."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, SecretStr
+from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, SecretStr, model_validator
 
 from ng_core.config.schema import Count, Host, Port, Positive, Section, Url, Whole
 from ng_core.datasets.options import DatasetOptions
@@ -307,12 +307,15 @@ class CollectSettings(RunSettings, PassSettings):
 
 Termination = Literal["completed", "max_steps", "max_output_tokens", "context_length", "content_filter", "unknown"]
 
+Share = Annotated[float, Field(ge=0, le=1)]
+
 
 class ExportOptions(Section):
-    format: Literal["sft", "preference"] = Field(
+    format: Literal["sft", "preference", "tasks"] = Field(
         default="sft",
         description="`sft` writes `{messages, tools}` for each rollout. `preference` writes `{prompt, chosen, "
-        "rejected, tools}` from each task's best and worst rollout, if their rewards differ.",
+        "rejected, tools}` from each task's best and worst rollout, if their rewards differ. `tasks` writes the "
+        "dataset's own rows, chosen by `pass_rate`.",
     )
     min_reward: FiniteFloat | None = Field(
         default=None,
@@ -324,12 +327,74 @@ class ExportOptions(Section):
         description="The endings of the rollouts to use. Unset, they are `completed` and `unknown`; add others to "
         "export replies that a limit has cut.",
     )
+    pass_rate: tuple[Share, Share] | None = Field(
+        default=None,
+        description="For `tasks`, the least and the most share of a task's rollouts that pass, as in `[0.1, 0.9]`. "
+        "Both ends are included. Unset, every task with a scored rollout is written.",
+    )
+    part: str | None = Field(
+        default=None,
+        description="For `tasks`, the name of the reward's part that must reach `pass_reward`. Unset, the reward must.",
+    )
+
+    @model_validator(mode="after")
+    def _fits_the_format(self) -> Self:
+        if self.format != "tasks" and (self.pass_rate or self.part):
+            raise ValueError("pass_rate and part choose tasks, so they need export.format=tasks")
+        if self.format == "tasks" and (self.min_reward is not None or self.terminations is not None):
+            raise ValueError("min_reward and terminations don't apply to tasks; pass_reward says what passes")
+        if self.pass_rate and self.pass_rate[0] > self.pass_rate[1]:
+            raise ValueError("pass_rate must be the lower end and then the higher, such as [0.1, 0.9]")
+        return self
 
 
 class ExportSettings(PassSettings):
     export: ExportOptions = Field(
         default_factory=ExportOptions,
-        description="What to export: `.format` (`sft` or `preference`), `.min_reward` and `.terminations`.",
+        description="What to export: `.format` (`sft`, `preference` or `tasks`), `.min_reward` and `.terminations`, or "
+        "for tasks `.pass_rate` and `.part`.",
+    )
+
+
+class AuditOptions(Section):
+    question: Annotated[str, Field(pattern=r"\S")] | None = Field(
+        default=None, description="What the judge is asked about each rollout. Its answer must be yes or no."
+    )
+    judge: str = Field(default="judge_model", description="The key of the model server that answers.")
+    sample_size: Count = Field(
+        default=32,
+        description="How many rollouts of each step, or of a rollouts file, are drawn by `seed`. Raise it to extend an "
+        "audit.",
+    )
+    responses_create_params: ResponsesParams = Field(
+        default_factory=ResponsesParams,
+        description="Parameters of the judge's request, such as `temperature` and `max_output_tokens`, but not "
+        "`input`, `stream` or `background`.",
+    )
+    max_rollout_chars: Count | None = Field(
+        default=None,
+        description="The judge sees only the start and end of a longer rollout; the limit is halved, down to 200, "
+        "until its context holds the rollout. Unset, a rollout that does not fit fails.",
+    )
+
+    @model_validator(mode="after")
+    def _is_plain_request(self) -> Self:
+        for name in ("input", "stream", "background"):
+            if getattr(self.responses_create_params, name):
+                raise ValueError(f"responses_create_params.{name} can't be set: the audit writes the judge's request")
+        return self
+
+
+class AuditSettings(Section):
+    audit: AuditOptions = Field(
+        default_factory=AuditOptions,
+        description="What to ask: `.question`, `.judge`, `.sample_size`, `.responses_create_params` and "
+        "`.max_rollout_chars`.",
+    )
+    review_name: Annotated[str, Field(pattern=r"^\w[\w.-]{0,99}$")] | None = Field(
+        default=None,
+        description="Names a review's folder under a training run's `reviews/`, or ends its file's name. Unset, it is "
+        "made from the question, or is `reverified` for `ng_reverify`.",
     )
 
 
@@ -377,6 +442,7 @@ class Settings(
     ViewSettings,
     CollectSettings,
     ExportSettings,
+    AuditSettings,
     TrainSettings,
     DatasetOptions,
 ):

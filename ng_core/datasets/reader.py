@@ -1,5 +1,6 @@
 """Reads a dataset of any format as a stream of normalised rows."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -35,9 +36,21 @@ def read_rows(
     source: str, options: DatasetOptions, *, max_row_bytes: int = MAX_BODY_BYTES, max_nesting: int = MAX_NESTING
 ) -> Iterator[Row]:
     """Every row of a file, a folder, a pattern or a Hub dataset. A problem with the whole raises UsageError."""
-    try:
+    with _reading(source):
         records = _records(source, options, max_row_bytes, max_nesting)
-        yield from _normalised(records, options, max_nesting, _folder_of(source))
+        yield from _normalised(records, options, max_nesting, picture_folder(source))
+
+
+def read_records(source: str, options: DatasetOptions, *, max_row_bytes: int, max_nesting: int) -> Iterator[Record]:
+    """Yield the same rows as the dataset has them, before they are given a request and an expected answer."""
+    with _reading(source):
+        yield from _records(source, options, max_row_bytes, max_nesting)
+
+
+@contextlib.contextmanager
+def _reading(source: str) -> Iterator[None]:
+    try:
+        yield
     except FileNotFoundError as error:
         if error.filename and Path(error.filename) != Path(source):
             raise UsageError(f"{source}: {error.filename} is missing") from None
@@ -49,7 +62,7 @@ def read_rows(
         raise UsageError(f"{source}: {error}") from None
 
 
-def _folder_of(source: str) -> Path | None:
+def picture_folder(source: str) -> Path | None:
     """Return where a dataset's pictures are looked for. One from the Hub must not name this machine's files."""
     if _hub_name(source):
         return None

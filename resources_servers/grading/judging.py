@@ -2,9 +2,9 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import Field, field_validator
 
@@ -23,6 +23,7 @@ _INSTRUCTIONS = (
 )
 # If the judge's context can't hold an answer this short, the task or the rubric is to blame.
 _SHORTEST_ANSWER = 200
+Result = TypeVar("Result")
 
 
 class JudgeConfig(EnvironmentConfig):
@@ -78,14 +79,28 @@ async def judge(
     config = environment.config
     assert isinstance(config, JudgeConfig)
     params = (config.judge_responses_create_params or ResponsesParams()).model_dump(exclude_none=True)
-    limit = min(config.max_answer_chars or len(answer), len(answer))
+
+    async def ask(tag: str, shown: str) -> Judgement:
+        request = params | {"input": _messages(labels, task, rubric, tag, shown)}
+        return _read(request, await environment.ask_model(model, request), labels)
+
+    return await show_to_judge(answer, labels, config.max_answer_chars, ask)
+
+
+async def show_to_judge(
+    answer: str, labels: Labels, max_chars: int | None, ask: Callable[[str, str], Awaitable[Result]]
+) -> Result:
+    """Call `ask` with a tag that the answer can't close, and the answer in a form that can't pass for a verdict."""
+    limit = min(max_chars or len(answer), len(answer))
     while True:
-        request = params | {"input": _messages(labels, task, rubric, _inert(_shortened(answer, limit), labels))}
+        shown = _inert(_shortened(answer, limit), labels)
+        # An answer can't hold its own digest.
+        tag = f"answer-{hashlib.sha256(shown.encode()).hexdigest()[:12]}"
         try:
-            return _read(request, await environment.ask_model(model, request), labels)
+            return await ask(tag, shown)
         except MeshError as error:
             # A verdict on a part says nothing of the rest, so only the config can allow one.
-            may_shorten = config.max_answer_chars and limit > _SHORTEST_ANSWER
+            may_shorten = max_chars and limit > _SHORTEST_ANSWER
             if error.type != ErrorType.REQUEST_TOO_LONG or not may_shorten:
                 raise
             limit //= 2
@@ -113,9 +128,7 @@ def _inert(answer: str, labels: Labels) -> str:
     return re.sub(r"<(?=[|｜]|/?(?:think|s|start_of_turn|end_of_turn)>)|\[(?=/?INST\])", r"\g<0> ", answer)
 
 
-def _messages(labels: Labels, task: str, rubric: str, answer: str) -> list[Json]:
-    # An answer can't hold its own digest, so it can't close its tag.
-    tag = f"answer-{hashlib.sha256(answer.encode()).hexdigest()[:12]}"
+def _messages(labels: Labels, task: str, rubric: str, tag: str, answer: str) -> list[Json]:
     case = f"<task>\n{task}\n</task>\n\n<{tag}>\n{answer}\n</{tag}>\n\n<rubric>\n{rubric}\n</rubric>"
     instructions = _INSTRUCTIONS.format(tag=tag, ending=labels.ending)
     return [{"role": "system", "content": instructions}, {"role": "user", "content": case}]

@@ -60,7 +60,7 @@ class Arguments:
         blocks: Json = {}
         classes = {}
         if model is not None:
-            blocks[POLICY] = {"responses_api_models": _model_block(model)}
+            blocks[POLICY] = {"responses_api_models": model_block(model)}
         if isinstance(environment, str | os.PathLike):
             blocks[ENVIRONMENT] = {"resources_servers": _named_environment_block(os.fspath(environment))}
         elif environment is not None:
@@ -81,13 +81,15 @@ class Arguments:
         """A config file may bring other agents than the one that plays the given environment."""
         return self.plus({"agent_name": AGENT}) if self.has_environment else self
 
-    def load(self, function: str, reads: Iterable[Group], *, may_attach: bool = False) -> MeshConfig:
+    def load(
+        self, function: str, reads: Iterable[Group], *, may_attach: bool = False, samples: bool = True
+    ) -> MeshConfig:
         """Raise UsageError with every problem in the config."""
         try:
-            config = load_config(self.layers, classes=self.classes, may_attach=may_attach)
+            config = load_config(self.layers, classes=self.classes, may_attach=may_attach, samples=samples)
         finally:
             forget_user_folder()
-        if self.has_environment and POLICY not in config.tree.members and not self._names_files():
+        if samples and self.has_environment and POLICY not in config.tree.members and not self._names_files():
             raise UsageError("an environment needs a model: pass model=, or config_paths= with a policy_model")
         config = refusing_unused(config, function, names_in(reads), may_attach=may_attach)
         if config.errors:
@@ -122,7 +124,7 @@ def _has_use_for_policy(config: MeshConfig, function: str) -> bool:
     return is_started_alone or any(POLICY in spec.references for spec in config.servers.values())
 
 
-def _model_block(model: ModelArgument) -> Mapping[str, Any]:
+def model_block(model: ModelArgument) -> Mapping[str, Any]:
     if isinstance(model, str) and model in built_ins("responses_api_models"):
         return {model: {}}
     if isinstance(model, str | os.PathLike):

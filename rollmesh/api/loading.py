@@ -15,6 +15,7 @@ from rollmesh.collect.files import RunFiles, index_of
 from rollmesh.collect.tally import Tally
 from rollmesh.results.rows import parse
 from rollmesh.results.saved_rollouts import SavedRollouts
+from rollmesh.review.files import KEY, ReviewPaths
 from rollmesh.sweeping.record import RECORD, SweepRun, saved_runs
 
 if TYPE_CHECKING:
@@ -71,6 +72,27 @@ class TrainingRun:
 
 
 @dataclass(frozen=True, repr=False)
+class Review:
+    """An audit's results, or those of scoring a training run again."""
+
+    # The file of the reviewed rollouts.
+    path: Path
+    # The contents of `review.json`, with its findings.
+    record: Json
+    # A dict for each step and split.
+    metrics: list[Json]
+    rollouts: list[Json]
+    failures: list[Json]
+
+    def __repr__(self) -> str:
+        return f"<Review: {self.record['title']!r}, {len(self.rollouts)} rollouts, in {self.path}>"
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """Return a row for each step and split."""
+        return _data_frame(self.metrics, ("step", "split", "count"))
+
+
+@dataclass(frozen=True, repr=False)
 class Sweep:
     """A sweep's results."""
 
@@ -95,9 +117,11 @@ class Sweep:
         return _data_frame(rows, ("name", "status"))
 
 
-def load(path: str | os.PathLike[str]) -> Evaluation | TrainingRun | Sweep:
-    """Read a saved collection, given its rollouts file or its folder, or the folder of a training run or a sweep."""
+def load(path: str | os.PathLike[str]) -> Evaluation | TrainingRun | Sweep | Review:
+    """Read a collection or a review, given its rollouts file or its folder, or a training run's or a sweep's folder."""
     place = Path(path).expanduser().absolute()
+    if review := ReviewPaths.of_saved(place):
+        return load_review(review)
     if not place.is_dir():
         return load_evaluation(place)
     if (place / RECORD).is_file():
@@ -144,12 +168,22 @@ def load_training_run(folder: Path) -> TrainingRun:
     )
 
 
+def load_review(paths: ReviewPaths) -> Review:
+    return Review(
+        path=paths.rollouts,
+        record=paths.saved_record() or {},
+        metrics=_lines_in(paths.metrics),
+        rollouts=_lines_in(paths.rollouts, KEY),
+        failures=_lines_in(paths.failures, KEY),
+    )
+
+
 def _records_in(saved: SavedRollouts) -> list[Json]:
     with saved:
         return [record for _, _, record in saved]
 
 
-def _lines_in(path: Path) -> list[Json]:
+def _lines_in(path: Path, required: str = "step") -> list[Json]:
     if not path.exists():
         return []
     # What follows the last line break is still being written, or was cut short by a kill.
@@ -157,8 +191,8 @@ def _lines_in(path: Path) -> list[Json]:
     rows = []
     for number, line in enumerate(lines, 1):
         row = parse(line)
-        if row is None or "step" not in row:
-            raise UsageError(f"{path}: line {number} is not as a trainer writes it")
+        if row is None or required not in row:
+            raise UsageError(f"{path}: line {number} is not as Rollmesh writes it")
         rows.append(row)
     return rows
 

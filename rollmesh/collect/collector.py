@@ -80,20 +80,20 @@ async def _with_own_mesh(config: MeshConfig, display: Display, kind: CollectionT
         # There can be no plan until a server has given the tasks.
         keys = reached_from(generation.agent, instances)
         logs = RunFiles(output_of(config.settings)).logs
-        async with _started(config, instances, keys, display, logs) as launcher:
+        async with started_servers(config, instances, keys, display, logs) as launcher:
             return await collect_on(launcher, config, display)
     plan = await kind.plan(config, instances)
     files = _files_of(plan)
 
     async def start_mesh_for(work: Work) -> None:
-        async with _started(config, instances, plan.servers, display, files.logs) as launcher:
+        async with started_servers(config, instances, plan.servers, display, files.logs) as launcher:
             await _on_launched_servers(launcher, plan, work)
 
     return await _collect(plan, files, config.public, display, start_mesh_for, kind)
 
 
 @contextlib.asynccontextmanager
-async def _started(
+async def started_servers(
     config: MeshConfig, instances: list[ServerInstance], keys: Iterable[str], display: Display, logs: Path
 ) -> AsyncIterator[Launcher]:
     started = list(keys)
@@ -113,11 +113,11 @@ async def _on_launched_servers(launcher: Launcher, plan: Plan, work: Work) -> No
 async def _with_running_mesh(config: MeshConfig, display: Display, kind: CollectionType) -> bool:
     settings = config.settings
     async with contextlib.aclosing(client_of_head(settings)) as mesh:
-        await _find_head(mesh)
+        await find_head(mesh)
         if kind is _NEW_ROLLOUTS and (generation := Generation.needed_by(config, mesh.instances)):
             config = await generation.config_with_tasks(config, mesh, _folder_of(config))
         plan = await kind.plan(config, mesh.instances)
-        await _until_ready(mesh, plan)
+        plan.servers = await ready_servers(mesh, plan.servers, settings.startup_timeout)
         text = await mesh.call_head("/global_config_dict_yaml")
         public = read_yaml(text.encode(), Origin(), settings.max_body_bytes, 2 * settings.max_nesting).plain()
         if public.get("launcher") == "ray":
@@ -239,7 +239,7 @@ def _continued_run(files: RunFiles, plan: Plan, experiment: Fingerprint) -> RunR
     return None if reasons else saved
 
 
-async def _find_head(mesh: "Mesh") -> None:
+async def find_head(mesh: "Mesh") -> None:
     deadline = time.monotonic() + _HEAD_PATIENCE
     while True:
         try:
@@ -253,13 +253,13 @@ async def _find_head(mesh: "Mesh") -> None:
         await asyncio.sleep(_POLL_SECONDS)
 
 
-async def _until_ready(mesh: "Mesh", plan: Plan) -> None:
-    deadline = time.monotonic() + plan.settings.startup_timeout
+async def ready_servers(mesh: "Mesh", keys: Iterable[str], timeout: float) -> dict[str, ServerInstance]:
+    """Wait for these servers of a running mesh, and return what each says of itself."""
+    deadline = time.monotonic() + timeout
+    needed = list(keys)
     announced = False
     while waiting := {
-        i.process_name
-        for i in mesh.instances
-        if i.process_name in plan.servers and i.status != "ready" and not i.external
+        i.process_name for i in mesh.instances if i.process_name in needed and i.status != "ready" and not i.external
     }:
         if time.monotonic() > deadline:
             raise RunError(f"not ready within startup_timeout: {', '.join(sorted(waiting))}")
@@ -269,4 +269,4 @@ async def _until_ready(mesh: "Mesh", plan: Plan) -> None:
         await asyncio.sleep(_POLL_SECONDS)
         await mesh.refresh()
     # Under ng_serve, a server's own report says what it really runs.
-    plan.servers = {key: mesh.book[key][0] for key in plan.servers}
+    return {key: mesh.book[key][0] for key in needed}

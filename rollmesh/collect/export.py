@@ -1,4 +1,4 @@
-"""Export scored rollouts as TRL's conversational datasets, for SFT or as preference pairs."""
+"""Export scored rollouts as TRL's conversational datasets, for SFT or as preference pairs, or their tasks."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import dropwhile, pairwise, takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -21,10 +21,12 @@ from ng_core.protocol.conversation import ENVIRONMENT_ROLES
 from ng_core.protocol.errors import MeshError, RunError, UsageError
 from ng_core.protocol.responses import as_items
 from rollmesh.collect.as_shown import as_shown
-from rollmesh.collect.ownership import refuse_foreign_export_target
+from rollmesh.collect.ownership import is_exported_chat, refuse_foreign_export_target, refuse_needed_export_target
+from rollmesh.collect.task_choice import TaskChoice
 from rollmesh.results.names import stem_of
 from rollmesh.results.rows import PASS, failure_of
 from rollmesh.results.saved_rollouts import SavedRollouts
+from rollmesh.used_settings import typed_settings
 
 _UNCUT = ("completed", "unknown")
 _MESSAGE_FIELDS = ("content", "reasoning_content", "tool_calls", "tool_call_id", "name")
@@ -39,18 +41,26 @@ class Exported(NamedTuple):
 async def export(source: Path, config: MeshConfig) -> Exported:
     settings = config.settings
     options = config.settings.export
+    if options.format != "tasks" and "input_jsonl_fpath" in typed_settings(config):
+        raise UsageError("input_jsonl_fpath names the run's dataset, which only export.format=tasks reads")
     with SavedRollouts(source, settings) as saved:
         target = settings.output_jsonl_fpath or source.with_name(f"{stem_of(source)}_{options.format}.jsonl")
         if os.path.exists(target) and (target.samefile(source) or not target.is_file()):
             raise UsageError(f"{target} is the input, or no plain file; choose another +output_jsonl_fpath")
+        choice = TaskChoice(saved, config, target) if options.format == "tasks" else None
         if os.path.exists(target):
-            refuse_foreign_export_target(target, source)
+            refuse_needed_export_target(target, source)
+            refuse_foreign_export_target(target, choice.replaceable_lines() if choice else is_exported_chat)
         if os.path.exists(target) and not settings.overwrite:
             raise UsageError(f"{target} exists; pass +overwrite=true, or choose another +output_jsonl_fpath")
+        if choice:
+            await _write(target, choice.rows(), dumps)
+            return Exported(target, choice.counts)
         if options.format == "sft" and options.min_reward is None:
             options = options.model_copy(update={"min_reward": settings.pass_reward})
         selection = Selection(saved, options)
-        await _write(target, selection.pairs() if options.format == "preference" else selection.examples())
+        chats = selection.pairs() if options.format == "preference" else selection.examples()
+        await _write(target, chats, _for_arrow)
     return Exported(target, selection.counts)
 
 
@@ -203,14 +213,18 @@ def _survives_loading(value: object) -> bool:
     return not isinstance(value, int) or -(2**63) <= value < 2**63
 
 
-async def _write(target: Path, rows: Iterator[Json | None]) -> None:
+def _for_arrow(row: Json) -> bytes:
+    """Arrow refuses a lone surrogate, so one becomes "?"."""
+    return json.dumps(row, ensure_ascii=False).encode(errors="replace")
+
+
+async def _write(target: Path, rows: Iterator[Json | None], encode: Callable[[Json], bytes]) -> None:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(target, concurrent=True) as file:
             for count, row in enumerate(rows):
-                if row:
-                    # Arrow refuses a lone surrogate, so one becomes "?".
-                    file.write(json.dumps(row, ensure_ascii=False).encode(errors="replace") + b"\n")
+                if row is not None:
+                    file.write(encode(row) + b"\n")
                 if count % 256 == 0:
                     await asyncio.sleep(0)
     except OSError as error:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from ng_core.jsontext import MAX_BODY_BYTES, loads
@@ -44,17 +45,21 @@ def refuse_foreign_files(rollouts: Path, failures: Path, metrics: Path, run: Pat
             raise UsageError(f"{rollouts} exists, and does not hold a run's rollouts. {_FIX}")
 
 
-def refuse_foreign_export_target(target: Path, source: Path) -> None:
-    """An export replaces only an earlier export or an empty file, and neither if a run needs it."""
+def refuse_needed_export_target(target: Path, source: Path) -> None:
+    """An export never replaces a file that a run needs."""
     for record in _records_beside(source):
         dataset = str((_object_in(record) or {}).get("input", ""))
         if os.path.exists(dataset) and target.samefile(dataset):
             raise UsageError(f"{target} is the dataset of the run in {source}; choose another +output_jsonl_fpath")
     if records := _records_beside(target):
         raise UsageError(f"{target} belongs to the run in {records[0]}; choose another +output_jsonl_fpath")
+
+
+def refuse_foreign_export_target(target: Path, is_exported: Callable[[bytes], bool]) -> None:
+    """An export replaces only an empty file, or one of which it could have written each line."""
     try:
         with target.open("rb") as file:
-            is_export = all(map(_is_exported, iter(lambda: file.readline(4 * MAX_BODY_BYTES), b"")))
+            is_export = all(map(is_exported, iter(lambda: file.readline(4 * MAX_BODY_BYTES), b"")))
     except OSError as error:
         raise UsageError(f"can't read {target}: {error.strerror}") from None
     if not is_export:
@@ -67,7 +72,7 @@ def _records_beside(path: Path) -> list[Path]:
     return [record for stem in stems if os.path.exists(record := path.with_name(stem + RECORD))]
 
 
-def _is_exported(line: bytes) -> bool:
+def is_exported_chat(line: bytes) -> bool:
     """An export has no record, but few other files have just these columns, with `tools` as text."""
     row = _object_from(line) or {}
     return list(row) in _EXPORTED_COLUMNS and isinstance(row["tools"], str)

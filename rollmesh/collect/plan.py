@@ -18,12 +18,14 @@ from ng_core.config.load import MeshConfig
 from ng_core.config.paths import find_path
 from ng_core.config.settings import Settings
 from ng_core.config.tree import Origin
+from ng_core.datasets.options import DatasetOptions
 from ng_core.datasets.reader import Row, read_rows
 from ng_core.datasets.task_folders import task_digest
 from ng_core.fingerprint import Fingerprint
 from ng_core.jsontext import Json, dumps
 from ng_core.protocol.body import Body
 from ng_core.protocol.errors import MeshError, RunError, UsageError, did_you_mean
+from ng_core.protocol.responses import without_nulls
 from ng_core.routing import MULTI_TASK_AGENT, Router, router_of
 from ng_core.scrubbing import Scrubber
 
@@ -32,6 +34,8 @@ _DIGEST_BYTES = 6
 # The digest of a row that could not be read. It was never run, so it may be mended.
 _UNREADABLE = bytes(_DIGEST_BYTES)
 _SAMPLING_SETTINGS = ("seed", "prompt_column", "answer_column", "prompt_template")
+# They are in no fingerprint, because the rows' digests cover them.
+READING_SETTINGS = ("dataset_split", "dataset_subset", "dataset_encoding", "image_column")
 
 
 class StoredFingerprint(Body):
@@ -43,6 +47,10 @@ class StoredFingerprint(Body):
     @property
     def tasks(self) -> int:
         return len(self.row_digests) // _DIGEST_BYTES
+
+    def has_row(self, task: int, row: Row) -> bool:
+        """Whether this is the row that the run had in that place."""
+        return _digest(row) == _digest_at(self.row_digests, task)
 
     def changed_rows(self, digests: bytes | bytearray) -> list[int]:
         """Among the tasks that both have. A row that could not be read does not count."""
@@ -57,6 +65,12 @@ class RunRecord(Body):
     input: str
     config: Json
     fingerprint: StoredFingerprint
+
+    def dataset_options(self) -> DatasetOptions:
+        """Return the settings with which the run read its rows."""
+        saved = {name: self.fingerprint.experiment.get(name) for name in DatasetOptions.model_fields}
+        saved |= {name: self.config.get(name) for name in READING_SETTINGS}
+        return DatasetOptions.model_validate(without_nulls(saved))
 
 
 @dataclass

@@ -20,7 +20,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from ng_core.client.directory import ServerInstance, reached_from
 from ng_core.config.load import MeshConfig
 from ng_core.config.settings import POLICY_VARIABLES, Settings
-from ng_core.datasets.options import DatasetOptions
 from ng_core.datasets.reader import Row
 from ng_core.fingerprint import Fingerprint
 from ng_core.jsontext import Json
@@ -37,18 +36,17 @@ from rollmesh.collect.collection import Collection
 from rollmesh.collect.collector import CollectionType, collect
 from rollmesh.collect.display import Display
 from rollmesh.collect.files import Index, RunFiles, index_of
-from rollmesh.collect.plan import Plan, RunRecord, make_plan
+from rollmesh.collect.plan import READING_SETTINGS, Plan, RunRecord, make_plan
+from rollmesh.collect.verifiers import COLLECT_AGAIN, refuse_session_state, verifier_of
 from rollmesh.results.names import stem_of
 from rollmesh.results.saved_rollouts import SavedRollouts
+from rollmesh.used_settings import typed_settings
 
 if TYPE_CHECKING:
     from ng_core.client.mesh import Mesh
 
 logger = logging.getLogger(__name__)
 _CHANGES_SHOWN = 10
-_COLLECT_AGAIN = "Collect again with ng_collect_rollouts."
-# They are in no fingerprint, because the rows' digests cover them.
-_READING_SETTINGS = ("dataset_split", "dataset_subset", "dataset_encoding")
 # After the key of a policy in a record, if that key now names a judge.
 _SAMPLED = " (when it sampled)"
 
@@ -78,11 +76,11 @@ class Comparison(NamedTuple):
 async def reverify(source: Path, config: MeshConfig, display: Display) -> tuple[bool, Comparison]:
     """Return whether every rollout is scored, and what has changed."""
     # A file's settings are for collecting, and the run may have overridden them.
-    typed = {name: value for name, value in config.settings if _is_typed(name, config)}
+    typed = typed_settings(config)
     with contextlib.ExitStack() as stack:
         earlier = EarlierRun(source, config.settings, stack)
         await earlier.index()
-        target = typed.get("output_jsonl_fpath") or source.with_name(f"{stem_of(source)}_reverified.jsonl")
+        target = output_for(source, config)
         if set(map(os.path.realpath, earlier.files.paths)) & set(map(os.path.realpath, RunFiles(target).paths)):
             raise UsageError(f"the output would overwrite the run in {source}; choose another +output_jsonl_fpath")
         rescoring = CollectionType(
@@ -94,8 +92,9 @@ async def reverify(source: Path, config: MeshConfig, display: Display) -> tuple[
         return all_scored, await _compare(earlier, rescored, display.log_sink.scrub)
 
 
-def _is_typed(name: str, config: MeshConfig) -> bool:
-    return name in config.tree.members and config.tree.origin_at((name,)).file is None
+def output_for(source: Path, config: MeshConfig) -> Path:
+    named: Path | None = typed_settings(config).get("output_jsonl_fpath")
+    return named or source.with_name(f"{stem_of(source)}_{config.settings.review_name or 'reverified'}.jsonl")
 
 
 class EarlierRun:
@@ -114,7 +113,7 @@ class EarlierRun:
         if not record:
             raise UsageError(f"{self.files.run} is missing. It names the tasks of {source}, so keep the two together")
         if any(k.endswith(".implementation") and v == "solver_judge" for k, v in self.made.experiment.items()):
-            raise UsageError(f"{source} is from a solver_judge, whose response only picks an answer. {_COLLECT_AGAIN}")
+            raise UsageError(f"{source} is from a solver_judge, whose response only picks an answer. {COLLECT_AGAIN}")
         if self.files.failures.exists():
             failed = stack.enter_context(SavedRollouts(self.files.failures, settings, failures=True))
             self._offsets[failed] = self._offsets[self._scored][:]
@@ -152,8 +151,7 @@ def _settings_in(record: RunRecord) -> Json:
     """What makes the same requests of the same dataset again."""
     made = record.fingerprint.experiment
     prefix = "responses_create_params."
-    saved = {name: made.get(name) for name in (*DatasetOptions.model_fields, "agent_name", "seed")}
-    saved |= {name: record.config.get(name) for name in _READING_SETTINGS}
+    saved = record.dataset_options().model_dump() | {name: made.get(name) for name in ("agent_name", "seed")}
     saved |= {"input_jsonl_fpath": record.input, "num_repeats": record.fingerprint.num_repeats}
     saved["responses_create_params"] = {k.removeprefix(prefix): v for k, v in made.items() if k.startswith(prefix)}
     valid = Settings.model_validate(without_nulls(saved))
@@ -183,7 +181,7 @@ class Replan(Plan):
         return Fingerprint(values=own.values | saved, chosen=own.chosen | saved)
 
     def record(self, public_config: Json, experiment: Json, scrub: Scrubber) -> Json:
-        reading = {name: getattr(self.settings, name) for name in _READING_SETTINGS}
+        reading = {name: getattr(self.settings, name) for name in READING_SETTINGS}
         config = {key: block for key, block in public_config.items() if key not in POLICY_VARIABLES}
         config |= {key + _SAMPLED if key in self.servers else key: block for key, block in self.policies.items()}
         return super().record(config | reading, experiment, scrub)
@@ -207,7 +205,7 @@ async def _plan(earlier: EarlierRun, typed: Json, config: MeshConfig, instances:
         raise UsageError(f"{plan.source} has {plan.tasks} rows, but the run covers {earlier.made.tasks}")
     if changed := set(earlier.made.changed_rows(plan.digests)):
         logger.warning("%d rows of %s have changed since the run", len(changed), plan.source)
-    verifiers = {key: _verifier_of(by_key[key], by_key) for key in plan.tasks_by_agent}
+    verifiers = {key: verifier_of(by_key[key], by_key) for key in plan.tasks_by_agent}
     # Not the policy, unless it is the judge too.
     keys = [*verifiers, *(key for verifier in verifiers.values() for key in reached_from(verifier, instances))]
     plan.servers = {key: by_key[key] for key in keys}
@@ -220,15 +218,6 @@ async def _plan(earlier: EarlierRun, typed: Json, config: MeshConfig, instances:
     )
 
 
-def _verifier_of(agent: ServerInstance, servers: dict[str, ServerInstance]) -> str:
-    verifier = next((key for key in agent.references if servers[key].server_type == "resources_servers"), None)
-    if agent.external:
-        raise UsageError(f"'{agent.process_name}' runs elsewhere (url) and might call its model; use an agent here")
-    if verifier is None or agent.name == "solver_judge":
-        raise UsageError(f"'{agent.process_name}' does not take its reward from a verifier alone. {_COLLECT_AGAIN}")
-    return verifier
-
-
 class Reverification(Collection):
     only_verifies = True
     plan: Replan
@@ -238,21 +227,7 @@ class Reverification(Collection):
         self._earlier = earlier
 
     async def prepare(self, mesh: "Mesh") -> None:
-        for key in dict.fromkeys(self.plan.verifiers.values()):
-            try:
-                listing = await mesh.call_json(key, "/tools")
-            except MeshError as error:
-                if error.status not in (404, 405):
-                    raise
-                listing = {}
-            # Without tools, all that can have happened in a session is a conversation, and that is replayed.
-            has_tools = listing.get("tools") or listing.get("chooses_tools")
-            if "stateless" not in listing or (has_tools and not listing["stateless"]):
-                fix = "If its verify reads only the task and the response, set `stateless = True` in its class"
-                raise UsageError(
-                    f"the reward of '{key}' may need session state, which is not saved. {fix}; "
-                    "otherwise collect again with ng_collect_rollouts."
-                )
+        await refuse_session_state(mesh, self.plan.verifiers.values())
         await super().prepare(mesh)
 
     def _is_settled(self, index: Index, row: Row) -> bool:

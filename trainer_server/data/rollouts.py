@@ -19,6 +19,7 @@ from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, RunError, UsageError, describe_invalid
 from ng_core.protocol.failure import progress_of
 from ng_core.protocol.responses import without_nulls
+from ng_core.protocol.rows import keep_aside
 from trainer_server.data.batching import sampling_problem, versions_in
 from trainer_server.data.config import DataConfig
 from trainer_server.data.sources import TaskSource
@@ -76,6 +77,8 @@ class Rollouts:
                 self.note_failure(error, outcome, place | {"validation": not training, "draw": draw})
             else:
                 agent = {"agent_ref": source.config.agent.model_dump() | {"name": outcome.agent}}
+                if "source" in scored:  # Many datasets have such a column, and a verifier may read it.
+                    keep_aside(scored, "source")
                 results[index] = (scored | agent | place, episode)
 
         results: dict[int, tuple[Json, Episode | None]] = {}

@@ -10,7 +10,7 @@ import pytest
 
 from ng_core.protocol.errors import UsageError
 from rollmesh.collect.files import RunFiles
-from rollmesh.collect.ownership import refuse_foreign_export_target
+from rollmesh.collect.ownership import refuse_needed_export_target
 from tests.support.project import mesh, wait_for
 
 pytestmark = pytest.mark.lifecycle
@@ -136,4 +136,4 @@ def test_an_export_spares_the_dataset_of_a_run_with_a_dot_in_its_name(project):
     dataset = project.write("chats.jsonl", [{"messages": [], "tools": "[]"}])
     project.write("qwen2.5-7b_run.json", json.dumps({"input": str(dataset)}))
     with pytest.raises(UsageError, match="is the dataset of the run"):
-        refuse_foreign_export_target(dataset, project.folder / "qwen2.5-7b")
+        refuse_needed_export_target(dataset, project.folder / "qwen2.5-7b")
