@@ -25,6 +25,16 @@ _COLUMNS = (
 )
 # A simulator's episodes have no tokens.
 _EMBODIED_COLUMNS = (*_COLUMNS[:4], ("Success", "success_rate", ".2f"), *_COLUMNS[5:])
+_SUPERVISED_COLUMNS = (
+    ("Step", "step", "d"),
+    ("Epoch", "epoch", ".2f"),
+    ("Loss", "loss", ".4f"),
+    ("Val loss", "val_loss", ".4f"),
+    ("Held out", "val_reward_mean", ".3f"),
+    ("Tokens", "trained_tokens", "d"),
+    ("Gradient", "grad_norm", ".3g"),
+    ("Seconds", "step_seconds", ".1f"),
+)
 # A validation's row has these columns' values under other names.
 _VALIDATION_NAMES = {"failed": "val_failed", "step_seconds": "val_seconds", "success_rate": "val_success_rate"}
 
@@ -41,7 +51,11 @@ class TrainingTable:
         self._terminal = terminal
         self._setup = trainer.valid.training_setup()
         self._folder = training.folder_of(trainer, config)
-        self._columns = _EMBODIED_COLUMNS if self._setup.is_embodied else _COLUMNS
+        self._columns: tuple[tuple[str, str, str], ...] = _COLUMNS
+        if self._setup.is_embodied:
+            self._columns = _EMBODIED_COLUMNS
+        elif self._setup.is_supervised:
+            self._columns = _SUPERVISED_COLUMNS
         self._has_headings = False
 
     @property
@@ -68,7 +82,7 @@ class TrainingTable:
         if not self._has_headings:
             self._has_headings = True
             self._say_cells([heading for heading, _, _ in self._columns])
-        if "val_reward_mean" in row:
+        if "val_seconds" in row:
             row = row | {name: row.get(validation_name) for name, validation_name in _VALIDATION_NAMES.items()}
         self._say_cells(["" if row.get(name) is None else format(row[name], form) for _, name, form in self._columns])
 

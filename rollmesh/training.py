@@ -88,7 +88,7 @@ async def follow(
         try:
             status = await launcher.during(watch.until(*_AT_WORK, *_ENDINGS))
             if status.state not in _ENDINGS:
-                policy_key = trainer.references[0]
+                policy_key = trainer.valid.training_setup().policy or trainer.references[0]
                 display.trainer_ready(str(mesh.book[trainer.key][0].url), str(mesh.book[policy_key][0].url))
                 config_file = folder_of(trainer, config) / "run_config.yaml"
                 config_file.write_text(to_yaml(config.public), "utf-8", "backslashreplace")

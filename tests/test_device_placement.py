@@ -81,7 +81,8 @@ def test_the_update_computes_its_loss_without_reading_the_device(on_a_fake_gpu):
     from trainer_server.backends.torch.language_model.totals import Totals
     from trainer_server.backends.torch.language_model.tree_attention import ATTENTION, FlexTree, PlainTree
     from trainer_server.config import TrainerConfig
-    from trainer_server.objectives.objective import PolicyGradient, Predictions, Targets
+    from trainer_server.objectives.objective import Predictions, Targets
+    from trainer_server.objectives.policy_gradient import PolicyGradient
 
     model, shapes, mode = on_a_fake_gpu
     model.set_attn_implementation(ATTENTION)

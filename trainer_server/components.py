@@ -23,8 +23,8 @@ LearnerFactory = Callable[[TrainerConfig, WeightsReport, Path | None], Learner]
 
 
 def load_estimator(config: ObjectiveConfig) -> Estimator:
-    # The batcher of transitions computes GAE itself, and calls no estimator.
-    name = "raw" if config.advantage == GAE else config.advantage
+    # GAE starts from the returns themselves, and given replies are not compared.
+    name = "raw" if config.advantage == GAE or config.is_supervised else config.advantage
     return ESTIMATORS.get(name) or load_function(name)
 
 

@@ -15,13 +15,17 @@ from trainer_server.backends.config import BackendConfig, OptimizerConfig
 from trainer_server.best import BestConfig
 from trainer_server.data.config import DataConfig
 from trainer_server.distributed.config import RanksConfig
-from trainer_server.objectives.config import ObjectiveConfig
 from trainer_server.policy_config import block_or_switch
 from trainer_server.trackers import TrackersConfig
 from trainer_server.weight_sync.config import WeightSyncConfig
 
 # A report stands alone, and may be on a completion from several versions ago. Users' text is kept in one file.
 _WITH_FEEDBACK: Json = {"sources": {}, "advantage": "reinforce_plus_plus", "loss": "decoupled_ppo", "save_episodes": 0}
+# What goes with a loss, unless it is set. GSPO's ratio is a mean over a sequence, and so stays far closer to 1.
+_WITH_LOSS: dict[str, Json] = {
+    "gspo": {"clip_low": 3e-4, "clip_high": 4e-4, "average": "sequence"},
+    "cispo": {"clip_high": 4},
+}
 
 
 # pydantic lists fields from the last base to the first. `ServerConfig` must be last, or a fingerprint would take the
@@ -33,7 +37,6 @@ class TrainerConfig(
     RanksConfig,
     BackendConfig,
     OptimizerConfig,
-    ObjectiveConfig,
     DataConfig,
     ServerConfig,
 ):
@@ -58,7 +61,8 @@ class TrainerConfig(
         if block_or_switch(fields.get("feedback")) is not None:
             return {name: value for name, value in _WITH_FEEDBACK.items() if name not in fields}
         chosen = [str(variables["agent_name"])] if variables.get("agent_name") else playing_agents(variables)
-        return {} if "sources" in fields else {"sources": {key: {"agent": key} for key in chosen}}
+        defaults = {"sources": {key: {"agent": key} for key in chosen}} | _WITH_LOSS.get(str(fields.get("loss")), {})
+        return {name: value for name, value in defaults.items() if name not in fields}
 
     def training_setup(self) -> TrainingSetup:
         return TrainingSetup(
@@ -68,6 +72,7 @@ class TrainerConfig(
             overwrites=self.overwrite,
             only_checks=self.check,
             is_embodied=bool(self.embodied),
+            is_supervised=self.is_supervised,
             takes_feedback=bool(self.feedback),
             weight_sync=self.weight_sync,
             nodes=self.nodes,

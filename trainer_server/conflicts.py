@@ -14,12 +14,18 @@ from trainer_server.objectives.advantages import GAE, NEED_A_GROUP
 _LANGUAGE_FIELDS = (
     *("turn_discount", "kl_coefficient", "kl_estimator", "average", "mini_batches", "lora", "dtype"),
     *("activation_checkpointing", "micro_batch_tokens", "ranks", "nodes", "collocated", "feedback"),
-    *("compile", "max_logprob_gap"),
+    *("compile", "max_logprob_gap", "critic", "overlong_penalty", "mask_cut_replies", "reward_coefficient"),
 )
 _ROLLOUT_FIELDS = (
     *SourceOptions.model_fields,
     *("groups_per_step", "max_staleness", "max_refills", "flat_task_rate", "check"),
 )
+_REINFORCEMENT_FIELDS = (
+    *("advantage", "critic", "overlong_penalty", "mask_cut_replies", "reward_coefficient", "turn_discount", "teacher"),
+    *("clip_low", "clip_high", "dual_clip", "kl_coefficient", "entropy_coefficient", "mini_batches", "feedback"),
+    *("group_size", "groups_per_step", "max_staleness", "max_refills", "flat_task_rate"),
+)
+_USE_AN_ENGINE = "use transformers_model, sglang_model, or vllm_model with a tokenizer"
 _NOT_EMBODIED = "is for language models, and does not apply with `embodied`"
 
 
@@ -31,14 +37,16 @@ def conflicts(config: TrainerConfig, servers: Mapping[str, ServerConfig]) -> Ite
         yield ("embodied",), problem
         return
     yield from _misfits(config)
+    yield from _idle_fields(config)
     if policy in servers and servers[policy].gives_token_ids() is False:
-        fix = "use transformers_model, sglang_model, or vllm_model with a tokenizer"
-        yield ("model_server",), f"'{policy}' gives no token ids, so it can't be trained; {fix}"
+        yield ("model_server",), f"'{policy}' gives no token ids, so it can't be trained; {_USE_AN_ENGINE}"
     ours = servers[policy] if policy in servers and not servers[policy].url else None
     if config.weight_sync == "broadcast" and ours and Capability.TAKES_BROADCASTS not in capabilities:
         yield ("weight_sync",), f"only sglang_model takes weights by broadcast, and '{policy}' is not one"
     if config.feedback:
         yield from _feedback_conflicts(config, ours)
+    elif config.is_supervised:
+        yield from _supervised_conflicts(config)
     elif not config.sources:
         yield ("sources",), "there is no agent to train with"
     if config.early_stopping_patience and not config.validate_every:
@@ -68,6 +76,51 @@ def _feedback_conflicts(config: TrainerConfig, policy: ServerConfig | None) -> I
         yield (name,), "is about rollouts, and with `feedback` the trainer learns from reports alone"
 
 
+def _supervised_conflicts(config: TrainerConfig) -> Iterator[tuple[KeyPath, str]]:
+    if not config.train_fpath:
+        what = "preference pairs" if config.loss == "dpo" else "chats"
+        yield ("train_fpath",), f"must name the {what} that {config.loss} learns from"
+    for name in config.model_dump(include=set(_REINFORCEMENT_FIELDS), exclude_defaults=True):
+        yield (name,), f"is about learning from rollouts, which {config.loss} does not do"
+    for name, source in config.sources.items():
+        for field in source.model_fields_set & {"train_fpath", "teacher"}:
+            yield ("sources", name, field), f"has no effect, because with {config.loss} a source only validates"
+
+
+def _idle_fields(config: TrainerConfig) -> Iterator[tuple[KeyPath, str]]:
+    """Fields that do nothing without another."""
+    has_teacher = any(config.source(name).teacher for name in config.sources)
+    needs = {
+        "batch_size": (config.is_supervised, "`loss: sft` or `dpo`; rollouts have groups_per_step"),
+        "dpo_beta": (config.loss == "dpo", "`loss: dpo`"),
+        "critic": (config.advantage == GAE, "`advantage: gae`"),
+        "average_length": (config.average == "constant", "`average: constant`"),
+        "teacher_coefficient": (has_teacher, "a teacher"),
+        "min_learning_rate": (config.learning_rate_schedule != "constant", "a falling learning_rate_schedule"),
+    }
+    for name in config.model_dump(include=set(needs), exclude_defaults=True):
+        is_met, condition = needs[name]
+        if not is_met:
+            yield (name,), f"applies only with {condition}"
+
+
+def _teacher_problem(config: TrainerConfig, source: SourceConfig, servers: Mapping[str, ServerConfig]) -> str | None:
+    if not source.teacher:
+        return (
+            None if config.reward_coefficient else "is needed, because with reward_coefficient 0 nothing else teaches"
+        )
+    key = source.teacher.name
+    if config.embodied:
+        return _NOT_EMBODIED
+    if config.advantage == GAE:
+        return "can't be combined with the advantage gae, whose values know only the reward"
+    if key == config.model_server.name:
+        return "must be another model server than the policy's"
+    if key in servers and servers[key].gives_token_ids() is False:
+        return f"'{key}' does not work on token ids; {_USE_AN_ENGINE}"
+    return None
+
+
 def policy_problem(config: TrainerConfig, gives_actions: bool) -> str | None:
     if gives_actions == bool(config.embodied):
         return None
@@ -80,12 +133,14 @@ def _misfits(config: TrainerConfig) -> Iterator[tuple[KeyPath, str]]:
     """Fields that would do nothing for this kind of policy."""
     changed = config.model_dump(exclude_defaults=True, include={*_LANGUAGE_FIELDS, "embodied"})
     if not config.embodied:
-        if config.advantage == GAE:
-            yield ("advantage",), "gae needs a value network, which only the policies of `embodied` have"
+        if config.advantage == GAE and config.reward_coefficient != 1:
+            yield ("reward_coefficient",), "has no effect with gae, whose advantages are whitened"
         if config.threads:
             yield ("threads",), "applies only with `embodied`; a language model follows OMP_NUM_THREADS"
         return
     yield from (((name,), _NOT_EMBODIED) for name in _LANGUAGE_FIELDS if name in changed)
+    if config.is_supervised or config.loss == "gspo":
+        yield ("loss",), f"{config.loss} {_NOT_EMBODIED}"
     for name in ("discount", "gae_lambda", "value_coefficient"):
         if config.advantage != GAE and name in changed["embodied"]:
             yield ("embodied", name), f"applies only with the advantage gae, not {config.advantage}"
@@ -105,7 +160,8 @@ def _what_needs_a_group(config: TrainerConfig) -> str | None:
         return "max_refills"
     if config.flat_task_rate < 1:
         return "flat_task_rate"
-    return config.advantage if config.advantage in NEED_A_GROUP else None
+    learns_from_rewards = config.reward_coefficient and not config.is_supervised
+    return config.advantage if learns_from_rewards and config.advantage in NEED_A_GROUP else None
 
 
 def _source_conflicts(
@@ -122,12 +178,14 @@ def _source_conflicts(
             yield "agent", f"'{key}' cuts episodes at rollout_steps, but {config.advantage} needs whole ones"
     if source.group_size == 1 and (needs := _what_needs_a_group(config)):
         yield "group_size", f"must be at least 2, because {needs} compares the rollouts of one task"
+    if problem := _teacher_problem(config, source, servers):
+        yield "teacher", problem
     prompt = source.max_prompt_tokens
     window = servers[policy].context_limit() if policy in servers else None
     for name, limit in (("max_sequence_tokens", source.max_sequence_tokens), (f"{policy}.max_model_len", window)):
         if prompt and limit is not None and prompt >= limit:
             yield "max_prompt_tokens", f"must be below {name} ({limit}), or there is no room for a reply"
-    if problem := untrainable(source.sampling):
+    if not config.is_supervised and (problem := untrainable(source.sampling)):
         yield "responses_create_params", problem
     elif config.embodied:
         for name, value in source.sampling.items():

@@ -20,10 +20,12 @@ from ng_core.modeling.shared_tensors import SharedBlock, layout_of, size_of
 from ng_core.protocol.errors import RunError
 from ng_core.protocol.weights import WeightsReport
 from trainer_server import gap
-from trainer_server.backends.base import Backend, Form, Learner, Total
+from trainer_server.backends.base import Backend, Form, Learner, Total, add_totals, means_of
 from trainer_server.config import TrainerConfig
 from trainer_server.distributed import sharding
-from trainer_server.objectives.objective import Objective, PolicyGradient
+from trainer_server.objectives.objective import Objective
+from trainer_server.objectives.policy_gradient import PolicyGradient
+from trainer_server.objectives.supervised import NextToken, Preference
 from trainer_server.weight_sync.files import write_weights
 
 # Shared weights stay on a GPU only if they take at most this much of what is free there.
@@ -43,20 +45,29 @@ def backend_class(config: TrainerConfig) -> Callable[[TrainerConfig, WeightsRepo
     return LanguageModelBackend
 
 
+def objective_of(config: TrainerConfig) -> Objective:
+    if config.loss == "sft":
+        return NextToken()
+    return Preference(config.dpo_beta) if config.loss == "dpo" else PolicyGradient(config)
+
+
 class TorchLearner(Learner):
     def __init__(self, config: TrainerConfig, policy: WeightsReport, checkpoint: Path | None) -> None:
         """`policy` is what the model server says of its weights."""
         self._config = config
         self._sampler = policy.abilities
-        self.objective: Objective = PolicyGradient(config)
+        self.objective = objective_of(config)
         self.backend = backend_class(config)(config, policy, checkpoint)
         self._shared: SharedBlock | None = None
         self._shared_as: tuple[Form, bool] | None = None
 
     def update(self, mini_batches: list[Any], learning_rate: float, version: int) -> Json:
+        if not mini_batches:  # Every rollout was masked.
+            return {"updates_skipped": 0}
         backend = self.backend
         totals: dict[str, Total] = {}
         skipped = 0
+        mini_batches, prepared = self.objective.prepare(mini_batches, backend.measure)
         for number, batch in enumerate(backend.begin_step(mini_batches, self.objective, version)):
             result = backend.forward_backward(batch, self.objective)
             on_policy_gap = result.totals.pop(gap.ON_POLICY_GAP, None)
@@ -68,11 +79,11 @@ class TorchLearner(Learner):
                 skipped += 1
             else:
                 result.totals.update(loss=Total(result.loss, 1), grad_norm=Total(norm, 1))
-            for name, total in result.totals.items():
-                so_far = totals.get(name, Total(0, 0))
-                totals[name] = Total(so_far.sum + total.sum, so_far.size + total.size)
-        means = {name: total.sum / total.size for name, total in totals.items() if total.size}
-        return means | {"updates_skipped": skipped} | backend.end_step()
+            add_totals(totals, result.totals)
+        return means_of(totals | prepared) | {"updates_skipped": skipped} | backend.end_step()
+
+    def evaluate(self, samples: list[Any]) -> Json:
+        return {name: list(total) for name, total in self.objective.evaluate(samples, self.backend.measure).items()}
 
     def hardware(self) -> Json:
         if self.backend.device.type == "cuda":

@@ -1,16 +1,17 @@
 """The rows of `metrics.jsonl`. No I/O."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from statistics import fmean
 
 from ng_core.jsontext import Json
 from ng_core.protocol.rows import metrics_in
 from ng_core.rewards import mean_range
+from trainer_server.config import TrainerConfig
 from trainer_server.data.batching import versions_in
 from trainer_server.data.config import DataConfig
 from trainer_server.data.pool import Batch
-from trainer_server.data.rollouts import Outcome
+from trainer_server.data.rollouts import CUT_ENDINGS, Outcome
 
 
 def beside(outcomes: Json, own: Json) -> Json:
@@ -33,6 +34,25 @@ def of_outcomes(outcomes: list[Outcome], prefix: str = "") -> Json:
     for name in sorted({outcome.agent for outcome in routed}):
         row = _counts([outcome for outcome in routed if outcome.agent == name], f"{name}/{prefix}") | row
     return row
+
+
+def of_examples(outcomes: list[Outcome], prefix: str = "") -> Json:
+    """These are the counts of supervised data, which has no rewards."""
+    counts = {
+        "examples": sum(bool(outcome.episodes) for outcome in outcomes),
+        "examples_failed": sum(bool(outcome.errors) for outcome in outcomes),
+        "examples_too_long": sum(bool(outcome.too_long) for outcome in outcomes),
+    }
+    return {prefix + name: count for name, count in counts.items()}
+
+
+def of_step(batch: Batch, version: int, own: Json, config: TrainerConfig) -> Json:
+    """Return a step's row. `own` has the figures of the update, which began from the weights of this version."""
+    if config.is_supervised:
+        lengths = [sum(len(versions_in(episode)) for episode in group.episodes) for group in batch.groups.values()]
+        return of_examples(batch.seen) | {"epoch": batch.epoch, "trained_tokens": sum(lengths)} | own
+    row = of_batch(batch, version, config) | own
+    return beside(of_outcomes(batch.seen), row | of_sampling(batch.seen, row, config))
 
 
 def of_batch(batch: Batch, version: int, config: DataConfig) -> Json:
@@ -74,13 +94,22 @@ def _counts(outcomes: list[Outcome], prefix: str) -> Json:
         "scored": len(rows),
         "failed": sum(len(outcome.errors) for outcome in outcomes),
         "too_long": sum(outcome.too_long for outcome in outcomes),
-        "truncated_share": _mean(row.get("termination") in ("max_output_tokens", "context_length") for row in rows),
+        "truncated_share": _mean(row.get("termination") in CUT_ENDINGS for row in rows),
     }
+    if (divergence := _mean(_log_ratios_to_teacher(outcomes))) is not None:
+        counts["teacher_kl"] = divergence
     if rows and counts["failed"]:
         rewards = [row["reward"] for row in rows]
         low, high = mean_range(sum(rewards), len(rewards), min(rewards), max(rewards), counts["failed"])
         counts |= {"reward_mean_low": low, "reward_mean_high": high}
     return {prefix + name: value for name, value in beside(means, counts).items()}
+
+
+def _log_ratios_to_teacher(outcomes: list[Outcome]) -> Iterator[float]:
+    trajectories = (t for outcome in outcomes for episode in outcome.episodes for t in episode.trajectories)
+    for sequence in (sequence for trajectory in trajectories for sequence in trajectory.sequences):
+        if teacher := sequence.teacher_logprobs:
+            yield from (sequence.logprobs[at] - teacher[at] for at, mask in enumerate(sequence.loss_mask) if mask)
 
 
 def _mean(values: Iterable[float]) -> float | None:

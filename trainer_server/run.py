@@ -21,10 +21,12 @@ from trainer_server.best import Best, Ranking
 from trainer_server.collocation import Collocation
 from trainer_server.config import TrainerConfig
 from trainer_server.conflicts import policy_problem
+from trainer_server.data.examples import ExamplePool, Examples
 from trainer_server.data.feedback import FeedbackPool
 from trainer_server.data.pool import RolloutPool
 from trainer_server.data.rollouts import Rollouts
 from trainer_server.data.sources import TaskSource
+from trainer_server.data.teachers import Teachers
 from trainer_server.distributed.ranks import Ranks
 from trainer_server.fingerprint import reached_servers, run_fingerprint
 from trainer_server.objectives.advantages import Estimator
@@ -61,10 +63,12 @@ class Run:
     ) -> None:
         self.config = config
         self.sources = sources
+        self.examples = Examples(config, context) if config.is_supervised else None
         self.folder = RunFolder(config.folder)
         self._checkpointer = self.folder.checkpointer
 
-        self.start = find_start(config, self._checkpointer, run_fingerprint(context, sources), afresh=afresh)
+        fingerprint = run_fingerprint(context, sources, self.examples)
+        self.start = find_start(config, self._checkpointer, fingerprint, afresh=afresh)
         self.inputs = InputCheck(mesh, reached_servers(context), self.start.fingerprint, [config.folder])
         self.step = self.start.step
         # The last step that needs no further checkpoint.
@@ -74,7 +78,9 @@ class Run:
             self.folder.rows = self.folder.saved_rows(self.step)
 
         self.sync = WeightSync(mesh, config, self.folder.sync)
-        self.rollouts = Rollouts(config, Runner(mesh, config.max_attempts), self.sync, self._add_failure)
+        self._teachers = Teachers(config, mesh)
+        runner = Runner(mesh, config.max_attempts)
+        self.rollouts = Rollouts(config, runner, self.sync, self._teachers, self._add_failure)
         self.pool = self._make_pool(mesh)
         self.ranks = Ranks(config)
         self._url = mesh.book[context.key][0].url
@@ -89,8 +95,12 @@ class Run:
         self._is_consistent = False
 
     @property
-    def has_validation(self) -> bool:
+    def has_validation_tasks(self) -> bool:
         return any(len(source.validation) for source in self.sources.values())
+
+    @property
+    def has_validation(self) -> bool:
+        return self.has_validation_tasks or bool(self.examples and len(self.examples.validation))
 
     @property
     def has_steps_left(self) -> bool:
@@ -120,7 +130,9 @@ class Run:
             await self.inputs.confirm()
         except InputsChanged as error:
             raise UsageError(str(error)) from None
-        await self._load_learner(make_learner, await self._policy_to_train())
+        policy = await self._policy_to_train()
+        await self._teachers.require_same_vocabulary()
+        await self._load_learner(make_learner, policy)
         # Before anything is admitted, because the sampler may still have weights from after the checkpoint.
         await self.sync.publish(self.step)
         if not config.check:
@@ -168,7 +180,7 @@ class Run:
         """Save the last finished step, unless it is saved already. `then` runs before the next can begin."""
         async with self._lock:
             if self._is_consistent and self.step != self._saved_step and not self.config.check:
-                async with self._turns.turn_to_save(self._weights):
+                async with self._turns.learners_turn(self._weights):
                     await self.in_worker(self._checkpointer.save_checkpoint, self._state(), self.learner.save)
                     self._saved_step = self.step
                     await self.in_worker(self._keep_last_and_best)
@@ -183,9 +195,15 @@ class Run:
         async with self._lock:
             await self.in_worker(self._keep_last_and_best)
 
+    @contextlib.asynccontextmanager
+    async def evaluating(self) -> AsyncIterator[None]:
+        """The learner has the devices meanwhile."""
+        async with self._lock, self._turns.learners_turn(self._weights):
+            yield
+
     async def save_final(self) -> None:
         self.phase = "saving"
-        async with self._turns.turn_to_save(self._weights):
+        async with self._turns.learners_turn(self._weights):
             await self.in_worker(self._checkpointer.save_final, self.step, self.learner.finish)
 
     def close(self) -> None:
@@ -210,7 +228,9 @@ class Run:
         self.folder.mark_best(best)
         self._checkpointer.prune(self.config.keep_last, best.step if best else None)
 
-    def _make_pool(self, mesh: "Mesh") -> RolloutPool | FeedbackPool:
+    def _make_pool(self, mesh: "Mesh") -> RolloutPool | FeedbackPool | ExamplePool:
+        if self.examples:
+            return ExamplePool(self.config, self.examples, mesh, self.rollouts.note_failure, self.start.position)
         if self.config.feedback:
             return FeedbackPool(self.config, mesh, self.sync, self.start.position)
         return RolloutPool(self.config, self.sources, self.rollouts, self.step, self.start.position)

@@ -81,7 +81,9 @@ def _branch(named: Path, config: TrainerConfig, fingerprint: Fingerprint) -> Sta
     if step >= config.max_steps and not config.check:
         raise UsageError(f"max_steps is {config.max_steps}, but {named} is at step {step}, and a branch counts on")
     own = fingerprint.after({})
-    position = _position(state["data"], state["fingerprint"], own, config.sources)
+    position = state["data"]
+    if not config.is_supervised:
+        position = _position(position, state["fingerprint"], own, config.sources)
     return Start(own, step, position, parent={"path": str(path), "id": state["id"], "step": step})
 
 
@@ -96,7 +98,7 @@ def _why_not(named: Path) -> str:
 def _position(position: Json, parents: Json, own: Json, sources: Collection[str]) -> Json | None:
     """A source whose rows have changed starts at their beginning. The last two dicts are stored fingerprints."""
     if not sources or "drawn" not in position:
-        # Reports on completions are in the parent's folder, and a branch gets its own.
+        # One of the two does not draw tasks. Users' reports stay in the parent's folder.
         return None
 
     def is_same(source: str, name: str) -> bool:

@@ -125,6 +125,7 @@ class SGLang(ServedEngine):
     grammar_flag = ("--grammar-backend", "llguidance")
     # It refuses a prompt that comes closer than this to the context length.
     reserved = 6
+    cuts_jointly = True
     config: SGLangConfig
 
     @classmethod

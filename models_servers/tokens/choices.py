@@ -3,16 +3,19 @@
 import hashlib
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from models_servers.server import Caller
 from models_servers.tokens.config import TokenConfig
 from models_servers.tokens.engine import Engine, GenerationRequest
 from models_servers.tokens.kept import KeptCompletions
+from models_servers.tokens.kept_tokens import kept_tokens
 from models_servers.tokens.parameters import Parameters
 from models_servers.tokens.sampling import Generation, sample
 from ng_core.background import together
 from ng_core.modeling.grammar import Grammar
+from ng_core.protocol.episode import MAX_KEPT_TOKENS
 from ng_core.protocol.prompt import Prompt
 
 if TYPE_CHECKING:
@@ -52,6 +55,8 @@ class ChoiceSampler:
         may_train = caller.trace or (is_kept and params.top_p == 1 and params.top_k <= 0)
         wants_ids = may_train or caller.wants_token_ids or self._config.return_token_id_information
         generations = self._kept.add(caller.response_id, prompt.ids, params).generations if is_kept else {}
+        records_cut = caller.trace and params.temperature and 0 < params.top_k <= MAX_KEPT_TOKENS
+        candidates = min(params.top_k, self._model.vocabulary_size) if records_cut else 0
 
         async def sample_choice(choice: int) -> Generation:
             async def keep_and_show(so_far: Generation) -> None:
@@ -64,7 +69,7 @@ class ChoiceSampler:
                 temperature=params.temperature,
                 top_p=params.top_p,
                 top_k=params.top_k if 0 < params.top_k < self._model.vocabulary_size else None,
-                top_logprobs=top_logprobs or 0,
+                top_logprobs=max(top_logprobs or 0, candidates),
                 # Greedy sampling honours any seed.
                 seed=None if params.seed is None or not params.temperature else _derive_seed(params.seed, choice),
                 rollout_seed=self._next_rollout_seed(caller),
@@ -77,6 +82,10 @@ class ChoiceSampler:
             )
             on_progress = keep_and_show if request.streamed else None
             generation = await sample(self._engine, request, self._model.tokenizer, self._model.end_tokens, on_progress)
+            if candidates:
+                kept = kept_tokens(generation.tokens, candidates, params.top_p, cuts_jointly=self._engine.cuts_jointly)
+                as_asked = [token._replace(top=token.top[: top_logprobs or 0]) for token in generation.tokens]
+                generation = replace(generation, tokens=as_asked, kept=kept)
             generations[choice] = generation
             return generation
 

@@ -122,6 +122,8 @@ class TakesWeights(Protocol):
 class Engine(TakesWeights, Protocol):
     # The most tokens in a prompt and its reply together.
     window: int
+    # Whether top-p is a share of the whole distribution, and not of what top-k has left.
+    cuts_jointly: bool = False
 
     def generate(self, request: GenerationRequest) -> AsyncGenerator[Chunk, None]:
         """Yield tokens up to and including an end token, or to the limit. Closing it cancels the work."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import hashlib
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
@@ -23,13 +24,16 @@ from models_servers.tokens.replies import choice_of, exchange_of, text_choice, t
 from models_servers.tokens.sampling import Generation, chat_logprobs
 from models_servers.tokens.template import ChatTemplate
 from models_servers.tokens.traces import OpenTrace, TracedPrompt
+from models_servers.tokens.transcribing import transcribe
 from models_servers.tokens.weight_store import WeightStore
 from ng_core.background import alongside, together
-from ng_core.jsontext import Json
+from ng_core.jsontext import Json, dumps
 from ng_core.modeling.weights import Shapes
 from ng_core.protocol.apis.bodies import completion, refusing_malformed
 from ng_core.protocol.body import check
+from ng_core.protocol.episode import Tokens
 from ng_core.protocol.feedback import CompletionName, KeptCompletion
+from ng_core.protocol.transcripts import Transcript, Vocabulary
 from ng_core.protocol.weights import WeightsOrigin
 from ng_core.server.base import Context
 from ng_core.server.routes import Route
@@ -89,8 +93,13 @@ class TokenModel(ModelServer):
                 yield
 
     def routes(self) -> list[Route]:
-        kept = Route("POST", "/kept_completion", self.find_kept_completion, limited=False)
-        return [*super().routes(), *self.weights.routes(), kept]
+        return [
+            *super().routes(),
+            *self.weights.routes(),
+            Route("POST", "/kept_completion", self.find_kept_completion, limited=False),
+            Route("POST", "/transcribe", self.transcribe_chat),
+            Route("GET", "/vocabulary", self.describe_vocabulary, limited=False),
+        ]
 
     def gauges(self) -> dict[str, float]:
         return super().gauges() | {"completions_kept": len(self._kept), **self._token_counts}
@@ -210,6 +219,15 @@ class TokenModel(ModelServer):
             prompt=self.template.decode(prompt.ids),
             completion=generation.text,
         )
+
+    async def transcribe_chat(self, chat: Transcript) -> Tokens:
+        """The tokens that a rollout would have if the model had sampled this chat's replies."""
+        return await asyncio.to_thread(refusing_malformed(transcribe), chat, self.template, self._window)
+
+    async def describe_vocabulary(self) -> Vocabulary:
+        """A digest of what each id means."""
+        tokens = await asyncio.to_thread(lambda: sorted(self.model.tokenizer.get_vocab().items()))
+        return Vocabulary(size=len(tokens), digest=hashlib.sha256(dumps(tokens)).hexdigest())
 
     def _template_of(self, model: "Description", variables: Json) -> ChatTemplate:
         config = self.config

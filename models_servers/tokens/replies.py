@@ -52,4 +52,5 @@ def exchange_of(
         top_k=params.top_k if params.top_k > 0 else None,
         seed=params.seed,
         grammar=generation.grammar,
+        kept=generation.kept,
     )

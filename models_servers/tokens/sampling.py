@@ -11,6 +11,7 @@ from typing import Any
 from models_servers.tokens.engine import Chunk, Engine, GenerationRequest, Token
 from models_servers.tokens.families.reading import without_partial
 from ng_core.jsontext import Json
+from ng_core.protocol.episode import KeptTokens
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError
 
@@ -33,6 +34,7 @@ class Generation:
     prompt_tokens: Sequence[Token] = ()
     # What it was held to.
     grammar: str | None = None
+    kept: KeptTokens | None = None
 
     @property
     def ids(self) -> list[int]:

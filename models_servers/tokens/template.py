@@ -41,6 +41,10 @@ class ChatTemplate:
         # The longest first, and never an empty pattern.
         self._closer = re.compile("|".join(map(re.escape, sorted(closers, key=len, reverse=True))) or "(?!)")
 
+    @property
+    def end_texts(self) -> list[str]:
+        return [text for text in self._end_texts.values() if text]
+
     def encode(self, text: str, *, plain_prompt: bool = False) -> list[int]:
         # A tokenizer takes only valid Unicode. A chat template writes its own special tokens.
         return list(
@@ -50,7 +54,7 @@ class ChatTemplate:
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
-    def render(self, messages: list[Json], tools: list[Json]) -> str:
+    def render(self, messages: list[Json], tools: list[Json], *, prompting: bool = True) -> str:
         self._refuse_unreadable(messages, tools)
         for message in messages:
             if isinstance(message.get("content"), list) and any(p.get("type") != "text" for p in message["content"]):
@@ -60,7 +64,7 @@ class ChatTemplate:
             logger.warning("this model's chat template ignores tools, so they are described in the system prompt")
         habits = self.format.habits
         try:
-            return self._apply(fit_messages(messages, tools, self.family, habits), fit_tools(tools, habits), True)
+            return self._apply(fit_messages(messages, tools, self.family, habits), fit_tools(tools, habits), prompting)
         except Exception as error:  # Templates raise what they like.
             raise bad_request(f"the model's chat template refused the messages: {error}") from None
 

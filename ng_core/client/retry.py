@@ -3,10 +3,13 @@
 import asyncio
 import random
 import time
+from collections.abc import Awaitable, Callable
 from email.utils import parsedate_to_datetime
+from typing import TypeVar
 
 from ng_core.protocol.errors import MeshError
 
+Result = TypeVar("Result")
 MAX_BACKOFF = 20.0
 MAX_RETRY_AFTER = 600.0
 
@@ -15,6 +18,18 @@ def backoff(failures: int, retry_after: float | None = None, first: float = 0.25
     """Seconds to wait after this many failures: doubling, jittered, and never less than the server asked for."""
     pause = min(first * 2.0 ** min(failures - 1, 30), MAX_BACKOFF) * random.uniform(0.5, 1)
     return pause + (retry_after or 0)
+
+
+async def retrying(call: Callable[[], Awaitable[Result]], attempts: int) -> Result:
+    """This is for a call that can be repeated safely. A server that dies during it is waited for."""
+    for attempt in range(1, attempts):
+        try:
+            return await call()
+        except MeshError as error:
+            if not error.retryable:
+                raise
+        await asyncio.sleep(backoff(attempt))
+    return await call()
 
 
 class Refusals:

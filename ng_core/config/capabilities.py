@@ -44,6 +44,7 @@ class TrainingSetup:
     overwrites: bool = False
     only_checks: bool = False
     is_embodied: bool = False
+    is_supervised: bool = False
     takes_feedback: bool = False
     weight_sync: str | None = None
     nodes: int = 1

@@ -2,8 +2,9 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
@@ -23,6 +24,10 @@ _ROWS_AHEAD = 100
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?")
 
 
+# It takes a row, the options and the deepest nesting, and gives the row in one form or raises ValueError.
+RowReader = Callable[[Json, DatasetOptions, int], Json]
+
+
 @dataclass(frozen=True, slots=True)
 class Row:
     """A normalised row, or why it is unreadable. `line` is where it starts in a text file, and else its number."""
@@ -33,12 +38,21 @@ class Row:
 
 
 def read_rows(
-    source: str, options: DatasetOptions, *, max_row_bytes: int = MAX_BODY_BYTES, max_nesting: int = MAX_NESTING
+    source: str,
+    options: DatasetOptions,
+    *,
+    max_row_bytes: int = MAX_BODY_BYTES,
+    max_nesting: int = MAX_NESTING,
+    read_row: RowReader | None = None,
 ) -> Iterator[Row]:
-    """Every row of a file, a folder, a pattern or a Hub dataset. A problem with the whole raises UsageError."""
+    """Every row of a file, a folder, a pattern or a Hub dataset. A problem with the whole raises UsageError.
+
+    Without `read_row`, the rows are tasks.
+    """
     with _reading(source):
+        read_row = read_row or partial(normalise, folder=picture_folder(source))
         records = _records(source, options, max_row_bytes, max_nesting)
-        yield from _normalised(records, options, max_nesting, picture_folder(source))
+        yield from _normalised(records, options, max_nesting, read_row)
 
 
 def read_records(source: str, options: DatasetOptions, *, max_row_bytes: int, max_nesting: int) -> Iterator[Record]:
@@ -77,7 +91,7 @@ def _root_of_pattern(pattern: Path) -> Path:
 
 
 def _normalised(
-    records: Iterator[Record], options: DatasetOptions, max_nesting: int, folder: Path | None
+    records: Iterator[Record], options: DatasetOptions, max_nesting: int, read_row: RowReader
 ) -> Iterator[Row]:
     held: list[Row] | None = []
     missing = None
@@ -85,7 +99,7 @@ def _normalised(
         try:
             if not isinstance(value, dict):
                 raise value if isinstance(value, ValueError) else ValueError("the row must be an object: {...}")
-            row = Row(line, normalise(value, options, max_nesting, folder), None)
+            row = Row(line, read_row(value, options, max_nesting), None)
         except ValueError as error:
             row = Row(line, None, str(error))
             if isinstance(error, MissingColumn):

@@ -18,9 +18,13 @@ def is_sharegpt(value: Any) -> bool:
     return all(isinstance(turn, dict) and "from" in turn and "role" not in turn for turn in value)
 
 
+def as_messages(turns: list[Json]) -> list[Json]:
+    return list(map(_message, turns))
+
+
 def prompt_and_reply(turns: list[Json], system: Any) -> tuple[list[Json], Any]:
     """The messages before the assistant's last reply, and that reply's text if there is one."""
-    messages = list(map(_message, turns))
+    messages = as_messages(turns)
     reply = None
     if messages[-1]["role"] == "assistant":
         reply = messages.pop().get("content")

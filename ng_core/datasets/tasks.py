@@ -23,8 +23,8 @@ PROMPT_COLUMNS = ("prompt", "question", "problem", "query", "messages", "convers
 ANSWER_COLUMNS = ("expected_answer", "answer", "ground_truth", "reward_model.ground_truth")
 KNOWN_COLUMNS = frozenset({PARAMS, "tools", *PROMPT_COLUMNS, *ANSWER_COLUMNS})
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+ROLES = ("system", "developer", "user", "assistant", "tool")
+MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 def normalise(row: Json, options: DatasetOptions, max_nesting: int, folder: Path | None = None) -> Json:
@@ -33,7 +33,7 @@ def normalise(row: Json, options: DatasetOptions, max_nesting: int, folder: Path
     Only a row from a dataset's `folder` may name pictures' files.
     """
     columns = Columns(row)
-    given = _decoded(PARAMS, row.get(PARAMS), max_nesting)
+    given = decoded(PARAMS, row.get(PARAMS), max_nesting)
     if given is not None and not isinstance(given, dict):
         raise ValueError(f"{PARAMS} must be an object with 'input'")
     # A user who names columns has a reading of their own.
@@ -45,8 +45,8 @@ def normalise(row: Json, options: DatasetOptions, max_nesting: int, folder: Path
     elif given is None or options.prompt_column or options.prompt_template:
         prompt: Any
         name, prompt = ("prompt", published.prompt) if published else _find_prompt(row, columns, options)
-        if isinstance(prompt, str) and not options.prompt_template and _MESSAGES_AS_TEXT.match(prompt):
-            prompt = _decoded(name, prompt, max_nesting)
+        if isinstance(prompt, str) and not options.prompt_template and MESSAGES_AS_TEXT.match(prompt):
+            prompt = decoded(name, prompt, max_nesting)
         if is_sharegpt(prompt):
             prompt, reply = prompt_and_reply(prompt, row.get("system"))
         params = {**(given or {}), **_plain_request(row, name, prompt, max_nesting)}
@@ -59,7 +59,7 @@ def normalise(row: Json, options: DatasetOptions, max_nesting: int, folder: Path
     answer = find_answer(columns, options)
     if published and published.answer:
         answer = ("the right option", published.answer)
-    elif answer is None and not options.answer_column and not _blank(reply):
+    elif answer is None and not options.answer_column and not is_blank(reply):
         answer = ("the last reply", reply)
     if options.answer_column and answer is None:
         raise ValueError(f"no answer: '{options.answer_column}' is empty")
@@ -85,23 +85,23 @@ def normalise(row: Json, options: DatasetOptions, max_nesting: int, folder: Path
 def find_answer(columns: Columns, options: DatasetOptions) -> tuple[str, Any] | None:
     named = options.answer_column
     found = [columns.require(named, "answer_column")] if named else columns.present(ANSWER_COLUMNS)
-    return next((column for column in found if not _blank(column[1])), None)
+    return next((column for column in found if not is_blank(column[1])), None)
 
 
 def _does_without_prompt(columns: Columns, options: DatasetOptions) -> bool:
     if not isinstance(options, OptionalPrompt) or options.prompt_column or options.prompt_template:
         return False
-    return all(_blank(value) or value == [] for _, value in columns.present(PROMPT_COLUMNS))
+    return all(is_blank(value) or value == [] for _, value in columns.present(PROMPT_COLUMNS))
 
 
-def _blank(value: Any) -> bool:
+def is_blank(value: Any) -> bool:
     # pandas writes a missing value as NaN, the one value that differs from itself.
     return not value.strip() if isinstance(value, str) else value is None or value != value
 
 
-def _decoded(name: str, value: Any, max_nesting: int) -> Any:
+def decoded(name: str, value: Any, max_nesting: int) -> Any:
     """A structured value, which a table may hold as JSON text."""
-    if _blank(value):
+    if is_blank(value):
         return None
     try:
         return loads_within(value.encode(errors="surrogatepass"), max_nesting) if isinstance(value, str) else value
@@ -124,7 +124,7 @@ def _find_prompt(row: Json, columns: Columns, options: DatasetOptions) -> tuple[
         return "prompt_template", columns.fill(options.prompt_template, named)
     name = None
     for name, value in found:
-        if not _blank(value) and value != []:
+        if not is_blank(value) and value != []:
             return name, value
     if name:
         raise ValueError(f"no prompt: '{name}' is empty")
@@ -141,7 +141,7 @@ def _plain_request(row: Json, name: str, prompt: Any, max_nesting: int) -> Json:
         params = _checked({"input": _items(name, prompt)}, name)
     else:
         raise ValueError(f"'{name}' must be text, or a list of messages with 'role' and 'content'")
-    if "tools" in row and (tools := _decoded("tools", row["tools"], max_nesting)):
+    if "tools" in row and (tools := decoded("tools", row["tools"], max_nesting)):
         flat = [_flat_tool(tool) for tool in tools] if isinstance(tools, list) else tools
         params = _checked({**params, "tools": flat}, "column 'tools'")
     return params
@@ -166,8 +166,8 @@ def _items(name: str, messages: list[Json]) -> list[Json]:
         calls = message.get("tool_calls") or []
         if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
             raise ValueError(f"'{name}': tool_calls must be a list of objects")
-        if role is not None and role not in _ROLES:
-            raise ValueError(f"'{name}': unknown role '{role}'{did_you_mean(str(role), _ROLES)}")
+        if role is not None and role not in ROLES:
+            raise ValueError(f"'{name}': unknown role '{role}'{did_you_mean(str(role), ROLES)}")
         if role == "tool":
             # Datasets written for chat templates have no call ids, and answer calls in order.
             call_id = message.get("tool_call_id") or next(iter(unanswered), None)

@@ -14,6 +14,9 @@ from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError
 from ng_core.protocol.responses import ResponsesParams
 
+# The largest top-k under which a trace records what could be drawn.
+MAX_KEPT_TOKENS = 256
+
 
 class Record(BaseModel):
     model_config = ConfigDict(defer_build=True)
@@ -50,6 +53,14 @@ class OpenedTrace(Record):
     replies: int = 0
 
 
+class KeptTokens(Record):
+    """Both lists have an entry for each sampled token."""
+
+    ids: list[list[int]]
+    # The log of the probability that those ids had together.
+    log_masses: list[float]
+
+
 class SamplingSettings(Record):
     """How a reply was sampled. Log-probs are after the grammar and temperature (raw at 0), before top-p and top-k."""
 
@@ -61,6 +72,8 @@ class SamplingSettings(Record):
     seed: int | None = None
     # What the reply was held to, in llguidance's dialect of Lark.
     grammar: str | None = None
+    # What top-p and top-k left to draw from, if they cut anything and that is known.
+    kept: KeptTokens | None = Field(default=None, exclude_if=lambda kept: kept is None)
 
 
 class Exchange(SamplingSettings):
@@ -112,6 +125,8 @@ class Sequence(Record):
     logprobs: list[float]
     versions: list[int]
     turns: list[Turn]
+    # The trainer adds these, and they do not travel.
+    teacher_logprobs: list[float] | None = Field(default=None, exclude=True)
 
 
 class Tokens(Record):
@@ -148,6 +163,8 @@ class Trajectory(Record):
     turn_discount: Annotated[float, Field(ge=0, le=1)] = 1
     # None for a model that gives no token ids.
     payload: Tokens | Transitions | None
+    # The trainer notes here whether a limit on tokens has ended its rollout.
+    is_cut: bool = Field(default=False, exclude=True)
 
     @property
     def sequences(self) -> list[Sequence]:

@@ -139,7 +139,7 @@ class Plan:
         return {"format_version": FORMAT_VERSION, "input": source, "config": public_config, "fingerprint": fingerprint}
 
     def _read(self) -> Iterator[Row]:
-        limits = {"max_row_bytes": self.settings.max_body_bytes, "max_nesting": self.settings.max_nesting}
+        limits: Json = {"max_row_bytes": self.settings.max_body_bytes, "max_nesting": self.settings.max_nesting}
         options = self.settings.with_optional_prompt() if self.promptless else self.settings
         for row in islice(read_rows(self.source, options, **limits), self.settings.limit):
             try:

@@ -69,6 +69,17 @@ def random_samples():
     return [replace(sample, weight=1 / sum(len(s.positions) for s in samples)) for sample in samples]
 
 
+def random_pairs():
+    """Each chosen sample comes just before its rejected one."""
+    samples = random_samples()[:5]
+    pairs = [(samples[0], samples[1]), (samples[4], samples[3]), (samples[2], samples[3])]
+    return [
+        replace(sample, group=number, advantages=[sign] * len(sample.positions))
+        for number, pair in enumerate(pairs)
+        for sample, sign in zip(pair, (1, -1), strict=True)
+    ]
+
+
 def plain_logprobs(model, sample):
     import torch
 

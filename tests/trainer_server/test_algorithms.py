@@ -12,6 +12,7 @@ from trainer_server.config import TrainerConfig
 from trainer_server.data.batching import mini_batches
 from trainer_server.objectives import losses
 from trainer_server.objectives.advantages import ESTIMATORS, NEED_A_GROUP, discounted
+from trainer_server.objectives.token_gae import gae
 
 
 def estimate(name, *groups, tokens=None):
@@ -175,3 +176,72 @@ def test_denominators_count_groups_without_advantage():
 def test_a_users_estimator_that_returns_nonsense_is_named(result):
     with pytest.raises(UsageError, match="advantage: "):
         batches([[[trajectory(0, 1)], [trajectory(1, 1)]]], lambda *_: result)
+
+
+def test_a_constant_length_divides_every_trajectory_alike():
+    [samples] = batches([[[trajectory(0, 1)], [trajectory(1, 3)]]], average="constant", average_length=10)
+    assert [sample.weight for sample in samples] == [1 / 20] * 2
+
+
+def test_the_overlong_penalty_rises_over_its_buffer_and_parts_equal_rewards():
+    task = [[trajectory(1, *lengths)] for lengths in ([6], [3, 4], [10], [12])]
+    penalty = {"max_tokens": 10, "buffer_tokens": 4, "factor": 2}
+    [samples] = batches([task], "raw", overlong_penalty=penalty)
+    assert [set(sample.advantages) for sample in samples] == [{1}, {0.5}, {-1}, {-1}]
+    assert task[3][0].turn_rewards is None
+
+
+def test_a_cut_reply_that_is_masked_has_no_loss_and_still_counts_in_the_baseline():
+    task = [[trajectory(1, 2)], [trajectory(0, 9, is_cut=True)]]
+    [[sample]] = batches([task], mask_cut_replies=True)
+    assert (sample.advantages, sample.weight) == ([0.5, 0.5], 1 / 2)
+    assert batches([task[1:]], mask_cut_replies=True) == []
+    assert len(batches([task])[0]) == 2
+
+
+@pytest.mark.parametrize(("reward_coefficient", "expected"), [(1, [4, 0]), (0, [1, -3])])
+def test_a_teacher_adds_its_log_ratio_to_each_tokens_advantage(reward_coefficient, expected):
+    taught = trajectory(3, 2)
+    taught.sequences[0].teacher_logprobs = [-9, -0.5, -2.5]
+    [[sample]] = batches([[[taught]]], "raw", teacher_coefficient=2, reward_coefficient=reward_coefficient)
+    assert sample.advantages == expected
+
+
+@given(st.lists(st.tuples(st.floats(-5, 5), st.floats(-5, 5)), min_size=1, max_size=9), st.floats(0, 1))
+def test_gae_over_tokens_is_the_decayed_sum_of_temporal_differences(steps, decay):
+    rewards, values = map(list, zip(*steps, strict=True))
+    deltas = [reward + after - value for reward, value, after in zip(rewards, values, [*values[1:], 0], strict=True)]
+    expected = [sum(decay**n * delta for n, delta in enumerate(deltas[at:])) for at in range(len(steps))]
+    assert gae(discounted(rewards, 1), values, decay) == pytest.approx(expected, abs=1e-9)
+
+
+def test_gspo_clips_whole_sequences():
+    import torch
+
+    # The first sequence's ratio is 1 although each token is far off. The second's is above the clip.
+    logprobs = torch.tensor([1.0, -1.0, 0.0, 0.6], requires_grad=True)
+    loss = losses.gspo(logprobs, torch.zeros(4), torch.ones(4), [2, 2], clip=losses.Clip(0.1, 0.1, None))
+    loss.sum().backward()
+    assert loss.tolist() == pytest.approx([-1, -1, -1.1, -1.1])
+    assert logprobs.grad.tolist() == [-1, -1, 0, 0]
+
+
+def test_cispo_caps_the_weight_and_keeps_the_gradient():
+    import torch
+
+    logprobs = torch.tensor([0.1, 9.0]).log().requires_grad_()
+    losses.cispo(logprobs, None, torch.zeros(2), torch.ones(2), clip=losses.Clip(0.2, 1, None)).sum().backward()
+    assert logprobs.grad.tolist() == pytest.approx([-0.1, -2])
+
+
+@pytest.mark.parametrize("name", ["linear", "cosine"])
+def test_a_schedule_falls_as_that_of_transformers_does(name):
+    import torch
+    import transformers
+
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+    [theirs] = transformers.get_scheduler(name, optimizer, num_warmup_steps=3, num_training_steps=20).lr_lambdas
+    fields = {"learning_rate": 3, "min_learning_rate": 1, "warmup_steps": 3, "learning_rate_schedule": name}
+    config = TrainerConfig(model_server="m", sources={}, **fields)
+    expected = [0.75, 1.5, 2.25, *(1 + 2 * theirs(step) for step in range(3, 20))]
+    assert [config.learning_rate_at(step, 20) for step in range(20)] == pytest.approx(expected)

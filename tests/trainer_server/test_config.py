@@ -25,8 +25,13 @@ def trainer_of(*arguments):
         ("+trainer.max_prompt_tokens=64 +policy_model.max_model_len=32", "below policy_model.max_model_len"),
         ("+policy_model.responses_api_models.openai_model.model_name=m", "'policy_model' gives no token ids"),
         ("+policy_model.responses_api_models.vllm_model={model:m,base_url:'http://localhost:1'}", "gives no token ids"),
-        ("+responses_create_params.top_p=0.8", "the loss does not account for"),
-        ("+trainer.responses_create_params.top_k=20", "the loss does not account for"),
+        ("+trainer.responses_create_params.top_k=1000", "top_k can be at most 256"),
+        ("+trainer.teacher=policy_model", "another model server than the policy's"),
+        ("+other.responses_api_models.mock_model={} +trainer.teacher=other", "does not work on token ids"),
+        ("+trainer.reward_coefficient=0", "teacher: is needed"),
+        ("+trainer.batch_size=4", "applies only with `loss: sft`"),
+        ("+trainer.critic.gae_lambda=0.9", "applies only with `advantage: gae`"),
+        ("+trainer.overlong_penalty={max_tokens:4,buffer_tokens:5}", "can't be more than max_tokens"),
         ("+responses_create_params.temperature=0", "nothing is sampled"),
         ("+trainer.mini_batches=17", "can't be more than groups_per_step"),
         ("+trainer.advantage=gpro", "did you mean 'grpo'?"),
@@ -44,6 +49,32 @@ def trainer_of(*arguments):
 def test_impossible_settings(project, arguments, message):
     [error] = load_config([RECIPE, *arguments.split()]).errors
     assert message in str(error)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("+max_steps=1", "must name the chats"),
+        ("+train_fpath=a.jsonl +trainer.kl_coefficient=0.1", "is about learning from rollouts"),
+        ("+train_fpath=a.jsonl +trainer.groups_per_step=4", "is about learning from rollouts"),
+    ],
+)
+def test_impossible_supervised_settings(project, arguments, message):
+    [error] = load_config(["+config_paths=[configs/train_sft.yaml]", *arguments.split()]).errors
+    assert message in str(error)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "expected"),
+    [
+        ("dapo", {"clip_high": 0.28, "average": "token", "mask_cut_replies": False}),
+        ("dr_grpo", {"advantage": "grpo_no_std", "average": "constant"}),
+        ("gspo", {"clip_low": 3e-4, "clip_high": 4e-4, "average": "sequence"}),
+    ],
+)
+def test_the_papers_recipes_go_on_top_of_a_config(project, recipe, expected):
+    trainer = trainer_of(f"+config_paths=[configs/train_math.yaml,configs/algorithms/{recipe}.yaml]")
+    assert trainer.model_dump(include=set(expected)) == expected
 
 
 def test_a_group_of_one_is_fine_where_nothing_compares(project):
@@ -78,7 +109,7 @@ def test_one_more_file_trains_with_every_agent_and_a_source_overrides_the_traine
     ("rows", "message"),
     [
         (None, "mine.jsonl: no such file"),
-        ([{"responses_create_params": {"input": "a", "top_p": 0.9}}], "mine.jsonl, line 1: top_p and top_k cut"),
+        ([{"responses_create_params": {"input": "a", "top_k": 999}}], "mine.jsonl, line 1: top_k can be at most"),
         ([{"prompt": "a"}, {"prompt": ""}], "1 of 2 rows can't be read (max_failure_rate); line 2"),
     ],
 )

@@ -77,6 +77,24 @@ def test_an_asynchronous_run_with_lora_and_weights_over_http(project, guesser):
     assert json.loads((final / "adapter/adapter_config.json").read_text())["r"] == 8
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"loss": "gspo", "mini_batches": 2},
+        {"loss": "cispo", "learning_rate_schedule": "cosine", "mask_cut_replies": True},
+        {"advantage": "gae", "group_size": 1, "groups_per_step": 48},
+        {"responses_create_params": {"top_k": 3, "top_p": 0.9}},
+    ],
+    ids=["gspo", "cispo", "critic", "cut"],
+)
+def test_each_algorithm_learns(project, guesser, fields):
+    write_task(project, guesser, max_steps=20, **fields)
+    start_training(project).ends_with(0)
+    assert_learnt(project)
+    assert all(row["logprob_abs_diff"] < 1e-4 for row in step_rows(project))
+
+
 @pytest.mark.training
 def test_a_multi_turn_tool_task(project, guesser):
     write_task(project, guesser, tools=True, max_steps=40, save_episodes="all")

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from ng_core.protocol.weights import SharedTensors
-from tests.support.backends import policy_of, random_samples, save_random_model
+from tests.support.backends import policy_of, random_pairs, random_samples, save_random_model
 from tests.support.project import alive, wait_for
 from tests.support.training import start_training, step_rows, write_task
 from trainer_server.backends.base import Form
@@ -30,6 +30,8 @@ CASES = {
     "lora": {"lora": {"rank": 3}, "kl_coefficient": 0.3, "activation_checkpointing": True, "micro_batch_tokens": 40},
     "lora on the head alone": HEAD_ALONE | {"kl_coefficient": 0.3, "micro_batch_tokens": 400},
     "two mini-batches": {"loss": "decoupled_ppo", "mini": [SAMPLES[:3], SAMPLES[5:8]], "micro_batch_tokens": 40},
+    "a critic": {"advantage": "gae", "micro_batch_tokens": 40},
+    "preference pairs": {"loss": "dpo", "mini": [random_pairs()], "micro_batch_tokens": 1},
     "a sliding window": {"family": "mistral", "settings": {"sliding_window": 16}},
     "one sequence at a time": {"family": "bloom"},
     "one loss is not finite": {

@@ -1,6 +1,6 @@
 """The two interfaces to a model: the learner, which the loop calls, and the back end, which the learner calls."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
@@ -30,6 +30,21 @@ class Total(NamedTuple):
     size: int
 
 
+def add_totals(totals: dict[str, Total], more: dict[str, Total]) -> None:
+    for name, total in more.items():
+        so_far = totals.get(name, Total(0, 0))
+        totals[name] = Total(so_far.sum + total.sum, so_far.size + total.size)
+
+
+def means_of(totals: dict[str, Total]) -> dict[str, float]:
+    return {name: total.sum / total.size for name, total in totals.items() if total.size}
+
+
+Quantity = Literal["logprobs", "reference_logprobs", "values"]
+# Takes samples, and gives a number for each of their tokens with loss, under the present weights.
+Measure = Callable[[list[Any], Quantity], dict[Any, list[float]]]
+
+
 @dataclass(frozen=True)
 class Pass:
     """What a mini-batch's pass gave, over all ranks."""
@@ -44,6 +59,9 @@ class Backend(Protocol):
     device: "torch.device"
     # What it computes in.
     dtype: "torch.dtype"
+
+    def measure(self, samples: list[Any], quantity: Quantity) -> dict[Any, list[float]]:
+        """A `Measure`. Every rank gets the numbers of all samples."""
 
     def begin_step(self, mini_batches: list[Any], objective: "Objective", version: int) -> list[Any]:
         """Work out what must be known under the step's starting weights, and return what `forward_backward` takes."""
@@ -81,6 +99,9 @@ class Learner(Protocol):
 
         `version` is that of the weights now. If the metrics have a `refusal`, nothing has changed.
         """
+
+    def evaluate(self, samples: list[Any]) -> Json:
+        """The objective's metrics on held-out samples, each as a sum and a count. Nothing changes."""
 
     def hardware(self) -> Json:
         """The devices' `peak_flops` together, and the `peak_memory_gb` of the fullest."""

@@ -1,5 +1,6 @@
 """The trainer's fields for its optimizer, and for where and how its back end computes."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -13,10 +14,16 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 class OptimizerConfig(Section):
     learning_rate: NonNegative = Field(
         default=1e-6,
-        description="AdamW's learning rate, constant after the warm-up. LoRA and `embodied` need a higher one than "
+        description="AdamW's learning rate at the end of the warm-up. LoRA and `embodied` need a higher one than "
         "training all of a language model does.",
     )
     warmup_steps: Whole = Field(default=0, description="Steps over which the learning rate rises linearly.")
+    learning_rate_schedule: Literal["constant", "linear", "cosine"] = Field(
+        default="constant",
+        description="After the warm-up the rate stays `constant`, or falls along a `linear` or `cosine` curve that "
+        "reaches `min_learning_rate` at `max_steps`.",
+    )
+    min_learning_rate: NonNegative = Field(default=0, description="Where a falling learning rate ends.")
     adam_betas: tuple[Beta, Beta] = Field(
         default=(0.9, 0.999),
         description="The decay rates of AdamW's means of the gradient and of its square. Each is below 1.",
@@ -26,9 +33,15 @@ class OptimizerConfig(Section):
         default=1, description="The gradient is scaled down to at most this norm. `null` turns that off."
     )
 
-    def learning_rate_at(self, step: int) -> float:
+    def learning_rate_at(self, step: int, max_steps: int) -> float:
         """Return the rate of the update that follows this many finished steps."""
-        return self.learning_rate * min(1, (step + 1) / (self.warmup_steps + 1))
+        if step < self.warmup_steps:
+            return self.learning_rate * (step + 1) / (self.warmup_steps + 1)
+        if self.learning_rate_schedule == "constant":
+            return self.learning_rate
+        progress = (step - self.warmup_steps) / (max_steps - self.warmup_steps)
+        left = 1 - progress if self.learning_rate_schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+        return self.min_learning_rate + left * (self.learning_rate - self.min_learning_rate)
 
 
 class BackendConfig(Section):

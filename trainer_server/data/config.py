@@ -5,11 +5,12 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainValidator, field_validator
 
-from ng_core.config.schema import AgentRef, Count, Operational, Positive, Section, Whole
+from ng_core.config.schema import AgentRef, Count, ModelRef, Operational, Positive, Section, Whole
 from ng_core.datasets.options import DatasetOptions
 from ng_core.jsontext import Json
 from ng_core.protocol.responses import ResponsesParams
-from trainer_server.policy_config import PolicyConfig, block_or_switch
+from trainer_server.objectives.config import ObjectiveConfig
+from trainer_server.policy_config import block_or_switch
 
 
 def _dataset_name(value: Any) -> Path | str:
@@ -49,7 +50,7 @@ class SourceOptions(DatasetOptions):
     validation_params: Annotated[ResponsesParams, Operational] = Field(
         default_factory=ResponsesParams,
         description="Request parameters that replace `responses_create_params` in validation. They may include "
-        "temperature 0, `top_p` and `top_k`.",
+        "temperature 0 and any `top_k`.",
     )
     group_size: Count = Field(
         default=8,
@@ -59,7 +60,12 @@ class SourceOptions(DatasetOptions):
     responses_create_params: ResponsesParams = Field(
         default_factory=ResponsesParams,
         description="Request parameters that replace those of every row; a row's own temperature never counts. "
-        "`top_p`, `top_k`, `seed` and temperature 0 are refused, because they would give a wrong gradient.",
+        "`top_p` brings a `top_k` of 256, which is also the most. `seed` and temperature 0 are refused.",
+    )
+    teacher: ModelRef | None = Field(
+        default=None,
+        description="A model server with the policy's vocabulary. It scores the tokens that the policy has sampled, "
+        "and the policy moves towards it.",
     )
     max_prompt_tokens: Count | None = Field(
         default=None,
@@ -96,7 +102,7 @@ class Feedback(Section):
     )
 
 
-class DataConfig(SourceOptions, PolicyConfig):
+class DataConfig(SourceOptions, ObjectiveConfig):
     # The fingerprint has the sources with their rows instead of their file names.
     sources: Annotated[dict[SourceName, SourceConfig], Operational] = Field(
         description="Agents with their datasets, by name; each takes the trainer's value of a field that it does not "
@@ -108,6 +114,7 @@ class DataConfig(SourceOptions, PolicyConfig):
         "`keep_completions`, and fields about datasets and rollouts are refused.",
     )
     groups_per_step: Count = Field(default=8, description="Tasks in one step, each with `group_size` rollouts.")
+    batch_size: Count = Field(default=32, description="Chats in one step of `sft`, or pairs in one of `dpo`.")
     max_staleness: Whole = Field(
         default=0, description="How many steps sampling may run ahead of training. With 0 the two are synchronous."
     )
@@ -140,7 +147,11 @@ class DataConfig(SourceOptions, PolicyConfig):
     def source(self, name: str) -> SourceConfig:
         """Return a source with the trainer's values where it has none of its own."""
         own = self.sources[name]
-        merged = {field: getattr(self, field) for field in SourceOptions.model_fields.keys() - own.model_fields_set}
+        inherited = SourceOptions.model_fields.keys() - own.model_fields_set
+        if self.is_supervised:
+            # The trainer's datasets then hold chats, and a source only validates, on tasks.
+            inherited -= {"train_fpath", "validation_fpath", "validation_split", *DatasetOptions.model_fields}
+        merged = {field: getattr(self, field) for field in inherited}
         for field in ("responses_create_params", "validation_params"):
             of_trainer = getattr(self, field).model_dump(exclude_unset=True)
             of_source = getattr(own, field).model_dump(exclude_unset=True)

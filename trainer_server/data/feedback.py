@@ -18,7 +18,7 @@ from trainer_server.data.mixer import GroupId
 from trainer_server.data.pool import Batch
 from trainer_server.data.report_log import ReportLog
 from trainer_server.data.rollouts import Outcome
-from trainer_server.data.trainable import untrainable
+from trainer_server.data.trainable import untrainable_reply
 from trainer_server.weight_sync.sync import WeightSync
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class FeedbackPool:
         if not stored:
             kept = await self._find(report)
             # A report has no group whose samples a seed could make alike.
-            if problem := untrainable(vars(kept.exchange) | {"seed": None}):
+            if problem := untrainable_reply(kept.exchange.model_copy(update={"seed": None})):
                 raise MeshError(ErrorType.UNTRAINABLE, f"this completion can't be learnt from: {problem}")
             reward = float(bool(report.accepted)) if report.reward is None else report.reward
             new = kept.model_dump() | {"accepted": report.accepted, "reward": reward}

@@ -31,6 +31,8 @@ class Batch:
     incomplete: int = 0
     # How many tasks were being drawn less often, with `flat_task_rate`.
     flat_tasks: int | None = None
+    # How often supervised data has been gone through, with this batch.
+    epoch: float | None = None
 
 
 class RolloutPool:

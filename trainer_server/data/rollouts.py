@@ -23,17 +23,19 @@ from ng_core.protocol.rows import keep_aside
 from trainer_server.data.batching import sampling_problem, versions_in
 from trainer_server.data.config import DataConfig
 from trainer_server.data.sources import TaskSource
+from trainer_server.data.teachers import Teachers
 from trainer_server.weight_sync.sync import WeightSync
 
 # Beyond this, the square of a gradient's norm may not fit float32.
 _MAX_REWARD = 1e15
+CUT_ENDINGS = ("max_output_tokens", "context_length")
 
 
 @dataclass
 class Outcome:
     """The rollouts of one task. `rows` are as the collector would write them, with `episode` in training."""
 
-    # None for a user's report.
+    # None for a user's report, and for supervised data, which has episodes but no rows.
     source: TaskSource | None
     rows: list[Json] = field(default_factory=list)
     episodes: list[Episode] = field(default_factory=list)
@@ -48,11 +50,17 @@ class Outcome:
 
 class Rollouts:
     def __init__(
-        self, config: DataConfig, runner: Runner, sync: WeightSync, on_failure: Callable[[Json], None]
+        self,
+        config: DataConfig,
+        runner: Runner,
+        sync: WeightSync,
+        teachers: Teachers,
+        on_failure: Callable[[Json], None],
     ) -> None:
         self._config = config
         self._runner = runner
         self._sync = sync
+        self._teachers = teachers
         self._on_failure = on_failure
         self._slots = asyncio.Semaphore(config.num_samples_in_parallel)
         self._log = ThrottledLog(logging.getLogger(__name__))
@@ -72,6 +80,8 @@ class Rollouts:
             try:
                 async with self._slots:
                     scored, episode = await self._run(source, row, int.from_bytes(seed[:7]), training)
+                    if episode and source.config.teacher:
+                        await self._teachers.score(episode, source.config.teacher.name)
                 _refuse_huge_rewards(scored, episode, f"task {task} of {source.name}", source.agent)
             except MeshError as error:
                 self.note_failure(error, outcome, place | {"validation": not training, "draw": draw})
@@ -113,6 +123,8 @@ class Rollouts:
             raise MeshError(ErrorType.BAD_REPLY, message, server=source.agent) from None
         if problem := sampling_problem(episode, self._config):
             raise UsageError(f"'{source.agent}' can't be trained with: {problem}")
+        for trajectory in episode.trajectories:
+            trajectory.is_cut = scored.get("termination") in CUT_ENDINGS
         return episode
 
     def note_failure(self, error: MeshError, outcome: Outcome, place: Json) -> None:

@@ -39,7 +39,7 @@ def _rows(batch: Batch, advantages: Table | None) -> Iterator[Json]:
             for trajectory, turns in zip(trajectories, values, strict=True):
                 by_trajectory[id(trajectory)] = [float(value) for value in turns]
     for outcome in sorted(batch.seen, key=lambda outcome: outcome.draw or 0):
-        for row, episode in zip(outcome.rows, outcome.episodes, strict=True):
+        for row, episode in zip(outcome.rows, outcome.episodes, strict=False):
             yield _with_advantages(row, episode, by_trajectory)
 
 

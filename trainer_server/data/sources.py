@@ -1,12 +1,7 @@
 """The tasks to train and validate on."""
 
 import contextlib
-import functools
-import hashlib
-import logging
-import random
 import tempfile
-from array import array
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -18,41 +13,19 @@ from ng_core.datasets.reader import read_rows
 from ng_core.datasets.task_folders import task_digest
 from ng_core.datasets.tasks import PARAMS
 from ng_core.fingerprint import Fingerprint
-from ng_core.jsontext import Json, dumps, loads
+from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, UsageError
 from ng_core.routing import router_of
 from ng_core.server.base import Context
 from trainer_server.data.config import DataConfig, SourceConfig
-from trainer_server.data.trainable import untrainable
+from trainer_server.data.rows import Epochs, Rows, readable
+from trainer_server.data.trainable import untrainable, with_replayable_cut
 
 if TYPE_CHECKING:
     from ng_core.client.mesh import Mesh
 
-logger = logging.getLogger(__name__)
 # By split.
 GeneratedFiles = dict[str, Path | None]
-
-
-class Tasks:
-    """Rows for random access. They wait in an unnamed file, so a large dataset takes little memory."""
-
-    def __init__(self, rows: Iterator[Json]) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._offsets = array("q")
-        digest = hashlib.sha256()
-        for row in rows:
-            self._offsets.append(self._file.tell())
-            line = dumps(row) + b"\n"
-            self._file.write(line)
-            digest.update(line)
-        self.digest = digest.hexdigest()[:16]
-
-    def __len__(self) -> int:
-        return len(self._offsets)
-
-    def __getitem__(self, index: int) -> Json:
-        self._file.seek(self._offsets[index])
-        return loads(self._file.readline())  # type: ignore[no-any-return]
 
 
 class TaskSource:
@@ -68,11 +41,13 @@ class TaskSource:
         self.router = router_of(self.agent, context.directory.instances)
         self._promptless = promptless_among(self.router.agents if self.router else [self.agent], _servers_of(context))
         files = self._files(config.train_fpath or generated.get("train"), "train") or self._files(None, "example")
-        if not files:
+        if trainer.is_supervised:
+            files = []
+        elif not files:
             lacks = "has no train dataset of its own, and no classmethod generate_tasks gives that split"
             raise UsageError(f"sources.{name}: '{self.agent}' {lacks}; set train_fpath")
         self._task_digests: Json = {}
-        self.train = Tasks(row for file in files for row in self._rows(file, config, training=True))
+        self.train = Rows(row for file in files for row in self._rows(file, config, training=True))
         options = config.model_copy(update={"dataset_split": config.validation_split})
         if config.validation_split and not config.validation_fpath:
             files = self._files(config.train_fpath, "train")
@@ -81,14 +56,11 @@ class TaskSource:
         # Why each validation row that could not be read is left out.
         self.unreadable: list[str] = []
         rows = (row for file in files for row in self._rows(file, options, training=False))
-        self.validation = Tasks(islice(rows, config.validation_limit))
-        # Near the end of an epoch, groups of two are in flight.
-        self._order_of = functools.lru_cache(maxsize=2)(self._shuffled)
+        self.validation = Rows(islice(rows, config.validation_limit))
+        self._epochs = Epochs(len(self.train), f"{trainer.seed} {name}")
 
     def task_of(self, draw: int) -> int:
-        """Each epoch is a new shuffle, so the count of draws is the whole data position."""
-        epoch, position = divmod(draw, len(self.train))
-        return self._order_of(epoch)[position]
+        return self._epochs.row_of(draw)
 
     def row(self, task: int, *, training: bool) -> Json:
         """Where the trainer sets no temperature, the agent's own counts, else the model's, which is 1."""
@@ -108,60 +80,50 @@ class TaskSource:
         decisive = {"weight", "group_size", "max_prompt_tokens", "max_sequence_tokens"}
         rows = f"{len(self.train)} rows with the digest {self.train.digest}"
         chosen = self.config.model_dump(include=decisive) | {"agent": self.agent, "data": rows} | self.config.sampling
+        if self.config.teacher:
+            chosen["teacher"] = self.config.teacher.name
         return Fingerprint(values=chosen | self._task_digests, chosen=chosen)
-
-    def _shuffled(self, epoch: int) -> list[int]:
-        order = list(range(len(self.train)))
-        random.Random(f"{self._trainer.seed} {self.name} {epoch}").shuffle(order)
-        return order
 
     def _files(self, named: Path | str | None, kind: str) -> list[str]:
         return [str(named)] if named else _own_files(self.agent, kind, _servers_of(self._context))
 
     def _rows(self, file: str, options: SourceConfig, *, training: bool) -> Iterator[Json]:
-        limits = {"max_row_bytes": self._context.max_body_bytes, "max_nesting": self._context.max_nesting}
-        count = 0
-        unreadable = 0
-        first = ""
-        for row in read_rows(file, options.with_optional_prompt() if self._promptless else options, **limits):
-            count += 1
-            if self._promptless and row.data:
-                row = with_needed_prompt(row, self.agent_for(row.data), self._promptless)
-            if row.data is None:
-                unreadable += 1
-                first = first or f"line {row.line}: {row.error}"
-                if not training:
-                    self.unreadable.append(f"{file}, line {row.line}: {row.error}")
-                if unreadable <= 5:
-                    logger.warning("%s, line %d is left out: %s", file, row.line, row.error)
-                continue
-            row.data[PARAMS] = row.data[PARAMS] | (options.sampling if training else options.validation_sampling)
-            if training and (problem := untrainable(row.data[PARAMS])):
-                fix = f"To switch it off in every row, set it to null in the trainer's {PARAMS}"
-                raise UsageError(f"{file}, line {row.line}: {problem}. {fix}")
+        limits: Json = {"max_row_bytes": self._context.max_body_bytes, "max_nesting": self._context.max_nesting}
+        rows = read_rows(file, options.with_optional_prompt() if self._promptless else options, **limits)
+        if self._promptless:
+            rows = (with_needed_prompt(r, self.agent_for(r.data), self._promptless) if r.data else r for r in rows)
+        for line, row in readable(rows, file, self._trainer.max_failure_rate, [] if training else self.unreadable):
+            row[PARAMS] = row[PARAMS] | (options.sampling if training else options.validation_sampling)
             if training:
-                self._task_digests |= task_digest(row.data)
-            yield row.data
-        if unreadable > self._trainer.max_failure_rate * count:
-            raise UsageError(f"{file}: {unreadable} of {count} rows can't be read (max_failure_rate); {first}")
-        if unreadable > 5:
-            logger.warning("%s: %d of %d rows are left out", file, unreadable, count)
+                if problem := untrainable(row[PARAMS]):
+                    fix = f"To switch it off in every row, set it to null in the trainer's {PARAMS}"
+                    raise UsageError(f"{file}, line {line}: {problem}. {fix}")
+                row[PARAMS] = with_replayable_cut(row[PARAMS])
+                self._task_digests |= task_digest(row)
+            yield row
 
 
 async def load_sources(trainer: DataConfig, context: Context, mesh: "Mesh") -> dict[str, TaskSource]:
     sources = {}
     for name in trainer.sources:
         with tempfile.TemporaryDirectory() as folder:
-            generated = await _generated_files(trainer.source(name), _servers_of(context), mesh, Path(folder))
+            generated = await _generated_files(
+                trainer.source(name), _servers_of(context), mesh, Path(folder), only_validates=trainer.is_supervised
+            )
             sources[name] = TaskSource(name, trainer, context, generated)
     return sources
 
 
 async def _generated_files(
-    source: SourceConfig, servers: dict[str, ServerInstance], mesh: "Mesh", folder: Path
+    source: SourceConfig, servers: dict[str, ServerInstance], mesh: "Mesh", folder: Path, *, only_validates: bool
 ) -> GeneratedFiles:
-    """Validation is generated only along with training, because only then is it known to be held out."""
+    """Beside training tasks, validation is generated only if those are. Only then is it known to be held out."""
     agent = source.agent.name
+    if only_validates:
+        if source.validation_fpath or _own_files(agent, "validation", servers):
+            return {}
+        generators = generators_for(agent, servers, or_unknown=True)
+        return {"validation": await fetch_tasks(mesh, generators, "validation", folder, source.validation_limit)}
     if source.train_fpath or _own_files(agent, "train", servers):
         return {}
     generators = generators_for(agent, servers, or_unknown=not _own_files(agent, "example", servers))

@@ -15,6 +15,7 @@ from trainer_server.data.batching import TrainingSample
 _ARGUMENTS: dict[str, Any] = {
     "load": tuple[TrainerConfig, WeightsReport, Path | None],
     "update": tuple[list[list[TrainingSample]], float, int],
+    "evaluate": tuple[list[TrainingSample]],
     "hardware": tuple[()],
     "write": tuple[Path, Form],
     "share": tuple[Form, bool],

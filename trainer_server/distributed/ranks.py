@@ -46,6 +46,9 @@ class Ranks:
     def update(self, mini_batches: list[Any], learning_rate: float, version: int) -> Json:
         return self._order("update", mini_batches, learning_rate, version)  # type: ignore[no-any-return]
 
+    def evaluate(self, samples: list[Any]) -> Json:
+        return self._order("evaluate", samples)  # type: ignore[no-any-return]
+
     def hardware(self) -> Json:
         return self._order("hardware")  # type: ignore[no-any-return]
 

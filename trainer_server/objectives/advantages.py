@@ -10,7 +10,7 @@ Table = list[list[list[float]]]
 Estimator = Callable[[Table, list[list[list[int]]]], Table]
 
 _EPSILON = 1e-6
-# No estimator of this kind: it needs the values in a simulator's transitions, so their batcher computes it.
+# No estimator of this kind: it needs values, so it is computed where those are known.
 GAE = "gae"
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from ng_core.client.retry import backoff
+from ng_core.client.retry import retrying
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, RunError, UsageError
 from ng_core.protocol.weights import Abilities, Adapter, WeightsReport
@@ -162,12 +162,4 @@ class WeightSync:
         self._released = False
 
     async def _retrying(self, call: Callable[[], Awaitable[Result]]) -> Result:
-        """Each call can be repeated safely, so a model server that dies during one is waited for."""
-        for attempt in range(1, self._config.max_attempts):
-            try:
-                return await call()
-            except MeshError as error:
-                if not error.retryable:
-                    raise
-            await asyncio.sleep(backoff(attempt))
-        return await call()
+        return await retrying(call, self._config.max_attempts)

@@ -32,7 +32,7 @@ class DeviceTurns:
             logger.warning("the sampler did not take its devices back: %s", error)
 
     @contextlib.asynccontextmanager
-    async def turn_to_save(self, weights: WeightSource) -> AsyncIterator[None]:
+    async def learners_turn(self, weights: WeightSource) -> AsyncIterator[None]:
         # A sampler that has broken down must not cost the checkpoint.
         with contextlib.suppress(MeshError):
             await self.sleep_sampler()

@@ -175,20 +175,19 @@ class Probe:
     def _closing(self) -> str:
         last = self._render([_ASKING, _ANSWERING], self._tools, prompting=False)
         followed = self._render([_ASKING, _ANSWERING, _ASKING], self._tools)
-        return _common_start(last.partition(_ANSWER)[2], followed.partition(_ANSWER)[2]).strip()
+        return common_start(last.partition(_ANSWER)[2], followed.partition(_ANSWER)[2]).strip()
 
     def _read_back(self, family: Family, message: Json) -> ParsedReply:
         """What the family makes of a message, had the model sampled it as the template writes it."""
         written = self._written(family, message)
-        prompt = _common_start(self._prompt, written)
+        prompt = common_start(self._prompt, written)
         if _QUESTION not in prompt:
             # The template's preamble depends on the conversation.
             asked = self._prompt[self._prompt.rfind(_QUESTION) :]
             start = written.rfind(_QUESTION)
-            prompt = written[:start] + _common_start(asked, written[start:])
+            prompt = written[:start] + common_start(asked, written[start:])
         if not prompt.endswith(self._prompt.rpartition(_QUESTION)[2]):
-            # `<think>` and `<tool_call>` begin alike.
-            prompt = re.sub(r"<[^<>]*\Z|\[[^\[\]]*\Z", "", prompt)
+            prompt = without_unfinished_marker(prompt)
         reply = written.removeprefix(prompt)
         ends = [(reply.find(end), end) for end in (*self._end_tokens, *family.end_tokens) if end and end in reply]
         length, end_token = min(ends, default=(len(reply), ""))
@@ -221,6 +220,11 @@ def _thinking(message: Json) -> Json:
     return message | dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
 
 
-def _common_start(one: str, other: str) -> str:
+def common_start(one: str, other: str) -> str:
     length = next((at for at, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1]), len(other))
     return one[:length]
+
+
+def without_unfinished_marker(text: str) -> str:
+    """Two texts may part inside of one, since `<think>` and `<tool_call>` begin alike."""
+    return re.sub(r"<[^<>]*\Z|\[[^\[\]]*\Z", "", text)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import os
 import shutil
 import signal
@@ -198,6 +199,19 @@ def test_a_repeated_prompt_is_reported_as_cached(url):
     first, second = (request(f"{url}/v1/completions", ask).json["usage"]["prompt_tokens_details"] for _ in range(2))
     assert first["cached_tokens"] == 0
     assert 128 <= second["cached_tokens"] <= 200
+
+
+def test_a_trace_has_exactly_what_top_k_and_top_p_left_to_draw_from(url, engine):
+    if engine == "vllm":
+        pytest.skip("vLLM refuses them, as the next test shows")
+    traced = Traced(url)
+    ask = {"prompt": [2000], "max_tokens": 1, "n": 128, "temperature": 3, "top_k": 6, "top_p": 0.5}
+    request(f"{traced.base}/completions", ask)
+    exchanges = traced.trace().model_dump()["exchanges"]
+    [kept] = {frozenset(exchange["kept"]["ids"][0]) for exchange in exchanges}
+    drawn = {one["sampled_ids"][0]: one["logprobs"][0] - one["kept"]["log_masses"][0] for one in exchanges}
+    assert set(drawn) == kept
+    assert sum(map(math.exp, drawn.values())) == pytest.approx(1, abs=0.02)
 
 
 def test_top_p_and_top_k_leave_logprobs_alone_or_are_refused(running, url, engine):

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy
 import torch
@@ -13,7 +14,7 @@ from ng_core.modeling.shared_tensors import NamedTensors
 from ng_core.protocol.arrays import Array, observation_in
 from ng_core.protocol.errors import UsageError
 from ng_core.protocol.weights import WeightsReport
-from trainer_server.backends.base import Backend, Form, Pass
+from trainer_server.backends.base import Backend, Form, Pass, Quantity
 from trainer_server.backends.torch.embodied.optimizer import FlatAdamW
 from trainer_server.config import TrainerConfig
 from trainer_server.data.transitions import MiniBatch
@@ -35,6 +36,9 @@ class EmbodiedBackend(Backend):
         if config.advantage == GAE and not self.policy.has_value:
             raise UsageError(f"advantage: gae needs a value, and the network {blueprint.network} gives none")
         self._optimizer = FlatAdamW(self.policy.network, config, checkpoint)
+
+    def measure(self, samples: list[Any], quantity: Quantity) -> dict[Any, list[float]]:
+        raise UsageError("this objective is for language models, and does not apply with `embodied`")
 
     def begin_step(self, mini_batches: list[MiniBatch], objective: Objective, version: int) -> list[Array]:
         arrays = dict(mini_batches[0].table)

@@ -14,7 +14,7 @@ from ng_core.modeling.shared_tensors import NamedTensors
 from ng_core.modeling.source import ModelSource
 from ng_core.protocol.errors import UsageError
 from ng_core.protocol.weights import WeightsReport
-from trainer_server.backends.base import Backend, Form, Pass
+from trainer_server.backends.base import Backend, Form, Pass, Quantity
 from trainer_server.backends.torch.language_model import fast_paths
 from trainer_server.backends.torch.language_model.gradients import Gradients, MiniBatch
 from trainer_server.backends.torch.language_model.grammar_masks import GrammarMasks
@@ -23,6 +23,7 @@ from trainer_server.backends.torch.language_model.micro_batch import MicroBatch
 from trainer_server.backends.torch.language_model.offloading import Offloaded
 from trainer_server.backends.torch.language_model.optimizer import adamw, read_state, restore, save_state
 from trainer_server.backends.torch.language_model.scorer import Scorer
+from trainer_server.backends.torch.language_model.value_head import ValueHead
 from trainer_server.backends.torch.language_model.weights import BaseDigests, Trainable
 from trainer_server.config import TrainerConfig
 from trainer_server.data.batching import TrainingSample
@@ -55,15 +56,23 @@ class LanguageModelBackend(Backend):
         self._flops_per_token = (4 if config.lora else 6) * _active_parameters(self.weights.model)
         self.scorer = self._scorer_of(self.weights.model)
         self._reference = None
-        if config.kl_coefficient and not config.lora:
+        if config.needs_reference and not config.lora:
             reference = load_language_model(source, first_device, dtype).requires_grad_(False)
             self._base_digests = BaseDigests.of(reference)
             self._reference = self._scorer_of(reference)
         masks = GrammarMasks(description.tokenizer, description.vocabulary_size)
-        self.gradients = Gradients(self.scorer, self._reference_logprobs, config, self.device, masks)
+        self.value_head = self._new_value_head() if config.has_value_head else None
+        self.gradients = Gradients(self.scorer, self._reference_logprobs, config, self.device, masks, self.value_head)
         self.optimizer = adamw(self.weights.parameters, config)
         if checkpoint:
             self._resume(checkpoint, source.model_name)
+
+    def measure(self, samples: list[TrainingSample], quantity: Quantity) -> dict[TrainingSample, list[float]]:
+        self._offloaded.restore()
+        self.gradients.make_plan(samples)
+        own = self.gradients.own_share(samples, quantity)
+        numbered = [(number, own[sample].tolist()) for number, sample in enumerate(samples) if sample in own]
+        return {samples[number]: found for share in sharding.from_all(numbered) for number, found in share}
 
     def begin_step(
         self, mini_batches: list[list[TrainingSample]], objective: Objective, version: int
@@ -79,7 +88,7 @@ class LanguageModelBackend(Backend):
                 batch.compared = [sample for sample in samples if sample.group == samples[0].group]
             # The first mini-batch sees the step's starting weights anyway.
             if objective.needs_start_logprobs and not batch.is_first:
-                batch.start_logprobs = self.gradients.start_logprobs(kept)
+                batch.start_logprobs = self.gradients.own_share(kept, "logprobs")
         groups = {sample.group for samples in mini_batches for sample in samples}
         used = {sample.group for batch in batches for sample in batch.samples}
         self._groups_skipped_share = 1 - len(used) / len(groups)
@@ -109,6 +118,8 @@ class LanguageModelBackend(Backend):
             torch._foreach_mul_(self.weights.gradients(), factor)
         self.optimizer.param_groups[0]["lr"] = learning_rate
         self.optimizer.step()
+        if self.value_head:
+            self.value_head.step(self.loss_scale.value)
         self.loss_scale.count_good_step()
         return float(self._norm)
 
@@ -138,6 +149,8 @@ class LanguageModelBackend(Backend):
         rest = {"random": torch.get_rng_state(), "gpu_random": gpu_random, **self._base_digests._asdict()}
         if self.loss_scale.is_on:
             rest["loss_scale"] = asdict(self.loss_scale)
+        if self.value_head:
+            rest["value_head"] = self.value_head.state()
         save_state(self.optimizer, rest, folder)
 
     def finish(self, folder: Path) -> None:
@@ -173,6 +186,12 @@ class LanguageModelBackend(Backend):
         sharding.shard(scorer, decoder_layers(model), self.device.type, self.dtype)
         return scorer
 
+    def _new_value_head(self) -> ValueHead:
+        if not self.scorer.tree:
+            raise UsageError("advantage: gae needs the hidden states of a model that is trained in packs, unlike this")
+        hidden_size = self.weights.model.config.get_text_config().hidden_size
+        return ValueHead(hidden_size, self._config.critic.learning_rate, self.device)
+
     def _resume(self, checkpoint: Path, name: str) -> None:
         state = read_state(checkpoint)
         # A branch may turn the KL term on or off, and then only one side has digests.
@@ -181,6 +200,8 @@ class LanguageModelBackend(Backend):
         restore(self.optimizer, state, checkpoint)
         if self.loss_scale.is_on and "loss_scale" in state:
             self.loss_scale = LossScale(**state["loss_scale"])
+        if self.value_head and "value_head" in state:
+            self.value_head.restore(state["value_head"])
         torch.set_rng_state(state["random"].clone())
         if self._on_gpu and state["gpu_random"] is not None:
             torch.cuda.set_rng_state(state["gpu_random"].clone(), self.device)

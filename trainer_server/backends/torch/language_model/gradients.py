@@ -10,7 +10,7 @@ import torch
 
 from ng_core.modeling.devices import free_memory
 from ng_core.protocol.errors import RunError
-from trainer_server.backends.base import Pass, Total
+from trainer_server.backends.base import Pass, Quantity, Total
 from trainer_server.backends.config import BackendConfig
 from trainer_server.backends.torch.language_model.grammar_masks import GrammarMasks
 from trainer_server.backends.torch.language_model.memory_plan import Footprint, MemoryPlan
@@ -18,6 +18,7 @@ from trainer_server.backends.torch.language_model.micro_batch import MicroBatch,
 from trainer_server.backends.torch.language_model.packing import packs
 from trainer_server.backends.torch.language_model.scorer import Scorer
 from trainer_server.backends.torch.language_model.totals import Totals
+from trainer_server.backends.torch.language_model.value_head import ValueHead
 from trainer_server.data.batching import TrainingSample
 from trainer_server.distributed import sharding
 from trainer_server.gap import ON_POLICY_GAP
@@ -49,8 +50,10 @@ class Gradients:
         config: BackendConfig,
         device: torch.device,
         masks: GrammarMasks,
+        value_head: ValueHead | None,
     ) -> None:
         self._masks = masks
+        self._value_head = value_head
         self._scorer = scorer
         self._reference_logprobs = reference_logprobs
         self._config = config
@@ -73,12 +76,19 @@ class Gradients:
             plan = replace(plan, tokens=config.micro_batch_tokens)
         self.plan = plan.at_most(self._ceiling)
 
-    def start_logprobs(self, samples: list[TrainingSample]) -> dict[TrainingSample, torch.Tensor]:
+    def own_share(self, samples: list[TrainingSample], quantity: Quantity) -> dict[TrainingSample, torch.Tensor]:
+        """Return a number for each token with loss of this rank's samples, without a gradient."""
+        of_batch = {
+            "logprobs": self._scorer.all_logprobs,
+            "reference_logprobs": self._reference_logprobs,
+            "values": self._values,
+        }[quantity]
+
         def compute() -> dict[TrainingSample, torch.Tensor]:
             found: dict[TrainingSample, torch.Tensor] = {}
             for batch in self._micro_batches(samples):
-                for stretch, logprobs in zip(batch.stretches, self._scorer.all_logprobs(batch), strict=True):
-                    found.update(zip(stretch.samples, logprobs.split(stretch.lengths), strict=True))
+                for stretch, numbers in zip(batch.stretches, of_batch(batch), strict=True):
+                    found.update(zip(stretch.samples, numbers.split(stretch.lengths), strict=True))
             return found
 
         return self._within_memory(compute)
@@ -88,6 +98,8 @@ class Gradients:
 
         def compute() -> tuple[Pass, int]:
             self._scorer.zero_grad(set_to_none=False)
+            if self._value_head:
+                self._value_head.gradient.zero_()
             totals = Totals()
             tokens = 0
             for batch in self._micro_batches(mini_batch.compared):
@@ -120,15 +132,21 @@ class Gradients:
                 sampler_logprobs=stretch.sampler_logprobs,
                 start_logprobs=start,
                 reference_logprobs=references[number] if references else None,
+                returns=stretch.value_targets,
             )
-            loss = objective(Predictions(logprobs, entropy), targets)
+            values = self._value_head(cut, stretch) if self._value_head else None
+            loss = objective(Predictions(logprobs, entropy, values), targets)
             # FSDP2 takes the mean over ranks.
             (loss.value * (loss_scale * sharding.count())).backward()
             for name, values in (loss.metrics | {"loss": loss.value, "entropy": entropy}).items():
                 totals.add(name, values)
-            if mini_batch.is_first or known:
+            if objective.is_sampled and (mini_batch.is_first or known):
                 _compare(start, stretch, mini_batch.version, totals)
         states.backward(cut.grad)
+
+    def _values(self, batch: MicroBatch) -> list[torch.Tensor]:
+        assert self._value_head
+        return self._scorer.for_each_stretch(batch, self._value_head)
 
     def _micro_batches(self, samples: list[TrainingSample]) -> Iterator[MicroBatch]:
         """Each is made ready while the device still works on the one before."""

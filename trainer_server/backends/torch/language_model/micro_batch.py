@@ -27,6 +27,8 @@ class Rows:
     of_tokens: torch.Tensor
     # [row, byte]: what a grammar allowed. None if every token was drawn freely.
     masks: torch.Tensor | None
+    # [row, id]: what top-p and top-k left, filled up with repeats, or -1 for all. None if they cut nothing.
+    kept_ids: torch.Tensor | None
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Stretch:
     weights: torch.Tensor
     temperatures: torch.Tensor
     versions: torch.Tensor
+    value_targets: torch.Tensor | None
 
     @property
     def lengths(self) -> list[int]:
@@ -55,6 +58,7 @@ class MicroBatch:
         self._grammar_masks = masks
         # Each distinct mask has a number. 0 stands for none.
         self._mask_numbers: dict[bytes | None, int] = {None: 0}
+        self._kept_numbers: dict[tuple[int, ...], int] = {(-1,): 0}
         self.pack = pack
         self.counts = counts
         self._device = device
@@ -73,12 +77,16 @@ class MicroBatch:
         lengths = [len(sample.positions) for sample in samples]
         ids = [sample.ids[position] for sample in samples for position in sample.positions]
         columns = [joined("logprobs"), joined("advantages"), joined("temperatures")]
-        tokens = numpy.stack([states, ids, columns[2], self._numbers_of_masks(samples)], axis=1)
+        limits = [self._numbers_of_masks(samples), self._numbers_of_kept(samples)]
+        tokens = numpy.stack([states, ids, columns[2], *limits], axis=1)
         columns.append(numpy.repeat([sample.weight if self.counts else 0.0 for sample in samples], lengths))
         versions: Array = numpy.repeat([sample.version for sample in samples], lengths)
         rows = [self._rows(tokens[start : start + max_rows]) for start in range(0, len(tokens), max_rows)]
         sampler_logprobs, advantages, temperatures, weights = self._on_device(numpy.stack(columns, dtype=numpy.float32))
-        return Stretch(samples, rows, sampler_logprobs, advantages, weights, temperatures, self._on_device(versions))
+        value_targets = self._on_device(joined("value_targets")).float() if samples[0].value_targets else None
+        return Stretch(
+            samples, rows, sampler_logprobs, advantages, weights, temperatures, self._on_device(versions), value_targets
+        )
 
     def _numbers_of_masks(self, samples: list[TrainingSample]) -> Array:
         if not any(sample.grammars for sample in samples):
@@ -95,11 +103,27 @@ class MicroBatch:
         known.insert(0, b"\xff" * len(known[0]))
         return stacked([known[int(number)] for number in numbers], self._device)
 
+    def _numbers_of_kept(self, samples: list[TrainingSample]) -> Array:
+        if not any(sample.kept_ids for sample in samples):
+            return numpy.zeros(sum(len(sample.positions) for sample in samples))
+        numbers = self._kept_numbers
+        every = chain.from_iterable(sample.kept_ids or [None] * len(sample.positions) for sample in samples)
+        return numpy.array([numbers.setdefault(tuple(ids), len(numbers)) if ids else 0 for ids in every])
+
+    def _kept_ids(self, numbers: Array) -> torch.Tensor | None:
+        if not numbers.any():
+            return None
+        known = list(self._kept_numbers)
+        rows = [known[int(number)] for number in numbers]
+        width = max(map(len, rows))
+        return self._on_device(numpy.array([ids + ids[:1] * (width - len(ids)) for ids in rows], numpy.int64))
+
     def _rows(self, tokens: Array) -> Rows:
         distinct, of_tokens = numpy.unique(tokens, axis=0, return_inverse=True)
         states, ids = self._on_device(distinct[:, :2].T.astype(numpy.int64, order="C"))
         temperatures = None if (distinct[:, 2] == 1).all() else self._on_device(distinct[:, 2:3].astype(numpy.float32))
-        return Rows(states, ids, temperatures, self._on_device(of_tokens.reshape(-1)), self._masks(distinct[:, 3]))
+        limits = (self._masks(distinct[:, 3]), self._kept_ids(distinct[:, 4]))
+        return Rows(states, ids, temperatures, self._on_device(of_tokens.reshape(-1)), *limits)
 
     def _on_device(self, array: Array) -> torch.Tensor:
         return to_device(torch.from_numpy(array), self._device)

@@ -65,20 +65,26 @@ class Scorer(torch.nn.Module):
             score = partial(checkpoint, score, use_reentrant=False)
 
         def of(rows: Rows) -> torch.Tensor:
-            scores: torch.Tensor = score(states[rows.states], rows.ids, rows.temperatures, rows.masks, entropy_grad)
+            limits = (rows.masks, rows.kept_ids)
+            scores: torch.Tensor = score(states[rows.states], rows.ids, rows.temperatures, *limits, entropy_grad)
             return scores[:, rows.of_tokens]
 
         logprobs, entropy = torch.cat([of(rows) for rows in stretch.rows], dim=1)
         return logprobs, entropy
 
     def all_logprobs(self, batch: MicroBatch) -> list[torch.Tensor]:
-        """For each stretch, without a gradient."""
+        return self.for_each_stretch(batch, lambda states, stretch: self.logprobs(states, stretch, False)[0])
+
+    def for_each_stretch(
+        self, batch: MicroBatch, function: Callable[[torch.Tensor, Stretch], torch.Tensor]
+    ) -> list[torch.Tensor]:
+        """Apply a function of the states, without a gradient."""
         with torch.no_grad():
             states = self(batch)
-            logprobs = [self.logprobs(states, stretch, entropy_grad=False)[0] for stretch in batch.stretches]
+            results = [function(states, stretch) for stretch in batch.stretches]
         if isinstance(self, FSDPModule):  # FSDP2 otherwise leaves this to the backward pass.
             self.reshard()
-        return logprobs
+        return results
 
     def _score(
         self,
@@ -86,6 +92,7 @@ class Scorer(torch.nn.Module):
         ids: torch.Tensor,
         temperatures: torch.Tensor | None,
         masks: torch.Tensor | None,
+        kept_ids: torch.Tensor | None,
         entropy_grad: bool,
     ) -> torch.Tensor:
         """[2, row]: the log-probs of the ids, and the entropies."""
@@ -94,6 +101,9 @@ class Scorer(torch.nn.Module):
             logits = logits / temperatures
         if masks is not None:
             logits = logits.masked_fill(ruled_out(masks, logits.shape[1]), _RULED_OUT)
+        if kept_ids is not None:
+            is_kept = torch.zeros_like(logits, dtype=torch.bool).scatter(1, kept_ids.clamp(min=0), True)
+            logits = logits.where(is_kept | (kept_ids[:, :1] < 0), _RULED_OUT)
         logprobs = logits.log_softmax(dim=1)
         spread = logprobs if entropy_grad else logprobs.detach()
         entropy = -(spread.exp() * spread).sum(dim=1)

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import torch
 
-from trainer_server.backends.base import Total
+from trainer_server.backends.base import Total, add_totals
 from trainer_server.distributed import sharding
 
 
@@ -22,7 +22,5 @@ class Totals:
         ours = {name: torch.stack(parts).double().sum(dim=0).tolist() for name, parts in self._parts.items()}
         totals: dict[str, Total] = {}
         for rank in sharding.from_all(ours):
-            for name, (total, size) in rank.items():
-                so_far = totals.get(name, Total(0, 0))
-                totals[name] = Total(so_far.sum + total, so_far.size + int(size))
+            add_totals(totals, {name: Total(total, int(size)) for name, (total, size) in rank.items()})
         return totals
