@@ -103,6 +103,7 @@ bench: install base-image
 	$(BIN)/python -m benchmarks.robots
 	$(BIN)/python -m benchmarks.shell
 	$(BIN)/python -m benchmarks.viewer
+	$(BIN)/python -m benchmarks.compare
 
 $(BIN)/uv:
 	@test -n "$(PYTHON)" || { echo "Rollmesh needs Python 3.11 or newer; name one with make PYTHON=..."; exit 2; }

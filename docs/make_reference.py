@@ -45,6 +45,7 @@ SHARED_SETTINGS: dict[Model, str] = {
     DatasetOptions: "Reading a dataset",
     settings.RunSettings: "Running rollouts",
     settings.PassSettings: "Passing",
+    settings.SliceSettings: "Slicing",
 }
 SHARED_FIELDS: dict[Model, str] = {
     ServerConfig: "Every server",
@@ -67,6 +68,7 @@ COMMAND_SETTINGS: dict[str, Model] = {
     "ng_view": settings.ViewSettings,
     "ng_dump_config": settings.DumpSettings,
     "ng_compose": settings.ComposeSettings,
+    "ng_compare": settings.CompareSettings,
     "ng_export": settings.ExportSettings,
     "ng_audit": settings.AuditSettings,
 }

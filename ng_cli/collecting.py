@@ -13,6 +13,7 @@ from ng_core.protocol.usage import Usage
 from rollmesh.collect import collector
 from rollmesh.collect.files import RunFiles
 from rollmesh.collect.tally import Tally
+from rollmesh.results.slices import label_of
 from rollmesh.tuning import tune_gc
 
 _PLAIN_LINE_SECONDS = 10
@@ -76,8 +77,8 @@ class TerminalDisplay:
             *((name.capitalize(), metrics[name]) for name in ("expected", "scored", "failed")),
             *([("Not run", metrics["missing"])] if metrics["missing"] else []),
             ("Mean reward", _mean(metrics, with_error=True)),
-            *((f"pass@{k}", _number(value)) for k, value in metrics["pass_at_k"].items()),
-            *((name, _number(value)) for name, value in metrics["metrics"].items()),
+            *((f"pass@{k}", _counted(own, "tasks")) for k, own in metrics["pass_at_k_statistics"].items()),
+            *((name, _counted(own, "rollouts")) for name, own in metrics["metric_statistics"].items()),
             ("Endings", ", ".join(f"{count} {name}" for name, count in metrics["terminations"].items()) or "-"),
             ("Time", f"{metrics['times']['seconds']:.1f} s"),
         ]
@@ -91,10 +92,35 @@ class TerminalDisplay:
             self._terminal.say("")
             each = [(key, own["scored"], own["failed"], _mean(own, with_error=False)) for key, own in agents.items()]
             self._terminal.table(("Agent", "Scored", "Failed", "Mean reward"), each)
+        if "by" in metrics:
+            self._show_slices(metrics["by"])
         if causes := metrics["failure_causes"]:
             self._terminal.say("")
             rows_of_causes = [(c["count"], c["server"] or "input", c["type"], c["message"]) for c in causes]
             self._terminal.table(("Failed", "Where", "Cause", "First message"), rows_of_causes)
+
+    def _show_slices(self, by: Json) -> None:
+        if problem := by.get("problem"):
+            self._terminal.note(f"No slices: {problem}. Run the same command with another +by.", "yellow")
+            return
+        rows: list[tuple[object, ...]] = []
+        for group in by["groups"]:
+            reward = _with_error(group["mean_reward"], group["mean_reward_stderr"])
+            rows.append((label_of(group["group"]), group["tasks"], "reward", reward, group["scored"]))
+            for name, own in group["metric_statistics"].items():
+                rows.append(("", "", name, _with_error(own["mean"], own["stderr"]), own["count"]))
+        self._terminal.say("")
+        self._terminal.table((self._terminal.clean(by["column"]), "Tasks", "Metric", "Mean", "Rollouts"), rows)
+        if by["without_value"]:
+            self._terminal.say(f"Rollouts in no slice, for lack of '{by['column']}': {by['without_value']}")
+
+
+def _counted(statistics: Json, unit: str) -> str:
+    return f"{_with_error(statistics['mean'], statistics['stderr'])} ({unit}: {statistics['count']})"
+
+
+def _with_error(mean: float, error: float | None) -> str:
+    return _number(mean) if error is None else f"{mean:.3f} +/- {error:.3f}"
 
 
 def _mean(metrics: Json, *, with_error: bool) -> str:

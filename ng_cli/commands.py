@@ -298,6 +298,23 @@ def ng_export(line: CommandLine) -> int:
     return _execute(partial(export_and_report, Path(line.paths[0])), line, may_attach=True, when_stopped=1)
 
 
+@_command(
+    "Compare two runs task by task, and give the difference B less A with its error. Each is a rollouts file, or a "
+    "training run's folder or validation file. Training runs are compared on their held-out tasks.",
+    "ng_compare results/before.jsonl results/after.jsonl +by=difficulty",
+    settings.CompareSettings,
+    also=["max_body_bytes"],
+    first="A B",
+)
+def ng_compare(line: CommandLine) -> int:
+    from ng_cli.comparing import compare_and_report
+
+    further = [word for word in line.overrides if not _is_override(word)]
+    line = dataclasses.replace(line, overrides=[word for word in line.overrides if word not in further])
+    config = line.load(may_attach=True)
+    return _report_problems(config) or compare_and_report([*line.paths, *further], config)
+
+
 def _report_problems(config: MeshConfig) -> int:
     for problem in config.problems:
         print(printable(config.scrub(str(problem))), file=sys.stderr)

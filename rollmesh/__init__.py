@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ng_core.protocol.errors import MeshError, ResumableError, RunError, UsageError
+    from rollmesh.api.comparing import compare
     from rollmesh.api.evaluating import evaluate
     from rollmesh.api.events import Event, RolloutProgress, ServerLog, SweepProgress, TrainingProgress
     from rollmesh.api.loading import Evaluation, Review, Sweep, TrainingRun, load
@@ -36,6 +37,7 @@ __all__ = [
     "TrainingRun",
     "UsageError",
     "audit",
+    "compare",
     "evaluate",
     "export",
     "load",
@@ -48,6 +50,7 @@ __all__ = [
 
 _NAMES_BY_MODULE = {
     "ng_core.protocol.errors": ("MeshError", "ResumableError", "RunError", "UsageError"),
+    "rollmesh.api.comparing": ("compare",),
     "rollmesh.api.evaluating": ("evaluate",),
     "rollmesh.api.events": ("Event", "RolloutProgress", "ServerLog", "SweepProgress", "TrainingProgress"),
     "rollmesh.api.loading": ("Evaluation", "Review", "Sweep", "TrainingRun", "load"),

@@ -45,6 +45,15 @@ def test_the_conversation(project):
     assert f"the mean reward is {mean_reward(project):.3f}." in text
 
 
+@pytest.mark.slow
+def test_the_comparison(project):
+    text = (REPOSITORY / "docs/comparing.md").read_text()
+    write_named_files(project, text)
+    printed = [project.run(*shlex.split(line)).stdout for line in blocks(text, "sh")[0].splitlines()][-1]
+    _, _, *rows = blocks(text, "text")[0].splitlines()
+    assert [row.split() for row in rows] == [line.split() for line in printed.splitlines()[-3:]]
+
+
 def test_the_agent_of_your_own(project):
     write_named_files(project, AGENTS)
     project.write("my_tasks.jsonl", [{"question": "What is 2 + 2?", "answer": "4"}])

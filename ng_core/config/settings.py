@@ -271,7 +271,39 @@ class PassSettings(Section):
     )
 
 
-class CollectSettings(RunSettings, PassSettings):
+class SliceSettings(Section):
+    """This setting divides a summary or a comparison."""
+
+    by: Annotated[str, Field(min_length=1)] | None = Field(
+        default=None,
+        description="A column, such as `difficulty` or `meta.level`, for each of whose values the figures are given "
+        "too. Unset, they are only for all tasks together.",
+    )
+
+
+class CompareOptions(Section):
+    metric: str = Field(
+        default="reward", description="What to compare: `reward`, a part of it, or a numeric field of the verdict."
+    )
+    step: Whole | list[Whole] | None = Field(
+        default=None,
+        description="For training runs, the step whose validation is compared, or one for each run as in `[0,40]`. "
+        "Unset, it is the last step at which both have one.",
+    )
+    format: Literal["table", "json"] = Field(
+        default="table",
+        description="`json` prints a list of objects with `group`, `tasks`, `difference` and `stderr`.",
+    )
+
+
+class CompareSettings(SliceSettings):
+    compare: CompareOptions = Field(
+        default_factory=CompareOptions,
+        description="What to compare and how to print it: `.metric`, `.step` and `.format` (`table` or `json`).",
+    )
+
+
+class CollectSettings(RunSettings, PassSettings, SliceSettings):
     input_jsonl_fpath: str | None = Field(
         default=None,
         description="The dataset: a JSONL, JSON, CSV or Parquet file, a folder or a Hugging Face name. Unset, it is "
@@ -441,6 +473,7 @@ class Settings(
     ComposeSettings,
     ViewSettings,
     CollectSettings,
+    CompareSettings,
     ExportSettings,
     AuditSettings,
     TrainSettings,

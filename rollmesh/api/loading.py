@@ -13,7 +13,7 @@ from ng_core.protocol.responses import Response
 from ng_core.protocol.rows import keep_aside
 from rollmesh.collect.files import RunFiles, index_of
 from rollmesh.collect.tally import Tally
-from rollmesh.results.rows import parse
+from rollmesh.results.rows import at, parse
 from rollmesh.results.saved_rollouts import SavedRollouts
 from rollmesh.review.files import KEY, ReviewPaths
 from rollmesh.sweeping.record import RECORD, SweepRun, saved_runs
@@ -117,23 +117,30 @@ class Sweep:
         return _data_frame(rows, ("name", "status"))
 
 
-def load(path: str | os.PathLike[str]) -> Evaluation | TrainingRun | Sweep | Review:
-    """Read a collection or a review, given its rollouts file or its folder, or a training run's or a sweep's folder."""
+def load(path: str | os.PathLike[str], *, by: str | None = None) -> Evaluation | TrainingRun | Sweep | Review:
+    """Read a collection or a review, given its rollouts file or its folder, or a training run's or a sweep's folder.
+
+    With `by`, a collection's metrics are given for each value of that column too.
+    """
     place = Path(path).expanduser().absolute()
     if review := ReviewPaths.of_saved(place):
+        if by:
+            raise UsageError(f"by is for a collection, and {place} is a review")
         return load_review(review)
     if not place.is_dir():
-        return load_evaluation(place)
+        return load_evaluation(place, by)
+    if by and not (place / "rollouts.jsonl").is_file():
+        raise UsageError(f"by is for a collection, and {place} holds none; rollmesh.compare slices training runs")
     if (place / RECORD).is_file():
         return Sweep.of(place, saved_runs(place))
     if (place / "metrics.jsonl").is_file():
         return load_training_run(place)
     if (place / "rollouts.jsonl").is_file():
-        return load_evaluation(place / "rollouts.jsonl")
+        return load_evaluation(place / "rollouts.jsonl", by)
     raise UsageError(f"{place} has neither a training run's metrics.jsonl nor a rollouts.jsonl; name a rollouts file")
 
 
-def load_evaluation(path: Path) -> Evaluation:
+def load_evaluation(path: Path, by: str | None = None) -> Evaluation:
     if not path.exists():
         raise UsageError(f"{path}: no such file or folder")
     files = RunFiles(path)
@@ -143,8 +150,10 @@ def load_evaluation(path: Path) -> Evaluation:
     settings = Settings.model_validate({name: record.config[name] for name in _READING_SETTINGS & record.config.keys()})
     rollouts = _records_in(SavedRollouts(path, settings))
     failed = _records_in(SavedRollouts(files.failures, settings, failures=True)) if files.failures.exists() else []
+    saved = files.saved_metrics()
+    by = by or at(saved, "by", "column")
     # Counted again, because a run that was killed has saved more rollouts than its metrics know of.
-    tally = Tally(record.fingerprint.tasks, record.fingerprint.num_repeats, pass_reward=settings.pass_reward)
+    tally = Tally(record.fingerprint.tasks, record.fingerprint.num_repeats, pass_reward=settings.pass_reward, by=by)
     failures = {}
     try:
         for rollout in rollouts:
@@ -154,7 +163,7 @@ def load_evaluation(path: Path) -> Evaluation:
                 failures[index_of(failure)] = failure
     except (LookupError, TypeError, ValueError):
         raise UsageError(f"{path} or its failures have a line that is no rollout of this run, or repeats one") from None
-    metrics = files.saved_metrics() | tally.statistics()
+    metrics = saved | tally.statistics()
     return Evaluation(path, metrics, sorted(rollouts, key=index_of), sorted(failures.values(), key=index_of))
 
 

@@ -40,7 +40,7 @@ class Collection:
         self.files = files
         self.display = display
         self.settings = plan.settings
-        self.tally = Tally(plan.tasks, plan.repeats, pass_reward=plan.settings.pass_reward)
+        self.tally = Tally(plan.tasks, plan.repeats, pass_reward=plan.settings.pass_reward, by=plan.settings.by)
         # With one agent there is nothing to keep apart.
         self._by_agent = {
             key: Tally(plan.tasks, plan.repeats, n, plan.settings.pass_reward)

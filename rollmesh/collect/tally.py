@@ -5,9 +5,10 @@ from array import array
 from collections import Counter
 
 from ng_core.jsontext import Json
-from ng_core.protocol.rows import metrics_in
 from ng_core.rewards import mean_range
+from rollmesh.results.breakdown import Breakdown, figures_of
 from rollmesh.results.rows import PASS
+from rollmesh.results.statistics import ClusteredMean
 
 _CAUSES_SHOWN = 10
 
@@ -16,7 +17,12 @@ class Tally:
     """A few bytes for each task and one for each rollout, whatever their size."""
 
     def __init__(
-        self, tasks: int, repeats: int, own_tasks: int | None = None, pass_reward: float | None = PASS
+        self,
+        tasks: int,
+        repeats: int,
+        own_tasks: int | None = None,
+        pass_reward: float | None = PASS,
+        by: str | None = None,
     ) -> None:
         """One agent's tally of a mixed dataset expects only its `own_tasks`. `pass_reward` may be unchosen."""
         self._pass_reward = pass_reward
@@ -31,7 +37,7 @@ class Tally:
         self._done = bytearray(tasks * repeats)
         self._counts, self._passes, self._sums = (array(code, [0]) * tasks for code in "IId")
         self._terminations: Counter[str] = Counter()
-        self._metrics: dict[str, tuple[int, float]] = {}
+        self._breakdown = Breakdown(by)
 
     @property
     def mean_reward(self) -> float | None:
@@ -57,9 +63,7 @@ class Tally:
         self._highest = max(self._highest, reward)
         self.scored += 1
         self._terminations[str(record.get("termination"))] += 1
-        for name, value in metrics_in(record).items():
-            count, total = self._metrics.get(name, (0, 0))
-            self._metrics[name] = count + 1, total + value
+        self._breakdown.add(task, record, completes_task=self._counts[task] == self.repeats)
         self.failures.pop(index, None)
 
     def add_failure(self, index: tuple[int, int], record: Json) -> bool:
@@ -80,34 +84,34 @@ class Tally:
         return counts_and_mean
 
     def statistics(self) -> Json:
+        pass_at_k = self._pass_at_k()
         return self.counts() | {
             "mean_reward_stderr": self._standard_error(),
-            "pass_at_k": self._pass_at_k(),
+            "pass_at_k": {k: estimate.mean for k, estimate in pass_at_k.items()},
+            "pass_at_k_statistics": {k: figures_of(estimate) for k, estimate in pass_at_k.items()},
             "terminations": dict(sorted(self._terminations.items())),
-            "metrics": {name: total / count for name, (count, total) in sorted(self._metrics.items())},
+            **self._breakdown.summary(),
             "failure_causes": self._causes(),
         }
 
     def _standard_error(self) -> float | None:
-        """Clustered by task, because the repeats of one task are not independent."""
-        tasks = self.tasks - self._counts.count(0)
-        mean = self.mean_reward
-        if tasks < 2 or mean is None:
-            return None
-        residuals = (total - count * mean for total, count in zip(self._sums, self._counts, strict=True))
-        return math.sqrt(sum(residual * residual for residual in residuals) * tasks / (tasks - 1)) / self.scored
+        reward = ClusteredMean()
+        for count, total in zip(self._counts, self._sums, strict=True):
+            if count:
+                reward.add_task(count, total)
+        return reward.stderr
 
-    def _pass_at_k(self) -> dict[str, float]:
+    def _pass_at_k(self) -> dict[str, ClusteredMean]:
         """The unbiased estimate, over the tasks that have at least k scored rollouts."""
         if self._pass_reward is None and 0 < self._highest < PASS:  # These rewards may not reach 1 at all.
             return {}
         outcomes = Counter(zip(self._counts, self._passes, strict=True))
-        estimates = {}
+        estimates: dict[str, ClusteredMean] = {}
         for k in sorted({2**power for power in range(self.repeats.bit_length())} | {self.repeats}):
-            usable = [(n, passes, tasks) for (n, passes), tasks in outcomes.items() if n >= k]
-            if usable:
-                passed = sum(tasks * (1 - math.comb(n - passes, k) / math.comb(n, k)) for n, passes, tasks in usable)
-                estimates[str(k)] = passed / sum(tasks for _, _, tasks in usable)
+            for (n, passes), tasks in outcomes.items():
+                if n >= k:
+                    chance = 1 - math.comb(n - passes, k) / math.comb(n, k)
+                    estimates.setdefault(str(k), ClusteredMean()).add_task(1, chance, times=tasks)
         return estimates
 
     def _causes(self) -> list[Json]:

@@ -71,10 +71,13 @@ class SavedRollouts:
         record: Json = loads_within(line.removeprefix(codecs.BOM_UTF8), self._max_nesting)
         if not isinstance(record, dict):
             raise UsageError("it is not an object")
+        self.check_fields(record)
+        return record
+
+    def check_fields(self, record: Json) -> None:
         if self._failures:
             check(ErrorReply, record)
         else:
             check(VerifyRequest, record)
             check(RunRequest, record)
             check_score(record, "")
-        return record

@@ -26,13 +26,13 @@ class ClusteredMean:
     _centre: float = 0.0
     _squares: float = 0.0
 
-    def add_task(self, count: int, total: float) -> None:
-        """Add all of one task's values at once: how many there are, and their sum."""
-        self.tasks += 1
-        self.count += count
-        self._total += total
+    def add_task(self, count: int, total: float, times: int = 1) -> None:
+        """Add all of a task's values at once, as their count and their sum. `times` adds that many such tasks."""
+        self.tasks += times
+        self.count += times * count
+        self._total += times * total
         task_mean = total / count
-        weight = count * count
+        weight = times * count * count
         self._weight += weight
         deviation = task_mean - self._centre
         self._centre += deviation * (weight / self._weight)

@@ -4,6 +4,7 @@ import statistics
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 from rollmesh.collect.tally import Tally
 
@@ -60,3 +61,33 @@ def test_rewards_that_never_reach_one_have_a_pass_rate_only_on_request(pass_rewa
     for task, reward in enumerate([0.98, 0.95, 0.97, -0.02]):
         tally.add_score((task, 0), {"reward": reward})
     assert tally.statistics()["pass_at_k"] == expected
+
+
+def test_each_metric_has_its_own_count_and_clustered_error_in_all_and_in_each_slice():
+    tally = Tally(4, 3, by="hard")
+    sizes = [[1, 3], [5, 7], [2, 2], [None, None]]
+    for repeat, task in itertools.product(range(2), range(4)):
+        verdict = {"reward": task, "rewards": {"correct": task}, "size": sizes[task][repeat], "note": "text"}
+        columns = {"id": task, "hard": [False, False, True, None][task]}
+        tally.add_score((task, repeat), columns | verdict | {"_ng_verdict_fields": ["rewards", "size", "note"]})
+    summary = tally.statistics()
+    assert summary == tally.statistics()
+    assert summary["metric_statistics"] == {
+        "rewards/correct": pytest.approx({"mean": 1.5, "count": 8, "stderr": stats.sem([0, 1, 2, 3])}),
+        "size": pytest.approx({"mean": 10 / 3, "count": 6, "stderr": stats.sem([2, 6, 2])}),
+    }
+    assert summary["pass_at_k_statistics"]["2"] == pytest.approx({"mean": 0.75, "count": 4, "stderr": 0.25})
+    easy, hard = summary["by"]["groups"]
+    assert (easy["group"], easy["tasks"], easy["scored"], easy["mean_reward"]) == (False, 2, 4, 0.5)
+    assert easy["metric_statistics"]["size"] == pytest.approx({"mean": 4, "count": 4, "stderr": 2})
+    assert (hard["group"], hard["mean_reward_stderr"], summary["by"]["without_value"]) == (True, None, 2)
+
+
+@pytest.mark.parametrize(("by", "problem"), [("id", "more than 1000"), ("di", "no scored rollout has 'di'")])
+def test_a_column_that_gives_no_slices_costs_no_score(by, problem):
+    tally = Tally(1100, 1, by=by)
+    for task in range(1100):
+        tally.add_score((task, 0), {"reward": 1, "id": task})
+    summary = tally.statistics()
+    assert (summary["scored"], summary["by"]["groups"]) == (1100, [])
+    assert problem in summary["by"]["problem"]
