@@ -18,10 +18,10 @@ Group = type[BaseModel] | str
 LAUNCHING: tuple[Group, ...] = (settings.LoadSettings, settings.LaunchSettings)
 COLLECTING: tuple[Group, ...] = (settings.CollectSettings, DatasetOptions, *LAUNCHING)
 TRAINING: tuple[Group, ...] = (settings.TrainSettings, settings.RunSettings, DatasetOptions, *LAUNCHING)
-_REVIEWING = ("review_name", "overwrite", "num_samples_in_parallel", "max_cost", "by")
+_REVIEWING = ("review_name", "overwrite", "num_samples_in_parallel", "max_cost")
 _ALSO_IN_REVIEWS = ("output_jsonl_fpath", "max_attempts", "max_consecutive_failures", "resume_from_cache")
 # Of each pair, a command's help lists only the first.
-REVERIFYING: tuple[Group, ...] = (*_REVIEWING, "limit", *LAUNCHING)
+REVERIFYING: tuple[Group, ...] = (*_REVIEWING, "limit", "by", *LAUNCHING)
 ALSO_REVERIFYING: tuple[Group, ...] = (*_ALSO_IN_REVIEWS, DatasetOptions, "input_jsonl_fpath", "agent_name")
 AUDITING: tuple[Group, ...] = ("audit", *_REVIEWING, *LAUNCHING)
 ALSO_AUDITING: tuple[Group, ...] = (*_ALSO_IN_REVIEWS, "seed")

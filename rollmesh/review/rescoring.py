@@ -34,6 +34,8 @@ class Rescoring:
         typed = typed_settings(config)
         for name in sorted(typed.keys() & {"input_jsonl_fpath", *DatasetOptions.model_fields}):
             raise UsageError(f"{name} does not apply to a training run, whose tasks come from its saved rollouts")
+        if "by" in typed:
+            raise UsageError("by slices a collection's summary; a training run's changes are shown by step")
         self._limit = typed.get("limit")
         self._chosen_agent = typed.get("agent_name")
         self.decisive: Json = {"agent_name": self._chosen_agent}
