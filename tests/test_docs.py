@@ -62,7 +62,9 @@ def test_the_agent_of_your_own(project):
     assert mean_reward(project) == 1
 
 
-@pytest.mark.parametrize("name", ["agents", "config", "datasets", "feedback", "migrating", "robots", "training"])
+@pytest.mark.parametrize(
+    "name", ["agents", "config", "datasets", "feedback", "migrating", "robots", "supervised", "training"]
+)
 def test_whole_configs_are_valid(project, name):
     text = (REPOSITORY / f"docs/{name}.md").read_text()
     write_named_files(project, text)

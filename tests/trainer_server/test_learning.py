@@ -155,6 +155,16 @@ def test_the_quick_start(project, seed):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
+def test_ppo_with_a_critic_learns_the_quick_starts_task(project):
+    del project.env["OMP_NUM_THREADS"]
+    recipe = "+config_paths=[configs/train_quickstart.yaml]"
+    project.start("ng_train", recipe, "+output_dir=run", "+trainer.advantage=gae").ends_with(0, seconds=1700)
+    assert held_out(project)[0] < 0.45
+    assert held_out(project)[20] >= 0.75
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_the_conversation_recipe(project):
     del project.env["OMP_NUM_THREADS"]
     project.start("ng_train", "+config_paths=[configs/train_conversation.yaml]", "+output_dir=run").ends_with(0, 1700)

@@ -68,3 +68,14 @@ def test_both_losses_take_what_ng_export_writes(project, guesser):
         before, after = validations(project)
         assert after[metric] < 0.9 * before[metric] and not after["val_examples_failed"]
     assert after["val_preference_accuracy"] > 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_recipe_from_no_tool_call_to_the_right_one(project):
+    del project.env["OMP_NUM_THREADS"]
+    project.start("ng_train", "+config_paths=[configs/train_tools_sft.yaml]").ends_with(0, 600)
+    project.start("ng_train", "+config_paths=[configs/train_tools_rl.yaml]", "+output_dir=run").ends_with(0, 1100)
+    untaught, *_, taught = lines(project.folder / "results/tools/sft/metrics.jsonl")
+    assert untaught["val_called"] < 0.1 < 0.9 < taught["val_called"]
+    assert validations(project)[-1]["val_reward_mean"] > taught["val_reward_mean"] + 0.15
