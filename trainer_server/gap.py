@@ -2,8 +2,8 @@
 
 import math
 
-from trainer_server.backends.base import Total
 from trainer_server.config import TrainerConfig
+from trainer_server.measures import Total
 
 # The metric that is judged: the absolute difference on sequences that the present weights sampled. Below temperature 1
 # it is multiplied by the temperature, which magnifies rounding as much as it does the logits.

@@ -20,9 +20,10 @@ from ng_core.modeling.shared_tensors import SharedBlock, layout_of, size_of
 from ng_core.protocol.errors import RunError
 from ng_core.protocol.weights import WeightsReport
 from trainer_server import gap
-from trainer_server.backends.base import Backend, Form, Learner, Total, add_totals, means_of
+from trainer_server.backends.base import Backend, Form, Learner
 from trainer_server.config import TrainerConfig
 from trainer_server.distributed import sharding
+from trainer_server.measures import Total, add_totals, means_of
 from trainer_server.objectives.objective import Objective
 from trainer_server.objectives.policy_gradient import PolicyGradient
 from trainer_server.objectives.supervised import NextToken, Preference

@@ -9,11 +9,11 @@ from typing import Any
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import RunError
 from trainer_server import metrics
-from trainer_server.backends.base import Total, add_totals, means_of
 from trainer_server.best import is_validation
 from trainer_server.data.examples import ExamplePool
 from trainer_server.data.pool import Batch, stop_if_failing
 from trainer_server.data.saved_rows import RecordedEstimator, rows_to_save
+from trainer_server.measures import Total, add_totals, means_of
 from trainer_server.run import Run, Unchanged
 from trainer_server.validation import Validation
 

@@ -1,11 +1,12 @@
 """The two interfaces to a model: the learner, which the loop calls, and the back end, which the learner calls."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from ng_core.jsontext import Json
+from trainer_server.measures import Quantity, Total
 
 if TYPE_CHECKING:
     import torch
@@ -21,28 +22,6 @@ class Form:
     adapter: bool = False
     # Of the model's files, or of the transformers module.
     names: Literal["checkpoint", "module"] = "checkpoint"
-
-
-class Total(NamedTuple):
-    """A metric before it is averaged."""
-
-    sum: float
-    size: int
-
-
-def add_totals(totals: dict[str, Total], more: dict[str, Total]) -> None:
-    for name, total in more.items():
-        so_far = totals.get(name, Total(0, 0))
-        totals[name] = Total(so_far.sum + total.sum, so_far.size + total.size)
-
-
-def means_of(totals: dict[str, Total]) -> dict[str, float]:
-    return {name: total.sum / total.size for name, total in totals.items() if total.size}
-
-
-Quantity = Literal["logprobs", "reference_logprobs", "values"]
-# Takes samples, and gives a number for each of their tokens with loss, under the present weights.
-Measure = Callable[[list[Any], Quantity], dict[Any, list[float]]]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
-from trainer_server.backends.base import Measure, Total
+from trainer_server.measures import Measure, Total
 
 
 @dataclass(frozen=True)

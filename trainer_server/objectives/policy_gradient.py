@@ -7,7 +7,7 @@ import torch
 
 from ng_core.config.implementations import load_function
 from ng_core.protocol.errors import UsageError
-from trainer_server.backends.base import Measure, Total
+from trainer_server.measures import Measure, Total
 from trainer_server.objectives import losses
 from trainer_server.objectives.advantages import GAE
 from trainer_server.objectives.config import BUILT_IN_LOSSES, ObjectiveConfig

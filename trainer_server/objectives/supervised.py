@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch.nn.functional import logsigmoid
 
-from trainer_server.backends.base import Measure, Total
 from trainer_server.data.batching import TrainingSample
+from trainer_server.measures import Measure, Total
 from trainer_server.objectives.objective import Loss, Objective, Predictions, Targets
 
 MiniBatches = list[list[TrainingSample]]

@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 from statistics import fmean
 
-from trainer_server.backends.base import Total
 from trainer_server.data.batching import TrainingSample
+from trainer_server.measures import Total
 
 _EPSILON = 1e-6
 

@@ -14,10 +14,11 @@ from ng_core.modeling.shared_tensors import NamedTensors
 from ng_core.protocol.arrays import Array, observation_in
 from ng_core.protocol.errors import UsageError
 from ng_core.protocol.weights import WeightsReport
-from trainer_server.backends.base import Backend, Form, Pass, Quantity
+from trainer_server.backends.base import Backend, Form, Pass
 from trainer_server.backends.torch.embodied.optimizer import FlatAdamW
 from trainer_server.config import TrainerConfig
 from trainer_server.data.transitions import MiniBatch
+from trainer_server.measures import Quantity
 from trainer_server.objectives.advantages import GAE
 from trainer_server.objectives.objective import Objective, Predictions, Targets
 

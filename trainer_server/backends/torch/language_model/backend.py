@@ -14,7 +14,7 @@ from ng_core.modeling.shared_tensors import NamedTensors
 from ng_core.modeling.source import ModelSource
 from ng_core.protocol.errors import UsageError
 from ng_core.protocol.weights import WeightsReport
-from trainer_server.backends.base import Backend, Form, Pass, Quantity
+from trainer_server.backends.base import Backend, Form, Pass
 from trainer_server.backends.torch.language_model import fast_paths
 from trainer_server.backends.torch.language_model.gradients import Gradients, MiniBatch
 from trainer_server.backends.torch.language_model.grammar_masks import GrammarMasks
@@ -28,6 +28,7 @@ from trainer_server.backends.torch.language_model.weights import BaseDigests, Tr
 from trainer_server.config import TrainerConfig
 from trainer_server.data.batching import TrainingSample
 from trainer_server.distributed import sharding
+from trainer_server.measures import Quantity
 from trainer_server.objectives.objective import Objective
 
 # Of a GPU's memory. A model that takes less, with its optimizer, stays there during the sampler's turn.

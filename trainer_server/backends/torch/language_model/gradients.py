@@ -10,7 +10,7 @@ import torch
 
 from ng_core.modeling.devices import free_memory
 from ng_core.protocol.errors import RunError
-from trainer_server.backends.base import Pass, Quantity, Total
+from trainer_server.backends.base import Pass
 from trainer_server.backends.config import BackendConfig
 from trainer_server.backends.torch.language_model.grammar_masks import GrammarMasks
 from trainer_server.backends.torch.language_model.memory_plan import Footprint, MemoryPlan
@@ -22,6 +22,7 @@ from trainer_server.backends.torch.language_model.value_head import ValueHead
 from trainer_server.data.batching import TrainingSample
 from trainer_server.distributed import sharding
 from trainer_server.gap import ON_POLICY_GAP
+from trainer_server.measures import Quantity, Total
 from trainer_server.objectives.objective import Objective, Predictions, Targets
 
 logger = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import torch
 
-from trainer_server.backends.base import Total, add_totals
 from trainer_server.distributed import sharding
+from trainer_server.measures import Total, add_totals
 
 
 class Totals:
