@@ -31,6 +31,7 @@ def reverify(project, path="run", *arguments, status=0):
     )
 
 
+@pytest.mark.lifecycle
 def test_it_names_the_step_and_follows_a_run_in_progress(project):
     project.write("env.py", MENDED)
     write_hacked_run(project, {1: 0, 2: 0, 9: 1, 10: 8})
