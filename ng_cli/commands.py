@@ -192,21 +192,24 @@ def ng_view(line: CommandLine) -> int:
 
 
 @_command(
-    "Print the merged and resolved config without its secrets, and report every problem in it.",
+    "Print the merged and resolved config without its secrets, and report every problem in it. The output loads as "
+    "a config.",
     'ng_dump_config "+config_paths=[configs/quickstart.yaml]" +explain=true',
-    settings.DumpSettings,
+    "explain",
     settings.LoadSettings,
     also=[settings.Settings],
 )
 def ng_dump_config(line: CommandLine) -> int:
     from ng_core.config.dump import to_explained_yaml, to_yaml
+    from ng_core.config.standalone import loadable_dump
 
     config = line.load()
     # Not `settings.explain`: a bad setting beside it leaves all of them at their defaults.
     explain = config.settings.explain or config.public.get("explain") is True
     if isinstance(sys.stdout, io.TextIOWrapper):  # YAML is UTF-8, whatever the locale.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    sys.stdout.write(to_explained_yaml(config.public, config.tree) if explain else to_yaml(config.public))
+    shown = config.public if config.errors else loadable_dump(config)
+    sys.stdout.write(to_explained_yaml(shown, config.tree) if explain else to_yaml(shown))
     sys.stdout.writelines(f"# {text}\n" for text in (config.placement.lines() if config.placement else ()))
     sys.stdout.flush()
     for spec in config.servers.values():

@@ -11,12 +11,13 @@ from ng_core.background import alongside
 from ng_core.client.addresses import head_url
 from ng_core.client.directory import HEAD, ServerInstance
 from ng_core.config.load import MeshConfig
+from rollmesh.handover.of_training import TrainingHandover
 from rollmesh.launch.head_client import client_of_head
 from rollmesh.launch.head_listener import bind_head, serving_head
 from rollmesh.launch.joining import key_to_serve, report_forever, until_all_answer
 from rollmesh.launch.layout import instances_of
 from rollmesh.launch.local import Launcher
-from rollmesh.training import follow
+from rollmesh.training import folder_of, follow
 
 
 async def serve(
@@ -53,14 +54,15 @@ async def _serve_head(config: MeshConfig, launcher: Launcher, terminal: Terminal
 
 async def _serve_server(config: MeshConfig, key: str, launcher: Launcher, terminal: Terminal) -> None:
     spec = config.servers[key]
-    is_trainer = spec.kind == "trainer_server"
-    if is_trainer:
+    handover = None
+    if spec.kind == "trainer_server":
+        handover = TrainingHandover(config, spec, launcher.instances, folder_of(spec, config))
         await until_all_answer(launcher, key, config.settings.startup_timeout)
     async with launcher, contextlib.aclosing(client_of_head(config.settings)) as mesh:
         with alongside(report_forever(mesh, launcher.own)):
-            if is_trainer:
+            if handover:
                 table = TrainingTable(config, spec, terminal)
-                table.conclude(await follow(config, spec, launcher, table))
+                table.conclude(await follow(spec, launcher, table, handover))
                 return
             await launcher.until_ready()
             terminal.servers(launcher.own)

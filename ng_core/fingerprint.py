@@ -32,6 +32,8 @@ class Fingerprint(BaseModel):
     values: Json = Field(default_factory=dict)
     # The settings that are not at their defaults, without the defaults inside them.
     chosen: Json = Field(default_factory=dict)
+    # The settings that only say where something is, each with the entry of its digest. That alone must stay the same.
+    places: dict[str, str] = Field(default_factory=dict)
     # Of a server: where the files behind its entries are, and the paths among them that take results.
     paths: dict[str, WatchedPath] = Field(default_factory=dict)
     results: list[str] = Field(default_factory=list)
@@ -46,7 +48,8 @@ class Fingerprint(BaseModel):
             flat = {key + name: value for key, part in parts.items() for name, value in getattr(part, form).items()}
             return dict(loads(dumps(map_leaves(flat, lambda _, v: scrub(v) if isinstance(v, str) else v))))
 
-        return cls(values=joined("values"), chosen=joined("chosen"))
+        places = {key + name: key + entry for key, part in parts.items() for name, entry in part.places.items()}
+        return cls(values=joined("values"), chosen=joined("chosen"), places=places)
 
     def changes_from(self, stored: Json) -> list[str]:
         """In words. A setting that the stored run does not name was at its default.
@@ -55,15 +58,18 @@ class Fingerprint(BaseModel):
         """
         # An older run may hold secrets that are masked today.
         stored, values = (mask_embedded(tree, embedded_secrets(tree)) for tree in (stored, self.values))
-        return list(_changes("", stored, values, self.chosen))
+        found_again = {name for name, entry in self.places.items() if stored.get(entry) == values[entry] != NOT_THERE}
+        return list(_changes("", stored, values, self.chosen, found_again))
 
     def after(self, stored: Json) -> Json:
         """What a run that continues the stored one must store."""
         return self.values | {name: digest for name, digest in stored.items() if name.endswith(DIGEST)}
 
 
-def _changes(prefix: str, stored: Json, values: Json, chosen: Json) -> Iterator[str]:
+def _changes(prefix: str, stored: Json, values: Json, chosen: Json, found_again: set[str]) -> Iterator[str]:
     for name in stored | values:
+        if prefix + name in found_again:
+            continue
         # A digest may have taken a chosen setting's place among the values.
         old = stored.get(name, ...)
         new = values.get(name, chosen.get(name, ...))
@@ -73,7 +79,9 @@ def _changes(prefix: str, stored: Json, values: Json, chosen: Json) -> Iterator[
             if name in values and old != NOT_THERE:
                 yield f"{prefix}{name.removesuffix(DIGEST)} has changed; its digest was {old}"
         elif type(old) is type(new) is dict or (type(old) is type(new) is list and len(old) == len(new)):
-            yield from _changes(f"{prefix}{name}.", _members(old), _members(new), _members(chosen.get(name)))
+            yield from _changes(
+                f"{prefix}{name}.", _members(old), _members(new), _members(chosen.get(name)), found_again
+            )
         else:
             yield f"{prefix}{name} was {_shown(old)} and is now {_shown(new)}"
 

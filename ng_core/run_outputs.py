@@ -10,14 +10,16 @@ FAILURES = "_failures.jsonl"
 METRICS = "_metrics.json"
 RECORD = "_run.json"
 LOGS = "_logs"
+CODE = "_code"
+RUN_CONFIG = "_run_config.yaml"
 
 
 def outputs_of(rollouts: Path) -> list[Path]:
     """Return the rollouts file and all that goes with it, including the drafts of the files that are replaced."""
     stems = dict.fromkeys((rollouts.stem, rollouts.name))
-    files = [rollouts.with_name(stem + ending) for stem in stems for ending in (FAILURES, METRICS, RECORD)]
-    logs = [rollouts.with_name(stem + LOGS) for stem in stems]
-    return [rollouts, *files, *map(draft_of, files), *logs]
+    files = [rollouts.with_name(stem + ending) for stem in stems for ending in (FAILURES, METRICS, RECORD, RUN_CONFIG)]
+    folders = [rollouts.with_name(stem + ending) for stem in stems for ending in (LOGS, CODE)]
+    return [rollouts, *files, *map(draft_of, files), *folders]
 
 
 def outputs_among(folder: Path, names: Iterable[str]) -> set[str]:

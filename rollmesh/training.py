@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from ng_core.client.directory import reached_from
-from ng_core.config.dump import to_yaml
 from ng_core.config.load import MeshConfig
 from ng_core.config.servers import ServerSpec
 from ng_core.jsontext import Json
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, ResumableError, RunError, UsageError
 from ng_core.protocol.training import TrainerStatus
+from rollmesh.handover.of_training import TrainingHandover
 from rollmesh.launch.choice import launcher_for
 from rollmesh.launch.layout import instances_of
 from rollmesh.launch.local import Launcher
@@ -71,14 +71,15 @@ async def train(config: MeshConfig, display: TrainingDisplay) -> TrainerStatus:
     log_dir = folder_of(trainer, config) / "logs"
     # Users who give feedback must find the servers at their configured ports.
     free_ports = not trainer.valid.training_setup().takes_feedback
+    handover = TrainingHandover(config, trainer, instances, folder_of(trainer, config))
     launcher_type = launcher_for(config)
     async with launcher_type(config, instances, keys, display.log_sink, log_dir, free_ports=free_ports) as launcher:
         logger.info("Starting %s", ", ".join(keys))
-        return await follow(config, trainer, launcher, display)
+        return await follow(trainer, launcher, display, handover)
 
 
 async def follow(
-    config: MeshConfig, trainer: ServerSpec, launcher: Launcher, display: TrainingDisplay
+    trainer: ServerSpec, launcher: Launcher, display: TrainingDisplay, handover: TrainingHandover
 ) -> TrainerStatus:
     """Watch a trainer's run until it ends, and return its last status. Cancelling this saves the run first."""
     from ng_core.client.mesh import Mesh
@@ -87,11 +88,10 @@ async def follow(
         watch = _TrainerWatch(mesh, trainer.key, display)
         try:
             status = await launcher.during(watch.until(*_AT_WORK, *_ENDINGS))
+            handover.write_if_begun()
             if status.state not in _ENDINGS:
                 policy_key = trainer.valid.training_setup().policy or trainer.references[0]
                 display.trainer_ready(str(mesh.book[trainer.key][0].url), str(mesh.book[policy_key][0].url))
-                config_file = folder_of(trainer, config) / "run_config.yaml"
-                config_file.write_text(to_yaml(config.public), "utf-8", "backslashreplace")
                 status = await launcher.during(watch.until(*_ENDINGS))
         except asyncio.CancelledError:
             await launcher.during(watch.save_and_stop())

@@ -36,7 +36,9 @@ def _explained(block: Json, node: Node, indent: str) -> Iterator[str]:
     for key, value in block.items():
         # The members of an interpolated mapping were all set by that one line.
         member = node.members.get(key) if isinstance(node.value, dict) else node
-        if isinstance(value, dict) and value and member:
+        if key == "from_dump" and not indent:
+            yield f"{key}: {_inline(value)}\n"
+        elif isinstance(value, dict) and value and member:
             yield f"{indent}{_inline(key)}:\n"
             yield from _explained(value, member, indent + "  ")
         else:

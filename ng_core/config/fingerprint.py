@@ -1,6 +1,7 @@
 """What decides a server's results, so that a resumed run can't mix two different experiments."""
 
 import hashlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,7 +23,9 @@ from ng_core.scrubbing import MASK
 
 # Format 1 did not store a field at its default, so a run that names none of these may have had these values.
 _FORMER_DEFAULTS = {"per_rollout": False, "max_answer_chars": 16_000, "cpus": 1, "test_timeout_sec": 300}
-_MODULE = "imported module "
+MODULE = "imported module "
+# The fields of a model that one of its digests stands for.
+_MODEL_PLACES = {"model_name": "model's folder", "tokenizer": "tokenizer's folder", "revision": "revision"}
 
 
 def server_fingerprint(spec: ServerSpec, config: MeshConfig) -> Fingerprint:
@@ -46,9 +49,25 @@ def server_fingerprint(spec: ServerSpec, config: MeshConfig) -> Fingerprint:
     digests, paths = _files(spec, results)
     # A trainer reads its own files once.
     is_watched = spec.kind != "trainer_server" and (bool(paths) or spec.valid.has_digests_in_use)
+    values = code | values | digests
+    places = _places(spec, values, paths)
     return Fingerprint(
-        values=code | values | digests, chosen=code | chosen, paths=paths, results=results, is_watched=is_watched
+        values=values, chosen=code | chosen, places=places, paths=paths, results=results, is_watched=is_watched
     )
+
+
+def _places(spec: ServerSpec, values: Json, paths: dict[str, WatchedPath]) -> dict[str, str]:
+    """Each field that only says where something is, with the entry that has its digest."""
+    places = {field: name + DIGEST for field, name in _MODEL_PLACES.items() if name + DIGEST in values}
+    programs = {file.path: name for name, file in paths.items() if name.startswith("mcp_servers.")}
+    for path, value in leaves(spec.fields):
+        if path in spec.found_paths and ".py:" not in str(value) and dotted(path) + DIGEST in values:
+            places[dotted(path)] = dotted(path) + DIGEST
+        elif path[0] == "mcp_servers" and path[2:3] in (("command",), ("args",)):
+            has_own_folder = (*path[:2], "cwd") in spec.found_paths
+            if not has_own_folder and (name := programs.get(os.path.realpath(str(value).replace("\0", "")))):
+                places[dotted(path)] = name
+    return places
 
 
 def _without_former_defaults(fields: Json) -> Json:
@@ -122,14 +141,15 @@ def _files(spec: ServerSpec, results: list[str]) -> tuple[dict[str, str], dict[s
     further = spec.valid.further_files(spec.launch_fields())
     code = [file for file in (in_settings | data).values() if file and file.suffix == ".py"]
     programs = [file for file in further.files.values() if file.suffix == ".py"]
-    folders = [*dict.fromkeys(file.parent for file in code + programs), *further.import_folders, Path.cwd()]
+    folders = [*dict.fromkeys(file.parent for file in code + programs), *further.import_folders]
+    folders += [*map(Path, spec.source.import_path), Path.cwd()]
     # Another process, such as an MCP server, imports these anew each time that it starts.
     of_programs = imported_by(programs, folders, further.modules)
     pickled = spec.source.pickled
     of_class = imported_by([], list(map(Path, pickled.import_path)), pickled.modules) if pickled else {}
     modules = spec.loaded_modules | imported_by(code, folders) | of_class | of_programs
-    data |= further.files | {_MODULE + name: file for name, file in modules.items()}
-    own_code = code_fields | {_MODULE + name for name in modules.keys() - of_programs.keys()}
+    data |= further.files | {MODULE + name: file for name, file in modules.items()}
+    own_code = code_fields | {MODULE + name for name in modules.keys() - of_programs.keys()}
     paths = {
         name + DIGEST: WatchedPath(path=str(file), digest=path_digest(file, results), is_code=name in own_code)
         for name, file in (in_settings | data).items()

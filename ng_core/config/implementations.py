@@ -14,9 +14,10 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from ng_core.config.capabilities import Capability
+from ng_core.config.import_paths import import_from
 from ng_core.config.kinds import FOLDERS, KIND_NAMES, RENAMED, Kind
 from ng_core.config.paths import PACKAGE_ROOT, find_path, not_found
-from ng_core.config.pickled_class import PickledClass
+from ng_core.config.pickled_class import SUFFIX, PickledClass
 from ng_core.config.schema import Implementation, ServerConfig
 from ng_core.config.tree import Origin, display
 from ng_core.config.user_modules import loaded_since
@@ -42,19 +43,23 @@ class ServerCode:
     # For a file that holds several.
     class_name: str | None = None
     pickled: PickledClass | None = None
+    # The setting `import_paths`, as it was found.
+    import_path: tuple[str, ...] = ()
 
 
 def built_ins(kind: Kind) -> list[str]:
     return sorted(app.parent.name for app in (PACKAGE_ROOT / FOLDERS[kind]).glob("*/app.py"))
 
 
-def locate(kind: Kind, name: str, entrypoint: str | None, origin: Origin) -> ServerCode:
+def locate(
+    kind: Kind, name: str, entrypoint: str | None, origin: Origin, import_path: tuple[str, ...] = ()
+) -> ServerCode:
     built_in = RENAMED.get(name, name)
     if built_in in built_ins(kind) and (
         # A built-in may take the user's file as a part of itself, such as a policy's network.
         entrypoint in (None, "app.py") or "entrypoint" in load_class(ServerCode(kind, built_in)).config_type().aliases
     ):
-        return ServerCode(kind, built_in)
+        return ServerCode(kind, built_in, import_path=import_path)
     if entrypoint is None:
         for other in FOLDERS:
             if built_in in built_ins(other):
@@ -66,11 +71,14 @@ def locate(kind: Kind, name: str, entrypoint: str | None, origin: Origin) -> Ser
     file = find_path(file_name, origin) or find_path(Path(kind, name, file_name), origin)
     if file is None or not file.is_file():
         raise UsageError(not_found(file_name, origin))
-    return ServerCode(kind, name, str(file), class_name or None)
+    if file.name.endswith(SUFFIX):
+        return ServerCode(kind, name, pickled=PickledClass.from_file(file, import_path), import_path=import_path)
+    return ServerCode(kind, name, str(file), class_name or None, import_path=import_path)
 
 
 def load_class(source: ServerCode) -> type[Implementation]:
     claim_package_names()
+    import_from(source.import_path)
     if source.pickled:
         return source.pickled.unpickle()
     if source.file:

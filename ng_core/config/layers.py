@@ -1,6 +1,7 @@
 """Stack the layers, weakest first: listed files after their includes, `env.yaml`, the command line."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,9 @@ from ng_core.config.tree import Node, Origin, Problem, Unreadable, display, merg
 from ng_core.config.yaml_reader import read_yaml
 
 ENV_FILE = "env.yaml"
+# In a file, it stands for that file's folder.
+THIS_DIR = "${this_dir:}"
+_UNESCAPED_THIS_DIR = re.compile(r"(?<!\\)" + re.escape(THIS_DIR))
 # Where Compose puts it as a secret.
 _SECRET_ENV_FILE = Path("/run/secrets", ENV_FILE)
 _MAX_INCLUDE_DEPTH = 100
@@ -101,7 +105,7 @@ class Layers:
             raise Unreadable(origin, f"can't be read: {error.strerror}") from None
         if len(data) > self.max_bytes:
             raise Unreadable(origin, f"is over {self.max_bytes} bytes (max_config_bytes)")
-        return read_yaml(data, origin, self.max_bytes, self.max_nesting)
+        return _with_own_folder(read_yaml(data, origin, self.max_bytes, self.max_nesting), str(file.parent))
 
     def _apply(self, override: Override) -> None:
         self._rank += 1
@@ -120,6 +124,16 @@ class Layers:
             self.blocks = remove(Node(self.blocks, origin), (key, *rest)).members
         except KeyError:
             self.problems.append(Problem(origin, override.path, "is not set, so it can't be removed"))
+
+
+def _with_own_folder(node: Node, folder: str) -> Node:
+    if isinstance(node.value, dict):
+        return Node({key: _with_own_folder(member, folder) for key, member in node.value.items()}, node.origin)
+    if isinstance(node.value, list):
+        return Node([_with_own_folder(member, folder) for member in node.value], node.origin)
+    if isinstance(node.value, str) and THIS_DIR in node.value:
+        return Node(_UNESCAPED_THIS_DIR.sub(lambda _: folder.replace("${", r"\${"), node.value), node.origin)
+    return node
 
 
 def _ranked(node: Node, rank: int) -> Node:

@@ -20,7 +20,7 @@ from ng_core.config.servers import ServerSpec, ServerValidator, is_server_block
 from ng_core.config.settings import POLICY_VARIABLES, LoadSettings, Settings
 from ng_core.config.tree import KeyPath, MissingServer, Node, Problem, Unreadable, leaves, map_leaves, server_of
 from ng_core.jsontext import Json
-from ng_core.protocol.errors import UsageError, nearest
+from ng_core.protocol.errors import UsageError, dotted, nearest
 from ng_core.scrubbing import MASK, Scrubber
 
 if TYPE_CHECKING:
@@ -90,6 +90,7 @@ def load_config(
         validator.fill_policies(servers)
     validator.check_conflicts(servers, trains=not may_attach)
     unresolved |= _unset_values(resolved, servers)
+    unresolved |= _masked_values(resolved, servers, settings)
     # A value that failed to resolve is reported as that, not again as a bad value.
     failed = {_short(path, servers): message for path, message in unresolved.items()}
     problems += [Problem(tree.origin_at(path), _short(path, servers), text) for path, text in unresolved.items()]
@@ -100,6 +101,7 @@ def load_config(
         value for spec in servers.values() for name, value in spec.fields.items() if name not in spec.written_as
     ]
     used |= {name for name in POLICY_VARIABLES if name in resolved and resolved[name] in fallbacks}
+    used |= {name for name in settings.from_dump.variables if tree.origin_at((name,)).file}
     for key in resolved:
         if complete and key not in {*keys, *used, *Settings.model_fields}:
             in_env_file = tree.members[key].origin.file == layers.env_file
@@ -195,6 +197,18 @@ def _unset_values(resolved: Json, servers: dict[str, ServerSpec]) -> dict[KeyPat
     unset = [spec.path(*path) for spec in servers.values() for path, value in leaves(spec.fields) if value == "???"]
     unset += [path for path, value in leaves(resolved) if value == "???" and path[0] in Settings.model_fields]
     return dict.fromkeys(unset, "is still '???'; give it a value")
+
+
+def _masked_values(resolved: Json, servers: dict[str, ServerSpec], settings: Settings) -> dict[KeyPath, str]:
+    """A dump's `***` must never be sent as a key."""
+    values = [(spec.path(*path), value) for spec in servers.values() for path, value in leaves(spec.fields)]
+    values += [(path, value) for path, value in leaves(resolved) if path[0] in Settings.model_fields]
+    masked = [
+        path
+        for path, value in values
+        if MASK in str(value) and dotted(_short(path, servers)) in settings.from_dump.masked
+    ]
+    return dict.fromkeys(masked, f"has {MASK} for a secret; give this value again, in env.yaml or on the command line")
 
 
 def _port_clashes(tree: Node, servers: dict[str, ServerSpec], settings: Settings) -> list[Problem]:

@@ -20,6 +20,7 @@ from ng_core.config.implementations import (
     missing_extras,
     modules_loaded_by,
 )
+from ng_core.config.import_paths import find_import_paths, forgetting_imports_from
 from ng_core.config.kinds import FOLDERS, KIND_NAMES, Kind
 from ng_core.config.model_errors import explain, nested_model
 from ng_core.config.paths import find_path, not_found
@@ -29,6 +30,7 @@ from ng_core.config.tree import KeyPath, MissingServer, Node, Origin, Problem, l
 from ng_core.hooks import Hooks
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import UsageError, did_you_mean, nearest
+from ng_core.scrubbing import MASK
 
 _SHAPE = "a server is written as key, kind, implementation, fields"
 
@@ -99,9 +101,14 @@ class ServerValidator:
         self._classes = classes
         self._samples = samples
         self.companions: Json = {}
+        self._import_path = find_import_paths(tree, resolved, problems)
 
     def validate(self, keys: list[str]) -> dict[str, ServerSpec]:
         """The servers that others bring along are added to `keys`, the tree and the resolved blocks."""
+        with forgetting_imports_from(self._import_path):
+            return self._validate_each(keys)
+
+    def _validate_each(self, keys: list[str]) -> dict[str, ServerSpec]:
         servers = {}
         loaded = []
         for key in keys:
@@ -186,7 +193,8 @@ class ServerValidator:
             if spec.kind == "resources_servers" and NEMO_GYM_SERVER in spec.fields:
                 source = ServerCode(spec.kind, "nemo_gym")
             else:
-                source = locate(spec.kind, spec.implementation, str(entrypoint) if entrypoint else None, origin)
+                named = str(entrypoint) if entrypoint else None
+                source = locate(spec.kind, spec.implementation, named, origin, self._import_path)
             spec.source = None if elsewhere else source
             spec.unread = bool(source.file)
             # Also for a server that runs elsewhere: its class may have meant `url` as a field of its own.
@@ -239,6 +247,7 @@ class ServerValidator:
         for name in (name for name in model.shared_settings if self.resolved.get(name) is not None):
             self._share_setting(spec, name)
         spec.fields |= model.fallbacks(spec.fields, self.resolved)
+        self._replace_masked_secrets(spec)
         self._build(spec)
         if not spec.config:
             return
@@ -258,6 +267,15 @@ class ServerValidator:
                     spec.found_paths[path] = f"{found}:{name}" if name else str(found)
                 else:
                     self._error(spec.path(*path), not_found(file, origin))
+
+    def _replace_masked_secrets(self, spec: ServerSpec) -> None:
+        """A dump's key comes again from where a field that is left out takes it, such as `policy_api_key`."""
+        if "from_dump" not in self.resolved:
+            return
+        given = {name: value for name, value in spec.fields.items() if value != MASK}
+        for name, value in spec.config_type.fallbacks(given, self.resolved).items():
+            if value and spec.fields.get(name) == MASK:
+                spec.fields[name] = value
 
     def _add_companions(self, spec: ServerSpec) -> Iterator[str]:
         """Yields the new keys. Fields under such a key adjust the companion, and a whole server there replaces it."""

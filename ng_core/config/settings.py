@@ -75,12 +75,25 @@ class ClusterSettings(Section):
     )
 
 
+class DumpNotes(Section):
+    variables: list[str] = Field(
+        default_factory=list, description="The variables, which nothing interpolates any longer."
+    )
+    masked: list[str] = Field(
+        default_factory=list, description="The values that have `***` for a secret, and must be given again."
+    )
+
+
 class LoadSettings(Section):
     """These settings say how the config itself is read."""
 
     config_paths: list[str] = Field(
         default_factory=list,
         description="The YAML files to merge, weakest first. In a file, it lists that file's includes.",
+    )
+    import_paths: list[str] = Field(
+        default_factory=list,
+        description="Folders in which the servers look first for the modules that your code imports.",
     )
     nemo_gym_python: str | None = Field(
         default=None,
@@ -174,6 +187,10 @@ class SweepSettings(Section):
 
 class DumpSettings(Section):
     explain: bool = Field(default=False, description="Shows the file and line that set each value.")
+    from_dump: DumpNotes = Field(
+        default_factory=DumpNotes,
+        description="What `ng_dump_config` adds so that its output loads: `.variables` and `.masked`.",
+    )
 
 
 class ComposeOptions(Section):
@@ -257,6 +274,11 @@ class RunSettings(Section):
     )
     max_attempts: Count = Field(
         default=5, description="Tries at a rollout that meets a passing fault, before it counts as failed."
+    )
+    max_copy_bytes: Whole = Field(
+        default=64 * 1024 * 1024,
+        description="The most bytes of datasets and other data that a run copies along with your code. What is larger "
+        "stays where it is.",
     )
     overwrite: bool = Field(default=False, description="Discards the run that is at the output path, and starts again.")
 

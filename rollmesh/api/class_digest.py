@@ -15,10 +15,13 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
+from pydantic.fields import FieldInfo
 
 from ng_core.protocol.errors import UsageError
+from ng_core.secret_names import is_secret_name
 from rollmesh.api.reducers import CachedFunction, members_of, recipe_for, travels_by_value
+from rollmesh.handover.redaction import looks_like_a_key
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes)
 # Python derives these from the rest of a class, or from its place in a file.
@@ -37,6 +40,8 @@ class ClassDigest:
 
     def __init__(self, name: str, value: object) -> None:
         self.modules: set[str] = set()
+        # The values whose names or types say that they are secrets.
+        self.secrets: set[str] = set()
         # By id. Each object is kept, so that no other gets its id.
         self._seen: dict[int, tuple[object, bytes]] = {}
         # The names that lead to the value at hand.
@@ -62,7 +67,10 @@ class ClassDigest:
     def _parts_of(self, value: Any) -> Iterable[bytes]:
         if type(value) in (list, tuple):
             return map(self._of, value)
+        if isinstance(value, SecretStr) and len(value) >= 4:
+            self.secrets.add(value.get_secret_value())
         if type(value) is dict:
+            self._note_secrets(value)
             return map(self._of, value.items())
         if isinstance(value, set | frozenset):
             return sorted(map(self._of, value))
@@ -84,7 +92,16 @@ class ClassDigest:
         self.modules.add(module)
         return [self._of(module), self._of(name)]
 
+    def _note_secrets(self, members: dict[Any, Any]) -> None:
+        for name, member in members.items():
+            value = member.default if isinstance(member, FieldInfo) else member
+            if isinstance(value, str) and isinstance(name, str):
+                key = value.removeprefix("Bearer ")
+                if looks_like_a_key(key) and is_secret_name(name, variable=True):
+                    self.secrets.add(key)
+
     def _named(self, members: dict[str, Any]) -> Iterator[bytes]:
+        self._note_secrets(members)
         for name, member in members.items():
             self._trail.append(name)
             yield self._of(name)

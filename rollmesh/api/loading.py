@@ -1,7 +1,7 @@
 """`rollmesh.load`, and the results that it shares with `evaluate` and `train`."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -34,6 +34,10 @@ class Evaluation:
     rollouts: list[Json]
     # They have an `error` and no reward, and count in no mean.
     failures: list[Json]
+    # Where the run came from. It is empty for a run of an earlier release.
+    provenance: Json = field(default_factory=dict)
+    # The config that runs it again, which `config_paths=` takes.
+    run_config: Path | None = None
 
     def __repr__(self) -> str:
         mean = self.metrics["mean_reward"]
@@ -58,6 +62,10 @@ class TrainingRun:
     failures: list[Json]
     # The trained model's folder, which `model=` takes. It is None until a run has reached its last step.
     final: Path | None
+    # Where the run came from. It is empty for a run of an earlier release.
+    provenance: Json = field(default_factory=dict, kw_only=True)
+    # The config that runs it again, which `config_paths=` takes.
+    run_config: Path | None = field(default=None, kw_only=True)
 
     def __repr__(self) -> str:
         steps = max((row["step"] for row in self.metrics), default=0)
@@ -164,16 +172,26 @@ def load_evaluation(path: Path, by: str | None = None) -> Evaluation:
     except (LookupError, TypeError, ValueError):
         raise UsageError(f"{path} or its failures have a line that is no rollout of this run, or repeats one") from None
     metrics = saved | tally.statistics()
-    return Evaluation(path, metrics, sorted(rollouts, key=index_of), sorted(failures.values(), key=index_of))
+    return Evaluation(
+        path,
+        metrics,
+        sorted(rollouts, key=index_of),
+        sorted(failures.values(), key=index_of),
+        provenance=record.provenance,
+        run_config=_if_there(files.run_config),
+    )
 
 
 def load_training_run(folder: Path) -> TrainingRun:
     final = folder / "final"
+    provenance = _if_there(folder / "provenance.json")
     return TrainingRun(
         folder=folder,
         metrics=_lines_in(folder / "metrics.jsonl"),
         failures=_lines_in(folder / "failures.jsonl"),
         final=final if final.is_dir() else None,
+        provenance=(parse(provenance.read_bytes()) or {}) if provenance else {},
+        run_config=_if_there(folder / "run_config.yaml"),
     )
 
 
@@ -185,6 +203,10 @@ def load_review(paths: ReviewPaths) -> Review:
         rollouts=_lines_in(paths.rollouts, KEY),
         failures=_lines_in(paths.failures, KEY),
     )
+
+
+def _if_there(file: Path) -> Path | None:
+    return file if file.is_file() else None
 
 
 def _records_in(saved: SavedRollouts) -> list[Json]:

@@ -1,7 +1,9 @@
 """Pack a caller's environment class for its server."""
 
 import base64
+import contextlib
 import enum
+import inspect
 import io
 import os
 import sys
@@ -42,8 +44,20 @@ def pack(environment: type[Environment[Any]]) -> GivenClass:
         digest=digest.hex,
         modules=tuple(sorted(digest.modules)),
         import_path=tuple(map(os.path.abspath, sys.path)),
+        source=_source_of(environment),
+        secrets=tuple(digest.secrets),
     )
     return GivenClass(pickled, environment.config_type(), Hooks.of(environment))
+
+
+def _source_of(environment: type[Environment[Any]]) -> str:
+    """A notebook has the text of a class's methods, but not of the class."""
+    with contextlib.suppress(OSError, TypeError, SyntaxError):
+        return inspect.getsource(environment)
+    methods = [member for member in vars(environment).values() if inspect.isfunction(member)]
+    with contextlib.suppress(OSError, TypeError, SyntaxError):
+        return f"class {environment.__name__}:\n" + "\n".join(map(inspect.getsource, methods))
+    return ""
 
 
 def _resolved_annotations(environment: type[Environment[Any]]) -> list[tuple[object, dict[str, Any]]]:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from ng_core.client.mesh import Mesh
 from ng_core.config.load import MeshConfig
-from ng_core.config.settings import CollectSettings
+from ng_core.config.settings import CollectSettings, Settings
 from ng_core.datasets.options import DatasetOptions
 from ng_core.environment import Verdict
 from ng_core.jsontext import Json, dumps
@@ -97,7 +97,14 @@ class RunningMesh:
         loaded = arguments.load("evaluate", COLLECTING, may_attach=True)
         # The run's record must describe the servers as they were started, whatever their files say by now.
         as_started = {key: self._config.public[key] for key in self._config.servers}
-        config = dataclasses.replace(loaded, public=loaded.public | as_started, scrub=self._launcher.scrub)
+        blocks = {key: node for key, node in self._config.tree.members.items() if key not in Settings.model_fields}
+        config = dataclasses.replace(
+            loaded,
+            servers=self._config.servers,
+            public=loaded.public | as_started,
+            tree=dataclasses.replace(loaded.tree, value=loaded.tree.members | blocks),
+            scrub=self._launcher.scrub,
+        )
         return run_collection(self._thread, self._collect, config, tasks, settings, progress)
 
     def verify(self, key: str, task: Task, reply: str | Response | Mapping[str, Any]) -> Verdict:

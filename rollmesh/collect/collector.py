@@ -28,6 +28,9 @@ from rollmesh.collect.files import START_AGAIN, RunFiles
 from rollmesh.collect.generated import Generation
 from rollmesh.collect.held_scores import HeldScores
 from rollmesh.collect.plan import Plan, RunRecord, differences, make_plan
+from rollmesh.handover.bundle import Bundle
+from rollmesh.handover.of_collection import bundle_of_collection
+from rollmesh.handover.provenance import continued as continued_provenance
 from rollmesh.launch.choice import launcher_for
 from rollmesh.launch.head_client import client_of_head
 from rollmesh.launch.layout import instances_of
@@ -71,7 +74,9 @@ async def collect_on(launcher: Launcher, config: MeshConfig, display: Display) -
             config = await launcher.during(generation.config_with_tasks(config, mesh, _folder_of(config)))
     plan = await make_plan(config, launcher.instances)
     with_mesh = partial(_on_launched_servers, launcher, plan)
-    return await _collect(plan, _files_of(plan), config.public, display, with_mesh, _NEW_ROLLOUTS)
+    files = _files_of(plan)
+    bundle = bundle_of_collection(config, launcher.instances, plan, files, samples=True)
+    return await _collect(plan, files, config.public, bundle, display, with_mesh, _NEW_ROLLOUTS)
 
 
 async def _with_own_mesh(config: MeshConfig, display: Display, kind: CollectionType) -> bool:
@@ -89,7 +94,8 @@ async def _with_own_mesh(config: MeshConfig, display: Display, kind: CollectionT
         async with started_servers(config, instances, plan.servers, display, files.logs) as launcher:
             await _on_launched_servers(launcher, plan, work)
 
-    return await _collect(plan, files, config.public, display, start_mesh_for, kind)
+    bundle = bundle_of_collection(config, instances, plan, files, samples=kind is _NEW_ROLLOUTS)
+    return await _collect(plan, files, config.public, bundle, display, start_mesh_for, kind)
 
 
 @contextlib.asynccontextmanager
@@ -124,7 +130,8 @@ async def _with_running_mesh(config: MeshConfig, display: Display, kind: Collect
             mesh.unreachable_timeout += RAY_DETECTION_SECONDS
         files = _files_of(plan)
         with_mesh = partial(_on_one_version, mesh, plan, files, reloads=bool(public.get("reload")))
-        return await _collect(plan, files, public | config.public, display, with_mesh, kind)
+        bundle = bundle_of_collection(config, mesh.instances, plan, files, samples=kind is _NEW_ROLLOUTS)
+        return await _collect(plan, files, public | config.public, bundle, display, with_mesh, kind)
 
 
 async def _on_one_version(mesh: "Mesh", plan: Plan, files: RunFiles, work: Work, *, reloads: bool) -> None:
@@ -155,6 +162,7 @@ async def _collect(
     plan: Plan,
     files: RunFiles,
     public: Json,
+    bundle: Bundle,
     display: Display,
     with_mesh: Callable[[Work], Awaitable[None]],
     kind: CollectionType,
@@ -166,6 +174,7 @@ async def _collect(
         resuming = continued is not None
         stored_experiment = continued.fingerprint.experiment if continued else {}
         record = plan.record(public, experiment.after(stored_experiment), scrub)
+        record["provenance"] = continued_provenance(continued.provenance if continued else {}, bundle.provenance)
         collection = kind.collection(plan, files, display, resuming=resuming)
         tally = collection.tally
 
@@ -187,6 +196,7 @@ async def _collect(
                 raise UsageError(str(error)) from None
             # Not sooner: a mesh that fails to start must not cost the run that +overwrite would replace.
             files.begin(record, afresh=not resuming)
+            bundle.write(resuming=resuming)
             raise_open_file_limit()
             try:
                 await collection.run(held)

@@ -11,9 +11,10 @@ from ng_core.atomic import atomic_write
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.locks import is_open_as, try_lock
 from ng_core.protocol.errors import ResumableError, RunError, UsageError
-from ng_core.run_outputs import FAILURES, LOGS, METRICS, RECORD
+from ng_core.run_outputs import CODE, FAILURES, LOGS, METRICS, RECORD, RUN_CONFIG
 from rollmesh.collect.ownership import refuse_foreign_files
 from rollmesh.collect.plan import FORMAT_VERSION, RunRecord
+from rollmesh.handover.run_config import is_run_config
 from rollmesh.results.names import stem_of
 
 Index = tuple[int, int]
@@ -36,6 +37,8 @@ class RunFiles:
         self.metrics = rollouts.with_name(self._stem + METRICS)
         self.run = rollouts.with_name(self._stem + RECORD)
         self.logs = rollouts.with_name(self._stem + LOGS)
+        self.code = rollouts.with_name(self._stem + CODE)
+        self.run_config = rollouts.with_name(self._stem + RUN_CONFIG)
         self.paths = (rollouts, self.failures, self.metrics, self.run)
         # Where the newest line of each rollout that is still failed starts.
         self.failed: dict[Index, int] = {}
@@ -105,6 +108,8 @@ class RunFiles:
                 os.ftruncate(self._fd, 0)
                 self.failures.unlink(missing_ok=True)
                 self.metrics.unlink(missing_ok=True)
+                if is_run_config(self.run_config):
+                    self.run_config.unlink()
             self.failures.open("ab").close()
         self._record = record | {"suffix": self.rollouts.name.removeprefix(self._stem)}
         _write_json(self.run, self._record)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
-from pydantic import Base64Bytes, PositiveInt
+from pydantic import Base64Bytes, Field, PositiveInt
 
 from ng_core.client.directory import ServerInstance, reached_from
 from ng_core.client.own_tasks import promptless_among, with_needed_prompt
@@ -65,6 +65,8 @@ class RunRecord(Body):
     input: str
     config: Json
     fingerprint: StoredFingerprint
+    # An earlier release recorded none.
+    provenance: Json = Field(default_factory=dict)
 
     def dataset_options(self) -> DatasetOptions:
         """Return the settings with which the run read its rows."""
@@ -193,7 +195,7 @@ def differences(saved: RunRecord, plan: Plan, experiment: Fingerprint) -> list[s
     # Further rows of a mixed dataset may bring further servers. Any other new server shows in a changed reference.
     added = {key for key in plan.servers if f"{key}.implementation" not in old.experiment}
     chosen = {name: value for name, value in experiment.chosen.items() if name.partition(".")[0] not in added}
-    found = Fingerprint(values=experiment.values, chosen=chosen).changes_from(old.experiment)
+    found = experiment.model_copy(update={"chosen": chosen}).changes_from(old.experiment)
     if plan.repeats < old.num_repeats:
         found.append(f"num_repeats was {old.num_repeats} and is now lower, {plan.repeats}")
     had = old.tasks

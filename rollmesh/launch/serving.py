@@ -62,6 +62,10 @@ def _build(orders: Orders) -> Server:
         from rollmesh.launch.further_node import FurtherNode
 
         return FurtherNode(context, orders.replica)
+    if orders.source.import_path:
+        # For the processes that the server starts, such as a trainer's ranks.
+        inherited = os.environ.get("PYTHONPATH")
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*orders.source.import_path, inherited]))
     implementation = load_class(orders.source)
     try:
         config = implementation.config_type().model_validate(orders.fields)

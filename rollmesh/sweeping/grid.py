@@ -73,6 +73,8 @@ def combinations_of(grid: Grid) -> list[Combination]:
 
 
 def as_text(value: Any) -> str:
+    if isinstance(value, float):
+        return repr(value).replace("e-0", "e-")
     return value if isinstance(value, str) else dumps(value).decode()
 
 

@@ -129,7 +129,8 @@ class RunFolder:
             return
         if any(SavedModel(checkpoint).state() for checkpoint in self.checkpoints()):
             return
-        files = (self._record, self._metrics, self._failures, self.path / "run_config.yaml", self.checkpointer.final)
+        of_launcher = (self.path / "run_config.yaml", self.path / "provenance.json")
+        files = (self._record, self._metrics, self._failures, *of_launcher, self.checkpointer.final)
         for path in (*files, *self.checkpoints(), *self.episodes.steps()):
             if os.path.lexists(path):
                 raise UsageError(f"{path} exists, and no run's record says that we wrote it. Move it, or {ELSEWHERE}")
