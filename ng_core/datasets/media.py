@@ -15,7 +15,7 @@ _COLUMN = re.compile(r"(?P<medium>image|video|audio)(s|_?(?P<number>\d+)|_(path|
 # As in verl, LLaVA and MMMU, and as a part of a message in TRL.
 _PLACEHOLDER = re.compile(rb'<(image|video|audio)[ _]?\d*>|"type":"(image|video|audio)"')
 _PICTURE_PLACEHOLDER = re.compile(r"<image[ _]?(\d*)>")
-_PICTURE_FILE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?)$", re.IGNORECASE)
+PICTURE_FILE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?)$", re.IGNORECASE)
 _WEB_ADDRESS = re.compile(r"https?://", re.IGNORECASE)
 
 
@@ -71,7 +71,7 @@ def _has_picture(request: Json) -> bool:
 
 def _is_needed(value: Any, request: Json) -> bool:
     """Text alone may be something else, such as a container's image."""
-    names_picture = any(isinstance(member, str) and _PICTURE_FILE.search(member[-8:]) for member in _members(value))
+    names_picture = any(isinstance(member, str) and PICTURE_FILE.search(member[-8:]) for member in _members(value))
     has_file = any(isinstance(member, dict) and member.keys() & {"path", "image"} for member in _members(value))
     return names_picture or has_file or _holds_files(value) or bool(_PLACEHOLDER.search(dumps(request["input"])))
 

@@ -1,6 +1,7 @@
 """All that a run saves so that it can be repeated: gathered before its servers start, and written once it has begun."""
 
 import base64
+import contextlib
 import dataclasses
 import logging
 import os
@@ -22,6 +23,7 @@ from ng_core.fingerprint import DIGEST, WatchedPath
 from ng_core.jsontext import Json
 from ng_core.secret_names import is_secret_name
 from rollmesh.handover.copying import FileCopy, copy_folder_at, describe_left_out
+from rollmesh.handover.datasets import absolute_pattern, add_dataset, place_of_pattern
 from rollmesh.handover.provenance import provenance_of
 from rollmesh.handover.redaction import REMOVED, Redactor, is_secret_file, without
 from rollmesh.handover.run_config import RunConfig, is_run_config
@@ -94,27 +96,34 @@ class Bundle:
             logger.info("Note: %s", note)
 
     def _add_files(self) -> None:
+        """Code comes first, and a run without a config gets no data."""
         for name, file in self._watched:
             path = Path(file.path)
             if _is_program(name, file) and path_digest(path) != file.digest:
                 self._copy.left_out[path] = "it is no longer what its server has loaded"
             elif _is_program(name, file):
-                self._try_to_add(path, is_code=True)
-        data = dict.fromkeys(self._recipe.datasets if self._recipe else ())
-        for name, file in self._watched if self._recipe else ():
+                with self._unless_unreadable(path):
+                    self._copy.add_code(path)
+        if not self._recipe:
+            return
+        for dataset in self._recipe.datasets:
+            with self._unless_unreadable(dataset):
+                add_dataset(self._copy, dataset, self._config.settings)
+        for name, file in self._watched:
+            path = Path(file.path)
             field = re.sub(r"_(file|f?path)$", "", name.removesuffix(DIGEST))
             if _is_program(name, file):
                 continue
-            if is_secret_name(field, variable=True) or field.endswith("key") or is_secret_file(Path(file.path)):
-                self._copy.left_out[Path(file.path)] = "it may hold a secret"
+            if is_secret_name(field, variable=True) or field == "key" or is_secret_file(path):
+                self._copy.left_out[path] = "it may hold a secret"
             else:
-                data[Path(file.path)] = None
-        for path in data:
-            self._try_to_add(path, is_code=False)
+                with self._unless_unreadable(path):
+                    self._copy.add_data(path)
 
-    def _try_to_add(self, path: Path, *, is_code: bool) -> None:
+    @contextlib.contextmanager
+    def _unless_unreadable(self, path: Path) -> Iterator[None]:
         try:
-            (self._copy.add_code if is_code else self._copy.add_data)(path)
+            yield
         except OSError as error:
             self._copy.left_out[path] = f"it can't be read: {error.strerror}"
 
@@ -149,6 +158,8 @@ class Bundle:
     def _new_name(self, file: Path, member: str) -> Path | str:
         if shipped := shipped_name(file):
             return shipped + member
+        if absolute_pattern(str(file)):
+            return place_of_pattern(self._copy, file)
         return Path(f"{self._copy.place_of(file) or file}{member}")
 
     def _new_fields(self, spec: ServerSpec) -> Iterator[tuple[KeyPath, object]]:

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from ng_core.atomic import atomic_write
@@ -47,6 +47,8 @@ class FileCopy:
         self._files: dict[Path, bytes | None] = {}
         self._made: dict[Path, bytes] = {}
         self._whole: set[Path] = set()
+        # By their places in the copy.
+        self._attached: dict[Path, Path] = {}
         # Why each file or folder is not copied.
         self.left_out: dict[Path, str] = {}
         # The originals whose copies lack a secret, and those that lacked one already.
@@ -61,8 +63,8 @@ class FileCopy:
         for neighbour in sorted(neighbours_of(file, source)):
             self._add_neighbour(neighbour)
 
-    def add_data(self, path: Path) -> None:
-        """Data is copied whole and unchanged, or not at all."""
+    def add_data(self, path: Path, attachments: Callable[[], dict[str, Path]] = dict) -> None:
+        """Data is copied whole and unchanged, or not at all. `attachments` gives files that must lie beside it."""
         if path in self._whole or path in self._files or path in self.left_out or shipped_name(path):
             return
         if self._is_saved_tasks(path):
@@ -76,7 +78,17 @@ class FileCopy:
             if is_secret or self._redactor.is_in(file):
                 self.left_out[path] = "it holds a secret" if file == path else f"{file.name} in it may hold a secret"
                 return
-        self._bytes_left -= sum(file.stat().st_size for file in files)
+        beside = self._target(path).parent
+        attached = {Path(os.path.normpath(beside / name)): file for name, file in attachments().items()}
+        size = sum(file.stat().st_size for file in (*files, *attached.values()))
+        if size > self._bytes_left:
+            self.left_out[path] = "it would pass max_copy_bytes with the files that it names"
+            return
+        if not all(target.is_relative_to(self.folder) for target in attached):
+            self.left_out[path] = "it names files above its own folder"
+            return
+        self._bytes_left -= size
+        self._attached |= attached
         for file in files:
             self._files.setdefault(file, None)
         self._whole.add(path)
@@ -101,7 +113,7 @@ class FileCopy:
 
     def write(self) -> None:
         """Files of an earlier copy go, but none that anyone else has put there."""
-        sources = {self._target(original): original for original in self._files}
+        sources = self._attached | {self._target(original): original for original in self._files}
         names = {str(target.relative_to(self.folder)) for target in (*sources, *self._made)}
         earlier = self._listed()
         if not (names or earlier):
@@ -111,7 +123,7 @@ class FileCopy:
         for target, original in sources.items():
             # A run that was started from this copy may have had its secrets put back, which we must not undo.
             if target != original:
-                _write(target, self._files[original], original)
+                _write(target, self._files.get(original), original)
         for target, contents in self._made.items():
             _write(target, contents, None)
         for name in earlier - names:

@@ -9,6 +9,7 @@ from ng_core.config.tree import KeyPath
 from rollmesh.collect.files import RunFiles
 from rollmesh.collect.plan import Plan
 from rollmesh.handover.bundle import Bundle, Recipe
+from rollmesh.handover.datasets import absolute_pattern
 from rollmesh.used_settings import COLLECTING, names_in
 
 
@@ -25,7 +26,7 @@ def bundle_of_collection(
     keys = [key for key in config.servers if key in reached or config.placement]
 
     output = files.rollouts.parent.resolve() / files.rollouts.name
-    dataset = Path(plan.source).resolve() if os.path.exists(plan.source) else None
+    dataset = Path(plan.source).resolve() if os.path.exists(plan.source) else absolute_pattern(plan.source)
     changes: dict[KeyPath, object] = {
         ("input_jsonl_fpath",): dataset or plan.source,
         ("dataset_split",): plan.settings.dataset_split,

@@ -11,10 +11,11 @@ from ng_core.config.dump import to_yaml
 from ng_core.config.load import MeshConfig
 from ng_core.config.servers import ServerSpec
 from ng_core.config.standalone import named_files
-from ng_core.config.tree import KeyPath
+from ng_core.config.tree import KeyPath, leaves
 from ng_core.digests import Stamp, stamp_of
 from ng_core.jsontext import Json, loads
 from rollmesh.handover.bundle import Bundle, Recipe
+from rollmesh.handover.datasets import absolute_pattern
 from rollmesh.handover.provenance import continued
 from rollmesh.used_settings import TRAINING, names_in
 
@@ -71,6 +72,10 @@ def _recipe(config: MeshConfig, trainer: ServerSpec, reached: list[str], folder:
     keys = list(config.servers) if config.placement else reached
     changes: dict[KeyPath, object] = {trainer.path("output_dir"): None, ("output_dir",): folder.resolve()}
     datasets = [file for place, file, _ in named_files(config) if place[0] in reached and _is_dataset(place)]
+    for field, name in leaves(trainer.fields):
+        if _is_dataset(field) and (pattern := absolute_pattern(name)):
+            changes[trainer.path(*field)] = pattern
+            datasets.append(pattern)
     settings = names_in(TRAINING)
     return Recipe("ng_train", folder / "run_config.yaml", keys, settings, changes, datasets, owns_file=True)
 

@@ -5,9 +5,11 @@ import shutil
 import pytest
 
 from ng_core.config.load import load_config
+from ng_core.datasets.shards import files_matching
 from ng_core.fingerprint import Fingerprint
 from ng_core.scrubbing import Scrubber
 from rollmesh.handover.bundle import Bundle, Recipe
+from rollmesh.handover.of_training import TrainingHandover
 from rollmesh.handover.provenance import command_without_secrets
 from rollmesh.launch.layout import instances_of
 from rollmesh.used_settings import TRAINING, names_in
@@ -165,6 +167,24 @@ def test_large_data_stays_where_it_is(project):
     save(project, "+config_paths=[mesh.yaml]", "+max_copy_bytes=4")
     assert valid(SAVED).servers["env"].valid.data == data
     assert "table.csv is not copied into the run, because it would pass max_copy_bytes" in saved_text(project)
+
+
+def test_a_trainers_datasets_come_with_their_shards_and_pictures(project):
+    project.write("shards/a.jsonl", [{"prompt": "Hi."}])
+    project.write("data/test.jsonl", [{"prompt": "<image><image>", "images": ["dots/1.png", "other/2.png"]}])
+    project.write("data/dots/1.png", "beside the dataset")
+    project.write("other/2.png", "in the working folder")
+    trainer = {"trainer_server": {"policy_trainer": {"model_server": "model", "validation_fpath": "data/test.jsonl"}}}
+    project.write("mesh.yaml", mesh({"transformers_model": {"model_name": str(project.folder)}}, trainer=trainer))
+    config = valid("+config_paths=[mesh.yaml]", "+train_fpath=shards/*.jsonl")
+    handover = TrainingHandover(config, config.servers["trainer"], instances_of(config), project.folder / "run")
+    project.write("run/run.json", "{}")
+    handover.write_if_begun()
+    keep_only_the_run(project)
+    again = valid(SAVED).servers["trainer"].valid
+    assert [file.name for file in files_matching(str(again.train_fpath))] == ["a.jsonl"]
+    assert (again.validation_fpath.parent / "dots/1.png").read_text() == "beside the dataset"
+    assert (again.validation_fpath.parent / "other/2.png").read_text() == "in the working folder"
 
 
 def test_only_our_own_files_are_replaced(project):
