@@ -4,6 +4,7 @@ from statistics import fmean
 
 import pytest
 
+from tests.support.models import SMOL
 from tests.support.training import held_out, start_training, step_rows, write_task
 
 
@@ -45,7 +46,7 @@ def test_a_student_learns_from_its_teacher_alone_under_a_replayed_top_p(project,
 
 
 @pytest.mark.slow
-def test_a_teacher_with_another_vocabulary_is_refused_at_the_start(project, guesser, tiny_model):
-    with_teacher(project, guesser, tiny_model, teacher="teacher")
+def test_a_teacher_with_another_vocabulary_is_refused_at_the_start(project, guesser):
+    with_teacher(project, guesser, SMOL, teacher="teacher")
     assert "'teacher' has another vocabulary than 'model'" in start_training(project).ends_with(2).stderr
     assert held_out(project) == {}
