@@ -175,6 +175,7 @@ async def _collect(
         stored_experiment = continued.fingerprint.experiment if continued else {}
         record = plan.record(public, experiment.after(stored_experiment), scrub)
         record["provenance"] = continued_provenance(continued.provenance if continued else {}, bundle.provenance)
+        record["input_copy"] = bundle.copy_of(plan.source) or (continued.input_copy if continued else None)
         collection = kind.collection(plan, files, display, resuming=resuming)
         tally = collection.tally
 

@@ -80,7 +80,7 @@ class RunFiles:
         if isinstance(version := record.get("format_version"), int) and version > FORMAT_VERSION:
             raise UsageError(f"{self.run} has format_version {version}, from a newer Rollmesh; upgrade to resume it")
         with contextlib.suppress(ValueError):
-            return RunRecord.model_validate(record)
+            return self._with_input_found(RunRecord.model_validate(record))
         raise UsageError(f"{self.run} is damaged, so the run can't be resumed. {START_AGAIN}")
 
     def saved_metrics(self) -> Json:
@@ -162,6 +162,13 @@ class RunFiles:
         self._stop_if_edited()
         if self._failure_lines != len(self.failed):
             _replace(self.failures, (dumps(self.failure(index)) + b"\n" for index in sorted(self.failed)))
+
+    def _with_input_found(self, record: RunRecord) -> RunRecord:
+        """Where the dataset is gone, the run's copy stands for it."""
+        if os.path.exists(record.input) or not record.input_copy:
+            return record
+        copy = self.run.parent / record.input_copy
+        return record.model_copy(update={"input": str(copy)}) if os.path.exists(copy) else record
 
     def _stop_if_moved(self) -> None:
         """Another run may have taken these names."""

@@ -65,7 +65,8 @@ class RunRecord(Body):
     input: str
     config: Json
     fingerprint: StoredFingerprint
-    # An earlier release recorded none.
+    # An earlier release recorded neither. The copy's path is relative to the record's folder.
+    input_copy: str | None = None
     provenance: Json = Field(default_factory=dict)
 
     def dataset_options(self) -> DatasetOptions:

@@ -74,6 +74,11 @@ class Bundle:
         for file in self._copy.incomplete:
             logger.warning("%s is a run's copy, and lacks a secret: replace %s in it", display(file), REMOVED.decode())
 
+    def copy_of(self, dataset: str) -> str | None:
+        """Return where the run keeps the dataset, relative to the run's folder."""
+        place = self._copy.place_of(Path(dataset).resolve()) if self._recipe and os.path.exists(dataset) else None
+        return str(place.relative_to(self._copy.folder.parent)) if place else None
+
     def change(self, place: KeyPath, value: object) -> None:
         """Set a value of the config that only the run itself has settled."""
         if self._run_config:

@@ -13,9 +13,10 @@ from pathlib import Path
 from ng_core.atomic import atomic_write
 from ng_core.config.standalone import shipped_name
 from ng_core.config.tree import display
+from ng_core.config.user_modules import imported_by
 from ng_core.digests import files_behind
 from ng_core.jsontext import loads
-from rollmesh.handover.neighbours import neighbours_of
+from rollmesh.handover.neighbours import neighbours_of, plugins_of
 from rollmesh.handover.redaction import REMOVED, Redactor, is_env_file, is_secret_file, without
 
 # It lists the files of the copy, and shows that the folder is ours.
@@ -60,8 +61,13 @@ class FileCopy:
             return
         source = file.read_bytes()
         self._add_text(file, source)
-        for neighbour in sorted(neighbours_of(file, source)):
+        neighbours = neighbours_of(file, source)
+        for neighbour in sorted(neighbours):
             self._add_neighbour(neighbour)
+        # A fingerprint knows of these only once they are loaded, and so not of what they import.
+        loaded_later = sorted(plugins_of(file, source) | {path for path in neighbours if path.suffix == ".py"})
+        for module in (*loaded_later, *imported_by(loaded_later, [file.parent]).values()):
+            self.add_code(module)
 
     def add_data(self, path: Path, attachments: Callable[[], dict[str, Path]] = dict) -> None:
         """Data is copied whole and unchanged, or not at all. `attachments` gives files that must lie beside it."""

@@ -2,8 +2,10 @@
 
 import ast
 import os
+import re
 from pathlib import Path
 
+_PLUGIN_IMPORT = re.compile(r"""(?:import_module|__import__)\(\s*f?["'](\w+(?:\.\w+)*\.?)(?:\{|["']\s*\+)""")
 _KEEP_THE_PATH = ("Path", "str", "abspath", "realpath", "normpath", "resolve", "absolute")
 _JOIN = ("join", "joinpath", "Path")
 
@@ -19,6 +21,12 @@ def neighbours_of(file: Path, source: bytes) -> set[Path]:
         return set()
     paths = {Path(os.path.normpath(path)) for path in finder.found}
     return {path for path in paths if os.path.exists(path) and not file.is_relative_to(path)}
+
+
+def plugins_of(file: Path, source: bytes) -> set[Path]:
+    """Return the modules beside it that a call such as `import_module(f"graders.{name}")` may load."""
+    prefixes = _PLUGIN_IMPORT.findall(source.decode(errors="replace"))
+    return {plugin for prefix in prefixes for plugin in file.parent.glob(prefix.replace(".", "/") + "*.py")}
 
 
 class _Finder(ast.NodeVisitor):

@@ -187,6 +187,25 @@ def test_a_trainers_datasets_come_with_their_shards_and_pictures(project):
     assert (again.validation_fpath.parent / "other/2.png").read_text() == "in the working folder"
 
 
+def test_modules_that_are_loaded_by_a_worked_out_name(project):
+    project.write("env.py", ENVIRONMENT + 'def load(kind): return __import__(f"graders.{kind}")')
+    project.write("graders/sql.py", "import shared")
+    project.write("shared.py", "")
+    project.write("mesh.yaml", mesh(resources=MINE))
+    save(project)
+    assert sorted(file.name for file in (project.folder / "run").rglob("*.py")) == ["env.py", "shared.py", "sql.py"]
+
+
+def test_a_nexau_workspace(project):
+    shutil.copytree(REPOSITORY / "agent_servers/rollout_worker/configs", project.folder / "mine")
+    policy = "+policy_model={responses_api_models: {mock_model: {}}}"
+    stored = fingerprint_of(save(project, "+config_paths=[mine/nexau.yaml]", policy)).values
+    keep_only_the_run(project)
+    again = fingerprint_of(valid(SAVED))
+    assert again.changes_from(stored) == []
+    assert again.values.keys() == stored.keys()
+
+
 def test_only_our_own_files_are_replaced(project):
     project.write("env.py", "import first\n" + ENVIRONMENT)
     project.write("first.py", "")

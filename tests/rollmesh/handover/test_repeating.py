@@ -103,6 +103,28 @@ def test_a_collection(author, reader):
     assert "+limit=2" in provenance["resumed"][0]["command"]
 
 
+@pytest.mark.slow
+def test_nemo_gyms_layout_and_scoring_again(author, reader):
+    code = """
+        from ng_core import Environment
+        from resources_servers.mine.rules import SCORE
+
+        class Mine(Environment):
+            def verify(self, response): return SCORE
+    """
+    author.write("resources_servers/mine/app.py", code)
+    author.write("resources_servers/mine/rules.py", "SCORE = 0.5")
+    author.write("mesh.yaml", mesh({"mock_model": {}}, {"mine": {"entrypoint": "app.py"}}))
+    author.prompts(1)
+    author.run("ng_collect_rollouts", "+config_paths=[mesh.yaml]", "+input_jsonl_fpath=in.jsonl")
+    hand_over(author, "results", reader)
+    saved = "+config_paths=[moved/rollouts_run_config.yaml]"
+    reader.run("ng_collect_rollouts", saved, "+output_dir=again")
+    assert reader.records("again/rollouts.jsonl")[0]["reward"] == 0.5
+    reader.run("ng_reverify", "moved/rollouts.jsonl", saved)
+    assert reader.records("moved/rollouts_reverified.jsonl")[0]["reward"] == 0.5
+
+
 @pytest.mark.lifecycle
 def test_a_class_and_rows_from_python(author, reader):
     author.write("helpers.py", "def score(): return 0.75")
