@@ -60,10 +60,11 @@ def _places(spec: ServerSpec, values: Json, paths: dict[str, WatchedPath]) -> di
     """Each field that only says where something is, with the entry that has its digest."""
     places = {field: name + DIGEST for field, name in _MODEL_PLACES.items() if name + DIGEST in values}
     programs = {file.path: name for name, file in paths.items() if name.startswith("mcp_servers.")}
-    for path, value in leaves(spec.fields):
-        if path in spec.found_paths and ".py:" not in str(value) and dotted(path) + DIGEST in values:
+    for path, found in spec.found_paths.items():
+        if ".py:" not in found and dotted(path) + DIGEST in values:
             places[dotted(path)] = dotted(path) + DIGEST
-        elif path[0] == "mcp_servers" and path[2:3] in (("command",), ("args",)):
+    for path, value in leaves(spec.fields):
+        if path[0] == "mcp_servers" and path[2:3] in (("command",), ("args",)):
             has_own_folder = (*path[:2], "cwd") in spec.found_paths
             if not has_own_folder and (name := programs.get(os.path.realpath(str(value).replace("\0", "")))):
                 places[dotted(path)] = name

@@ -117,6 +117,5 @@ def value_at(tree: Any, place: KeyPath) -> Any:
 
 def set_at(tree: Json, place: KeyPath, value: Any) -> None:
     """A place whose block the tree lacks is passed over."""
-    parent = value_at(tree, place[:-1])
-    if isinstance(parent, dict | list):
-        parent[place[-1]] = value  # type: ignore[index]
+    with contextlib.suppress(LookupError, TypeError):
+        value_at(tree, place[:-1])[place[-1]] = value

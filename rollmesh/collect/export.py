@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ng_core.atomic import atomic_write
+from ng_core.config.command_options import ExportOptions
 from ng_core.config.load import MeshConfig
-from ng_core.config.settings import ExportOptions
 from ng_core.jsontext import MAX_NESTING, Json, dumps, loads_within
 from ng_core.protocol.apis import as_chat
 from ng_core.protocol.apis.bodies import without_chat_fields

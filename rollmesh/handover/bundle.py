@@ -168,12 +168,17 @@ class Bundle:
         return Path(f"{self._copy.place_of(file) or file}{member}")
 
     def _new_fields(self, spec: ServerSpec) -> Iterator[tuple[KeyPath, object]]:
-        """Yield the fields that stand for a file or a model although their type is text."""
+        """Yield the fields that name a file or a model, apart from the paths that the config sets."""
         fingerprint = self._servers[spec.key].fingerprint
         for field, value in leaves(spec.fields):
             entry = fingerprint.places.get(".".join(map(str, field)))
             if entry and field not in spec.found_paths and field != ("revision",):
                 yield field, self._new_name(Path(os.path.realpath(value)), "")
+        for field, found in spec.found_paths.items():
+            # A path that is a field's default would be looked for in the next working folder.
+            is_default = len(field) == 1 and field[0] not in spec.fields and field[0] in fingerprint.places
+            if is_default and (place := self._copy.place_of(Path(found))):
+                yield field, place
         commit = fingerprint.values.get("revision" + DIGEST)
         # The one field would name a revision of a separate tokenizer too.
         if commit and not spec.fields.get("tokenizer"):

@@ -113,7 +113,7 @@ class RunConfig:
             shown = MASK if is_secret else value
         if isinstance(shown, str):
             shown = self._scrub(shown)
-        if shown == value:
+        if shown is value or shown == value:
             return escaped(value) if isinstance(value, str) else value
         if shown == MASK and (reference := self._source_of(place, value)):
             return reference

@@ -21,6 +21,7 @@ from ng_core import Environment, EnvironmentConfig
 
 class Config(EnvironmentConfig):
     data: Path | None = None
+    database: Path = Path('tasks.db')
     key_file: Path | None = None
 
 class Mine(Environment):
@@ -84,6 +85,7 @@ def test_programs_data_and_a_model_count_by_contents_and_not_by_place(project):
     project.write("tools/server.py", "import tool_helper")
     project.write("tools/tool_helper.py", "")
     project.write("tables/a/b.csv", "1")
+    project.write("tasks.db", "1")
     project.write("run/weights/config.json", "{}")
     tools = {"own": {"command": "python", "args": ["tools/server.py"]}}
     model = {"transformers_model": {"model_name": "run/weights"}}
@@ -91,6 +93,7 @@ def test_programs_data_and_a_model_count_by_contents_and_not_by_place(project):
     stored = fingerprint_of(save(project)).values
     keep_only_the_run(project)
     assert fingerprint_of(valid(SAVED)).changes_from(stored) == []
+    assert valid(SAVED).servers["env"].valid.database.read_text() == "1"
     assert (project.folder / "run/code/tools/tool_helper.py").exists()
     project.write("run/code/tables/a/b.csv", "2")
     assert "env.data has changed" in str(fingerprint_of(valid(SAVED)).changes_from(stored))
