@@ -176,9 +176,9 @@ def ng_sweep(line: CommandLine) -> int:
 
 
 @_command(
-    "Show a rollouts file or a training folder in a web page, also while it is written. Two paths are compared task "
-    "by task. Without a path, show the running mesh.",
-    "ng_view results/rollouts.jsonl [results/other.jsonl]",
+    "Show rollouts files, training folders or sweeps in a web page, also while they are written. Several runs are "
+    "overlaid and compared. Without a path, show the running mesh.",
+    "ng_view results/rollouts.jsonl [results/other.jsonl ...]",
     settings.ViewSettings,
     settings.HeadAccess,
     also=[settings.LaunchSettings],

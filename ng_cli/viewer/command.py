@@ -7,11 +7,13 @@ import os
 import sys
 import threading
 import webbrowser
+from collections import Counter
 from collections.abc import AsyncIterator
 from pathlib import Path
 
 from ng_cli.console import Terminal
-from ng_cli.viewer import queries
+from ng_cli.viewer import figures, queries
+from ng_cli.viewer.open_runs import OpenRuns
 from ng_cli.viewer.run import Run
 from ng_cli.viewer.server import MeshRelay, Viewer
 from ng_cli.viewer.tokens import tokenizer_file
@@ -32,6 +34,7 @@ from rollmesh.tuning import tune_gc
 
 _USUAL_PORT = 11100
 _REFRESH_SECONDS = 0.5
+_MEANS = {"": "mean reward", "train": "mean training reward", "validation": "mean held-out reward"}
 
 
 async def view(config: MeshConfig, terminal: Terminal, paths: list[str]) -> int:
@@ -40,22 +43,20 @@ async def view(config: MeshConfig, terminal: Terminal, paths: list[str]) -> int:
     context = Context("viewer", terminal.scrub, directory(settings), settings.max_nesting, Path())
     if not paths:
         return await _view_mesh(config, context, terminal)
-    if len(paths) > 2:
-        raise UsageError(f"name one run, or two to compare, not {len(paths)}")
     if options.tokenizer and not importlib.util.find_spec("tokenizers"):
         raise UsageError(missing_extra("tokenizer", "viewer.tokenizer"))
     if options.tokenizer and not tokenizer_file(options.tokenizer):
         raise UsageError(f"viewer.tokenizer: {options.tokenizer} is no folder or cached model with a tokenizer.json")
     # A saved row holds a task and a response, each of which may be as large as the limit.
-    runs = [Run(Path(path), 2 * settings.max_body_bytes) for path in paths]
+    runs = OpenRuns(list(map(Path, paths)), 2 * settings.max_body_bytes)
     async with _serving(Viewer(context, runs, options.tokenizer), settings, terminal):
         tune_gc()
-        await asyncio.gather(*(run.refresh() for run in runs))
-        for run in runs:
-            _summarise(run, terminal)
+        await runs.refresh()
+        for opened in runs:
+            _summarise(opened.run, terminal)
         while True:
             await asyncio.sleep(_REFRESH_SECONDS)
-            await asyncio.gather(*(run.refresh() for run in runs))
+            await runs.refresh()
 
 
 async def _view_mesh(config: MeshConfig, context: Context, terminal: Terminal) -> int:
@@ -97,15 +98,19 @@ async def _serving(server: Server, settings: Settings, terminal: Terminal) -> As
 
 
 def _summarise(run: Run, terminal: Terminal) -> None:
-    table, _ = queries.rollouts(run.entries(), queries.Query())
-    mean = "" if table["mean_reward"] is None else f", mean reward {table['mean_reward']:.4g}"
-    if bounds := table["mean_reward_range"]:
-        mean += f" ({bounds[0]:.4g} to {bounds[1]:.4g} with the failed ones)"
-    unscored = table["total"] - table["scored"] - table["failed"]
-    counts = f"{table['scored']} scored, {table['failed']} failed"
-    if unscored:
-        counts += f", {unscored} without a reward"
-    terminal.say(f"{run.path}: {counts}{mean}")
+    entries = run.entries()
+    outcomes = Counter(entry.outcome for entry in entries)
+    summary = f"{outcomes['scored']} scored, {outcomes['failed']} failed"
+    if outcomes["unscored"]:
+        summary += f", {outcomes['unscored']} without a reward"
+    for reward in figures.reward_means(entries, run.curves()):
+        if reward["mean"] is not None:
+            summary += f", {_MEANS[reward['split']]} {reward['mean']:.4g}"
+        if bounds := reward["range"]:
+            summary += f" ({bounds[0]:.4g} to {bounds[1]:.4g} with the failed ones)"
+    terminal.say(f"{run.path}: {summary}")
+    if note := queries.unsaved_note(entries, run.curves()):
+        terminal.say(f"  {note} A mean is that of all, from its metrics.")
     if failed := next((entry for entry in run.entries() if entry.failure), None):
         terminal.say(f"  first failure: {failed.failure}: {preview(failed.read())['reply']}".replace("\n", " "))
     state = run.state()

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import math
 import os
+import re
 import sys
 import zlib
 from collections.abc import Iterator
@@ -13,11 +15,18 @@ from typing import BinaryIO, NamedTuple
 import orjson
 
 from ng_core.jsontext import Json
+from ng_core.protocol.rows import VERDICT_FIELDS, metrics_in
 from rollmesh.results.rows import BOM, at, failure_of, matcher, number, output_of, parse, prompt_of
 
 # Requests are answered between slices of work.
 _SLICE_BYTES = 1 << 19
 _SLICE_ROWS = 500
+_EPISODES_FILE = re.compile(r"(step|validation)_[0-9]+\.jsonl")
+# These numbers may follow the response too, and are not a verifier's own.
+_NOT_OF_THE_VERDICT = frozenset({"reward", "verify_only", "step", "turn_discount"})
+_AUDIT_ANSWERS = {"yes": 1.0, "no": 0.0}
+# Rows without numeric fields share this.
+_NO_NUMBERS: dict[str, float] = {}
 
 
 class Entry(NamedTuple):
@@ -39,6 +48,13 @@ class Entry(NamedTuple):
     tokens: float | None
     calls: int
     seconds: float | None
+    # The reward's parts, the verdict's numeric fields, the advantage, and what a review has added.
+    numbers: dict[str, float]
+
+    @property
+    def split(self) -> str:
+        """It is empty outside a training run."""
+        return self.part and ("validation" if self.part.startswith("validation") else "train")
 
     @property
     def id(self) -> str:
@@ -58,10 +74,10 @@ class Entry(NamedTuple):
 
 class Index:
     def __init__(self, path: Path, part: str, max_bytes: int) -> None:
+        """`part` is that of all the rows, or `failures` or `reviewed` if each row names its own step."""
         self.path = path
         self._part = part
         self._max_bytes = max_bytes
-        self._of_trainer = path.absolute().parent.name == "episodes"
         self._stamp: tuple[int, ...] = ()
         self.size = 0
         self.error = ""
@@ -70,6 +86,8 @@ class Index:
     def _reset(self) -> None:
         self.entries: list[Entry] = []
         self.bad_lines: list[int] = []
+        # The names of the entries' numbers.
+        self.fields: set[str] = set()
         self.offset = self._newlines = 0
         self.unfinished = False
         self._last = (0, zlib.crc32(b""))
@@ -151,13 +169,18 @@ class Index:
             # A trainer notes the steps that it has finished, so a training rollout was for the next one.
             step = _whole(row.get("step")) or 0
             part = sys.intern(f"validation_{step}" if row.get("validation") else f"step_{step + 1}")
+        elif part == "reviewed":
+            kind = "validation" if row.get("split") == "validation" else "step"
+            part = "" if _whole(row.get("step")) is None else sys.intern(f"{kind}_{_whole(row['step'])}")
+        numbers = _NO_NUMBERS if reward is None else _numbers_of(row, reward) or _NO_NUMBERS
+        self.fields.update(numbers)
         return Entry(
             self,
             self._newlines + 1,
             self.offset,
             size,
             part,
-            _name(row.get("source")) if part or self._of_trainer else "",
+            _name(row.get("source")) if part else "",
             task,
             sample,
             hash(prompt),
@@ -169,7 +192,30 @@ class Index:
             number(at(row, "response", "usage", "output_tokens")),
             sum(isinstance(item, dict) and item.get("type") == "function_call" for item in output_of(row)),
             number(at(row, "_ng_timings", "seconds")),
+            numbers,
         )
+
+
+def part_of(path: Path) -> str:
+    """Return `step_3` for a trainer's `episodes/step_3.jsonl`, and nothing for a file that is not one of those."""
+    return path.stem if path.parent.name == "episodes" and _EPISODES_FILE.fullmatch(path.name) else ""
+
+
+def _numbers_of(row: Json, reward: float) -> dict[str, float]:
+    if VERDICT_FIELDS not in row and "response" in row:
+        # A row that does not list its verdict's fields has them after the response.
+        names = list(row)
+        later = names[names.index("response") :]
+        row = row | {VERDICT_FIELDS: [n for n in later if n not in _NOT_OF_THE_VERDICT and not n.startswith("_ng_")]}
+    numbers = {_name(name): value for name, value in metrics_in(row).items()}
+    if (advantage := number(row.get("advantage"))) is not None:
+        numbers["advantage"] = advantage
+    if (old := number(row.get("old_reward"))) is not None:
+        numbers["old_reward"] = old
+        numbers["reward_change"] = 0.0 if math.isclose(reward, old, abs_tol=1e-12) else reward - old
+    if isinstance(answer := row.get("audit_answer"), str) and answer in _AUDIT_ANSWERS:
+        numbers["audit_yes"] = _AUDIT_ANSWERS[answer]
+    return numbers
 
 
 def _whole(value: object) -> int | None:

@@ -1,22 +1,26 @@
-"""The tables of the page: rollouts, tasks, and two runs' tasks side by side. No I/O."""
+"""The tables of the page: rollouts and tasks. No I/O."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from operator import attrgetter
-from statistics import fmean, median_low, stdev
-from typing import Annotated, Any, NamedTuple, TypeVar
+from statistics import fmean, median_low
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, Field, FiniteFloat
+from pydantic import AfterValidator, BaseModel, Field, FiniteFloat
 
+from ng_cli.viewer import figures
+from ng_cli.viewer.conditions import parse_condition
 from ng_cli.viewer.index import Entry
+from ng_cli.viewer.records import Curves
 from ng_core.jsontext import Json
-from ng_core.rewards import mean_range
 from rollmesh.results.rows import PASS
 
 PAGE_ROWS = 50
-FACETS = ("outcome", "agent", "termination", "failure", "part")
+FACETS = ("split", "outcome", "agent", "termination", "failure", "part")
 COLUMNS = ("task", "reward", "tokens", "calls", "seconds", "agent", "termination")
+# Before a numeric field's name, as a column to sort by.
+_FIELD = "where."
 _BINS = 30
 _FACET_VALUES = 2000
 _REWARDS_SHOWN = 32
@@ -25,16 +29,9 @@ Item = TypeVar("Item")
 Group = list[Entry]
 
 
-class Pair(NamedTuple):
-    """One task's samples in two runs, and their mean rewards."""
-
-    left: Group
-    right: Group
-    task: int
-    a: float
-    b: float
-    change: float
-    kind: str
+def _checked(condition: str) -> str:
+    parse_condition(condition)
+    return condition
 
 
 class Query(BaseModel, defer_build=True):
@@ -42,6 +39,7 @@ class Query(BaseModel, defer_build=True):
 
     run: str = "a"
     q: str = ""
+    split: str = ""
     outcome: str = ""
     agent: str = ""
     termination: str = ""
@@ -49,6 +47,10 @@ class Query(BaseModel, defer_build=True):
     part: str = ""
     min: FiniteFloat | None = None
     max: FiniteFloat | None = None
+    # Each is a numeric field's name, a colon, and a condition on it.
+    where: list[Annotated[str, AfterValidator(_checked)]] = Field(default_factory=list)
+    # The histogram is of this field, or else of the reward.
+    field: str = ""
     # Of tasks: how their samples agree, or how they changed between two runs.
     kind: str = ""
     # A column, with a minus for descending.
@@ -65,27 +67,58 @@ def select(entries: list[Entry], query: Query, but: str = "") -> list[Entry]:
         low = -math.inf if query.min is None else query.min
         high = math.inf if query.max is None else query.max
         entries = [entry for entry in entries if entry.reward is not None and low <= entry.reward <= high]
+    for field, holds in map(parse_condition, query.where):
+        if but != _FIELD + field:
+            entries = [entry for entry in entries if field in entry.numbers and holds(entry.numbers[field])]
     return entries
 
 
-def rollouts(entries: list[Entry], query: Query) -> tuple[Json, list[Entry]]:
-    """A facet and the histogram leave out their own filter, so that they still show what else there is."""
+def rollouts(entries: list[Entry], query: Query, fields: Iterable[str], recorded: Curves) -> tuple[Json, list[Entry]]:
+    """A facet and the histogram leave out their own filter, so that they still show what else there is.
+
+    `fields` has the names of the run's numeric fields, and `recorded` a trainer's metrics.
+    """
     chosen = select(entries, query)
-    column = query.sort.lstrip("-")
-    paging, rows = _page(chosen, query, attrgetter(column) if column in COLUMNS else None)
-    rewards = _values(chosen, "reward")
-    failed = sum(map(bool, map(attrgetter("failure"), chosen)))
-    bounds = mean_range(sum(rewards), len(rewards), min(rewards), max(rewards), failed) if rewards and failed else None
+    paging, rows = page_of(chosen, query, _sort_key(query.sort.removeprefix("-")))
+    if query.field:
+        numbers = (entry.numbers for entry in select(entries, query, _FIELD + query.field))
+        plotted = [each[query.field] for each in numbers if query.field in each]
+    else:
+        plotted = _values(select(entries, query, "reward"), "reward")
+    whole_steps = _keeps_whole_steps(query)
+    note = unsaved_note(select(entries, Query(split=query.split, part=query.part)), recorded) if not query.q else ""
+    if note:
+        note += " The mean reward is that of all, from its metrics, and the rest is" if whole_steps else " All here is"
+        note += " of the saved ones."
     return paging | {
-        "scored": len(rewards),
-        "failed": failed,
-        "mean_reward": _mean(rewards),
-        "mean_reward_range": bounds,
+        "scored": len(_values(chosen, "reward")),
+        "failed": sum(map(bool, map(attrgetter("failure"), chosen))),
+        "rewards": figures.reward_means(chosen, recorded if whole_steps else {}),
+        "fields": figures.field_means(chosen, fields),
+        "note": note,
         "mean_tokens": _mean(_values(chosen, "tokens")),
         "median_seconds": median_low(seconds) if (seconds := _values(chosen, "seconds")) else None,
-        "histogram": histogram(_values(select(entries, query, "reward"), "reward")),
+        "histogram": histogram(plotted),
         "facets": {name: _facet(select(entries, query, name), name) for name in FACETS},
     }, rows
+
+
+def unsaved_note(entries: list[Entry], recorded: Curves) -> str:
+    if not (missing := figures.unsaved(entries, recorded)):
+        return ""
+    saved = len(_values(entries, "reward"))
+    return f"The run saved only {saved:,} of these {saved + missing:,} scored rollouts."
+
+
+def _keeps_whole_steps(query: Query) -> bool:
+    by_facet = any(getattr(query, name) for name in FACETS if name not in ("split", "part"))
+    return not (by_facet or query.q or query.where) and query.min is None and query.max is None
+
+
+def _sort_key(column: str) -> Callable[[Entry], Any] | None:
+    if column.startswith(_FIELD):
+        return lambda entry: entry.numbers.get(column.removeprefix(_FIELD))
+    return attrgetter(column) if column in COLUMNS else None
 
 
 def histogram(values: Iterable[float]) -> list[Json]:
@@ -115,7 +148,7 @@ def tasks(entries: list[Entry], matching: list[Entry], query: Query) -> tuple[Js
     kinds = [_agreement(_values(group, "reward")) for group in found]
     keys: dict[str, Callable[[Group], Any]] = {"task": lambda group: group[0].task, "mean": _mean_reward}
     chosen = [group for group, kind in zip(found, kinds, strict=True) if query.kind in ("", kind)]
-    paging, rows = _page(chosen, query, keys.get(query.sort.lstrip("-")))
+    paging, rows = page_of(chosen, query, keys.get(query.sort.lstrip("-")))
     return paging | {"kinds": Counter(kinds)}, rows
 
 
@@ -130,54 +163,7 @@ def in_order(group: Group) -> Group:
     return sorted(group, key=lambda entry: entry.sample or 0)
 
 
-def compare(a: list[Entry], b: list[Entry], found: set[int] | None, query: Query) -> tuple[Json, list[Pair]]:
-    """Pair tasks by their place in the dataset, or by their prompt if more of them then ask the same.
-
-    `found` has the identities of the entries that a search has found.
-    """
-    sides = [_latest(a), _latest(b)]
-    pairs = _paired(*sides)
-    differing = sum(pair.left[0].prompt_hash != pair.right[0].prompt_hash for pair in pairs)
-    by_prompt = _paired(*({group[0].prompt_hash: group for group in side.values()} for side in sides))
-    if rematched := len(by_prompt) > len(pairs) - differing:
-        pairs = by_prompt
-        differing = 0
-    unpaired = [len(side) - len(pairs) for side in sides]
-    if found is not None:
-        pairs = [pair for pair in pairs if not found.isdisjoint(map(id, pair.left + pair.right))]
-    changes = [pair.change for pair in pairs]
-    column = query.sort.lstrip("-")
-    chosen = sorted((pair for pair in pairs if query.kind in ("", pair.kind)), key=lambda pair: -abs(pair.change))
-    paging, rows = _page(chosen, query, attrgetter(column) if column in ("task", "a", "b", "change") else None)
-    return paging | {
-        "means": [_mean([pair.a for pair in pairs]), _mean([pair.b for pair in pairs]), _mean(changes)],
-        "stderr": stdev(changes) / math.sqrt(len(changes)) if len(changes) > 1 else None,
-        "kinds": Counter(pair.kind for pair in pairs),
-        "histogram": histogram(changes),
-        "by_prompt": rematched,
-        "differing": differing,
-        "unpaired": unpaired,
-    }, rows
-
-
-def _latest(entries: list[Entry]) -> dict[Hashable, Group]:
-    """The tasks that have a score. A training run comes to a task many times, and its last time counts."""
-    scored = (group for group in groups(entries).values() if _values(group, "reward"))
-    return {(group[0].part.startswith("val"), group[0].source, group[0].task): group for group in scored}
-
-
-def _paired(left: dict[Any, Group], right: dict[Any, Group]) -> list[Pair]:
-    pairs = []
-    for key in filter(right.__contains__, left):
-        a = fmean(_values(left[key], "reward"))
-        b = fmean(_values(right[key], "reward"))
-        change = round(b - a, 12)
-        kind = "better" if change > 0 else "worse" if change < 0 else "same"
-        pairs.append(Pair(left[key], right[key], left[key][0].task, a, b, change, kind))
-    return pairs
-
-
-def _page(items: list[Item], query: Query, key: Callable[[Item], Any] | None) -> tuple[Json, list[Item]]:
+def page_of(items: list[Item], query: Query, key: Callable[[Item], Any] | None) -> tuple[Json, list[Item]]:
     if key:
         known = sorted((item for item in items if key(item) is not None), key=key, reverse=query.sort[0] == "-")
         items = known + [item for item in items if key(item) is None]

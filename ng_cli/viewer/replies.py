@@ -9,7 +9,22 @@ class Reply(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
 
+class Parent(Reply):
+    # Of the parent, if it is open too.
+    key: str | None
+    path: str
+    step: float
+
+
+class BestCheckpoint(Reply):
+    step: float
+    metric: str
+    value: float | None
+
+
 class RunState(Reply):
+    key: str
+    name: str
     path: str
     training: bool
     # It changes whenever anything that is shown does.
@@ -19,6 +34,12 @@ class RunState(Reply):
     unfinished_line: bool
     problems: list[str]
     metrics: Json
+    # What a sweep says of its run.
+    status: str | None
+    error: str | None
+    reviews: int
+    parent: Parent | None
+    best: BestCheckpoint | None
 
 
 class RolloutFacts(Reply):
@@ -35,6 +56,7 @@ class RolloutFacts(Reply):
     tokens: float | None
     calls: int
     seconds: float | None
+    numbers: dict[str, float]
 
 
 class RolloutPreview(RolloutFacts):
@@ -44,6 +66,7 @@ class RolloutPreview(RolloutFacts):
 
 class WholeRollout(RolloutFacts):
     row: Json
+    video_problem: str | None = None
 
 
 class Bar(Reply):
@@ -63,12 +86,30 @@ class Page(Reply):
     start: int
 
 
+class Mean(Reply):
+    mean: float | None
+    stderr: float | None
+
+
+class RewardMean(Mean):
+    split: str
+    # What it could be with the failed rollouts.
+    range: list[float] | None
+
+
+class FieldMean(Mean):
+    name: str
+    count: int
+
+
 class RolloutTable(Page):
     rows: list[RolloutPreview]
     scored: int
     failed: int
-    mean_reward: float | None
-    mean_reward_range: list[float] | None
+    rewards: list[RewardMean]
+    fields: list[FieldMean]
+    # It says so if a trainer has saved only some of the rollouts.
+    note: str
     mean_tokens: float | None
     median_seconds: float | None
     histogram: list[Bar]
@@ -89,6 +130,7 @@ class TaskSummary(Reply):
 class TaskTable(Page):
     rows: list[TaskSummary]
     kinds: dict[str, int]
+    note: str
 
 
 class TaskSamples(Reply):
@@ -102,21 +144,83 @@ class TaskPair(Reply):
     change: float
 
 
+class Difference(Reply):
+    """B less A, for all tasks or for the slice with this label."""
+
+    label: str
+    tasks: int
+    mean_a: float
+    mean_b: float
+    difference: float
+    stderr: float | None
+    interval: list[float] | None
+
+
+class ComparedSide(Reply):
+    """A training run has the steps of its validations, the one that is compared, and that one's mean reward."""
+
+    steps: list[int]
+    step: int | None
+    recorded: float | None
+
+
 class ComparisonTable(Page):
     rows: list[TaskPair]
-    # Of the first run, of the second, and of the changes.
-    means: list[float | None]
-    stderr: float | None
+    keys: list[str]
+    sides: list[ComparedSide]
+    # What can be compared besides the reward, and what the tasks can be sliced by.
+    metrics: list[str]
+    columns: list[str]
+    # Why there are no figures.
+    refusal: str | None
+    notes: list[str]
+    overall: Difference | None
+    slices: list[Difference]
     kinds: dict[str, int]
     histogram: list[Bar]
-    by_prompt: bool
-    # Pairs whose prompts differ.
-    differing: int
-    unpaired: list[int]
 
 
-class SavedConfig(Reply):
+class LastMean(Mean):
+    step: float | None
+
+
+class ClosingFigures(Reply):
+    steps: float | None
+    reward: LastMean | None
+    held_out: LastMean | None
+    val_loss: LastMean | None = None
+
+
+class Setting(Reply):
+    name: str
+    # One for each run.
+    values: list[str | None]
+
+
+class Overview(Reply):
+    runs: list[ClosingFigures]
+    differences: list[Setting]
+
+
+class ReviewSummary(Reply):
+    key: str
+    name: str
+    kind: str
+    title: str
+    # For each split and metric, a list of its steps and one of its values.
+    curves: dict[str, dict[str, list[list[float]]]]
+    # Of an audit whose rollouts have no steps.
+    yes_share: float | None
+    yes_share_stderr: float | None
+    reviewed: float | None
+    expected: float | None
+    first_lower_step: float | None
+    rise: dict[str, float | None] | None
+
+
+class SavedRecord(Reply):
     yaml: str
+    provenance: Json
 
 
 class ReplicaLoad(Reply):

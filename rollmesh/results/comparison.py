@@ -46,7 +46,7 @@ def compare_runs(path_a: Path, path_b: Path, settings: Settings) -> Comparison:
         mean_b = b.mean(task_b)
         if mean_a is None or mean_b is None:
             continue
-        found = _shared_slice(a.slices[task_a], b.slices[task_b], by)
+        found = shared_slice(a.slices[task_a], b.slices[task_b], by)
         unsliced += found is None
         for group in {None, found}:
             means[group][0].append(mean_a)
@@ -66,7 +66,7 @@ def compare_runs(path_a: Path, path_b: Path, settings: Settings) -> Comparison:
     return Comparison(a.file, b.file, groups, notes)
 
 
-def _shared_slice(in_a: Slice | None, in_b: Slice | None, by: str | None) -> Slice | None:
+def shared_slice(in_a: Slice | None, in_b: Slice | None, by: str | None) -> Slice | None:
     """The column may have been added to the dataset between the runs."""
     if in_a and in_b and in_a != in_b:
         values = f"{label_of(value_of(in_a))} in A and {label_of(value_of(in_b))} in B"

@@ -71,7 +71,7 @@ class TaskScores:
                 self.scored += 1
                 if failures:
                     failures.discard(_rollout_key(row))
-                task = positions.setdefault(_task_key(row), len(positions))
+                task = positions.setdefault(task_key(row), len(positions))
                 self._add(task, row)
         self.failed += len(failures)
         if validation := self.file.validation:
@@ -137,7 +137,7 @@ class TaskScores:
         return self.file.path.with_name(stem_of(self.file.path) + ending)
 
 
-def _task_key(row: Json) -> int:
+def task_key(row: Json) -> int:
     """In joined files, different tasks may share an index. Without any index, equal rows are one task."""
     index = index_of(row)
     return digest([row.get("source"), columns_of(row) if index is None else index, question_of(row)])

@@ -2,13 +2,19 @@
 import { forget } from "./charts.js";
 import { $, fill, get, h, percent, poll, printable, set, themes } from "./dom.js";
 import { heading, rollout, task } from "./panel.js";
-import { CLOSED, FACETS, FILTERS, UNFILTERED, current, go, link, pick, state } from "./state.js";
-import { QUERY, viewsOf } from "./views.js";
+import { CLOSED, FACETS, UNFILTERED, WHERE, activeFilters, current, go, link, pick, query, state } from "./state.js";
+import { viewsOf } from "./views.js";
+import { badge, menu } from "./widgets.js";
+
+// With more runs than this, the header has a menu of them.
+const RUNS_NAMED = 3;
 
 let runs = [], shownView, typing;
 const all = (selector) => [...document.querySelectorAll(selector)];
 const viewName = () => (Object.hasOwn(viewsOf(runs), state().view) ? state().view : Object.keys(viewsOf(runs))[0]);
-const chosenRun = () => runs[state().run === "b" ? 1 : 0] ?? runs[0];
+// A review's key is its run's, a slash, and its name.
+const chosenRun = () => runs.find(({ key }) => key === state().run?.split("/")[0]) ?? runs[0];
+const chosenReview = () => state().run?.split("/")[1];
 const versions = () => runs.map((run) => run.version);
 
 /** A part of the page that is drawn again only if its key has changed. A newer drawing cancels an older one. */
@@ -59,33 +65,49 @@ function markOpen() {
   }
 }
 
+function runChooser(view, shared) {
+  if (runs.length < 2) return h("span.run", runs[0].name);
+  const also = { ...CLOSED, page: null, view: shared ? "rollouts" : view };
+  if (runs.length > RUNS_NAMED) return !shared && menu("run", "Run", runs.map(({ key, name }) => [key, `${key.toUpperCase()}  ${name}`]), chosenRun().key, also);
+  return runs.map((run) => current(link("a.run", { ...also, run: run.key }, badge(run.key), run.name), shared || run === chosenRun()));
+}
+
+function chips() {
+  const chip = (changes, name, value) => link("a.chip", { ...changes, page: null }, h("span.faint", name), ` ${value} ✕`);
+  const title = (name) => (name.startsWith(WHERE) ? name.slice(WHERE.length) : (FACETS[name] ?? name).toLowerCase());
+  return [
+    chosenReview() && chip({ ...CLOSED, where: null, field: null, run: chosenRun().key }, "review", chosenReview()),
+    activeFilters().filter(([name]) => name !== "q").map(([name, value]) => chip({ [name]: null }, title(name), value)),
+  ];
+}
+
 const showFrame = region(document.querySelector("header"), async () => {
-  const views = viewsOf(runs), name = viewName(), now = state(), fresh = { ...CLOSED, sort: null, page: null, kind: null };
+  const views = viewsOf(runs), name = viewName(), now = state(), fresh = { ...CLOSED, sort: null, page: null, kind: null, slice: null };
   // A search for a metric means nothing in a table, and two runs may have no agent or step in common.
-  const dropped = (to) => (to === "compare" ? { ...UNFILTERED, q: now.q } : views[to].search !== views[name].search && { q: null });
-  fill($("tabs"), Object.entries(views).map(([view, { title }]) => current(link("a", { ...fresh, ...dropped(view), view }, title), view === name)));
-  fill($("runs"), runs.map((run, n) => (runs.length < 2 ? h("span.run", run.path)
-    : current(link("a.run", { ...CLOSED, page: null, run: n ? "b" : null, view: name === "compare" ? "rollouts" : name }, h("span.side", "AB"[n]), run.path),
-      name === "compare" || run === chosenRun()))));
-  fill($("chips"), Object.entries(pick(FILTERS)).filter(([key]) => key !== "q" && name !== "training")
-    .map(([key, value]) => link("a.chip", { [key]: null, page: null }, h("span.faint", (FACETS[key] ?? key).toLowerCase()), ` ${value} ✕`)));
+  const dropped = (to) => (to === "compare" ? { ...UNFILTERED, q: name === "training" ? null : now.q } : views[to].search !== views[name].search && { q: null });
+  // Only the tables of rollouts and of tasks show a review's.
+  const ofRun = (to) => chosenReview() && !["rollouts", "tasks"].includes(to) && { run: chosenRun().key, where: null, field: null };
+  const tab = ([view, { title }]) => current(link("a", { ...fresh, ...dropped(view), ...ofRun(view), view }, title), view === name);
+  fill($("tabs"), Object.entries(views).map(tab));
+  fill($("runs"), runChooser(name, views[name].shared));
+  fill($("chips"), name !== "training" && chips());
   $("tools").hidden = !views[name].search;
   $("search").placeholder = `${views[name].search}  ( / )`;
   if (!typing) $("search").value = now.q ?? "";
-  document.title = printable(`${chosenRun().path} · Rollmesh`);
+  document.title = printable(`${chosenRun().name} · Rollmesh`);
 });
 
 function render() {
   if (!runs.length) return;
-  showFrame([state(), runs.map((run) => run.path)]);
+  showFrame([state(), runs.map((run) => run.name), Object.keys(viewsOf(runs))]);
   // A link may name a rollout that has not been read yet.
   showPanel([pick([...Object.keys(CLOSED), "run", "show", "q"]), runs.every((run) => run.read === 1)]);
-  return showView([viewName(), pick(QUERY), versions(), document.documentElement.dataset.theme]);
+  return showView([viewName(), query(), pick(["a", "b", "step", "step_b", "by", "metric", "hide"]), versions(), document.documentElement.dataset.theme]);
 }
 
 async function follow() {
   const before = String(versions()), wasRead = runs.length > 0 && runs.every((run) => run.read === 1);
-  runs = await get("api/runs");
+  runs = (await get("api/runs")).map((run, place) => ({ ...run, place }));
   const read = Math.min(...runs.map((run) => run.read)), changed = before !== String(versions());
   if (changed && wasRead) $("status").grew = Date.now();
   const live = Date.now() - $("status").grew < 10_000;
@@ -93,7 +115,7 @@ async function follow() {
   fill($("problems"), runs.flatMap((run) => run.problems).map((problem) => h("p", problem)));
   // Fresh rows must not cancel a slow search over and over, nor take away a click, a selection or a half-typed bound.
   const selecting = !getSelection().isCollapsed && $("content").contains(getSelection().anchorNode);
-  if (!selecting && !document.querySelector("main[aria-busy], .page :active, .bounds :focus")) render();
+  if (!selecting && !document.querySelector("main[aria-busy], .page :active, .bounds :focus, .page select:focus")) render();
 }
 
 async function move(by) {
@@ -128,7 +150,7 @@ const KEYS = {
 
 addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey) return;
-  if (event.target.matches("input")) return void (["Escape", "Enter"].includes(event.key) && event.target.blur());
+  if (event.target.matches("input, select")) return void (["Escape", "Enter"].includes(event.key) && event.target.blur());
   const action = /^[1-9]$/.test(event.key) ? () => $("tabs").children[event.key - 1]?.click() : KEYS[event.key];
   if (action && event.key !== "Escape") event.preventDefault();
   action?.();

@@ -4,7 +4,7 @@ import { state } from "./state.js";
 
 const FOLD_CHARS = 2500, STEP_CHARS = 200_000, STEP_TOKENS = 5000;
 const SHOWN_ELSEWHERE = ["responses_create_params", "response", "termination", "agent_ref", "episode"];
-SHOWN_ELSEWHERE.push("_ng_task_index", "_ng_rollout_index", "_ng_timings", "verify_only");
+SHOWN_ELSEWHERE.push("_ng_task_index", "_ng_rollout_index", "_ng_timings", "_ng_verdict_fields", "_ng_review_key", "verify_only");
 
 /** Show the first of many things, and more at each click. */
 function folded(element, length, first, step, unit, render) {
@@ -30,7 +30,7 @@ export function fields(entries) {
     return typeof given === "string" ? text(given, "dd.text", 600) : text(line.length < 60 ? line : given, "dd.text.code", 600);
   };
   const flat = entries.flatMap(([name, given]) =>
-    name === "metrics" && isObject(given) ? Object.entries(given).map(([key, each]) => [`metrics.${key}`, each]) : [[name, given]]);
+    ["metrics", "rewards"].includes(name) && isObject(given) ? Object.entries(given).map(([key, each]) => [`${name}.${key}`, each]) : [[name, given]]);
   return h("dl.fields", flat.map(([name, given]) => [h("dt", name), value(given)]));
 }
 
@@ -92,7 +92,7 @@ export function answered({ response }) {
   return response == null ? [] : turns([{ role: "assistant", content: response }]);
 }
 
-/** Fields that follow the response came from the verifier, and those before it from the task. */
+/** Fields that follow the response or are listed as the verdict's came from the verifier, and the others from the task. */
 export function extras(row, failed) {
   const names = Object.keys(row), split = names.findIndex((name) => name === "response" || name === "reward");
   const params = row.responses_create_params, said = params ? list(params.input).map((item) => item?.content) : [row.messages, row.prompt];
@@ -100,7 +100,8 @@ export function extras(row, failed) {
   const elsewhere = [...SHOWN_ELSEWHERE, failed && "error", typeof row.reward === "number" && "reward"];
   const shown = (name) => !elsewhere.includes(name) && !inner(row[name]).length && !repeats(name);
   const of = (some) => some.filter(shown).map((name) => [name, row[name]]);
-  return split < 0 ? { task: of(names), verifier: [] } : { task: of(names.slice(0, split)), verifier: of(names.slice(split)) };
+  const isVerifiers = (name, n) => (split >= 0 && n >= split) || list(row._ng_verdict_fields).includes(name);
+  return { task: of(names.filter((name, n) => !isVerifiers(name, n))), verifier: of(names.filter(isVerifiers)) };
 }
 
 /** The rollouts inside a rollout, such as a judge's solvers. */
@@ -153,9 +154,11 @@ function transitions({ arrays, ...rest }) {
   }
 }
 
+const byTurn = (title, values) => Array.isArray(values) && h("span.faint", `${title} ${values.map((value) => number(value)).join(", ")}`);
+
 export function trajectories(row) {
-  return list(row.episode?.trajectories).filter(isObject).map(({ role, reward, turn_rewards: each, payload: held }) => [
-    h("h3", role, score({ reward }), Array.isArray(each) && h("span.faint", `turn rewards ${each.map((one) => number(one)).join(", ")}`)),
+  return list(row.episode?.trajectories).filter(isObject).map(({ role, reward, turn_rewards: each, advantages, payload: held }) => [
+    h("h3", role, score({ reward }), byTurn("turn rewards", each), byTurn("advantages", advantages)),
     Array.isArray(held?.sequences) ? held.sequences.map(sequence)
       : isObject(held) ? transitions(held) : h("p.faint", "The model gave no token ids."),
   ]);

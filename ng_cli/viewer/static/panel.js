@@ -2,18 +2,20 @@
 import { answered, asked, extras, fault, fields, inner, score, text, timings, trajectories } from "./conversation.js";
 import { duration, fill, get, h, isObject, list, number, set } from "./dom.js";
 import { CLOSED, current, link, state } from "./state.js";
+import { badge, partName, signed } from "./widgets.js";
 
-export const partName = (part) => part.replace("_", " ");
 const taskName = (facts) => [`Task ${facts.task}`, facts.part && ` of ${partName(facts.part)}`];
 const section = (title, ...body) => h("section", h("h3", title), body);
 export const heading = (...children) => h("div.heading", children, set(link("a.button.close", CLOSED, "✕"), { ariaLabel: "Close" }));
 
 function measures(facts) {
-  const known = [facts.termination, facts.tokens !== null && `${number(facts.tokens)} tokens`, facts.seconds !== null && duration(facts.seconds)];
+  const { advantage, old_reward: old } = facts.numbers;
+  const known = [old !== undefined && `was ${number(old)}`, advantage !== undefined && `advantage ${signed(advantage)}`, facts.termination, facts.tokens !== null && `${number(facts.tokens)} tokens`, facts.seconds !== null && duration(facts.seconds)];
   return h("span.faint", known.filter(Boolean).join(" · "));
 }
 
 function video(facts, run) {
+  if (facts.video_problem) return h("p.faint", facts.video_problem);
   const holder = h("div");
   // From a blob, because the browser can then seek without asking for ranges.
   fetch(`api/video?${new URLSearchParams({ run, id: facts.id })}`).then(async (reply) => {
@@ -64,13 +66,13 @@ function sample(facts, run, prompt) {
 }
 
 export async function task(signal, runs) {
-  const { task: group, versus, run = "a" } = state(), wanted = versus ? [["a", group], ["b", versus]] : [[run, group]];
+  const { task: group, versus, run = "a", a = "a", b = runs.length > 1 ? "b" : "a" } = state(), wanted = versus ? [[a, group], [b, versus]] : [[run, group]];
   const sides = await Promise.all(wanted.map(([run, group]) => get("api/task", { run, group }, signal)));
   const all = sides.flatMap((side) => side.samples), first = all.find((each) => !each.failure) ?? all[0];
   if (!first) throw new Error(`there is no task ${group}`);
   const prompt = h("div.turns", asked(first.row)), given = extras(first.row, first.failure).task;
   const columns = sides.map(({ samples, total }, n) => h("div",
-    h("h3", versus && h("span.side", "AB"[n]), versus && runs[n].path,
+    h("h3", versus && [badge(wanted[n][0]), runs.find(({ key }) => key === wanted[n][0]).name],
       h("span.faint", samples.length < total && `the first ${samples.length} of `, `${number(total)} sample${total === 1 ? "" : "s"}`)),
     h("div.samples", samples.map((each) => sample(each, wanted[n][0], prompt.textContent)))));
   const details = given.length > 0 && set(h("details", h("summary", "The task's fields"), fields(given)), { open: JSON.stringify(given).length < 400 });

@@ -9,7 +9,7 @@ import signal
 
 import pytest
 
-from tests.support.browser import chromium, failed, scored, start_viewer
+from tests.support.browser import column, expect, failed, scored, start_viewer
 from tests.support.project import REPOSITORY, mesh
 
 pytestmark = pytest.mark.browser
@@ -33,35 +33,6 @@ ENVIRONMENT = """
                 raise RuntimeError("no gold answer")
             return Verdict(reward=self.task.n % 2, reason=f"because of {self.task.n}")
 """
-
-
-def expect(locator):
-    from playwright.sync_api import expect
-
-    expect.set_options(timeout=60_000)
-    return expect(locator)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    """A test fails if its page throws, or asks another machine for anything."""
-    page, faults = browser.new_page(viewport={"width": 1440, "height": 900}), []
-    page.set_default_timeout(60_000)
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("request", lambda sent: re.match(r"(blob:)?http://127\.0\.0\.1:", sent.url) or faults.append(sent.url))
-    yield page
-    page.close()
-    assert faults == []
-
-
-def column(page, number):
-    return page.locator(f"tbody td:nth-child({number})")
 
 
 def test_a_collected_run(project, page):
@@ -157,6 +128,7 @@ def test_a_file_that_is_being_written(project, page):
     expect(column(page, 2)).to_have_text(["1", "0"])
     expect(page.locator("#problems")).to_contain_text("left out line 3")
     expect(page.locator("tr.open")).to_contain_text("question 0")
+    page.may_log = "net::ERR_"
     viewer.process.terminate()
     expect(page.locator("#problems")).to_contain_text("does not answer")
 
@@ -166,7 +138,7 @@ def test_nearly_perfect_does_not_read_as_perfect(project, page):
     project.write("out_metrics.json", json.dumps({"scored": 2, "pass_at_k": {"1": 0.997, "2": 1}}))
     page.goto(start_viewer(project, "out.jsonl").address)
     expect(column(page, 2)).to_have_text(["0.9996", "1"])
-    expect(page.locator("#summary")).to_contain_text("Mean reward0.9998pass@2100%pass@1 99%")
+    expect(page.locator("#summary")).to_contain_text("Mean reward0.9998± 2.0e-4pass@2100%pass@1 99%")
 
 
 def test_two_runs(project, page):
@@ -220,21 +192,30 @@ def test_hostile_text_stays_text_in_every_view(project, page):
     row |= {HOSTILE: HOSTILE, "episode": {"trajectories": [{"role": HOSTILE, "payload": tokens}]}}
     project.write("run/episodes/step_1.jsonl", [row | {"_ng_timings": {"seconds": 1, "waited": {HOSTILE: 1}}}])
     project.write("run/failures.jsonl", [failed(1, message=HOSTILE)])
-    project.write("run/metrics.jsonl", [{"step": 1, HOSTILE: 1}])
+    held_out = [scored(n, prompt=f"{HOSTILE}{n}", rewards={HOSTILE: 1}) for n in range(2)]
+    project.write("run/episodes/validation_1.jsonl", [{"level": HOSTILE} | each for each in held_out])
+    project.write("run/metrics.jsonl", [{"step": 1, HOSTILE: 1}, {"step": 1, "val_scored": 2}])
     project.write("run/run_config.yaml", HOSTILE + "\n")
-    url = start_viewer(project, "run", "run").address
-    fragments = ["view=training", "view=compare", "view=tasks", "view=run", "view=rollouts", "task=step_1//0"]
+    project.write("run/provenance.json", json.dumps({"command": HOSTILE, "git": {HOSTILE: HOSTILE}}))
+    project.write("run/run.json", json.dumps({"parent": {"path": HOSTILE, "step": 0}}))
+    project.write("run/reviews/audit/review.json", json.dumps({"kind": "audit", "title": HOSTILE}))
+    swept = {"name": HOSTILE, "path": "run", "overrides": {HOSTILE: HOSTILE}, "status": "failed", "error": HOSTILE}
+    project.write("sweep.json", json.dumps({"format_version": 1, "runs": [swept]}))
+    url = start_viewer(project, "run", ".").address
+    views = ["training", "compare&by=level", "tasks", "run", "runs", "reviews", "rollouts"]
+    fragments = [*(f"view={view}" for view in views), "task=step_1//0"]
     fragments += ["rollout=failures.jsonl:1", "rollout=step_1.jsonl:1&show=tokens", "rollout=step_1.jsonl:1&q=<script>"]
     for fragment in fragments:
         page.goto(f"{url}/#{fragment}")
         expect(page.locator("[aria-busy]")).to_have_count(0)
         expect(page.locator("#content" if "view" in fragment else "#panel")).to_contain_text(SPELT)
         if "training" in fragment:
-            expect(page.locator(".point")).to_have_count(2)
+            expect(page.locator(".point")).to_have_count(4)
         assert not re.search("[\x1b\u202e]", page.evaluate("document.documentElement.outerHTML"))
         assert page.locator("body script, [onerror], a[href^='//']").count() == 0
     expect(page.locator("#panel mark").first).to_have_text("<script>")
     # Markup that did get in would not run either.
+    page.may_log = "inline script"
     page.evaluate("document.body.append(Object.assign(document.createElement('script'), {text: 'window.owned=1'}))")
     assert page.evaluate("window.owned") is None
 
@@ -267,6 +248,7 @@ def test_rows_of_other_shapes(project, page):
         expect(page.locator("#panel")).to_contain_text(text)
         if line == 1:
             expect(page.locator("#panel img")).to_have_js_property("naturalWidth", 12)
+    page.may_log = "status of 404"
     page.goto(f"{url}/#rollout=out.jsonl:99")
     expect(page.locator("#panel")).to_contain_text("there is no rollout on line 99")
 
@@ -289,5 +271,6 @@ def test_the_live_mesh(project, page):
     expect(page.locator("tr", has_text="/run").locator("td").nth(9)).to_have_text("5")
     os.kill(running.instance("model")["pid"], signal.SIGKILL)
     expect(page.locator(".node", has_text="mock_model")).to_contain_text("1× restarted")
+    page.may_log = "net::ERR_"
     running.process.terminate()
     expect(page.locator("#problems")).to_contain_text("does not answer")

@@ -11,17 +11,12 @@ from hypothesis import strategies as st
 from ng_cli.viewer import queries
 from ng_cli.viewer.index import Index
 from ng_cli.viewer.queries import Query
-from ng_cli.viewer.run import Run
+from ng_cli.viewer.run import open_run
+from ng_cli.viewer.task_list import tasks_of
 from ng_core.protocol.errors import UsageError
 from rollmesh.results.rows import matcher, preview
-from tests.support.browser import failed, scored
+from tests.support.browser import failed, opened, scored
 from tests.support.project import REPOSITORY
-
-
-def opened(path, max_row_bytes=10_000):
-    run = Run(Path(path), max_row_bytes)
-    asyncio.run(run.refresh())
-    return run
 
 
 def seen(run):
@@ -84,7 +79,7 @@ def test_nemo_gyms_rows_are_grouped_by_prompt_and_its_failures_have_no_reward(pr
     project.write("out.jsonl", [{name: row[name] for name in row if name not in ours} for row in rows])
     entries = opened("out.jsonl").entries()
     assert [(entry.task, entry.reward) for entry in entries] == [(0, 1), (1, 1), (0, 0), (1, None)]
-    assert queries.rollouts(entries, Query())[0]["mean_reward"] == 2 / 3
+    assert queries.rollouts(entries, Query(), [], {})[0]["rewards"][0]["mean"] == 2 / 3
 
 
 def test_indexes_may_be_floats_and_a_reward_that_is_no_number_is_no_score(project):
@@ -98,7 +93,7 @@ def test_the_stored_formats_open():
     assert [entry.outcome for entry in collected.entries()] == ["scored", "scored", "failed"]
     trained = opened(REPOSITORY / "tests/trainer_server/format_1/run")
     assert [entry.part for entry in trained.entries()] == ["validation_0", "step_1", "step_2", "validation_2"]
-    assert trained.curves()["reward_mean"] == ([1, 2], [0.3125, 0.25])
+    assert trained.curves()["reward_mean"] == {1: 0.3125, 2: 0.25}
 
 
 def test_a_trainers_failure_belongs_to_the_step_that_it_was_sampled_for(project):
@@ -107,11 +102,12 @@ def test_a_trainers_failure_belongs_to_the_step_that_it_was_sampled_for(project)
     project.write("run/failures.jsonl", [failed(4, 1) | {"step": 0, "source": "maths", "validation": False}])
     run = opened("run")
     assert [entry.group for entry in run.entries()] == ["step_1/maths/4"] * 2
-    assert run.curves() == {"loss": ([1], [2])}
+    assert run.curves() == {"loss": {1: 2}}
 
 
 NAMES = "responses_create_params input response output usage output_tokens role content text reward error type "
 NAMES += "agent_ref name termination _ng_task_index _ng_rollout_index _ng_timings seconds step messages prompt"
+NAMES += " rewards metrics _ng_verdict_fields advantage old_reward audit_answer"
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["user", "assistant", "\ud800", ""]),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(NAMES.split()), inner, max_size=4),
@@ -124,9 +120,10 @@ def test_any_object_is_a_row(tmp_path_factory, rows):
     path = tmp_path_factory.getbasetemp() / "any.jsonl"
     path.write_bytes(b"".join(map(line, rows)))
     list((index := Index(path, "failures", 10**6)).update())
-    assert queries.rollouts(index.entries, Query(sort="-reward"))[0]["total"] == len(rows)
+    assert queries.rollouts(index.entries, Query(sort="-reward"), index.fields, {})[0]["total"] == len(rows)
     assert queries.tasks(index.entries, index.entries, Query(sort="mean"))[0]["total"] <= len(rows)
-    assert queries.compare(index.entries, index.entries, None, Query())[0]["means"][2] in (0, None)
+    tasks = asyncio.run(tasks_of(index))
+    assert tasks.scored == sum(entry.outcome == "scored" for entry in index.entries)
     assert all(isinstance(preview(entry.read())["prompt"], str) for entry in index.entries)
 
 
@@ -143,7 +140,7 @@ def test_any_object_is_a_row(tmp_path_factory, rows):
 def test_what_is_no_run_is_refused(project, name, content, message):
     project.write(name, "").write_bytes(content)
     with pytest.raises(UsageError, match=message):
-        Run(Path("out.jsonl"), 1000)
+        open_run(Path("out.jsonl"), 1000)
 
 
 @pytest.mark.parametrize("ensure_ascii", [True, False])
@@ -168,32 +165,3 @@ def test_a_bars_bounds_choose_exactly_its_values(values):
     bars = queries.histogram(values)
     assert [sum(bar["min"] <= value <= bar["max"] for value in values) for bar in bars] == [b["count"] for b in bars]
     assert sum(bar["count"] for bar in bars) == len(values)
-
-
-def compared(project, a, b):
-    runs = [opened(project.write(f"{name}.jsonl", rows)).entries() for name, rows in (("a", a), ("b", b))]
-    return queries.compare(*runs, None, Query())[0]
-
-
-def test_runs_are_compared_over_the_tasks_that_both_have_scored(project):
-    a = [scored(0, 0), scored(0, 1, 1), scored(1, 1), scored(2, 1), scored(3, 1)]
-    table = compared(project, a, [scored(0, 1), scored(1, 0), scored(2, 1), failed(3)])
-    assert (table["kinds"], table["unpaired"]) == ({"better": 1, "worse": 1, "same": 1}, [1, 0])
-    assert table["means"] == pytest.approx([2.5 / 3, 2 / 3, -0.5 / 3])
-    assert table["stderr"] == pytest.approx(0.44096, abs=1e-5)
-
-
-def test_of_a_training_run_each_tasks_latest_samples_are_compared(project):
-    for step, reward in ((2, 0), (10, 1)):
-        project.write(f"run/episodes/step_{step}.jsonl", [scored(0, reward, source=s, prompt=s) for s in "xy"])
-    runs = [opened(path).entries() for path in ("run/episodes/step_2.jsonl", "run")]
-    table, _ = queries.compare(*runs, None, Query())
-    assert (table["kinds"], table["unpaired"], table["by_prompt"]) == ({"better": 2}, [0, 0], False)
-
-
-def test_a_shuffled_dataset_is_paired_by_prompt_and_a_reworded_one_by_place(project):
-    a = [scored(0, 1, prompt="x"), scored(1, 0, prompt="y")]
-    shuffled = compared(project, a, [scored(0, 0, prompt="y"), scored(1, 1, prompt="x")])
-    assert (shuffled["by_prompt"], shuffled["kinds"]) == (True, {"same": 2})
-    reworded = compared(project, a, [scored(0, 1, prompt="x!"), scored(1, 1, prompt="y!")])
-    assert (reworded["differing"], reworded["kinds"]) == (2, {"same": 1, "better": 1})

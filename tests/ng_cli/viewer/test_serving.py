@@ -35,7 +35,7 @@ def test_only_the_page_and_the_runs_videos_are_served(project, tmp_path_factory)
     assert (replies[0].text, replies[0].headers["content-type"]) == ("frames", "video/mp4")
     assert "default-src 'none'; script-src 'self';" in request(f"{url}/").headers["content-security-policy"]
     assert "plotly.js" in request(f"{url}/static/plotly.min.js").text[:100]
-    for path in ("static/../run.py", "static/..%2Frun.py", "static/none.js", "api/compare", "api/rollout?id=x"):
+    for path in ("static/../run.py", "static/..%2Frun.py", "static/none.js", "api/compare?b=b", "api/rollout?id=x"):
         assert request(f"{url}/{path}").status == 404
     assert "page" in request(f"{url}/api/rollouts?page=0").json["error"]["message"]
     for headers in ({"Host": "example.com"}, {"Origin": "https://example.com"}):
