@@ -174,3 +174,29 @@ def test_a_training_run_and_its_branch(author, reader, guesser):
     provenance = rollmesh.load(reader.folder / "branch").provenance
     assert provenance["models"]["model"]["digest"]
     assert len(provenance["resumed"]) == 1
+
+
+@pytest.mark.slow
+def test_a_sweep_of_a_class_is_trained_on_from_python(author, reader, guesser):
+    script = """
+        import sys
+        import rollmesh
+        from ng_core import Environment
+
+        class Say(Environment):
+            def verify(self, response):
+                return response.final_text.strip() == self.task.colour
+
+        rows = [{"prompt": f"say {colour}", "colour": colour} for colour in ("red", "green")]
+        fields = {"policy_model.max_new_tokens": 3, "trainer.groups_per_step": 2}
+        data = {"tasks": rows, "validation_tasks": rows, "overrides": fields}
+        settings = {"sweep_mode": "train", "max_steps": 1, "output_dir": "sweep"}
+        rollmesh.sweep({"seed": [1]}, environment=Say, model=sys.argv[1], **data, **settings)
+    """
+    author.write("script.py", script)
+    author.run(sys.executable, "script.py", guesser)
+    hand_over(author, "sweep/seed=1", reader)
+    run = rollmesh.train(config_paths=rollmesh.load(reader.folder / "moved").run_config, max_steps=2)
+    assert run.folder == reader.folder / "moved"
+    assert [row["step"] for row in run.metrics if "step_seconds" in row] == [1, 2]
+    assert len(run.provenance["resumed"]) == 1
