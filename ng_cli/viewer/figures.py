@@ -10,6 +10,7 @@ from ng_core.rewards import mean_range
 from rollmesh.results.statistics import ClusteredMean, clustered_mean
 
 _FIELDS_SHOWN = 200
+_NOISE = 1e-14
 _METRIC_PREFIXES = {"step": "", "validation": "val_"}
 
 
@@ -42,7 +43,7 @@ def field_means(entries: list[Entry], names: Iterable[str]) -> list[Json]:
         field: Json = {"name": name, "count": len(having), "mean": None, "stderr": None}
         if len(_by_split(having)) == 1:
             mean = _task_mean((entry, entry.numbers[name]) for entry in having)
-            field |= {"mean": mean.mean, "stderr": mean.stderr}
+            field |= {"mean": _without_noise(mean.mean), "stderr": mean.stderr and _without_noise(mean.stderr)}
         fields.append(field)
     return fields
 
@@ -53,6 +54,11 @@ def unsaved(entries: list[Entry], recorded: Curves) -> int:
         return 0
     saved = Counter(entry.part for entry in entries if entry.reward is not None)
     return sum(max(0, int(_recorded(recorded, part, "scored") or 0) - count) for part, count in saved.items())
+
+
+def _without_noise(value: float) -> float:
+    """Advantages add up to 0, which rounding would show as 3e-17."""
+    return value if abs(value) > _NOISE else 0.0
 
 
 def _recorded_mean(scored: list[Entry], recorded: Curves) -> Json:

@@ -8,7 +8,7 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator
-from itertools import compress
+from itertools import compress, dropwhile
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -34,8 +34,9 @@ class Entry(NamedTuple):
     line: int
     offset: int
     size: int
-    # In a training run: `step_3` or `validation_0`, and the source of the task.
+    # In a training run: `step_3` or `validation_0`, then `train` or `validation`, and the source of the task.
     part: str
+    split: str
     source: str
     task: int
     sample: int | None
@@ -50,11 +51,6 @@ class Entry(NamedTuple):
     seconds: float | None
     # The reward's parts, the verdict's numeric fields, the advantage, and what a review has added.
     numbers: dict[str, float]
-
-    @property
-    def split(self) -> str:
-        """It is empty outside a training run."""
-        return self.part and ("validation" if self.part.startswith("validation") else "train")
 
     @property
     def id(self) -> str:
@@ -180,6 +176,7 @@ class Index:
             self.offset,
             size,
             part,
+            part and ("validation" if part.startswith("validation") else "train"),
             _name(row.get("source")) if part else "",
             task,
             sample,
@@ -202,11 +199,10 @@ def part_of(path: Path) -> str:
 
 
 def _numbers_of(row: Json, reward: float) -> dict[str, float]:
-    if VERDICT_FIELDS not in row and "response" in row:
+    if VERDICT_FIELDS not in row:
         # A row that does not list its verdict's fields has them after the response.
-        names = list(row)
-        later = names[names.index("response") :]
-        row = row | {VERDICT_FIELDS: [n for n in later if n not in _NOT_OF_THE_VERDICT and not n.startswith("_ng_")]}
+        later = dropwhile(lambda name: name != "response", row)
+        row[VERDICT_FIELDS] = [name for name in later if isinstance(row[name], int | float) and _is_of_verdict(name)]
     numbers = {_name(name): value for name, value in metrics_in(row).items()}
     if (advantage := number(row.get("advantage"))) is not None:
         numbers["advantage"] = advantage
@@ -216,6 +212,10 @@ def _numbers_of(row: Json, reward: float) -> dict[str, float]:
     if isinstance(answer := row.get("audit_answer"), str) and answer in _AUDIT_ANSWERS:
         numbers["audit_yes"] = _AUDIT_ANSWERS[answer]
     return numbers
+
+
+def _is_of_verdict(name: str) -> bool:
+    return name not in _NOT_OF_THE_VERDICT and not name.startswith("_ng_")
 
 
 def _whole(value: object) -> int | None:

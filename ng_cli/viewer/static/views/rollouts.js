@@ -25,7 +25,7 @@ function drawHistogram(data) {
 function fieldColumns(data) {
   const now = state();
   const inUse = (name) => now.field === name || WHERE + name in now || now.sort?.replace(/^-/, "") === WHERE + name;
-  const names = data.fields.map(({ name }) => name).filter((name, n) => n < FIELD_COLUMNS || inUse(name));
+  const names = data.fields.filter(({ count }) => count).map(({ name }) => name).filter((name, n) => n < FIELD_COLUMNS || inUse(name));
   const shown = (name) => (name === "advantage" ? signed : number);
   return names.map((name) => [sortable(name, WHERE + name), (row) => shown(name)(row.numbers[name]), "number"]);
 }
