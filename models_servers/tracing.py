@@ -70,7 +70,7 @@ class Tracing:
             unanswered = self._told(abandoned_call())
         fields: Json = {
             "has_tokens": self._has_tokens,
-            "exchanges": [one.model_dump() if one.kept else vars(one) for one in trace.exchanges],
+            "exchanges": [one.model_dump() if one.kept or one.pictures else vars(one) for one in trace.exchanges],
             "fault": trace.fault,
             "last_error": trace.last_error,
             "unanswered": unanswered,

@@ -1,9 +1,12 @@
+import functools
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.project import Project
 from tests.support.training import save_guesser
 from tests.support.upstream import Upstream
+from tests.support.vision_models import save_vision_model
 
 # Other tests load the machine, so a slow example says nothing.
 settings.register_profile("untimed", deadline=None, suppress_health_check=[HealthCheck.too_slow])
@@ -35,3 +38,9 @@ def guesser(tmp_path_factory):
 def upstream():
     with Upstream() as upstream:
         yield upstream
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """It gives the folder of a family's tiny model."""
+    return functools.cache(lambda family: save_vision_model(tmp_path_factory.mktemp(family), family))

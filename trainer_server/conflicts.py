@@ -13,6 +13,7 @@ from trainer_server.objectives.advantages import GAE, NEED_A_GROUP
 
 _LANGUAGE_FIELDS = (
     *("turn_discount", "kl_coefficient", "kl_estimator", "average", "mini_batches", "lora", "dtype"),
+    "freeze_vision_tower",
     *("activation_checkpointing", "micro_batch_tokens", "ranks", "nodes", "collocated", "feedback"),
     *("compile", "max_logprob_gap", "critic", "overlong_penalty", "mask_cut_replies", "reward_coefficient"),
 )

@@ -62,6 +62,10 @@ class PolicyConfig(Section):
         default=None,
         description="Trains a LoRA adapter instead of all weights: `true`, or a block. It needs the `lora` extra.",
     )
+    freeze_vision_tower: bool = Field(
+        default=False,
+        description="Leaves a vision model's tower and projector as they are, and trains only its language model.",
+    )
     embodied: Annotated[Embodied | None, BeforeValidator(block_or_switch)] = Field(
         default=None,
         description="Trains an `action_model` in a simulator: `true`, or a block. Fields about tokens, KL, LoRA and "

@@ -50,7 +50,8 @@ class ChoiceSampler:
         may_keep: bool = True,
     ) -> list[Generation]:
         """`room` is the most tokens that a choice may have. With `top_logprobs` None, the reply shows no log-probs."""
-        is_kept = may_keep and bool(self._config.keep_completions) and not caller.trace
+        # A kept completion has only ids, which would be learnt from without their pictures.
+        is_kept = may_keep and bool(self._config.keep_completions) and not (caller.trace or prompt.pictures)
         # Feedback on a sample from a truncated distribution is refused, so that needs no log-probs.
         may_train = caller.trace or (is_kept and params.top_p == 1 and params.top_k <= 0)
         wants_ids = may_train or caller.wants_token_ids or self._config.return_token_id_information

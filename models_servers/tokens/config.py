@@ -48,6 +48,11 @@ class TokenConfig(ModelConfig):
     chat_template_kwargs: Json = Field(
         default_factory=dict, description="Variables for the chat template, as in `{enable_thinking: false}`."
     )
+    image_processor_kwargs: Json = Field(
+        default_factory=dict,
+        description="Settings for a vision model's image processor, as in `{max_pixels: 200704}`. A trainer uses them "
+        "too, and saves them with the model.",
+    )
     tool_format: FamilyName | None = Field(
         default=None,
         description="How the model writes tool calls and reasoning: a family's name, or your own as `file.py:Class`. "
@@ -94,7 +99,10 @@ class TokenConfig(ModelConfig):
         template = self.chat_template
         if isinstance(template, File):
             template = Path(template).read_text(encoding="utf-8-sig")
-        return ModelSource(self.model_files, self.revision, self.trust_remote_code, template)
+        settings = self.image_processor_kwargs or None
+        return ModelSource(
+            self.model_files, self.revision, self.trust_remote_code, template, image_processor_kwargs=settings
+        )
 
     def gives_token_ids(self) -> bool:
         return True

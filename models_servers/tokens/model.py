@@ -19,6 +19,7 @@ from models_servers.tokens.grammars.replies import ReplyGrammars
 from models_servers.tokens.kept import KeptCompletions
 from models_servers.tokens.messages import digests
 from models_servers.tokens.parameters import ChatParameters, CompletionParameters
+from models_servers.tokens.pictures import PictureMarks
 from models_servers.tokens.prompts import PromptBuilder
 from models_servers.tokens.replies import choice_of, exchange_of, text_choice, token_fields
 from models_servers.tokens.sampling import Generation, chat_logprobs
@@ -77,8 +78,10 @@ class TokenModel(ModelServer):
         config = self.config
         logger.info("loading %s; a first run downloads it", config.model_files)
         from ng_core.modeling.language_model import describe
+        from ng_core.modeling.vision.processor import load_processor
 
         model = describe(self.source)
+        self.picture_processor = load_processor(self.source, model.tokenizer)
         self.template = self._template_of(model, {})
         model = replace(model, end_tokens=self.template.end_tokens)
         self.model = model
@@ -232,7 +235,9 @@ class TokenModel(ModelServer):
     def _template_of(self, model: "Description", variables: Json) -> ChatTemplate:
         config = self.config
         family = family_named(config.tool_format) if config.tool_format else None
-        return ChatTemplate(model.tokenizer, model.end_tokens, config.chat_template_kwargs | variables, family)
+        pictures = PictureMarks(self.picture_processor) if self.picture_processor else None
+        options = config.chat_template_kwargs | variables
+        return ChatTemplate(model.tokenizer, model.end_tokens, options, family, pictures)
 
     def _chat_prompt(self, params: ChatParameters, trace: OpenTrace | None) -> tuple[ChatTemplate, TracedPrompt]:
         prompts = self._prompts_with(params.thinking.type) if params.thinking else self._prompts

@@ -1,18 +1,20 @@
 """A request's prompt as token ids. Where it repeats a reply of ours, it holds the very ids that were sampled."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from models_servers.tokens.config import TokenConfig
 from models_servers.tokens.infill import filled, template_for
 from models_servers.tokens.messages import digests
 from models_servers.tokens.parameters import ChatParameters
+from models_servers.tokens.pictures import GivenPicture
 from models_servers.tokens.replies import choice_of
 from models_servers.tokens.template import ChatTemplate
 from models_servers.tokens.traces import OpenTrace, TracedPrompt
 from ng_core.jsontext import Json, dumps
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, bad_request
+from ng_core.protocol.prompt import Prompt
 
 if TYPE_CHECKING:
     from ng_core.modeling.language_model import Description
@@ -27,8 +29,20 @@ class _EarlierReply:
     """A reply of ours among a request's messages."""
 
     message_index: int
-    ids_through_it: list[int]
+    through_it: Prompt
     sampled_ids: list[int]
+
+
+class _Conversation(NamedTuple):
+    """Each picture is a mark in its message's text."""
+
+    messages: list[Json]
+    tools: list[Json]
+    pictures: list[GivenPicture]
+
+    def before(self, message_index: int) -> "_Conversation":
+        pictures = [picture for picture in self.pictures if picture.message_index < message_index]
+        return _Conversation(self.messages[:message_index], self.tools, pictures)
 
 
 class PromptBuilder:
@@ -43,20 +57,22 @@ class PromptBuilder:
 
     def for_chat(self, params: ChatParameters, trace: OpenTrace | None) -> TracedPrompt:
         """Extend the latest earlier exchange that these messages repeat, else start a new sequence."""
-        messages = params.messages
+        conversation = self._conversation_of(params)
+        messages = conversation.messages
         if not trace:
-            earlier = self._earlier_in_token_fields(params) if self._reads_token_fields else None
-            ids, _ = self._extend(messages, params.tools, earlier)
-            return TracedPrompt(ids)
+            earlier = self._earlier_in_token_fields(conversation, params) if self._reads_token_fields else None
+            prompt, _ = self._extend(conversation, earlier)
+            return TracedPrompt(prompt.ids, pictures=prompt.pictures)
         chain = digests(messages, dumps(params.tools))
+        parent = None
+        earlier = None
         for index in reversed(range(len(messages))):
             parent = trace.find(chain[index], messages[index])
             if parent is not None:
-                earlier = _EarlierReply(index, trace.ids_through(parent), trace.exchanges[parent].sampled_ids)
-                ids, inherited = self._extend(messages, params.tools, earlier)
-                return TracedPrompt(ids, parent if inherited else None, inherited, chain[-1])
-        ids, _ = self._extend(messages, params.tools, None)
-        return TracedPrompt(ids, digest=chain[-1])
+                earlier = _EarlierReply(index, trace.prompt_through(parent), trace.exchanges[parent].sampled_ids)
+                break
+        prompt, inherited = self._extend(conversation, earlier)
+        return TracedPrompt(prompt.ids, parent if inherited else None, inherited, chain[-1], pictures=prompt.pictures)
 
     def for_completion(self, prompt: str | list[int], suffix: str) -> TracedPrompt:
         given = self._around_a_gap(prompt, suffix) if suffix else prompt
@@ -83,20 +99,37 @@ class PromptBuilder:
         self._refuse_unknown_ids(prompt.ids[prompt.inherited :] or prompt.ids)
         return window - size
 
-    def _extend(self, messages: list[Json], tools: list[Json], earlier: _EarlierReply | None) -> tuple[list[int], int]:
-        """Return a prompt's ids, and how many of them are the earlier ones."""
+    def _conversation_of(self, params: ChatParameters) -> _Conversation:
+        if not self.template.pictures:
+            return _Conversation(params.messages, params.tools, [])
+        messages, pictures = self.template.pictures.mark(params.messages, self._window)
+        return _Conversation(messages, params.tools, pictures)
+
+    def _extend(self, conversation: _Conversation, earlier: _EarlierReply | None) -> tuple[Prompt, int]:
+        """Return a prompt, and how many of its ids are the earlier ones."""
+        messages, tools, pictures = conversation
         whole = self.template.render(messages, tools)
         self._refuse_overlong(whole)
         if earlier:
             added = self.template.continuation(whole, messages, tools, earlier.message_index, earlier.sampled_ids)
-            if added is not None:
-                return earlier.ids_through_it + added, len(earlier.ids_through_it)
-        return self.template.encode(whole), 0
+            later = [picture for picture in pictures if picture.message_index > earlier.message_index]
+            if added is not None and (prompt := self._joined(earlier.through_it, added, later)) is not None:
+                return prompt, len(earlier.through_it)
+        if (prompt := self._joined(Prompt([]), self.template.encode(whole), pictures)) is None:
+            raise bad_request("the model's chat template drops or repeats a picture of these messages")
+        return prompt, 0
 
-    def _earlier_in_token_fields(self, params: ChatParameters) -> _EarlierReply | None:
+    def _joined(self, start: Prompt, ids: list[int], pictures: list[GivenPicture]) -> Prompt | None:
+        """Return None unless the ids hold just these pictures."""
+        if not self.template.pictures:
+            return start.followed_by(ids)
+        placed = self.template.pictures.place(ids, pictures, len(start))
+        return None if placed is None else Prompt(start.ids + ids, pictures=[*start.pictures, *placed])
+
+    def _earlier_in_token_fields(self, conversation: _Conversation, params: ChatParameters) -> _EarlierReply | None:
         """NeMo Gym's agents open no trace, but send our token fields back. They count unless anything was edited."""
         earlier = None
-        for index, message in enumerate(params.messages[1:], start=1):
+        for index, message in enumerate(conversation.messages[1:], start=1):
             sampled_ids = message.get("generation_token_ids")
             if not sampled_ids:
                 continue
@@ -104,9 +137,9 @@ class PromptBuilder:
             self._refuse_unknown_ids(prompt_ids + sampled_ids)
             if not self._is_unedited(message, prompt_ids, sampled_ids, params):
                 continue
-            expected_ids, _ = self._extend(params.messages[:index], params.tools, earlier)
-            if prompt_ids == expected_ids:
-                earlier = _EarlierReply(index, prompt_ids + sampled_ids, sampled_ids)
+            expected, _ = self._extend(conversation.before(index), earlier)
+            if prompt_ids == expected.ids:
+                earlier = _EarlierReply(index, expected.followed_by(sampled_ids), sampled_ids)
         return earlier
 
     def _is_unedited(

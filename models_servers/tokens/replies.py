@@ -44,6 +44,7 @@ def exchange_of(
         choice=choice,
         parent=prompt.parent,
         added_ids=prompt.ids[prompt.inherited :],
+        pictures=[picture for picture in prompt.pictures if picture.start >= prompt.inherited],
         sampled_ids=generation.ids,
         logprobs=[token.logprob for token in generation.tokens],
         versions=[token.version for token in generation.tokens],

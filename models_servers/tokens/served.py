@@ -64,6 +64,8 @@ class ServedEngine(EngineRoutes, Engine):
             logger.warning("%s can't serve the trainer's adapter, so that is merged into whole weights", self.name)
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[Chunk, None]:
+        if request.prompt.pictures:
+            raise bad_request(f"pictures are not passed on to {self.name}; use transformers_model")
         ids: list[int] = []
         while left := request.max_tokens - len(ids):
             # An engine starts a grammar afresh with each request, so such a reply must come in one piece.

@@ -5,12 +5,14 @@ import logging
 import re
 import secrets
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from models_servers.tokens.families.family import Family, ParsedReply
 from models_servers.tokens.families.probe import Probe
 from models_servers.tokens.families.response_template import ResponseTemplate
 from models_servers.tokens.messages import fit_messages, fit_tools
+from models_servers.tokens.pictures import PictureMarks
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import bad_request
 from ng_core.protocol.responses import text_of
@@ -19,6 +21,7 @@ logger = logging.getLogger(__name__)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Enough to hold all that a template writes of the reply itself.
 _PROMPT_TAIL_TOKENS = 64
+_TEXT_ONLY = "this model takes text only; pictures need a hosted model, SmolVLM, Qwen2.5-VL, Qwen3-VL or Gemma 3"
 _UNKNOWN_REASONING = (
     "this model's way of writing its reasoning is not known, so that can't be told from its answer; "
     "set its tool_format to a family of your own, or turn thinking off in chat_template_kwargs"
@@ -26,8 +29,17 @@ _UNKNOWN_REASONING = (
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, end_tokens: frozenset[int], options: Json, family: Family | None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        end_tokens: frozenset[int],
+        options: Json,
+        family: Family | None,
+        pictures: PictureMarks | None = None,
+    ) -> None:
         self.tokenizer = tokenizer
+        # None for a model that takes only text.
+        self.pictures = pictures
         self._options = options
         self._mark = f"mark{secrets.token_hex(12)}"
         self._warned = False
@@ -46,6 +58,8 @@ class ChatTemplate:
         return [text for text in self._end_texts.values() if text]
 
     def encode(self, text: str, *, plain_prompt: bool = False) -> list[int]:
+        if self.pictures and self.pictures.seam in text:
+            return [id for piece in text.split(self.pictures.seam) for id in self.encode(piece)]
         # A tokenizer takes only valid Unicode. A chat template writes its own special tokens.
         return list(
             self.tokenizer.encode(_SURROGATE.sub("\ufffd", text), add_special_tokens=plain_prompt, verbose=False)
@@ -58,13 +72,17 @@ class ChatTemplate:
         self._refuse_unreadable(messages, tools)
         for message in messages:
             if isinstance(message.get("content"), list) and any(p.get("type") != "text" for p in message["content"]):
-                raise bad_request("this model takes text only; images need openai_model")
+                raise bad_request("this model takes text and pictures only" if self.pictures else _TEXT_ONLY)
         if tools and not (self.format.habits.shows_tools or self._warned):
             self._warned = True
             logger.warning("this model's chat template ignores tools, so they are described in the system prompt")
         habits = self.format.habits
         try:
-            return self._apply(fit_messages(messages, tools, self.family, habits), fit_tools(tools, habits), prompting)
+            fitted = fit_messages(messages, tools, self.family, habits)
+            if self.pictures:
+                render = partial(self._apply, add_generation_prompt=prompting)
+                return self.pictures.render(render, fitted, fit_tools(tools, habits))
+            return self._apply(fitted, fit_tools(tools, habits), prompting)
         except Exception as error:  # Templates raise what they like.
             raise bad_request(f"the model's chat template refused the messages: {error}") from None
 

@@ -76,6 +76,10 @@ class OpenTrace:
             ids += self.exchanges[at].added_ids + self.exchanges[at].sampled_ids
         return ids
 
+    def prompt_through(self, index: int) -> Prompt:
+        pictures = [picture for at in lineage(self.exchanges, index) for picture in self.exchanges[at].pictures]
+        return Prompt(self.ids_through(index), pictures=pictures)
+
 
 def _marks(reply: Json) -> set[str]:
     """What tells apart replies that say the same, if the client has kept it."""

@@ -86,7 +86,7 @@ class TransformersModel(TokenModel):
             compiles=None if config.compile == "auto" else config.compile,
             timeout=config.timeout,
         )
-        self._embedded = EmbeddedEngine(network, load_again, model.end_tokens, window, options)
+        self._embedded = EmbeddedEngine(network, load_again, model.end_tokens, window, options, self.picture_processor)
         yield self._embedded
 
     def weight_layouts(self) -> list[Callable[[], Shapes]]:

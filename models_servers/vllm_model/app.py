@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 _MEMORY_BESIDE_A_TRAINER = 0.85
 _NEED_A_TOKENIZER = (
     *("revision", "max_new_tokens", "max_model_len", "chat_template", "tool_format", "fim_template"),
-    *("keep_completions", "weights_dir"),
+    *("keep_completions", "weights_dir", "image_processor_kwargs"),
 )
 
 

@@ -14,6 +14,8 @@ import transformers
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
+from ng_core.modeling.vision.families import VISION_FAMILIES
+
 _SURVEY = "rollmesh_survey"
 _KNOWN_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
@@ -113,11 +115,17 @@ def _describe_mask(*, mask_function: Callable[..., torch.Tensor], **options: Any
 def attention_of(model: PreTrainedModel, name: str) -> Iterator[None]:
     """Meanwhile the model's layers call the attention function that is registered under this name."""
     original = model.config._attn_implementation
-    model.set_attn_implementation(name)
+    set_attention(model, name)
     try:
         yield
     finally:
-        model.set_attn_implementation(original)
+        set_attention(model, original)
+
+
+def set_attention(model: PreTrainedModel, name: str) -> None:
+    """A vision tower keeps its own, which is not causal and knows no cache."""
+    has_tower = model.config.model_type in VISION_FAMILIES
+    model.set_attn_implementation({"": name, "text_config": name} if has_tower else name)
 
 
 def in_window(query_positions: torch.Tensor, key_positions: torch.Tensor, window: int) -> torch.Tensor:

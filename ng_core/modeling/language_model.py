@@ -12,9 +12,10 @@ import transformers
 from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 from pydantic import BaseModel, StrictInt, ValidationError
 
-from ng_core.jsontext import Json
+from ng_core.jsontext import Json, loads
 from ng_core.modeling.devices import choose_device
 from ng_core.modeling.source import ModelSource
+from ng_core.modeling.vision.families import VISION_FAMILIES, modules_of_tower
 from ng_core.modeling.weights import Shapes
 from ng_core.protocol.errors import UsageError
 
@@ -40,12 +41,11 @@ class _GenerationConfig(BaseModel):
 
 
 def describe(source: ModelSource) -> Description:
-    with _loading(source):
-        config = _config_of(source).get_text_config()
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source.model_name, **_hub_options(source))
+    with loading(source):
+        config = config_of(source).get_text_config()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source.model_name, **hub_options(source))
         ends = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None), _generation_end_tokens(source)]
-    if source.chat_template:
-        tokenizer.chat_template = source.chat_template
+        tokenizer.chat_template = source.chat_template or tokenizer.chat_template or _processors_template(source)
     return Description(
         tokenizer,
         frozenset(id for end in ends for id in (end if isinstance(end, list) else [end]) if id is not None),
@@ -61,10 +61,10 @@ def load_language_model(source: ModelSource, device: str, dtype: str) -> "PreTra
 
     device, dtype = choose_device(device, dtype)
     transformers.utils.logging.disable_progress_bar()
-    with _loading(source):
-        config = _config_of(source)
+    with loading(source):
+        config = config_of(source)
         _fix_rope_factors(config.get_text_config(), source.context_length)
-        options = _hub_options(source) | {"config": config, "dtype": getattr(torch, dtype)}
+        options = hub_options(source) | {"config": config, "dtype": getattr(torch, dtype)}
         model = _model_class(config).from_pretrained(source.model_name, **options)
     return model.to(device).eval()
 
@@ -72,7 +72,8 @@ def load_language_model(source: ModelSource, device: str, dtype: str) -> "PreTra
 def decoder_layers(model: "PreTrainedModel") -> list["torch.nn.Module"]:
     from transformers.modeling_layers import GradientCheckpointingLayer
 
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    tower = modules_of_tower(model)
+    return [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer) and layer not in tower]
 
 
 def distinct_state(model: "PreTrainedModel") -> dict[str, "torch.Tensor"]:
@@ -90,13 +91,13 @@ def checkpoint_layout(model: "PreTrainedModel") -> Callable[[], Shapes]:
     return lambda: {name: list(tensor.shape) for name, tensor in revert_weight_conversion(model, dict(state)).items()}
 
 
-def _hub_options(source: ModelSource) -> Json:
+def hub_options(source: ModelSource) -> Json:
     # Left unset, transformers would ask on the terminal whether to run the model's code.
     return {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
 
 
-def _config_of(source: ModelSource) -> "PreTrainedConfig":
-    return transformers.AutoConfig.from_pretrained(source.model_name, **_hub_options(source))
+def config_of(source: ModelSource) -> "PreTrainedConfig":
+    return transformers.AutoConfig.from_pretrained(source.model_name, **hub_options(source))
 
 
 def _model_class(config: "PreTrainedConfig") -> Any:
@@ -121,8 +122,16 @@ def _fix_rope_factors(config: "PreTrainedConfig", context_length: int | None) ->
             rope |= {f"short_{kind}": rope[f"long_{kind}"] for kind in ("factor", "mscale") if f"long_{kind}" in rope}
 
 
+def _processors_template(source: ModelSource) -> str | None:
+    """A model that sees may keep its chat template with its processor alone."""
+    if config_of(source).model_type not in VISION_FAMILIES:
+        return None
+    file = optional_file(source, "chat_template.json")
+    return loads(file.read_bytes()).get("chat_template") if file else None
+
+
 def _generation_end_tokens(source: ModelSource) -> int | list[int] | None:
-    if (file := _optional_file(source, _GENERATION_CONFIG)) is None:
+    if (file := optional_file(source, _GENERATION_CONFIG)) is None:
         return None
     try:
         return _GenerationConfig.model_validate_json(file.read_bytes()).eos_token_id
@@ -130,7 +139,7 @@ def _generation_end_tokens(source: ModelSource) -> int | list[int] | None:
         raise ValueError(f"its {_GENERATION_CONFIG} is malformed: {error.errors()[0]['msg']}") from None
 
 
-def _optional_file(source: ModelSource, name: str) -> Path | None:
+def optional_file(source: ModelSource, name: str) -> Path | None:
     """None only if the model has no such file. transformers says the same of one that it could not fetch."""
     if Path(source.model_name).is_dir():
         return path if os.path.lexists(path := Path(source.model_name, name)) else None
@@ -147,7 +156,7 @@ def _optional_file(source: ModelSource, name: str) -> Path | None:
 
 
 @contextlib.contextmanager
-def _loading(source: ModelSource) -> Iterator[None]:
+def loading(source: ModelSource) -> Iterator[None]:
     name = source.model_name
     try:
         yield

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Self
 
+from ng_core.jsontext import Json
 from ng_core.protocol.weights import WeightsOrigin
 
 
@@ -17,6 +18,8 @@ class ModelSource:
     chat_template: str | None = None
     # The longest sequence that the model will see, if that is known.
     context_length: int | None = None
+    # Settings that replace those of a vision model's image processor.
+    image_processor_kwargs: Json | None = None
 
     @classmethod
     def of_policy(cls, policy: WeightsOrigin) -> Self:

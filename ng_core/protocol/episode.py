@@ -12,6 +12,7 @@ from ng_core.protocol.arrays import Arrays, pack, unpack
 from ng_core.protocol.body import ErrorDetail
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError
+from ng_core.protocol.prompt import PlacedPicture
 from ng_core.protocol.responses import ResponsesParams
 
 # The largest top-k under which a trace records what could be drawn.
@@ -85,6 +86,8 @@ class Exchange(SamplingSettings):
     sampled_ids: list[int]
     logprobs: list[float]
     versions: list[int]
+    # Those among `added_ids`, at their positions in the whole prompt.
+    pictures: list[PlacedPicture] = Field(default_factory=list, exclude_if=lambda pictures: not pictures)
 
 
 class Trace(Record):
@@ -125,6 +128,7 @@ class Sequence(Record):
     logprobs: list[float]
     versions: list[int]
     turns: list[Turn]
+    pictures: list[PlacedPicture] = Field(default_factory=list, exclude_if=lambda pictures: not pictures)
     # The trainer adds these, and they do not travel.
     teacher_logprobs: list[float] | None = Field(default=None, exclude=True)
 
@@ -229,6 +233,7 @@ def _sequence(exchanges: list[Exchange], path: list[int], with_loss: set[int]) -
         exchange = exchanges[index]
         has_loss = index in with_loss
         sequence.ids += exchange.added_ids + exchange.sampled_ids
+        sequence.pictures += exchange.pictures
         context = len(exchange.added_ids) + (0 if has_loss else len(exchange.sampled_ids))
         sequence.loss_mask += [0] * context
         sequence.logprobs += [0.0] * context

@@ -113,6 +113,7 @@ class WeightsOrigin(Body):
     revision: str | None = None
     # Of a language model.
     context_length: int | None = Field(default=None, exclude_if=lambda length: length is None)
+    image_processor_kwargs: Json | None = Field(default=None, exclude_if=lambda settings: settings is None)
     # Of a simulator's policy: what its network is built from.
     blueprint: Json | None = Field(default=None, exclude_if=lambda blueprint: blueprint is None)
 

@@ -24,7 +24,7 @@ def scheduler_of(model, rows=16, cache=None, chunk=512, looks_ahead=False, end_t
     from models_servers.transformers_model.engine.separate_runner import SeparateRunner
 
     runner = fast_paths.paged_runner(model, rows, cache) or SeparateRunner(model, cache)
-    sampler = Sampler(model.config.vocab_size, model.device)
+    sampler = Sampler(model.config.get_text_config().vocab_size, model.device)
     return Scheduler(runner, sampler, frozenset(end_tokens), Limits(rows, chunk, 600), model.device, looks_ahead)
 
 

@@ -9,6 +9,7 @@ from itertools import dropwhile
 
 from ng_core.protocol.episode import Episode, Trajectory, Transitions, Turn
 from ng_core.protocol.errors import UsageError
+from ng_core.protocol.prompt import PlacedPicture
 from trainer_server.data.trainable import untrainable_reply
 from trainer_server.objectives.advantages import NEED_A_GROUP, Estimator, Table, discounted
 from trainer_server.objectives.config import ObjectiveConfig
@@ -31,6 +32,7 @@ class TrainingSample:
     version: int = -1
     # Each reply that was sampled under a grammar: its start and end in `ids`, and that grammar.
     grammars: list[tuple[int, int, str]] = field(default_factory=list)
+    pictures: list[PlacedPicture] = field(default_factory=list)
     # These have an entry for each token with loss, or none at all. The first is what top-p and top-k left to draw from.
     kept_ids: list[list[int] | None] = field(default_factory=list)
     value_targets: list[float] = field(default_factory=list)
@@ -155,6 +157,7 @@ def _samples(
             values,
             version=version,
             grammars=grammars,
+            pictures=sequence.pictures,
             kept_ids=kept_ids,
         )
 

@@ -28,6 +28,10 @@ class Tokens(NamedTuple):
     rows: torch.Tensor
     # Where its keys and values go.
     pages: torch.Tensor
+    # Where they are not `positions`, as after a picture in Qwen's models.
+    rotary_positions: torch.Tensor | None = None
+    # How many of the tokens after it each one sees, as in Gemma 3's pictures. Only the plain path knows of that.
+    lookahead: torch.Tensor | None = None
 
 
 class PagedAttention(Protocol):
@@ -58,6 +62,7 @@ class PlainAttention(PagedAttention):
     def __init__(self, store: KVStore, tokens: Tokens, runs: list[Run]) -> None:
         self._store = store
         self._pages = tokens.pages
+        self._lookahead = tokens.lookahead
         windows = {shape.window for shape in store.shapes}
         self._groups = {window: [self._group(part, window) for part in self._parts(runs, window)] for window in windows}
 
@@ -99,7 +104,8 @@ class PlainAttention(PagedAttention):
         positions = (firsts + offsets)[:, :, None]
         earliest = (firsts - window + 1).clamp(min=0) if window else torch.zeros_like(firsts)
         seen = earliest + torch.arange(_width(runs[-1], window), device=rows.device)
-        visible = (seen[:, None] <= positions) & in_window(positions, seen[:, None], window)
+        last_seen = positions if self._lookahead is None else positions + self._lookahead[starts + offsets][:, :, None]
+        visible = (seen[:, None] <= last_seen) & in_window(positions, seen[:, None], window)
         # Padding repeats the run's last page. Another's could hold a NaN, which no mask keeps out.
         pages = self._store.table[rows, seen.minimum(positions[:, -1])]
         return _Group(len(runs), runs[0].length, (starts + offsets).flatten(), pages.flatten(), visible[:, None])

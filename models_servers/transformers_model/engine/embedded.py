@@ -23,11 +23,14 @@ from models_servers.transformers_model.engine.paged_runner import PagedRunner
 from models_servers.transformers_model.engine.sampler import Sampler
 from models_servers.transformers_model.engine.scheduler import Limits, Request, Scheduler
 from models_servers.transformers_model.engine.separate_runner import SeparateRunner
+from models_servers.transformers_model.engine.sight import Sight
 from ng_core.modeling.devices import gpu_uuid
 from ng_core.modeling.shared_tensors import open_shared
 from ng_core.modeling.standalone.rollmesh_shared_block import Unreachable
+from ng_core.modeling.vision.processor import PictureProcessor
+from ng_core.modeling.vision.seeing import SeeingModel
 from ng_core.protocol.error_types import ErrorType
-from ng_core.protocol.errors import MeshError
+from ng_core.protocol.errors import MeshError, bad_request
 from ng_core.protocol.weights import Abilities, SharedTensors
 
 logger = logging.getLogger(__name__)
@@ -56,7 +59,9 @@ class EmbeddedEngine(Engine):
         end_tokens: frozenset[int],
         window: int,
         options: EngineOptions,
+        picture_processor: PictureProcessor | None = None,
     ) -> None:
+        self._sight = Sight(SeeingModel(model, picture_processor)) if picture_processor else None
         self.window = window
         self._options = options
         self._device = model.device
@@ -88,6 +93,8 @@ class EmbeddedEngine(Engine):
     async def generate(self, params: GenerationRequest) -> AsyncGenerator[Chunk, None]:
         if self.missing:
             raise self.missing.with_traceback(None)
+        if params.prompt.pictures and not isinstance(self.scheduler.runner, PagedRunner):
+            raise bad_request("this model's requests are decoded one by one, which is without pictures; see its log")
         loop = asyncio.get_running_loop()
         outbox = asyncio.Queue[Chunk | MeshError | None]()
         seed = next((seed for seed in (params.seed, params.rollout_seed) if seed is not None), secrets.randbits(63))
@@ -199,6 +206,7 @@ class EmbeddedEngine(Engine):
             torch.cuda.set_device(device)
         rows = options.max_rows or (_GPU_ROWS if self._on_gpu else _CPU_ROWS)
         if paged := fast_paths.paged_runner(model, rows, options.max_cache_tokens):
+            paged.sight = self._sight
             if self._on_gpu:
                 fast_paths.try_kernel(paged)
             fast_paths.try_compiling_and_graphs(paged, self._compiles)

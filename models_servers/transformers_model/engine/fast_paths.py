@@ -15,7 +15,7 @@ from models_servers.transformers_model.engine.kv_store import KVStore
 from models_servers.transformers_model.engine.paged_runner import PagedRunner
 from models_servers.transformers_model.engine.sampler import Sampler
 from models_servers.transformers_model.engine.step import Run, Sequence, Step
-from ng_core.modeling.attention import AttentionShape, survey
+from ng_core.modeling.attention import AttentionShape, set_attention, survey
 from ng_core.modeling.checks import (
     Differs,
     describe_failure,
@@ -40,12 +40,12 @@ def paged_runner(model: PreTrainedModel, max_rows: int, max_cache_tokens: int | 
     def check() -> None:
         expected = torch.stack([plain_logits(model, prompt + _REPLY)[-1 - len(_REPLY) :] for prompt in _PROMPTS], 1)
         found.append(PagedRunner(model, survey(model), max(max_rows, len(_PROMPTS)), max_cache_tokens))
-        model.set_attn_implementation(ATTENTION)
+        set_attention(model, ATTENTION)
         require_same_logits(probe(found[0]), expected.flatten(0, 1), model.dtype)
 
     if _passes(check, "this model's requests are decoded one by one"):
         return found[0]
-    model.set_attn_implementation(original)
+    set_attention(model, original)
     return None
 
 

@@ -15,12 +15,14 @@ from models_servers.transformers_model.engine.kv_store import SCRATCH_PAGE, KVSt
 from models_servers.transformers_model.engine.page_pool import PagePool
 from models_servers.transformers_model.engine.prefix_tree import Node
 from models_servers.transformers_model.engine.prompt_scores import PART_TOKENS, UncachedAttention
+from models_servers.transformers_model.engine.sight import Sight
 from models_servers.transformers_model.engine.step import PENDING, Run, Runner, Sequence, Step
 from ng_core.modeling.attention import AttentionShape
 from ng_core.modeling.compiling import compiled_when_called
 from ng_core.modeling.devices import to_device
 from ng_core.modeling.head import Head
 from ng_core.modeling.language_model import decoder_layers
+from ng_core.modeling.vision.layout import Layout
 
 
 @dataclass
@@ -60,6 +62,7 @@ class PagedRunner(Runner):
         self.attention: type[PagedAttention] = PlainAttention
         self.is_compiled = False
         self.graphs: DecodeGraphs | None = None
+        self.sight: Sight | None = None
         self._layers = [(layer, layer.forward, compiled_when_called(layer.forward)) for layer in decoder_layers(model)]
 
     def compile_layers(self, is_on: bool) -> None:
@@ -84,12 +87,17 @@ class PagedRunner(Runner):
         self._writes = _Writes()
         store = self.store
         count = len(step.ids)
-        replays = self.graphs is not None and count == len(step.runs)
+        reads_picture = step.reads_picture
+        replays = self.graphs is not None and count == len(step.runs) and not reads_picture
         size = self._padded_size(count, replays)
         runs = step.runs + [Run(store.scratch_row, start, 0, 1) for start in range(count, size)]
         positions = [position for run in runs for position in range(run.position, run.position + run.length)]
         rows = [run.row for run in runs for _ in range(run.length)]
         columns = [step.ids + [0] * (size - count), positions, rows, writes.pages + [SCRATCH_PAGE] * (size - count)]
+        layout = self.sight.layout_of(step, positions) if self.sight and step.with_pictures else None
+        if self.sight and self.sight.family.has_grid_positions:
+            # In every step, because a graph has one shape of inputs.
+            columns.append(layout.rotary_positions[0].tolist() if layout else positions)
         inputs = to_device(torch.from_numpy(numpy.array(columns)), store.device)
         tokens = Tokens(*inputs)
         if PENDING in step.ids:
@@ -99,7 +107,12 @@ class PagedRunner(Runner):
         for row, pages in writes.prefixes:
             store.table[row, : len(pages)] = to_device(torch.tensor(pages, dtype=torch.int32), store.device)
         store.table[tokens.rows, tokens.positions] = tokens.pages.int()
-        states = self.graphs.run(inputs) if self.graphs is not None and replays else self._prepare(inputs, runs)()
+        if layout and reads_picture:
+            states = self._forward_with_pictures(tokens, runs, layout)
+        elif self.graphs is not None and replays:
+            states = self.graphs.run(inputs)
+        else:
+            states = self._prepare(inputs, runs)()
         places = to_device(torch.tensor(list(step.draws.values()), dtype=torch.int64), store.device)
         return self._head(states.index_select(0, places))
 
@@ -115,7 +128,7 @@ class PagedRunner(Runner):
         if (held := self._held.pop(sequence, None)) is None:
             return
         tree = self.pool.tree
-        ids = sequence.ids[: len(held.pages)]
+        ids = sequence.keys[: len(held.pages)]
         node, known = tree.take(ids)
         self.pool.free(held.pages[held.in_tree : len(known)] + held.pages[len(ids) :])
         if len(known) < len(ids):
@@ -127,6 +140,8 @@ class PagedRunner(Runner):
         self._held.clear()
         self._writes = _Writes()
         self.pool.clear(free=free)
+        if self.sight:
+            self.sight.forget()
 
     def idle(self) -> None:
         if self.pool.is_over_limit:
@@ -154,7 +169,7 @@ class PagedRunner(Runner):
     def _schedule_prompt(self, sequence: Sequence, step: Step, spare: int, is_alone: bool) -> bool:
         """A chunk goes into the tree at once, so the other samples of a group find it in this very step."""
         tree = self.pool.tree
-        ids = sequence.ids
+        ids = sequence.keys
         writes = self._writes
         node, pages = tree.take(ids)
         missing = len(ids) - len(pages)
@@ -175,6 +190,8 @@ class PagedRunner(Runner):
             count = 1
         else:
             count = min(missing, max(step.budget, 1))
+            if self.sight:
+                count = self.sight.chunk_length(sequence, count)
             new = self.pool.allocate(count)
             node = tree.extend(node, ids[len(pages) : len(pages) + count], new)
             pages += new
@@ -193,11 +210,19 @@ class PagedRunner(Runner):
         tokens = Tokens(*inputs)
         return partial(self._forward, tokens, self.attention(self.store, tokens, runs))
 
+    def _forward_with_pictures(self, tokens: Tokens, runs: list[Run], layout: Layout) -> torch.Tensor:
+        assert self.sight
+        kind = self.attention
+        if layout.lookahead is not None:
+            kind = PlainAttention
+            tokens = tokens._replace(lookahead=to_device(torch.from_numpy(layout.lookahead), self.store.device))
+        with attending(kind(self.store, tokens, runs)):
+            return self.sight.hidden_states(tokens.ids, layout)
+
     def _forward(self, tokens: Tokens, attention: PagedAttention) -> torch.Tensor:
         """[token, hidden]."""
+        positions = tokens.positions if tokens.rotary_positions is None else tokens.rotary_positions
         with attending(attention):
-            output = self._model.base_model(
-                input_ids=tokens.ids[None], position_ids=tokens.positions[None], use_cache=False
-            )
+            output = self._model.base_model(input_ids=tokens.ids[None], position_ids=positions[None], use_cache=False)
         states: torch.Tensor = output.last_hidden_state[0]
         return states

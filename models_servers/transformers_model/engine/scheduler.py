@@ -36,7 +36,7 @@ class Request:
     is_over: bool = False
 
     def __post_init__(self) -> None:
-        self.sequence = Sequence(list(self.params.prompt.ids))
+        self.sequence = Sequence(list(self.params.prompt.ids), pictures=list(self.params.prompt.pictures))
         self.matcher = self.params.grammar.matcher() if self.params.grammar else None
         self.prompt_tokens: list[Token] = []
 

@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from ng_core.protocol.prompt import PlacedPicture, prefix_keys
+
 # In the place of an id that the device has drawn and the host has not read yet.
 PENDING = -1
 
@@ -22,6 +24,12 @@ class Sequence:
     computed: int = 0
     # How many it found in the cache when it first ran.
     cached_tokens: int | None = None
+    pictures: list[PlacedPicture] = field(default_factory=list)
+
+    @property
+    def keys(self) -> list[int]:
+        """What its tokens are known by in the cache."""
+        return prefix_keys(self.ids, self.pictures)
 
     def __len__(self) -> int:
         return len(self.ids) + self.is_pending
@@ -47,11 +55,23 @@ class Step:
     runs: list[Run] = field(default_factory=list)
     # The sequences that draw their next token, each with the place of the token that it follows.
     draws: dict[Sequence, int] = field(default_factory=dict)
+    # The runs of the sequences that have any.
+    with_pictures: list[tuple[Sequence, Run]] = field(default_factory=list)
+
+    @property
+    def reads_picture(self) -> bool:
+        return any(
+            picture.start < run.position + run.length and run.position < picture.end
+            for sequence, run in self.with_pictures
+            for picture in sequence.pictures
+        )
 
     def add(self, sequence: Sequence, count: int) -> None:
         """The next tokens of a sequence."""
         position = sequence.computed
         self.runs.append(Run(sequence.row, len(self.ids), position, count))
+        if sequence.pictures:
+            self.with_pictures.append((sequence, self.runs[-1]))
         self.ids += sequence.ids[position : position + count] or [PENDING]
         sequence.computed += count
         if sequence.computed == len(sequence):

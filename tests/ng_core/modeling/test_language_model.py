@@ -75,17 +75,17 @@ def test_a_malformed_generation_config_is_refused(folder, text):
 
 
 def test_a_generation_config_that_the_hub_fails_to_send_is_not_taken_for_missing(folder, hub_statuses):
-    from ng_core.modeling.language_model import _optional_file
+    from ng_core.modeling.language_model import optional_file
 
     source = ModelSource("someone/model")
     hub_statuses["generation_config.json"] = 503
     with pytest.raises(OSError, match="503"):
-        _optional_file(source, "generation_config.json")
+        optional_file(source, "generation_config.json")
     hub_statuses.clear()
-    assert _optional_file(source, "generation_config.json") is None
+    assert optional_file(source, "generation_config.json") is None
     # By now the cache knows that there is none.
     hub_statuses["generation_config.json"] = 503
-    assert _optional_file(source, "generation_config.json") is None
+    assert optional_file(source, "generation_config.json") is None
 
 
 OWN_CODE = """

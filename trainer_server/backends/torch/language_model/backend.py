@@ -12,6 +12,7 @@ from ng_core.modeling.devices import choose_device
 from ng_core.modeling.language_model import decoder_layers, describe, load_language_model
 from ng_core.modeling.shared_tensors import NamedTensors
 from ng_core.modeling.source import ModelSource
+from ng_core.modeling.vision.processor import load_processor
 from ng_core.protocol.errors import UsageError
 from ng_core.protocol.weights import WeightsReport
 from trainer_server.backends.base import Backend, Form, Pass
@@ -49,10 +50,11 @@ class LanguageModelBackend(Backend):
         torch.manual_seed(config.seed)
         description = describe(source)
         self._tokenizer = description.tokenizer
+        self._pictures = load_processor(source, description.tokenizer)
         self.loss_scale = LossScale.starting(dtype == "float16")
         # A model that is to be sharded may not fit one device.
         first_device = device if sharding.count() == 1 else "cpu"
-        self.weights = Trainable(source, first_device, dtype, config.lora, checkpoint)
+        self.weights = Trainable(source, first_device, dtype, config.lora, checkpoint, config.freeze_vision_tower)
         self._base_digests = self.weights.base_digests
         self._flops_per_token = (4 if config.lora else 6) * _active_parameters(self.weights.model)
         self.scorer = self._scorer_of(self.weights.model)
@@ -176,7 +178,7 @@ class LanguageModelBackend(Backend):
         return bool(torch.cuda.memory_allocated(self.device) < _SMALL_SHARE * total)
 
     def _scorer_of(self, model: PreTrainedModel) -> Scorer:
-        scorer = Scorer(model, self.dtype)
+        scorer = Scorer(model, self.dtype, self._pictures)
         fast_paths.try_trees(scorer)
         if self._on_gpu:
             fast_paths.try_flex_attention(scorer, self.device)
@@ -210,6 +212,8 @@ class LanguageModelBackend(Backend):
     def _save_tokenizer(self, folder: Path) -> None:
         if sharding.rank() == 0:
             self._tokenizer.save_pretrained(folder)
+            if self._pictures:
+                self._pictures.save(folder)
 
     def _reference_logprobs(self, batch: MicroBatch) -> list[torch.Tensor]:
         if self._reference:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from ng_core.modeling.attention import AttentionShape, survey
+from ng_core.modeling.attention import AttentionShape, set_attention, survey
 from ng_core.modeling.checks import (
     Differs,
     describe_failure,
@@ -39,14 +39,14 @@ def try_trees(scorer: Scorer) -> None:
         expected = plain_logits(model, second[:-1])[2:]
         scorer.attention_shapes = survey(model)
         scorer.tree = PlainTree
-        model.set_attn_implementation(ATTENTION)
+        set_attention(model, ATTENTION)
         [pack] = packs([_sample(first, 4), _sample(second, 3)], 100)
         with torch.no_grad():
             found = scorer.logits(scorer(MicroBatch(pack, model.device, 100)))
         require_same_logits(found[-len(expected) :], expected, scorer.dtype)
 
     if not _passes(check, "this model is trained one sequence at a time, which is slower"):
-        model.set_attn_implementation(original)
+        set_attention(model, original)
         scorer.tree = None
 
 

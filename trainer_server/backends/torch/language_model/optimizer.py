@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from ng_core.jsontext import Json
+from ng_core.protocol.errors import UsageError
 from trainer_server.backends.config import OptimizerConfig
 from trainer_server.backends.torch.language_model.optimizer_shards import load_shards, save_shards
 from trainer_server.distributed import sharding
@@ -42,6 +43,8 @@ def read_state(folder: Path) -> Json:
 
 def restore(optimizer: torch.optim.AdamW, state: Json, folder: Path) -> None:
     if "optimizer" in state:
+        if len(state["optimizer"]["state"]) != len(optimizer.state):
+            raise UsageError(f"{folder} has trained other weights, so freeze_vision_tower must stay as it was")
         ours = list(_by_name(optimizer).values())
         for index, saved in state["optimizer"]["state"].items():
             for name, tensor in ours[index].items():

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ng_core.protocol.prompt import prefix_keys
 from trainer_server.data.batching import TrainingSample
 
 
@@ -16,6 +17,8 @@ class Pack:
     ends: list[int] = field(default_factory=list)
     # Where each stretch begins in which every token follows the one before it.
     branch_starts: list[int] = field(default_factory=list)
+    # For each of those, a sample that has its tokens.
+    branch_samples: list[TrainingSample] = field(default_factory=list)
     samples: list[TrainingSample] = field(default_factory=list)
     # For each sample and each of its tokens with loss, the place in the row that predicts it.
     predictors: list[list[int]] = field(default_factory=list)
@@ -29,12 +32,14 @@ class Pack:
 def packs(samples: list[TrainingSample], budget: int | None) -> Iterator[Pack]:
     """Packs of up to `budget` tokens, though a longer sequence stays whole. Without one, a pack is one sequence."""
     pack = Pack()
-    # The last sequence's ids, and their places in the pack.
+    # The last sequence's keys, and their places in the pack.
     previous: list[int] = []
     path: list[int] = []
     # In this order a sequence shares the most with the one just before it.
-    for ids, sample in sorted(((s.ids[: s.positions[-1]], s) for s in samples), key=lambda pair: pair[0]):
-        shared = _common_length(previous, ids)
+    keyed = ((prefix_keys(sample.ids[: sample.positions[-1]], sample.pictures), sample) for sample in samples)
+    for keys, sample in sorted(keyed, key=lambda pair: pair[0]):
+        ids = sample.ids[: len(keys)]
+        shared = _common_length(previous, keys)
         new_tokens = len(ids) - shared
         is_full = budget is None or (new_tokens > 0 and len(pack.ids) + new_tokens > budget)
         if pack.samples and is_full:
@@ -46,13 +51,14 @@ def packs(samples: list[TrainingSample], budget: int | None) -> Iterator[Pack]:
         pack.close(path[shared:])
         start = len(pack.ids)
         added = len(ids) - shared
-        previous = ids
+        previous = keys
         path = [*path[:shared], *range(start, start + added)]
         pack.ids += ids[shared:]
         pack.positions += range(shared, len(ids))
         pack.ends += [0] * added
         if added:
             pack.branch_starts.append(start)
+            pack.branch_samples.append(sample)
         pack.samples.append(sample)
         pack.predictors.append([path[position - 1] for position in sample.positions])
     if pack.samples:

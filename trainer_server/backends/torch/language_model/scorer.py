@@ -14,7 +14,12 @@ from ng_core.modeling.compiling import compiled_when_called
 from ng_core.modeling.head import Head
 from ng_core.modeling.language_model import decoder_layers
 from ng_core.modeling.masks import ruled_out
+from ng_core.modeling.vision.processor import PictureProcessor
+from ng_core.modeling.vision.seeing import SeeingModel
+from ng_core.protocol.errors import UsageError
 from trainer_server.backends.torch.language_model.micro_batch import MicroBatch, Rows, Stretch
+from trainer_server.backends.torch.language_model.packing import Pack
+from trainer_server.backends.torch.language_model.pictures import keep_ranks_in_step, states_with_pictures
 from trainer_server.backends.torch.language_model.tree_attention import Tree
 
 # Its probability is exactly 0. Minus infinity would make the entropy 0 times infinity.
@@ -24,11 +29,13 @@ _RULED_OUT = -1e9
 class Scorer(torch.nn.Module):
     """It starts on the path that any model can take. `fast_paths` moves it to those that this one can."""
 
-    def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, pictures: PictureProcessor | None = None) -> None:
         super().__init__()
         self.model = model
         self.dtype = dtype
         self._head = Head(model)
+        self._seeing = SeeingModel(model, pictures) if pictures else None
+        keep_ranks_in_step(model)
         # Without a tree, a micro-batch is one sequence, and all of its logits are held at once.
         self.tree: type[Tree] | None = None
         self.attention_shapes: list[AttentionShape] = []
@@ -43,7 +50,9 @@ class Scorer(torch.nn.Module):
         device = batch.places.device
         states: torch.Tensor  # [place, hidden] or [place, vocabulary]
         with self._precision(device):
-            if self.tree:
+            if any(sample.pictures for sample in batch.pack.samples):
+                states = self._states_with_pictures(batch.pack, device)[batch.places]
+            elif self.tree:
                 tree = self.tree(batch.pack, {shape.window for shape in self.attention_shapes}, device)
                 inputs = {"input_ids": tree.ids, "position_ids": tree.positions, "tree": tree}
                 states = self.model.base_model(**inputs, use_cache=False).last_hidden_state[0, batch.places]
@@ -85,6 +94,14 @@ class Scorer(torch.nn.Module):
         if isinstance(self, FSDPModule):  # FSDP2 otherwise leaves this to the backward pass.
             self.reshard()
         return results
+
+    def _states_with_pictures(self, pack: Pack, device: torch.device) -> torch.Tensor:
+        if not self._seeing:
+            raise UsageError("the episodes have pictures, but the trainer's model has no image processor")
+        if not self.tree:
+            raise UsageError("this model is trained one sequence at a time, which is without pictures; see the log")
+        windows = {shape.window for shape in self.attention_shapes}
+        return states_with_pictures(self._seeing, pack, self.tree, windows, device, self.checkpoints_activations)
 
     def _score(
         self,

@@ -12,6 +12,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from ng_core.modeling.attention import AttentionShape, SurveyedAttention, attend, in_window
 from ng_core.modeling.compiling import compiled_when_called
 from ng_core.modeling.devices import to_device
+from ng_core.protocol.arrays import Array
 from trainer_server.backends.torch.language_model.packing import Pack
 
 ATTENTION = "rollmesh_tree"
@@ -48,7 +49,8 @@ class _Run:
 class PlainTree(Tree):
     """For the CPU, where FlexAttention has no backward pass, and as what that is compared with."""
 
-    def __init__(self, pack: Pack, windows: set[int], device: torch.device) -> None:
+    def __init__(self, pack: Pack, windows: set[int], device: torch.device, lookahead: "Array | None" = None) -> None:
+        """`lookahead` says how many of the tokens after it each one sees, as within Gemma 3's pictures."""
         positions = torch.tensor(pack.positions)
         ends = torch.tensor(pack.ends)
         self.ids = to_device(torch.tensor([pack.ids]), device)
@@ -56,9 +58,10 @@ class PlainTree(Tree):
         self._runs: dict[int, list[_Run]] = {window: [] for window in windows}
         for start, end in _spans(pack):
             rows = torch.arange(start, end)[:, None]
+            last_seen = rows if lookahead is None else rows + torch.from_numpy(lookahead[start:end, None])
             # Depth first, a later token has no ancestor before the run that the first one lacks.
-            candidates = (ends[:end] > start).nonzero()[:, 0]
-            follows = (candidates <= rows) & (rows < ends[candidates])
+            candidates = (ends[: int(last_seen.max()) + 1] > start).nonzero()[:, 0]
+            follows = (candidates <= last_seen) & (rows < ends[candidates])
             for window, runs in self._runs.items():
                 visible = follows & in_window(positions[rows], positions[candidates], window)
                 seen = visible.any(dim=0)

@@ -20,6 +20,7 @@ from ng_core.jsontext import Json
 from ng_core.modeling.language_model import distinct_state, load_language_model
 from ng_core.modeling.shared_tensors import NamedTensors
 from ng_core.modeling.source import ModelSource
+from ng_core.modeling.vision.families import modules_of_tower
 from ng_core.protocol.errors import UsageError, did_you_mean
 from trainer_server.distributed import sharding
 from trainer_server.policy_config import Lora
@@ -50,7 +51,13 @@ class Trainable:
     """What is trained stays in float32, because bfloat16 would round small steps away."""
 
     def __init__(
-        self, source: ModelSource, device: str, dtype: str, lora: Lora | None, checkpoint: Path | None
+        self,
+        source: ModelSource,
+        device: str,
+        dtype: str,
+        lora: Lora | None,
+        checkpoint: Path | None,
+        freezes_tower: bool,
     ) -> None:
         if checkpoint and (checkpoint / "adapter_config.json").exists() != bool(lora):
             has = "all weights" if lora else "a LoRA adapter"
@@ -59,7 +66,12 @@ class Trainable:
             source = replace(source, model_name=str(checkpoint), revision=None)
         self.model = load_language_model(source, device, dtype if lora else "float32")
         self.base_digests = BaseDigests.of(self.model) if lora else BaseDigests()
-        self._adapter = _with_adapter(self.model, lora, checkpoint) if lora else None
+        frozen = modules_of_tower(self.model) if freezes_tower else set()
+        if freezes_tower and not frozen:
+            raise UsageError(f"freeze_vision_tower: {source.model_name} has no vision tower that we know")
+        for module in frozen:
+            module.requires_grad_(False)
+        self._adapter = _with_adapter(self.model, lora, checkpoint, frozen) if lora else None
 
     @property
     def parameters(self) -> dict[str, torch.nn.Parameter]:
@@ -129,9 +141,10 @@ class Trainable:
         return {"peft_type": "LORA", "task_type": "CAUSAL_LM", **sizes, "target_modules": sorted(targets)}
 
 
-def _targets(model: PreTrainedModel, lora: Lora) -> str:
+def _targets(model: PreTrainedModel, lora: Lora, frozen: set[torch.nn.Module]) -> str:
     """A pattern of whole names. From a list, peft skips misspelt ones and adds fused experts, which we can't merge."""
     linear = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear | Conv1D)}
+    linear = {name: module for name, module in linear.items() if module not in frozen}
     if lora.target_modules == "all-linear":
         names = [name for name, module in linear.items() if module is not model.get_output_embeddings()]
     else:
@@ -146,26 +159,29 @@ def _targets(model: PreTrainedModel, lora: Lora) -> str:
     return "|".join(map(re.escape, names))
 
 
-def _require_same_adapter(saved: "PeftConfig", model: PreTrainedModel, lora: Lora) -> None:
+def _require_same_adapter(saved: "PeftConfig", lora: Lora, targets: str) -> None:
     """peft would take the checkpoint's settings without a word, and the sampler is told the config's."""
     fields = saved.to_dict()
     if (fields["r"], fields["lora_alpha"]) != (lora.rank, lora.alpha):
         raise ValueError(f"the checkpoint has rank {fields['r']} and alpha {fields['lora_alpha']:g}, which must stay")
-    if isinstance(fields["target_modules"], str) and fields["target_modules"] != _targets(model, lora):
+    if isinstance(fields["target_modules"], str) and fields["target_modules"] != targets:
         raise ValueError("the checkpoint has other target_modules, which must stay")
 
 
-def _with_adapter(model: PreTrainedModel, lora: Lora, checkpoint: Path | None) -> "PeftModel":
+def _with_adapter(
+    model: PreTrainedModel, lora: Lora, checkpoint: Path | None, frozen: set[torch.nn.Module]
+) -> "PeftModel":
     """peft changes `model` in place, and returns a wrapper around it."""
     import peft
 
     head = model.get_output_embeddings()
+    targets = _targets(model, lora, frozen)
     try:
         if checkpoint:
-            _require_same_adapter(peft.LoraConfig.from_pretrained(str(checkpoint)), model, lora)
+            _require_same_adapter(peft.LoraConfig.from_pretrained(str(checkpoint)), lora, targets)
             adapter = peft.PeftModel.from_pretrained(model, checkpoint, is_trainable=True)
         else:
-            config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=_targets(model, lora))
+            config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
             adapter = peft.get_peft_model(model, config)
     except ValueError as error:
         raise UsageError(f"lora: {error}") from None

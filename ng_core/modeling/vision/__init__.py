@@ -1,0 +1,1 @@
+"""Models that see: how a picture becomes tokens, and how those enter the language model."""
