@@ -167,7 +167,7 @@ class TokenModel(ModelServer):
     async def complete(self, request: Json, caller: Caller) -> Json:
         params = check(CompletionParameters, request)
         prompts = await asyncio.to_thread(
-            lambda: [self._prompts.for_completion(p, params.suffix) for p in params.prompts]
+            lambda: [self._prompts.for_completion(p, params.suffix, params.pictures) for p in params.prompts]
         )
         rooms = [self._prompts.room_after(prompt, caller.trace) for prompt in prompts]
         echoes = [self._echo_of(given) if params.echo else "" for given in params.prompts]

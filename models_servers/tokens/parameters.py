@@ -123,6 +123,8 @@ class CompletionParameters(Parameters):
     suffix: str = ""
     logprobs: TopCount | None = None
     echo: bool = False
+    # Not OpenAI's: those of a prompt of ids, as an episode has them.
+    pictures: list[Json] = Field(default_factory=list)
     max_tokens: Annotated[int, Field(ge=0)] | None = None
 
     @property
@@ -134,6 +136,8 @@ class CompletionParameters(Parameters):
     def _complete(self) -> "CompletionParameters":
         if self.max_tokens == 0 and not self.echo:
             raise ValueError("max_tokens must be at least 1, unless there is an echo")
+        if self.pictures and (len(self.prompts) > 1 or isinstance(self.prompts[0], str)):
+            raise ValueError("pictures go with one prompt of token ids")
         if self.echo and self.suffix:
             raise ValueError("echo does not work with a suffix")
         if len(self.prompts) * self.n > _MAX_CHOICES:

@@ -98,6 +98,21 @@ class PictureMarks:
             first += picture.tokens
         return placed
 
+    def verify(self, ids: list[int], claimed: list[Json]) -> list[PlacedPicture]:
+        """Return the pictures of a prompt that another server has made, if this model would place them alike."""
+        verified: list[PlacedPicture] = []
+        for claim in claimed:
+            start = claim.get("start")
+            end = claim.get("end")
+            earliest = verified[-1].end if verified else 0
+            if not (isinstance(start, int) and isinstance(end, int) and earliest <= start < end < len(ids)):
+                raise bad_request("each picture needs a 'start' and an 'end' within the prompt, after the one before")
+            placed = self.place(ids[start:end], [self._read(0, claim)], start)
+            if not placed or (placed[0].start, placed[0].end, list(placed[0].grid)) != (start, end, claim.get("grid")):
+                raise bad_request("this model's processor gives a picture other tokens than the prompt has for it")
+            verified += placed
+        return verified
+
     def _read(self, message_index: int, image: Any) -> GivenPicture:
         url = image.get("url") if isinstance(image, dict) else image
         if not isinstance(url, str):

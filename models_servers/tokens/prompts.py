@@ -74,10 +74,10 @@ class PromptBuilder:
         prompt, inherited = self._extend(conversation, earlier)
         return TracedPrompt(prompt.ids, parent if inherited else None, inherited, chain[-1], pictures=prompt.pictures)
 
-    def for_completion(self, prompt: str | list[int], suffix: str) -> TracedPrompt:
+    def for_completion(self, prompt: str | list[int], suffix: str, pictures: list[Json]) -> TracedPrompt:
         given = self._around_a_gap(prompt, suffix) if suffix else prompt
         if not isinstance(given, str):
-            return TracedPrompt(given)
+            return self._with_pictures(given, pictures) if pictures else TracedPrompt(given)
         self._refuse_overlong(given)
         return TracedPrompt(self.template.encode(given, plain_prompt=True))
 
@@ -98,6 +98,13 @@ class PromptBuilder:
                 raise MeshError(ErrorType.CONTEXT_LENGTH_EXCEEDED, message)
         self._refuse_unknown_ids(prompt.ids[prompt.inherited :] or prompt.ids)
         return window - size
+
+    def _with_pictures(self, ids: list[int], pictures: list[Json]) -> TracedPrompt:
+        if not self.template.pictures:
+            raise bad_request("this model takes text only, and the prompt has pictures")
+        if len(ids) >= self._window:
+            raise self._overflow(f"{len(ids)} tokens")
+        return TracedPrompt(ids, pictures=self.template.pictures.verify(ids, pictures))
 
     def _conversation_of(self, params: ChatParameters) -> _Conversation:
         if not self.template.pictures:

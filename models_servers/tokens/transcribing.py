@@ -6,11 +6,14 @@ from collections.abc import Iterator
 
 from models_servers.tokens.families.family import ParsedReply, ToolCall
 from models_servers.tokens.families.probe import common_start, without_unfinished_marker
+from models_servers.tokens.pictures import GivenPicture
 from models_servers.tokens.template import ChatTemplate
 from ng_core.jsontext import Json
 from ng_core.protocol.episode import Exchange, Tokens, Trace, claim
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, bad_request
+from ng_core.protocol.picture_parts import has_pictures
+from ng_core.protocol.prompt import PlacedPicture
 from ng_core.protocol.responses import text_of
 from ng_core.protocol.transcripts import Transcript
 
@@ -23,6 +26,12 @@ _TAIL_CHARACTERS = 200
 def transcribe(chat: Transcript, template: ChatTemplate, window: int) -> Tokens:
     """Each reply follows the prompt that a rollout would give it, and the model's family must read it back as given."""
     limit = min(window, chat.max_sequence_tokens or window)
+    pictures: list[GivenPicture] = []
+    if template.pictures:
+        if any(message["role"] == "assistant" and has_pictures(message.get("content")) for message in chat.messages):
+            raise bad_request("a reply has a picture, which a model can't write")
+        messages, pictures = template.pictures.mark(chat.messages, limit)
+        chat = chat.model_copy(update={"messages": messages})
     exchanges: list[Exchange] = []
     length = 0
     for number, index in enumerate(chat.trained):
@@ -40,11 +49,13 @@ def transcribe(chat: Transcript, template: ChatTemplate, window: int) -> Tokens:
         if added is None:
             added = template.encode(prompt)
             length = 0
+        first_new = 0 if parent is None else chat.trained[parent]
+        placed = _placed([one for one in pictures if first_new <= one.message_index < index], added, length, template)
         reply = _ids_after(prompt, _Reply(chat, index, prompt, template).as_sampled(), template)
         length += len(added) + len(reply)
         if length > limit:
             raise _too_long(limit)
-        exchanges.append(_exchange(parent, added, reply))
+        exchanges.append(_exchange(parent, added, reply, placed))
     [tokens] = claim(Trace(has_tokens=True, exchanges=exchanges), [None])
     assert tokens
     return tokens
@@ -151,12 +162,20 @@ def _ids_after(prompt: str, reply: str, template: ChatTemplate) -> list[int]:
     return together[len(before) :] if together[: len(before)] == before else template.encode(reply)
 
 
-def _exchange(parent: int | None, added: list[int], reply: list[int]) -> Exchange:
+def _placed(pictures: list[GivenPicture], ids: list[int], offset: int, template: ChatTemplate) -> list[PlacedPicture]:
+    placed = template.pictures.place(ids, pictures, offset) if template.pictures else []
+    if placed is None:
+        raise bad_request("the model's chat template drops or repeats a picture of these messages")
+    return placed
+
+
+def _exchange(parent: int | None, added: list[int], reply: list[int], pictures: list[PlacedPicture]) -> Exchange:
     return Exchange(
         response_id="",
         choice=0,
         parent=parent,
         added_ids=added,
+        pictures=pictures,
         sampled_ids=reply,
         logprobs=[0] * len(reply),
         versions=[-1] * len(reply),

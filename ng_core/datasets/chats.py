@@ -2,12 +2,14 @@
 
 import re
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 from ng_core.datasets.columns import Columns, MissingColumn
+from ng_core.datasets.media import attach_pictures
 from ng_core.datasets.options import DatasetOptions
 from ng_core.datasets.sharegpt import as_messages, is_sharegpt
-from ng_core.datasets.tasks import ANSWER_COLUMNS, MESSAGES_AS_TEXT, PARAMS, ROLES, decoded, is_blank
+from ng_core.datasets.tasks import ANSWER_COLUMNS, MESSAGES_AS_TEXT, PARAMS, ROLES, decoded, is_blank, response_part
 from ng_core.jsontext import Json, as_text
 from ng_core.protocol.errors import did_you_mean
 from ng_core.protocol.responses import text_of, without_nulls
@@ -16,13 +18,13 @@ _PROMPT_COLUMNS = ("messages", "conversations", "prompt", "question", "problem",
 _REPLY_COLUMNS = ("completion", "response", "output", *ANSWER_COLUMNS)
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_MEDIA_COLUMN = re.compile(r"(image|video|audio)s?", re.IGNORECASE)
-_ONLY_TEXT = "supervised data can hold only text"
+_MEDIA_COLUMN = re.compile(r"(video|audio)s?", re.IGNORECASE)
+_ONLY_TEXT = "supervised data can hold only text and pictures"
 
 
-def read_chat(row: Json, options: DatasetOptions, max_nesting: int) -> Json:
+def read_chat(row: Json, options: DatasetOptions, max_nesting: int, folder: Path | None = None) -> Json:
     """A row is a whole conversation, or a prompt with its reply, of which only the reply is learnt."""
-    reading = _Reading(row, options, max_nesting)
+    reading = _Reading(row, options, max_nesting, folder)
     prompt = reading.prompt()
     if prompt is None:
         raise reading.missing("prompt", "prompt_column", _PROMPT_COLUMNS)
@@ -38,9 +40,9 @@ def read_chat(row: Json, options: DatasetOptions, max_nesting: int) -> Json:
     return {"transcripts": [reading.transcript(context, learnt)]}
 
 
-def read_pair(row: Json, options: DatasetOptions, max_nesting: int) -> Json:
+def read_pair(row: Json, options: DatasetOptions, max_nesting: int, folder: Path | None = None) -> Json:
     """The chosen transcript comes first."""
-    reading = _Reading(row, options, max_nesting)
+    reading = _Reading(row, options, max_nesting, folder)
     chosen = reading.messages(("chosen",), "assistant")
     rejected = reading.messages(("rejected",), "assistant")
     if chosen is None or rejected is None:
@@ -58,7 +60,8 @@ def read_pair(row: Json, options: DatasetOptions, max_nesting: int) -> Json:
 
 
 class _Reading:
-    def __init__(self, row: Json, options: DatasetOptions, max_nesting: int) -> None:
+    def __init__(self, row: Json, options: DatasetOptions, max_nesting: int, folder: Path | None) -> None:
+        self._folder = folder
         self._row = row
         self._options = options
         self._max_nesting = max_nesting
@@ -111,7 +114,7 @@ class _Reading:
         system = self._row.get("system")
         if isinstance(system, str) and system.strip() and given[0].get("role") != "system":
             given = [{"role": "system", "content": system}, *given]
-        messages = _chat_messages(given)
+        messages = _chat_messages(self._with_pictures(given))
         # A greeting that opens a chat answers nothing.
         first_question = next((at for at, message in enumerate(messages) if message["role"] == "user"), len(messages))
         places = range(max(len(given) - len(learnt), first_question), len(given))
@@ -123,6 +126,17 @@ class _Reading:
             if messages[at].keys() == {"role", "content"} and not messages[at]["content"].strip():
                 raise ValueError(f"message {at + 1}, a reply of the assistant, is empty")
         return {"messages": messages[: trained[-1] + 1], "tools": self._tools(), "trained": trained}
+
+    def _with_pictures(self, messages: list[Json]) -> list[Json]:
+        """Return the messages with their pictures as parts of the Responses API."""
+        items = []
+        for message in messages:
+            if isinstance(content := message.get("content"), list):
+                message = message | {"content": [response_part(part, "user") for part in content]}
+            items.append(message)
+        request = {"input": items}
+        attach_pictures(dict(self._row), request, self._options.image_column, self._folder)
+        return request["input"]
 
     def _tools(self) -> list[Json]:
         tools = decoded("tools", self._row.get("tools"), self._max_nesting) or []
@@ -140,7 +154,7 @@ def _chat_messages(given: list[Json]) -> list[Json]:
             raise ValueError(f"message {number} has the unknown role '{role}'{did_you_mean(str(role), ROLES)}")
         if "function_call" in original:
             raise ValueError(f"message {number} has a function_call; write it as one of its tool_calls")
-        message = {"role": role, "content": _text(original.get("content"))}
+        message = {"role": role, "content": _content(original.get("content"), role)}
         if reasoning := next(filter(None, map(original.get, _REASONING_FIELDS)), None):
             message["reasoning_content"] = _text(reasoning)
         if calls := original.get("tool_calls"):
@@ -169,6 +183,24 @@ def _function_in(tool: Json) -> Json:
     if not isinstance(function.get("name"), str):
         raise ValueError("each tool and each call needs a name")
     return without_nulls(function)
+
+
+def _content(content: Any, role: str) -> str | list[Json]:
+    if not (isinstance(content, list) and any(map(_is_picture, content))):
+        return _text(content)
+    if role == "assistant":
+        raise ValueError("a reply has a picture, which a model can't write")
+    return [_chat_part(part) for part in content]
+
+
+def _is_picture(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "input_image"
+
+
+def _chat_part(part: Any) -> Json:
+    if _is_picture(part):
+        return {"type": "image_url", "image_url": {"url": part.get("image_url")}}
+    return {"type": "text", "text": _text([part])}
 
 
 def _text(content: Any) -> str:

@@ -176,7 +176,7 @@ def _items(name: str, messages: list[Json]) -> list[Json]:
         elif role is None or "type" in message:
             items.append(message)
         elif content or not calls:
-            parts = [_part(part, role) for part in content] if isinstance(content, list) else content
+            parts = [response_part(part, role) for part in content] if isinstance(content, list) else content
             items.append({"role": role, "content": parts})
         for call in calls:
             function = _flat_tool(call)
@@ -189,7 +189,7 @@ def _items(name: str, messages: list[Json]) -> list[Json]:
 def _tool_output(content: Any) -> Any:
     kinds = [part.get("type") for part in content if isinstance(part, dict)] if isinstance(content, list) else []
     if any(kind in ("image", "image_url", "input_image") for kind in kinds):
-        return [_part(part, "tool") for part in content]
+        return [response_part(part, "tool") for part in content]
     return _as_text(content)
 
 
@@ -199,7 +199,7 @@ def _as_text(value: Any) -> str:
     return as_text(value)
 
 
-def _part(part: Any, role: str) -> Any:
+def response_part(part: Any, role: str) -> Any:
     kind = part.get("type") if isinstance(part, dict) else None
     if kind == "text":
         return {"type": "output_text" if role == "assistant" else "input_text", "text": part.get("text")}

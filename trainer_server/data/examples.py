@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ from ng_core.background import together
 from ng_core.client.retry import retrying
 from ng_core.datasets.chats import read_chat, read_pair
 from ng_core.datasets.options import DatasetOptions
-from ng_core.datasets.reader import read_rows
+from ng_core.datasets.reader import picture_folder, read_rows
 from ng_core.fingerprint import Fingerprint
 from ng_core.jsontext import Json, dumps
 from ng_core.protocol.episode import Episode, Tokens, Trajectory
@@ -54,7 +55,7 @@ class Examples:
         return Fingerprint(values=values, chosen=values)
 
     def _read(self, file: str, options: DatasetOptions, limit: int | None) -> Rows:
-        read_row = read_pair if self._config.loss == "dpo" else read_chat
+        read_row = partial(read_pair if self._config.loss == "dpo" else read_chat, folder=picture_folder(file))
         limits: Json = {"max_row_bytes": self._context.max_body_bytes, "max_nesting": self._context.max_nesting}
         rows = readable(read_rows(file, options, read_row=read_row, **limits), file, self._config.max_failure_rate, [])
         return Rows(islice((row | {"line": line} for line, row in rows), limit))

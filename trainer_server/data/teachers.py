@@ -40,7 +40,8 @@ class Teachers:
                     sequence.teacher_logprobs = await self._logprobs(sequence, key)
 
     async def _logprobs(self, sequence: Sequence, key: str) -> list[float]:
-        body = dumps({"prompt": sequence.ids, "echo": True, "logprobs": 0, "max_tokens": 0})
+        pictures = sequence.model_dump(include={"pictures"})
+        body = dumps({"prompt": sequence.ids, "echo": True, "logprobs": 0, "max_tokens": 0, **pictures})
         self._calls += 1
         replica = self._calls % len(self._mesh.book[key])
         try:

@@ -22,7 +22,8 @@ from ng_core.modeling.compiling import compiled_when_called
 from ng_core.modeling.devices import to_device
 from ng_core.modeling.head import Head
 from ng_core.modeling.language_model import decoder_layers
-from ng_core.modeling.vision.layout import Layout
+from ng_core.modeling.vision.layout import Layout, Span, lay_out
+from ng_core.protocol.prompt import Prompt
 
 
 @dataclass
@@ -116,11 +117,18 @@ class PagedRunner(Runner):
         places = to_device(torch.tensor(list(step.draws.values()), dtype=torch.int64), store.device)
         return self._head(states.index_select(0, places))
 
-    def all_logits(self, ids: list[int]) -> Iterable[torch.Tensor]:
+    def all_logits(self, prompt: Prompt) -> Iterable[torch.Tensor]:
+        ids = prompt.ids
         padded = ids + [0] * (self._padded_size(len(ids), replays=False) - len(ids))
         unused = [0] * len(padded)
         inputs = to_device(torch.tensor([padded, list(range(len(padded))), unused, unused]), self.store.device)
-        states = self._forward(Tokens(*inputs), UncachedAttention(self.store.shapes))
+        if self.sight and prompt.pictures:
+            span = Span(ids, prompt.pictures, 0, 0, len(ids))
+            layout = lay_out(self.sight.family, list(range(len(padded))), [span])
+            with attending(UncachedAttention(self.store.shapes, layout.lookahead)):
+                states = self.sight.hidden_states(inputs[0], layout)
+        else:
+            states = self._forward(Tokens(*inputs), UncachedAttention(self.store.shapes))
         return map(self._head, states[: len(ids)].split(PART_TOKENS))
 
     def release(self, sequence: Sequence) -> None:

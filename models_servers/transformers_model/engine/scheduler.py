@@ -187,7 +187,7 @@ class Scheduler:
         inputs = [SamplingInput(r.params, r.seed, len(r.sequence) - len(r.params.prompt)) for r in requests]
         for request in requests:
             if request.params.scores_prompt and not (request.tokens or request.sequence.is_pending):
-                all_logits = self.runner.all_logits(request.params.prompt.ids)
+                all_logits = self.runner.all_logits(request.params.prompt)
                 request.prompt_tokens = prompt_tokens(request.params, all_logits, self.version)
         if any(request.matcher for request in requests):
             # A mask follows from the last token. The device is busy with this step's pass meanwhile.

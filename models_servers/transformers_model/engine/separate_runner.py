@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from models_servers.transformers_model.engine.prompt_scores import PART_TOKENS
 from models_servers.transformers_model.engine.step import Runner, Sequence, Step
+from ng_core.protocol.prompt import Prompt
 
 _DEFAULT_TOKENS = 65536
 # In transformers' releases and architectures.
@@ -45,8 +46,8 @@ class SeparateRunner(Runner):
             logits.append(output.logits[0, -1])
         return torch.stack(logits)
 
-    def all_logits(self, ids: list[int]) -> Iterable[torch.Tensor]:
-        output = self._model(input_ids=torch.tensor([ids], device=self._model.device), use_cache=False)
+    def all_logits(self, prompt: Prompt) -> Iterable[torch.Tensor]:
+        output = self._model(input_ids=torch.tensor([prompt.ids], device=self._model.device), use_cache=False)
         return torch.split(output.logits[0], PART_TOKENS)
 
     def release(self, sequence: Sequence) -> None:

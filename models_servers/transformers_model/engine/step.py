@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from ng_core.protocol.prompt import PlacedPicture, prefix_keys
+from ng_core.protocol.prompt import PlacedPicture, Prompt, prefix_keys
 
 # In the place of an id that the device has drawn and the host has not read yet.
 PENDING = -1
@@ -87,7 +87,7 @@ class Runner(Protocol):
     def run(self, step: Step, last_ids: torch.Tensor) -> torch.Tensor:
         """[draw, vocabulary], without waiting for the device. `last_ids` has what each row drew last."""
 
-    def all_logits(self, ids: list[int]) -> Iterable[torch.Tensor]:
+    def all_logits(self, prompt: Prompt) -> Iterable[torch.Tensor]:
         """[token, vocabulary], in parts. It neither reads the cache nor adds to it."""
 
     def release(self, sequence: Sequence) -> None:

@@ -28,10 +28,12 @@ def engine_for(prompts, **options):
     return scheduler, set(reserved)
 
 
-def submit(scheduler, prompt, seed):
+def submit(scheduler, prompt, seed, **settings):
     from models_servers.transformers_model.engine.scheduler import Request
 
-    scheduler.waiting.append(request := Request(replace(params_of([], 5), prompt=prompt), seed, lambda news: None))
+    scheduler.waiting.append(
+        request := Request(replace(params_of([], 5, **settings), prompt=prompt), seed, lambda news: None)
+    )
     return request
 
 
@@ -49,6 +51,17 @@ def test_logprobs_are_those_of_transformers(vision_model, family, options):
     for messages, request in plain:
         expected = reference.logprobs(messages, ids_of(request)).tolist()
         assert [token.logprob for token in request.tokens] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_a_teacher_scores_a_reply_with_its_pictures(vision_model, family):
+    prompts = Prompts(vision_model(family))
+    scheduler, _ = engine_for(prompts)
+    reply = [10, 20, 30]
+    request = submit(scheduler, prompts(CONVERSATIONS[2]).followed_by(reply), 0, scores_prompt=True)
+    finish(scheduler)
+    expected = Reference(vision_model(family)).logprobs(CONVERSATIONS[2], reply).tolist()
+    assert [token.logprob for token in request.prompt_tokens[-3:]] == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_cached_prefix_ends_at_another_picture(vision_model):
