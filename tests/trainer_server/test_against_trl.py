@@ -109,7 +109,7 @@ def test_dpo(project):
             {"loss": "gspo", "clip_low": 0.02, "clip_high": 0.03},
             {"importance_sampling_level": "sequence", "loss_type": "grpo", "epsilon": 0.02, "epsilon_high": 0.03},
         ),
-        ({"loss": "cispo", "clip_high": 0.03}, {"loss_type": "cispo", "epsilon_high": 1.03}),
+        ({"loss": "cispo", "clip_high": 0.005}, {"loss_type": "cispo", "epsilon_high": 1.005}),
     ],
     ids=["gspo", "cispo"],
 )
