@@ -7,10 +7,10 @@ from ng_cli.console import Terminal
 from ng_core.config.load import MeshConfig
 from ng_core.config.settings import Settings
 from ng_core.protocol.errors import UsageError
+from ng_core.statistics import PairedDifference
 from rollmesh.results.comparison import Comparison, compare_runs
 from rollmesh.results.held_out import ComparedFile
 from rollmesh.results.slices import label_of
-from rollmesh.results.statistics import PairedDifference
 
 
 def compare_and_report(paths: list[str], config: MeshConfig) -> int:

@@ -7,6 +7,7 @@ from statistics import fmean
 from ng_core.jsontext import Json
 from ng_core.protocol.rows import metrics_in
 from ng_core.rewards import mean_range
+from ng_core.statistics import clustered_mean
 from trainer_server.config import TrainerConfig
 from trainer_server.data.batching import versions_in
 from trainer_server.data.config import DataConfig
@@ -90,7 +91,7 @@ def _counts(outcomes: list[Outcome], prefix: str) -> Json:
     means = {name: _mean(metrics[name] for metrics in reported if name in metrics) for name in names}
     counts: Json = {
         "reward_mean": _mean(row["reward"] for row in rows),
-        "reward_stderr": _stderr([[row["reward"] for row in outcome.rows] for outcome in outcomes if outcome.rows]),
+        "reward_stderr": clustered_mean([row["reward"] for row in outcome.rows] for outcome in outcomes).stderr,
         "scored": len(rows),
         "failed": sum(len(outcome.errors) for outcome in outcomes),
         "too_long": sum(outcome.too_long for outcome in outcomes),
@@ -114,13 +115,3 @@ def _log_ratios_to_teacher(outcomes: list[Outcome]) -> Iterator[float]:
 
 def _mean(values: Iterable[float]) -> float | None:
     return fmean(listed) if (listed := list(values)) else None
-
-
-def _stderr(tasks: list[list[float]]) -> float | None:
-    """Return the standard error of the mean of all rewards, clustered by task."""
-    if len(tasks) < 2:
-        return None
-    count = sum(map(len, tasks))
-    mean = sum(map(sum, tasks)) / count
-    squares = sum((sum(rewards) - mean * len(rewards)) ** 2 for rewards in tasks)
-    return math.sqrt(squares * len(tasks) / (len(tasks) - 1)) / count

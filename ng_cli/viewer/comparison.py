@@ -11,12 +11,12 @@ from ng_cli.viewer.run import Run
 from ng_cli.viewer.task_list import TaskList, tasks_of
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import UsageError
+from ng_core.statistics import paired_difference
 from rollmesh.results.comparison import shared_slice
 from rollmesh.results.held_out import ComparedFile, files_to_compare, refuse_partial
 from rollmesh.results.pairing import pair_tasks
 from rollmesh.results.rows import at, number
 from rollmesh.results.slices import MAX_SLICES, Slice, label_of, value_of
-from rollmesh.results.statistics import paired_difference
 
 
 class CompareQuery(Query):

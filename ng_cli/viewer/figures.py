@@ -7,7 +7,7 @@ from ng_cli.viewer.index import Entry
 from ng_cli.viewer.records import Curves
 from ng_core.jsontext import Json
 from ng_core.rewards import mean_range
-from rollmesh.results.statistics import ClusteredMean, clustered_mean
+from ng_core.statistics import ClusteredMean, clustered_mean
 
 _FIELDS_SHOWN = 200
 _NOISE = 1e-14

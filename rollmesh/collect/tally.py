@@ -6,9 +6,9 @@ from collections import Counter
 
 from ng_core.jsontext import Json
 from ng_core.rewards import mean_range
+from ng_core.statistics import ClusteredMean
 from rollmesh.results.breakdown import Breakdown, figures_of
 from rollmesh.results.rows import PASS
-from rollmesh.results.statistics import ClusteredMean
 
 _CAUSES_SHOWN = 10
 

@@ -5,8 +5,8 @@ from collections import defaultdict
 
 from ng_core.jsontext import Json
 from ng_core.protocol.rows import metrics_in
+from ng_core.statistics import ClusteredMean
 from rollmesh.results.slices import MAX_SLICES, Slice, slice_of, value_of
-from rollmesh.results.statistics import ClusteredMean
 
 # A slice, or None for all rollouts, and a metric's name, or None for the reward.
 _Key = tuple[Slice | None, str | None]

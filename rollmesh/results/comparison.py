@@ -8,10 +8,10 @@ from pathlib import Path
 from ng_core.config.settings import Settings
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import UsageError, did_you_mean
+from ng_core.statistics import PairedDifference, paired_difference
 from rollmesh.results.held_out import ComparedFile, files_to_compare
 from rollmesh.results.pairing import pair_tasks
 from rollmesh.results.slices import Slice, label_of, value_of
-from rollmesh.results.statistics import PairedDifference, paired_difference
 from rollmesh.results.task_scores import TaskScores
 
 

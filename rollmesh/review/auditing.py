@@ -20,9 +20,9 @@ from ng_core.protocol.headers import NAMED_MODEL_ONLY, NO_ECHO
 from ng_core.protocol.responses import Response
 from ng_core.protocol.rollout import Rollout
 from ng_core.protocol.rows import keep_aside
+from ng_core.statistics import clustered_mean
 from resources_servers.grading.answers import without_thinking
 from resources_servers.grading.judging import Labels, show_to_judge
-from rollmesh.results.statistics import clustered_mean
 from rollmesh.review.onset import rise_in
 from rollmesh.review.source import StepFile
 from rollmesh.review.transcript import transcript_of

@@ -4,7 +4,7 @@ import random
 import pytest
 from scipy import stats
 
-from rollmesh.results.statistics import clustered_mean, paired_difference
+from ng_core.statistics import clustered_mean, paired_difference
 
 
 @pytest.mark.parametrize("tasks", [2, 3, 5, 6, 7, 30, 1000])
