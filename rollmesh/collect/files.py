@@ -3,17 +3,17 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Self
 
-from ng_core.atomic import atomic_write
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.locks import is_open_as, try_lock
-from ng_core.protocol.errors import ResumableError, RunError, UsageError
+from ng_core.protocol.errors import RunError, UsageError
 from ng_core.run_outputs import CODE, FAILURES, LOGS, METRICS, RECORD, RUN_CONFIG
 from rollmesh.collect.ownership import refuse_foreign_files
 from rollmesh.collect.plan import FORMAT_VERSION, RunRecord
+from rollmesh.collect.writing import replace_file, writing
 from rollmesh.handover.run_config import is_run_config
 from rollmesh.results.names import stem_of
 
@@ -102,7 +102,7 @@ class RunFiles:
 
     def begin(self, record: Json, *, afresh: bool) -> None:
         self._stop_if_moved()
-        with _writing(self.run):
+        with writing(self.run):
             if afresh:
                 # In this order, so that old lines never stand under a new fingerprint.
                 os.ftruncate(self._fd, 0)
@@ -134,14 +134,14 @@ class RunFiles:
 
     def add_rollout(self, record: Json) -> None:
         self._stop_if_edited()
-        with _writing(self.rollouts):
+        with writing(self.rollouts):
             _append(self._fd, record)
             self._size = os.fstat(self._fd).st_size
         self.failed.pop(index_of(record), None)
 
     def add_failure(self, record: Json) -> None:
         self._stop_if_moved()
-        with _writing(self.failures), self.failures.open("ab", buffering=0) as file:
+        with writing(self.failures), self.failures.open("ab", buffering=0) as file:
             offset = file.tell()
             _append(file.fileno(), record)
         self.failed[index_of(record)] = offset
@@ -156,12 +156,12 @@ class RunFiles:
 
     def finish(self) -> None:
         """Leave only what is still failed in the failures file."""
-        with _writing(self.rollouts):
+        with writing(self.rollouts):
             os.fsync(self._fd)
         self._stop_if_moved()
         self._stop_if_edited()
         if self._failure_lines != len(self.failed):
-            _replace(self.failures, (dumps(self.failure(index)) + b"\n" for index in sorted(self.failed)))
+            replace_file(self.failures, (dumps(self.failure(index)) + b"\n" for index in sorted(self.failed)))
 
     def _with_input_found(self, record: RunRecord) -> RunRecord:
         """Where the dataset is gone, the run's copy stands for it."""
@@ -209,7 +209,7 @@ class RunFiles:
 def _write_json(path: Path, value: Json) -> None:
     data = json.dumps(value, indent=2).encode() + b"\n"
     if not (path.is_file() and path.read_bytes() == data):
-        _replace(path, [data])
+        replace_file(path, [data])
 
 
 def _read_json(path: Path) -> Json:
@@ -229,16 +229,3 @@ def _append(fd: int, record: Json) -> None:
     except OSError:
         os.ftruncate(fd, os.fstat(fd).st_size - written)
         raise
-
-
-def _replace(path: Path, chunks: Iterable[bytes]) -> None:
-    with _writing(path), atomic_write(path, fsync=True) as file:
-        file.writelines(chunks)
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ResumableError(f"can't write {path}: {error.strerror}") from None

@@ -1,6 +1,5 @@
 """A review's files. A kill at any moment leaves them in a state that the same command can continue."""
 
-import contextlib
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -8,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from ng_core.atomic import atomic_write, draft_of
+from ng_core.atomic import draft_of
 from ng_core.jsontext import Json, dumps
 from ng_core.locks import try_lock
-from ng_core.protocol.errors import ResumableError, UsageError
+from ng_core.protocol.errors import UsageError
+from rollmesh.collect.writing import replace_file, writing
 from rollmesh.results.names import stem_of
 from rollmesh.results.rows import parse
 from rollmesh.review.source import EPISODES, Source
@@ -139,7 +139,7 @@ class ReviewFiles:
         self._size = 0
 
     def begin(self, record: Json) -> None:
-        with _writing(self.paths.rollouts):
+        with writing(self.paths.rollouts):
             # Old lines never stand under a new record, and no file stands without a record.
             if self.paths.rollouts.exists():
                 os.truncate(self.paths.rollouts, self._size)
@@ -150,7 +150,7 @@ class ReviewFiles:
 
     def add(self, row: Json) -> None:
         line = dumps(row) + b"\n"
-        with _writing(self.paths.rollouts), self.paths.rollouts.open("r+b") as file:
+        with writing(self.paths.rollouts), self.paths.rollouts.open("r+b") as file:
             # This also writes over what a full disk has left of a line.
             file.seek(self._size)
             file.write(line)
@@ -162,29 +162,16 @@ class ReviewFiles:
         return filter(None, map(parse, self._lines(keys)))
 
     def save_record(self, record: Json) -> None:
-        _replace(self.paths.record, [json.dumps(record, indent=2).encode(), b"\n"])
+        replace_file(self.paths.record, [json.dumps(record, indent=2).encode(), b"\n"])
 
     def finish(self, keys: Iterable[str], metrics: list[Json], failures: list[Json]) -> None:
         """Leave only these rollouts, in this order. Nothing can be added or read afterwards."""
-        _replace(self.paths.rollouts, self._lines(keys))
-        _replace(self.paths.metrics, (dumps(row) + b"\n" for row in metrics))
-        _replace(self.paths.failures, (dumps(row) + b"\n" for row in failures))
+        replace_file(self.paths.rollouts, self._lines(keys))
+        replace_file(self.paths.metrics, (dumps(row) + b"\n" for row in metrics))
+        replace_file(self.paths.failures, (dumps(row) + b"\n" for row in failures))
 
     def _lines(self, keys: Iterable[str]) -> Iterator[bytes]:
         with self.paths.rollouts.open("rb") as file:
             for key in filter(self.offsets.__contains__, keys):
                 file.seek(self.offsets[key])
                 yield file.readline()
-
-
-def _replace(path: Path, chunks: Iterable[bytes]) -> None:
-    with _writing(path), atomic_write(path, fsync=True) as file:
-        file.writelines(chunks)
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ResumableError(f"can't write {path}: {error.strerror}") from None
