@@ -8,7 +8,7 @@ trainer:
   experiment_name: tools
   trial_name: sft
   train_fpath: resources_servers/example_weather_call/data/chats.jsonl
-  max_steps: 8
+  max_steps: 4
   batch_size: 8
   learning_rate: 1e-4
   # Only before and after.

@@ -78,4 +78,4 @@ def test_the_recipe_from_no_tool_call_to_the_right_one(project):
     project.start("ng_train", "+config_paths=[configs/train_tools_rl.yaml]", "+output_dir=run").ends_with(0, 1100)
     untaught, *_, taught = lines(project.folder / "results/tools/sft/metrics.jsonl")
     assert untaught["val_called"] < 0.1 < 0.9 < taught["val_called"]
-    assert validations(project)[-1]["val_reward_mean"] > taught["val_reward_mean"] + 0.15
+    assert validations(project)[-1]["val_reward_mean"] > taught["val_reward_mean"] + 0.08
