@@ -1,5 +1,6 @@
 """Puts a row's pictures into its prompt. A row that needs other media must not be scored without them."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -7,15 +8,15 @@ from typing import Any
 from urllib.parse import unquote
 
 from ng_core.datasets.columns import Columns, fold
-from ng_core.jsontext import Json, dumps
+from ng_core.jsontext import Json, dumps, loads_within
 from ng_core.pictures import Picture, bytes_in, check_data_url, is_data_url, picture_part
-from ng_core.protocol.responses import as_items
+from ng_core.protocol.responses import as_items, text_of
 
 _COLUMN = re.compile(r"(?P<medium>image|video|audio)(s|_?(?P<number>\d+)|_(path|url|file)s?)?")
 # As in verl, LLaVA and MMMU, and as a part of a message in TRL.
 _PLACEHOLDER = re.compile(rb'<(image|video|audio)[ _]?\d*>|"type":"(image|video|audio)"')
 _PICTURE_PLACEHOLDER = re.compile(r"<image[ _]?(\d*)>")
-PICTURE_FILE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?)$", re.IGNORECASE)
+PICTURE_FILE = re.compile(r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|heic)$", re.IGNORECASE)
 _WEB_ADDRESS = re.compile(r"https?://", re.IGNORECASE)
 
 
@@ -33,7 +34,9 @@ def unsent_media(column: str) -> ValueError:
 def attach_pictures(row: Json, request: Json, image_column: str | None, folder: Path | None) -> None:
     """Make each picture a part of the request, in place. Files are read only if the dataset has a `folder`."""
     items = as_items(request["input"])
-    columns = _picture_columns(row, request, image_column)
+    columns = _picture_columns(row, request, image_column, folder)
+    if not columns:
+        _refuse_empty_placeholder(row, request, items)
     if not columns and not any(isinstance(item.get(_content_key(item)), list) for item in items):
         return
     placing = _Placing(columns, folder)
@@ -47,7 +50,7 @@ def attach_pictures(row: Json, request: Json, image_column: str | None, folder: 
             row.pop(name, None)
 
 
-def _picture_columns(row: Json, request: Json, named: str | None) -> Json:
+def _picture_columns(row: Json, request: Json, named: str | None, folder: Path | None) -> Json:
     """Return the columns whose pictures the prompt still lacks."""
     columns = dict([Columns(row).require(named, "image_column")]) if named and not _has_picture(request) else {}
     for name, value in row.items():
@@ -57,12 +60,25 @@ def _picture_columns(row: Json, request: Json, named: str | None) -> Json:
         if not known:
             if not named and _is_image_cell(value) and not _has_picture(request):
                 raise unsent_media(name)
-        elif _is_needed(value, request):
+        elif _is_needed(value, request) or _names_a_picture(value, folder):
             if known["medium"] != "image":
                 raise unsent_media(name)
             if not (named or _has_picture(request)):
                 columns[name] = value
     return {name: value for name, value in columns.items() if value}
+
+
+def _refuse_empty_placeholder(row: Json, request: Json, items: list[Json]) -> None:
+    """In a row without any sign of pictures, `<image>` is only text, such as SVG's tag."""
+    asked = (text_of(item.get("content")) for item in items if item.get("role") == "user")
+    if not any(map(_PICTURE_PLACEHOLDER.search, asked)) or _has_picture(request):
+        return
+    for name, value in row.items():
+        if _has_picture_ending(value) or _holds_files(value):
+            raise ValueError(f"the prompt has a placeholder for a picture; set image_column if '{name}' holds it")
+    for name in row:
+        if (known := _COLUMN.fullmatch(fold(name))) and known["medium"] == "image":
+            raise ValueError(f"the prompt has a placeholder for a picture, but '{name}' is empty")
 
 
 def _has_picture(request: Json) -> bool:
@@ -71,12 +87,38 @@ def _has_picture(request: Json) -> bool:
 
 def _is_needed(value: Any, request: Json) -> bool:
     """Text alone may be something else, such as a container's image."""
-    names_picture = any(isinstance(member, str) and PICTURE_FILE.search(member[-8:]) for member in _members(value))
     has_file = any(isinstance(member, dict) and member.keys() & {"path", "image"} for member in _members(value))
-    return names_picture or has_file or _holds_files(value) or bool(_PLACEHOLDER.search(dumps(request["input"])))
+    is_media = _has_picture_ending(value) or has_file or _holds_files(value)
+    return is_media or bool(_PLACEHOLDER.search(dumps(request["input"])))
+
+
+def _has_picture_ending(value: Any) -> bool:
+    return any(isinstance(member, str) and PICTURE_FILE.search(member[-8:]) for member in _members(value))
+
+
+def _names_a_picture(value: Any, folder: Path | None) -> bool:
+    """A picture's file may have any name."""
+    for name in _members(value):
+        if folder and isinstance(name, str):
+            with contextlib.suppress(ValueError):
+                Picture(_file_named(name, folder))
+                return True
+    return False
+
+
+def _file_named(name: str, folder: Path | None) -> Path:
+    if folder is None:
+        raise ValueError(f"only a dataset on this machine may name a picture's file, such as {name[:60]!r}")
+    path = Path(unquote(name.removeprefix("file://")) if name.startswith("file://") else name)
+    beside = folder / path
+    return path if os.path.exists(path) and not os.path.exists(beside) else beside
 
 
 def _members(value: Any) -> list[Any]:
+    if isinstance(value, str) and value.startswith('["'):
+        # A CSV file has a list as JSON text.
+        with contextlib.suppress(ValueError):
+            value = loads_within(value.encode(), 2)
     return [member for member in value if member] if isinstance(value, list) else [value]
 
 
@@ -188,7 +230,7 @@ class _Placing:
         # A provider fetches it. We never do.
         if _WEB_ADDRESS.match(source):
             return source
-        return Picture(self._file_named(source)).url
+        return Picture(_file_named(source, self._folder)).url
 
     def _url_from_object(self, source: Json) -> str:
         """The first two are how a table's bytes become JSON."""
@@ -201,10 +243,3 @@ class _Placing:
             if source.get(key):
                 return self._url_from(source[key])
         raise ValueError("a picture that is an object needs 'bytes', 'path', 'image' or 'url'")
-
-    def _file_named(self, name: str) -> Path:
-        if self._folder is None:
-            raise ValueError(f"only a dataset on this machine may name a picture's file, such as {name[:60]!r}")
-        path = Path(unquote(name.removeprefix("file://")) if name.startswith("file://") else name)
-        beside = self._folder / path
-        return path if os.path.exists(path) and not os.path.exists(beside) else beside

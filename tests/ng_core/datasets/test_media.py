@@ -16,6 +16,7 @@ NAMES = {url_of(seed): seed for seed in range(3)}
 def read(folder, row, **options):
     for seed in range(3):
         noise(seed).save(folder / f"{seed}.png")
+    noise(0).save(folder / "00017", "PNG")
     (folder / "rows.jsonl").write_text(row_as_json(row, "a row"))
     [found] = read_rows(str(folder / "rows.jsonl"), DatasetOptions(**options))
     return found
@@ -44,6 +45,8 @@ TEXT = {"type": "text", "text": "What?"}
             [1, 0],
         ),
         ({"prompt": "What?", "image": "2.png"}, [2, "What?"]),
+        ({"prompt": "What?", "image": "00017"}, [0, "What?"]),
+        ({"prompt": "What?", "images": '["1.png", "0.png"]'}, [1, 0, "What?"]),
         ({"prompt": "What?", "image": noise(1)}, [1, "What?"]),
         ({"prompt": "What?", "image_url": url_of(1)}, [1, "What?"]),
         ({"prompt": "What?", "images": [{"image": "1.png"}, {"path": "2.png"}]}, [1, 2, "What?"]),
@@ -86,6 +89,10 @@ def test_a_column_of_another_name(tmp_path):
         ({"prompt": "<image>", "images": ["gone.png"]}, "gone.png can't be read"),
         ({"prompt": "<image>", "images": ["rows.jsonl"]}, "not a PNG"),
         ({"prompt": asking({"type": "image"})}, "the row has 0"),
+        ({"prompt": "<image>What?", "figure": "0.png"}, "set image_column if 'figure' holds it"),
+        ({"prompt": "<image>What?", "images": []}, "'images' is empty"),
+        ({"prompt": "<image>What?", "image": None}, "'image' is empty"),
+        ({"prompt": "What?", "image": "0.heic"}, "0.heic can't be read"),
     ],
 )
 def test_a_row_is_never_scored_without_its_pictures(tmp_path, row, message):

@@ -114,6 +114,6 @@ def test_refusals(row, message):
         task(row)
 
 
-@pytest.mark.parametrize("row", [{"prompt": "Fix it.", "image": "debian"}, {"prompt": "SVG's <image>?", "images": []}])
+@pytest.mark.parametrize("row", [{"prompt": "Fix it.", "image": "debian"}, {"prompt": "SVG's <image>?"}])
 def test_not_every_image_is_a_picture(row):
     assert prompt(row) == row["prompt"]
