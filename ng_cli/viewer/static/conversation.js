@@ -45,11 +45,14 @@ function payload(given) {
   return text(given, "div.text.code");
 }
 
+const pictureIn = (part) => [part?.image_url?.url, part?.image_url].find((source) => typeof source === "string");
+
+/** A picture at a web address is shown as that address, and never fetched. */
 function content(given) {
   if (!Array.isArray(given)) return given == null || given === "" ? h("div.faint", "(empty)") : text(given);
   return given.map((part) => {
-    const source = part?.image_url?.url ?? part?.image_url;
-    if (typeof source === "string" && /^data:image\/(png|jpeg|gif|webp);base64,/.test(source)) return set(h("img"), { src: source, alt: "image" });
+    const source = pictureIn(part);
+    if (/^data:image\/(png|jpeg|gif|webp|bmp);base64,/i.test(source)) return set(h("img.picture"), { src: source, alt: "A picture" });
     return content(part?.text ?? part?.refusal ?? asText(part));
   });
 }
@@ -72,7 +75,8 @@ function turns(items) {
       return call;
     }
     if (item?.type === "function_call_output") {
-      const result = h("div.result", payload(item.output)), call = waiting.get(item.call_id);
+      const shown = list(item.output).some(pictureIn) ? content(item.output) : payload(item.output);
+      const result = h("div.result", shown), call = waiting.get(item.call_id);
       return waiting.delete(item.call_id) ? void call.append(result) : turn("tool", "Result", result);
     }
     if (item?.type === "reasoning") return turn("reasoning", "Reasoning", content([...list(item.summary), ...list(item.content)]));

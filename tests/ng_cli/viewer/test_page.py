@@ -9,7 +9,9 @@ import signal
 
 import pytest
 
+from ng_core.pictures import picture_part
 from tests.support.browser import column, expect, failed, scored, start_viewer
+from tests.support.pictures import url_of
 from tests.support.project import REPOSITORY, mesh
 
 pytestmark = pytest.mark.browser
@@ -71,6 +73,26 @@ def test_a_collected_run(project, page):
     page.get_by_role("link", name="Run", exact=True).click()
     expect(page.locator("#content")).to_contain_text("simple_agent: model_server: model")
     expect(page.locator("#content table")).to_contain_text(["agent102", "model24", "no gold answer"])
+
+
+def test_pictures_in_a_conversation(project, page):
+    first, second, third = (picture_part(url_of(0, width)) for width in (8, 9, 10))
+    row = scored(0, prompt=[first, picture_part("http://127.0.0.1:9/far.png"), {"type": "input_text", "text": "What?"}])
+    row["response"]["output"][:0] = [
+        {"type": "function_call", "name": "zoom", "arguments": "{}", "call_id": "1"},
+        {"type": "function_call_output", "call_id": "1", "output": [{"type": "input_text", "text": "Here"}, second]},
+        {"type": "message", "role": "user", "content": [third]},
+    ]
+    project.write("out.jsonl", [row])
+    page.goto(start_viewer(project, "out.jsonl").address)
+    expect(column(page, 3)).to_have_text(["What?"])
+    page.locator("tbody tr").first.click()
+    pictures = page.locator("#panel img")
+    expect(pictures).to_have_count(3)
+    for index, width in enumerate((8, 9, 10)):
+        expect(pictures.nth(index)).to_have_js_property("naturalWidth", width)
+    expect(page.locator("#panel")).to_contain_text("far.png")
+    expect(page.locator("#panel")).not_to_contain_text("base64")
 
 
 def test_the_keyboard_filters_and_themes(project, page):
