@@ -79,7 +79,8 @@ def _branch(named: Path, config: TrainerConfig, fingerprint: Fingerprint) -> Sta
         raise UsageError(f"from_checkpoint: {_why_not(named)}")
     step = state["step"]
     if step >= config.max_steps and not config.check:
-        raise UsageError(f"max_steps is {config.max_steps}, but {named} is at step {step}, and a branch counts on")
+        problem = f"max_steps is {config.max_steps}, but {named} is at step {step}"
+        raise UsageError(f"{problem}. A branch goes on from that step, so raise max_steps")
     own = fingerprint.after({})
     position = state["data"]
     if not config.is_supervised:

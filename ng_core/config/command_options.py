@@ -107,13 +107,15 @@ class ExportOptions(Section):
     )
     part: str | None = Field(
         default=None,
-        description="For `tasks`, the name of the reward's part that must reach `pass_reward`. Unset, the reward must.",
+        description="For `sft` and `tasks`, the name of the reward's part that must pass. Unset, the reward must.",
     )
 
     @model_validator(mode="after")
     def _fits_the_format(self) -> Self:
-        if self.format != "tasks" and (self.pass_rate or self.part):
-            raise ValueError("pass_rate and part choose tasks, so they need export.format=tasks")
+        if self.format != "tasks" and self.pass_rate:
+            raise ValueError("pass_rate chooses tasks, so it needs export.format=tasks")
+        if self.format == "preference" and self.part:
+            raise ValueError("pairs are chosen by the whole reward, so part does not apply")
         if self.format == "tasks" and (self.min_reward is not None or self.terminations is not None):
             raise ValueError("min_reward and terminations don't apply to tasks; pass_reward says what passes")
         if self.pass_rate and self.pass_rate[0] > self.pass_rate[1]:

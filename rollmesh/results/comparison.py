@@ -67,7 +67,9 @@ def compare_runs(path_a: Path, path_b: Path, settings: Settings) -> Comparison:
 
 
 def shared_slice(in_a: Slice | None, in_b: Slice | None, by: str | None) -> Slice | None:
-    """The column may have been added to the dataset between the runs."""
+    """The column may have been added to the dataset between the runs, or be text in a CSV file and a number in JSON."""
+    if in_a and in_b and in_a[0] != in_b[0] and label_of(value_of(in_a)) == label_of(value_of(in_b)):
+        return in_b if in_a[0] == "text" else in_a
     if in_a and in_b and in_a != in_b:
         values = f"{label_of(value_of(in_a))} in A and {label_of(value_of(in_b))} in B"
         raise UsageError(f"a task's '{by}' is {values}; slice by a column on which the runs agree")

@@ -13,7 +13,7 @@ from rollmesh import training
 from rollmesh.collect.collector import collect
 from rollmesh.collect.display import Display
 from rollmesh.collect.files import RunFiles
-from rollmesh.results.rows import parse
+from rollmesh.results.rows import at, parse
 from rollmesh.sweeping.grid import Combination
 from rollmesh.sweeping.plan import SweepPlan
 from rollmesh.sweeping.record import SweepRecord, SweepRun
@@ -78,7 +78,7 @@ async def _carry_out(
         elif await collect(config, display.of_collection()):
             run.status = "done"
         else:
-            raise RunError("not every rollout is scored")
+            raise RunError(_why_unscored(plan.folder / run.path))
     except (UsageError, RunError, MeshError, OSError) as error:
         run.status = "failed"
         run.error = plan.scrub(str(error))
@@ -90,6 +90,13 @@ async def _carry_out(
         path = plan.folder / run.path
         run.metrics = _last_training_metrics(path) if plan.trains else _collection_metrics(path)
         record.save()
+
+
+def _why_unscored(rollouts: Path) -> str:
+    with contextlib.suppress(OSError), RunFiles(rollouts).failures.open("rb") as file:
+        if message := at(parse(file.readline()), "error", "message"):
+            return f"not every rollout is scored; the first failure: {message}"
+    return "not every rollout is scored"
 
 
 def _last_training_metrics(folder: Path) -> Json:

@@ -36,6 +36,14 @@ def test_a_collected_tool_call(project):
     assert "out_sft.jsonl exists" in export(project, status=2).stderr
 
 
+def test_a_named_part_chooses_the_examples(project):
+    rows = [rollout(n, 1 + n, f"reply {n}", rewards={"correct": n, "short": 1}) for n in range(2)]
+    project.write("out.jsonl", rows)
+    assert "Written with correct at 0" in export(project).stdout
+    export(project, "+export.part=correct", "+overwrite=true")
+    assert [row["messages"][-1]["content"] for row in lines(project.folder / "out_sft.jsonl")] == ["reply 1"]
+
+
 def test_numbers_in_arguments_survive_load_dataset(project):
     def called(arguments):
         call = {"type": "function_call", "call_id": "1", "name": "f", "arguments": json.dumps(arguments)}

@@ -1,12 +1,15 @@
-"""Pictures from a dataset, a tool and an environment's turn, on their way to a hosted model."""
+"""Pictures from a dataset, a tool and an environment's turn, on their way to a hosted model and into an export."""
 
 import json
 
 import pytest
 
+from ng_core.datasets.chats import read_chat
+from ng_core.datasets.options import DatasetOptions
 from ng_core.protocol.picture_parts import addresses_in
 from tests.support.pictures import noise, url_of
 from tests.support.project import mesh
+from tests.support.training import lines
 
 pytestmark = pytest.mark.lifecycle
 ENVIRONMENT = """
@@ -62,3 +65,15 @@ def test_the_endpoint_gets_each_picture(project, upstream, api):
     else:
         assert found == [("user", url_of(0)), (None, url_of(1)), ("user", url_of(2))]
     assert not any(addresses_in(bodies)), "a result that only looks like a picture must stay text"
+
+    project.run("ng_export", "out.jsonl")
+    exported = max(lines(project.folder / "out_sft.jsonl"), key=lambda row: json.dumps(row).count("data:image"))
+    [chat] = read_chat(exported, DatasetOptions(), 64)["transcripts"]
+    shown = [
+        (message["role"], part["image_url"]["url"])
+        for message in chat["messages"]
+        if isinstance(message["content"], list)
+        for part in message["content"]
+        if "image_url" in part
+    ]
+    assert shown == [("user", url_of(0)), ("tool", url_of(1)), ("user", url_of(2))]

@@ -118,6 +118,11 @@ def test_a_part_or_a_field_is_compared_by_its_name(compare, metric, difference):
     assert compare(rollouts(a), rollouts(b), metric=metric)[0]["difference"] == difference
 
 
+def test_a_number_that_a_csv_file_made_text_is_the_same_slice(compare):
+    groups = compare(rollouts(questions([0], level="1")), rollouts(questions([1], level=1)), by="level")
+    assert [(group["group"], group["difference"]) for group in groups] == [(None, 1), (1, 1)]
+
+
 @pytest.mark.parametrize(
     ("b", "options", "cause"),
     [

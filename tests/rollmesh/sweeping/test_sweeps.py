@@ -46,6 +46,7 @@ def test_a_sweep_goes_past_failures_and_resumes(scored):
     first = scored.run("ng_sweep", *SHARED, "+env.score=0.25,high,1", status=1)
     assert statuses(scored) == [(0.25, "failed"), ("high", "failed"), (1, "done")]
     assert "score=high has a bad config" in first.stderr
+    assert "the verifier has a bug" in first.stdout.splitlines()[-3]
     assert first.stdout.splitlines()[-4].split() == ["1", "done", "2", "0", "1.000", "0.000", "score=1"]
     finished = scored.folder / "results/sweep/score=1/rollouts.jsonl"
     written = finished.stat().st_mtime_ns
