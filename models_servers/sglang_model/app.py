@@ -146,8 +146,10 @@ class SGLang(ServedEngine):
         if on_gpu and config.takes_turns:
             flags += [cls.sleep_flag, "--enable-weights-cpu-backup"] if adapter else [cls.sleep_flag]
         # Otherwise /health samples a token, also while the weights are being replaced or released.
-        quiet = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
-        return ["-m", "sglang.launch_server", *flags, *config.engine_flags(port, "--tp-size")], quiet
+        variables = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
+        # No route empties its cache of pictures' embeddings, which would outlive the weights that made them.
+        variables["SGLANG_VLM_CACHE_SIZE_MB"] = "0"
+        return ["-m", "sglang.launch_server", *flags, *config.engine_flags(port, "--tp-size")], variables
 
     @classmethod
     def locked(cls, arguments: list[str]) -> list[str]:
@@ -194,8 +196,13 @@ class SGLang(ServedEngine):
         if request.scores_prompt:
             logprobs["logprob_start_len"] = 0
         body = {"input_ids": request.prompt.ids, "sampling_params": params | stops, "lora_path": adapter, **logprobs}
+        if request.prompt.pictures:
+            folded = await asyncio.to_thread(self.pictures.fold, request.prompt)
+            body |= {"input_ids": folded.ids, "image_data": folded.urls}
         meta = (await endpoint.call("generate", body, _Generated))["meta_info"]
         aborted = meta["finish_reason"]["type"] == "abort"
+        if request.prompt.pictures and not aborted and meta.get("prompt_tokens") != len(request.prompt):
+            raise self.pictures.other_tokens()
         prompt = _tokens_in(meta, "input")[1:] if request.scores_prompt else []
         return Piece(
             _tokens_in(meta, "output"), meta.get("weight_version"), aborted, meta.get("cached_tokens", 0), prompt

@@ -13,6 +13,7 @@ from models_servers.hosted.upstream import Endpoint, Upstream, UpstreamError
 from models_servers.tokens.engine import Chunk, Engine, GenerationRequest, Token, Weights
 from models_servers.tokens.served_config import ServedConfig
 from models_servers.tokens.served_lora import AdapterShape
+from models_servers.tokens.served_pictures import PictureFolder
 from models_servers.tokens.served_routes import (
     EngineRoutes,
     Piece,
@@ -37,6 +38,8 @@ class ServedEngine(EngineRoutes, Engine):
     """One or more engines that we launch, or that are already running."""
 
     window = 0
+    # Set for a model that takes pictures.
+    pictures: PictureFolder
 
     def __init__(
         self, upstream: Upstream, config: ServedConfig, end_tokens: frozenset[int], adapter: AdapterShape | None
@@ -64,8 +67,6 @@ class ServedEngine(EngineRoutes, Engine):
             logger.warning("%s can't serve the trainer's adapter, so that is merged into whole weights", self.name)
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[Chunk, None]:
-        if request.prompt.pictures:
-            raise bad_request(f"pictures are not passed on to {self.name}; use transformers_model")
         ids: list[int] = []
         while left := request.max_tokens - len(ids):
             # An engine starts a grammar afresh with each request, so such a reply must come in one piece.

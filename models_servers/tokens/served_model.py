@@ -15,6 +15,7 @@ from models_servers.tokens.model import TokenModel
 from models_servers.tokens.served import ServedEngine
 from models_servers.tokens.served_config import ServedConfig
 from models_servers.tokens.served_lora import AdapterShape
+from models_servers.tokens.served_pictures import PictureFolder
 from models_servers.tokens.served_survey import Launch
 from models_servers.tokens.standalone.rollmesh_engine_key import KEY_VARIABLE
 
@@ -37,6 +38,8 @@ class ServedModel(TokenModel):
             upstream = config.upstream(self, urls, key, {}, launched=config.launch)
             await stack.enter_async_context(aclosing(upstream))
             engine = self.engine_type(upstream, config, model.end_tokens, adapter)
+            if self.picture_processor:
+                engine.pictures = PictureFolder(engine.name, self.picture_processor, model.tokenizer)
             visible = await asyncio.gather(*map(self._gpus_seen_by, processes))
             grammar_flags = await asyncio.to_thread(self.grammar_flags) if processes else []
             for endpoint, process, gpus in zip(upstream.endpoints, processes, visible, strict=False):
@@ -68,7 +71,8 @@ class ServedModel(TokenModel):
     def _adapter_to_serve(self) -> AdapterShape | None:
         """The trainer's, if this kind of engine can apply it to this model."""
         config = self.config
-        if not config.lora:
+        # A vision model's layers have other names in its files than in its adapter.
+        if not config.lora or self.picture_processor:
             return None
         from ng_core.modeling.published_shapes import weight_shapes
 

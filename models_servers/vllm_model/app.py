@@ -1,5 +1,6 @@
 """vLLM: through token ids where there is a tokenizer, else as a plain remote endpoint for evaluation."""
 
+import asyncio
 import logging
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
@@ -25,15 +26,19 @@ from models_servers.vllm_model.setups import (
     ServerInfo,
     setup_from_flags,
 )
+from models_servers.vllm_model.token_route import GeneratedTokens, as_completion
 from ng_core.config.schema import Operational
 from ng_core.jsontext import Json
 from ng_core.protocol.body import Body
 from ng_core.protocol.errors import bad_request
+from ng_core.protocol.prompt import Prompt
 from ng_core.server.base import Context
 
 logger = logging.getLogger(__name__)
 # By itself vLLM takes a whole GPU and needs all of it to wake, but an idle trainer keeps its CUDA context there.
 _MEMORY_BESIDE_A_TRAINER = 0.85
+# The model's generation config must not bring in settings that the trace knows nothing of.
+_NO_PENALTIES = {"min_p": 0, "repetition_penalty": 1}
 _NEED_A_TOKENIZER = (
     *("revision", "max_new_tokens", "max_model_len", "chat_template", "tool_format", "fim_template"),
     *("keep_completions", "weights_dir", "image_processor_kwargs"),
@@ -168,12 +173,15 @@ class Vllm(ServedEngine):
         # It takes four stop strings. The layer above finds them all.
         stops = {"stop": request.stop[:4], "stop_token_ids": self.end_tokens, "skip_special_tokens": False}
         seed = request.rollout_seed if request.seed is None else request.seed
-        body = {"prompt": request.prompt.ids, "seed": seed, **params, **stops}
+        body = {"seed": seed, **params, **stops}
         if request.grammar:
             body["structured_outputs"] = {"grammar": request.grammar.lark}
         if request.scores_prompt:
             body["prompt_logprobs"] = request.top_logprobs
-        reply = await self._complete(endpoint, body, adapter)
+        if request.prompt.pictures:
+            reply = await self._complete_with_pictures(endpoint, request.prompt, body, adapter)
+        else:
+            reply = await self._complete(endpoint, body | {"prompt": request.prompt.ids}, adapter)
         choice = reply["choices"][0]
         scored = zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
         tops = choice["logprobs"].get("top_logprobs") or []
@@ -229,10 +237,26 @@ class Vllm(ServedEngine):
         await endpoint.call("v1/unload_lora_adapter", {"lora_name": name}, None)
 
     async def _complete(self, endpoint: Endpoint, request: Json, adapter: str | None = None) -> Json:
-        # The model's generation config must not bring in settings that the trace knows nothing of.
-        fixed = {"model": adapter or self.config.model_name, "min_p": 0, "repetition_penalty": 1}
+        fixed = {"model": adapter or self.config.model_name, **_NO_PENALTIES}
         ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
         return await endpoint.call("v1/completions", request | fixed | ids, _Generated)
+
+    async def _complete_with_pictures(
+        self, endpoint: Endpoint, prompt: Prompt, params: Json, adapter: str | None
+    ) -> Json:
+        """Its Completions API takes no pictures. The reply is given that API's shape."""
+        folded = await asyncio.to_thread(self.pictures.fold, prompt)
+        body = {
+            "model": adapter or self.config.model_name,
+            "token_ids": folded.ids,
+            "content_parts": [{"type": "image_url", "url": url} for url in folded.urls],
+            "sampling_params": params | _NO_PENALTIES,
+            "return_token_ids": True,
+        }
+        reply = await endpoint.call("inference/v1/generate", body, GeneratedTokens)
+        if reply.get("prompt_token_ids") != prompt.ids:
+            raise self.pictures.other_tokens()
+        return as_completion(reply)
 
     async def _refuse_other_logprobs(self, endpoint: Endpoint, request: GenerationRequest) -> None:
         """vLLM's log-probs are from before temperature, or from after top-p too, by a flag that it does not report."""

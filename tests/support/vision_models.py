@@ -29,12 +29,12 @@ def asking(*parts):
     return {"role": "user", "content": [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]}
 
 
-def save_vision_model(folder, family):
+def save_vision_model(folder, family, **sizes):
     import torch
     import transformers
 
     make = {"idefics3": _smol, "smolvlm": _smol, "qwen2_5_vl": _qwen, "qwen3_vl": _qwen, "gemma3": _gemma}[family]
-    tokenizer, image_processor, settings = make(family)
+    tokenizer, image_processor, settings = make(family, **sizes)
     settings["text_config"] |= _TEXT | {"vocab_size": len(tokenizer)}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **settings)
@@ -59,7 +59,7 @@ def _tokenizer(tokens, placeholder, **named):
     core.decoder = decoders.ByteLevel()
     core.add_special_tokens(["<end>", *tokens])
     options = {"chat_template": _TEMPLATE.replace("PICTURE", placeholder), "extra_special_tokens": named}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", **options)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", pad_token="<end>", **options)
 
 
 def _smol(family):
@@ -72,21 +72,25 @@ def _smol(family):
     return tokenizer, processor, settings | {"image_token_id": 257, "pad_token_id": None}
 
 
-def _qwen(family):
+def _qwen(family, patch=4):
     import transformers
 
     tokenizer = _tokenizer(_QWEN_TOKENS, "<|vision_start|><|image_pad|><|vision_end|>")
-    processor = transformers.Qwen2VLImageProcessorPil(patch_size=4, min_pixels=64, max_pixels=1024)
+    processor = transformers.Qwen2VLImageProcessorPil(
+        patch_size=patch, min_pixels=16 * patch**2, max_pixels=64 * patch**2
+    )
     text = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}}
-    vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32}
     if family == "qwen3_vl":
         text["head_dim"] = 16
+        # As published. transformers takes it for granted, but the engines don't.
+        text["rope_parameters"]["mrope_interleaved"] = True
         vision |= {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}
     else:
-        vision |= {"window_size": 16, "fullatt_block_indexes": [1]}
+        vision |= {"window_size": 4 * patch, "fullatt_block_indexes": [1]}
     names = ("vision_start", "vision_end", "image", "video")
     ids = {f"{name}_token_id": id for id, name in enumerate(names, 257)}
-    return tokenizer, processor, {"text_config": text, "vision_config": vision | {"patch_size": 4}, **ids}
+    return tokenizer, processor, {"text_config": text, "vision_config": vision | {"patch_size": patch}, **ids}
 
 
 def _gemma(family):

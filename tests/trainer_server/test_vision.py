@@ -2,10 +2,12 @@
 
 import pytest
 
+from tests.support.models import engine_fields
+from tests.support.network import only_loopback
 from tests.support.pictures import noise
 from tests.support.project import mesh
 from tests.support.training import held_out, lines, start_training, step_rows
-from tests.support.vision_models import Prompts, Reference, asking, picture
+from tests.support.vision_models import Prompts, Reference, asking, picture, save_vision_model
 
 ENVIRONMENT = """
     from pathlib import Path
@@ -75,6 +77,20 @@ def test_a_conversation_with_pictures(project, vision_model, family, fields):
     messages = [asking(picture(0), "What?")]
     final = project.folder / "run/final"
     assert Reference(final).inputs(messages)["input_ids"][0].tolist() == Prompts(vision_model(family))(messages).ids
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("family", "patch"), [("qwen2_5_vl", 14), ("qwen3_vl", 16)])
+@pytest.mark.parametrize("engine", ["sglang", "vllm"])
+def test_a_launched_engine_sees_what_the_trainer_does(project, engine, family, patch):
+    # SGLang takes patches of any other size than the published one for embeddings.
+    model = save_vision_model(project.folder / "model", family, patch=patch)
+    # A random model samples an image token now and then, and its next turn is then refused.
+    write_mesh(project, model, (f"{engine}_model", engine_fields(engine)), max_failure_rate=0.9)
+    with only_loopback():
+        start_training(project).ends_with(0, seconds=800)
+    assert_trained_on_both_pictures(project, 1e-3)
 
 
 @pytest.mark.slow

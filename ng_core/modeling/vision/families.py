@@ -106,6 +106,10 @@ class QwenVl(VisionFamily):
     def reserved_tokens(self) -> list[str]:
         return [self._token(f"{name}_token_id") for name in ("image", "video", "vision_start", "vision_end")]
 
+    @property
+    def video_token(self) -> str:
+        return self._token("video_token_id")
+
     def framed(self, expansion: str) -> str:
         return self._token("vision_start_token_id") + expansion + self._token("vision_end_token_id")
 

@@ -17,9 +17,10 @@ from ng_core.modeling.vision.families import VISION_FAMILIES, VisionFamily
 from ng_core.pictures import PictureError, decode
 from ng_core.protocol.arrays import Array
 from ng_core.protocol.errors import UsageError, did_you_mean
-from ng_core.protocol.prompt import Grid
+from ng_core.protocol.prompt import Grid, PlacedPicture
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from transformers import PreTrainedTokenizerBase
 
 _IMAGE_CONFIG = "preprocessor_config.json"
@@ -66,6 +67,13 @@ class PictureProcessor:
                 processed = self._process(url)
                 self._remember(digest, processed)
             return processed
+
+    def resized(self, picture: PlacedPicture) -> "Image":
+        """Return it at the size of its grid, in a family whose grid counts tokens."""
+        settings = self._image_processor
+        cell = settings.patch_size * settings.merge_size
+        rows, columns = picture.grid
+        return decode(picture.url).resize((columns * cell, rows * cell), settings.resample)
 
     def save(self, folder: Path) -> None:
         """Write what `AutoProcessor` needs beside the tokenizer, with the settings that are in use."""

@@ -51,6 +51,14 @@ def prepare_pos_seq_lens_cpu(idx, starts, done, pos, seq_lens):
 
 
 @op
+def prepare_mrope_positions_cpu(out, of_prompts, delta, idx, starts, prefill_len, done):
+    axes = len(out)
+    for _, r, a, b in spans(idx, starts):
+        plain = done[r] + torch.arange(b - a)
+        out[:, a:b] = of_prompts[r * axes : (r + 1) * axes, plain] if done[r] < prefill_len[r] else plain + delta[r]
+
+
+@op
 def combine_sampled_and_draft_tokens_cpu(ids, idx, last, starts, seq_lens, prefill_len, *_):
     for i, r, _a, b in spans(idx, starts):
         if seq_lens[i] > prefill_len[r]:
