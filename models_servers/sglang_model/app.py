@@ -195,7 +195,8 @@ class SGLang(ServedEngine):
         logprobs = {"return_logprob": True, "top_logprobs_num": request.top_logprobs}
         if request.scores_prompt:
             logprobs["logprob_start_len"] = 0
-        body = {"input_ids": request.prompt.ids, "sampling_params": params | stops, "lora_path": adapter, **logprobs}
+        body: Json = {"input_ids": request.prompt.ids, "sampling_params": params | stops, "lora_path": adapter}
+        body |= logprobs
         if request.prompt.pictures:
             folded = await asyncio.to_thread(self.pictures.fold, request.prompt)
             body |= {"input_ids": folded.ids, "image_data": folded.urls}

@@ -74,6 +74,8 @@ class _Reading:
                 raise ValueError(f"the row has '{name}', and {_ONLY_TEXT}")
 
     def missing(self, what: str, setting: str, usual: tuple[str, ...]) -> MissingColumn:
+        if empty := next((name for name in usual if name in self._row), None):
+            return MissingColumn(f"no {what}: '{empty}' is empty")
         return MissingColumn(
             f"no {what} among the columns ({self.names}); set {setting}, or name one {', '.join(usual)}"
         )
@@ -154,6 +156,8 @@ def _chat_messages(given: list[Json]) -> list[Json]:
             raise ValueError(f"message {number} has the unknown role '{role}'{did_you_mean(str(role), ROLES)}")
         if "function_call" in original:
             raise ValueError(f"message {number} has a function_call; write it as one of its tool_calls")
+        if role == "user" and original.get("content") is None:
+            raise ValueError(f"message {number}, of the user, has no content")
         message = {"role": role, "content": _content(original.get("content"), role)}
         if reasoning := next(filter(None, map(original.get, _REASONING_FIELDS)), None):
             message["reasoning_content"] = _text(reasoning)

@@ -77,6 +77,8 @@ def test_the_usual_shapes_give_the_same_pair(row):
     ("read", "row", "message"),
     [
         (read_chat, {"text": "a"}, "no prompt among the columns"),
+        (read_chat, {"question": "", "answer": "a"}, "no prompt: 'question' is empty"),
+        (read_chat, {"messages": [{"role": "user", "value": "a"}, SAY]}, "of the user, has no content"),
         (read_chat, {"prompt": "a"}, "no reply of the assistant among"),
         (read_chat, {"messages": [ASK, SAY | {"content": " "}]}, "is empty"),
         (read_chat, {"messages": [ASK, {"role": "asistant", "content": "4"}, SAY]}, "did you mean 'assistant'"),
