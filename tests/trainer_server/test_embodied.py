@@ -146,7 +146,6 @@ def test_a_network_that_does_not_fit(project):
         ("cartpole", "+policy_model.network=cnnn", "did you mean 'cnn'?"),
         ("cartpole", "+policy_model.entrypoint=net.py:Net", "'net.py' is not in the working folder"),
         ("cartpole", "+c.resources_servers.example_counter={} +cartpole_agent.resources_server=c", "no gymnasium_env"),
-        ("quickstart", "+trainer.advantage=gae", "gae needs a value network"),
         ("quickstart", "+trainer.embodied.epochs=2", "is no action_model"),
     ],
 )

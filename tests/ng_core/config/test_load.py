@@ -363,7 +363,8 @@ def test_every_shipped_config_is_valid_from_any_folder(project, file):
     project.write(
         "env.yaml", {"policy_model_name": "m", "judge_model_name": "j", "policy_base_url": "http://127.0.0.1:1"}
     )
-    config = load(files=f"configs/{'dev' if file in ADDITIONS else 'base/models/policy'}.yaml,{file}")
+    data = [f"+train_fpath={project.prompts(1)}"] if file.endswith(("/train_sft.yaml", "/train_dpo.yaml")) else []
+    config = load(*data, files=f"configs/{'dev' if file in ADDITIONS else 'base/models/policy'}.yaml,{file}")
     for spec in config.servers.values():
         assert all((REPOSITORY / entry["jsonl_fpath"]).exists() for entry in spec.launch_fields().get("datasets", ()))
 
