@@ -7,7 +7,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints co
 # Without compiled bytecode every server takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart train install test test-lifecycle test-catalogues test-kernels gpu-check test-training test-robots test-browser test-faults soak test-docker test-ray test-engines test-oldest test-slow lint format bench base-image check-tasks
+.PHONY: quickstart train install test test-lifecycle test-catalogues test-kernels gpu-check test-training test-robots test-browser test-faults soak test-docker test-ray test-slurm test-engines test-oldest test-slow lint format bench base-image check-tasks
 
 quickstart: .venv/quickstart.stamp
 	$(BIN)/ng_collect_rollouts "+config_paths=[configs/quickstart.yaml]" +output_jsonl_fpath=results/quickstart.jsonl
@@ -54,6 +54,12 @@ test-docker: install base-image
 
 test-ray: install
 	$(BIN)/pytest -m ray
+
+SLURM_TESTS ?= slurm
+test-slurm: install
+	@which slurmctld slurmd munged sbatch >/dev/null || { apt-get update -q && \
+		apt-get install -q -y --no-install-recommends slurmctld slurmd slurm-client munge; }
+	$(BIN)/pytest -m "$(SLURM_TESTS)"
 
 # The embedded engine is always among them.
 ENGINES ?= sglang vllm

@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
@@ -60,10 +60,7 @@ def _command(
         @app.command(help=text, options_metavar=usage, context_settings={"help_option_names": ["-h", "--help"]})
         def main(arguments: Arguments = None, version: Version = False) -> None:
             if version:
-                from importlib import metadata
-
-                print(f"rollmesh {metadata.version('rollmesh')}")
-                raise typer.Exit(0)
+                exit_with_version()
             given = arguments or []
             paths = [word for word in given if not _is_override(word)][:1] if first else []
             if first and not paths:
@@ -77,6 +74,13 @@ def _command(
         return app
 
     return make
+
+
+def exit_with_version() -> NoReturn:
+    from importlib import metadata
+
+    print(f"rollmesh {metadata.version('rollmesh')}")
+    raise typer.Exit(0)
 
 
 def _is_override(word: str) -> bool:

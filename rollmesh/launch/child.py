@@ -30,6 +30,8 @@ def die_with_launcher(lifeline: int) -> None:
 
 def main() -> None:
     relax_gc()
+    # In a Slurm job Ray has it blocked, and all that a server starts would inherit that.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     orders = json.loads(sys.stdin.buffer.readline())
     lifeline = os.dup(0)
     reports = os.dup(1)

@@ -106,13 +106,20 @@ class Machine:
 
 
 @contextlib.contextmanager
-def two_nodes():
-    """A head and a worker, joined by one cable. Their GPUs are only names."""
+def two_machines():
+    """They are joined by one cable."""
     with Machine() as head, Machine() as worker:
         head.ip(f"link add eth0 type veth peer name eth0 netns {worker.first.pid}")
         for machine, address in ((head, HEAD), (worker, WORKER)):
             machine.ip(f"addr add {address}/29 dev eth0")
             machine.ip("link set eth0 up")
+        yield head, worker
+
+
+@contextlib.contextmanager
+def two_nodes():
+    """A head and a worker. Their GPUs are only names."""
+    with two_machines() as (head, worker):
         head.start_ray(HEAD, "4,5", "--head", "--include-dashboard=false")
         worker.start_ray(WORKER, "6,7", f"--address={ADDRESS}")
         yield head, worker

@@ -41,6 +41,7 @@ def require(provider):
         "compose": (("docker-compose", "version"), "Docker Compose"),
         "another user": (("setpriv", "--reuid=1", "true"), "root and util-linux"),
         "namespaces": (("unshare", "--net", "ip", "link"), "root and iproute2"),
+        "slurm": (("sh", "-c", "slurmctld -V && slurmd -V && munged -V"), "slurmctld, slurmd, slurm-client and munge"),
     }
     argv, needs = probes[provider]
     if not _works(*argv):
