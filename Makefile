@@ -35,7 +35,7 @@ gpu-check: install
 	$(BIN)/python -m benchmarks.gpu_check $(GPU_CHECK_FLAGS)
 
 test-training: install
-	$(BIN)/pytest -n 2 -m training
+	$(BIN)/pytest -n 2 -m "training and not slow"
 
 test-robots: install
 	$(BIN)/pytest -n 2 -m robots

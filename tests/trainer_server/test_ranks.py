@@ -200,3 +200,19 @@ def test_two_nodes_resume_after_a_rank_dies_and_end_when_one_fails(project, gues
     assert [row["step"] for row in rows] == list(range(1, len(rows) + 1))
     assert all(row["logprob_abs_diff"] < 1e-4 for row in rows)
     assert rows[0]["grad_norm"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_run_resumes_after_a_rank_freezes(project, guesser):
+    write_task(project, guesser, max_steps=10**6, save_every=2, ranks=2)
+    training = start_training(project)
+    wait_for(lambda: len(step_rows(project)) > 2 or training.process.poll() is not None, 240)
+    ranks = ranks_under(training)
+    ranks[1].suspend()
+    wait_for(lambda: not alive(ranks), 120)
+    reached = len(step_rows(project))
+    wait_for(lambda: len(step_rows(project)) > reached or training.process.poll() is not None, 240)
+    assert "no sign of life for 45 s" in training.stderr
+    steps = [row["step"] for row in step_rows(project)]
+    assert steps == list(range(1, len(steps) + 1)) and len(steps) > reached

@@ -17,8 +17,9 @@ INVITATION_VARIABLE = "NG_RANKS"
 STORE_VARIABLE = "NG_RANKS_STORE"
 # How long a rank may lag behind the others, as when it loads or writes a large model.
 LAG_SECONDS = 1800
-# Each rank has a line for orders, and one on which nothing is said, whose closing kills it.
+# Each rank has a line for orders, one for its pulse, and one on which nothing is said, whose closing kills it.
 ORDERS = b"o"
+PULSE = b"p"
 LIFELINE = b"l"
 # Left to themselves, gloo and NCCL listen on the address of the machine's name, and ask no caller who it is.
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}

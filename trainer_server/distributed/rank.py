@@ -8,7 +8,8 @@ import signal
 from ng_core.jsontext import Json, dumps, loads
 from ng_core.lifeline import kill_on_close
 from ng_core.protocol.errors import UsageError
-from trainer_server.distributed.invitation import INVITATION_VARIABLE, LIFELINE, ORDERS, Invitation
+from trainer_server.distributed.invitation import INVITATION_VARIABLE, LIFELINE, ORDERS, PULSE, Invitation
+from trainer_server.distributed.pulse import start_beating
 
 
 def main() -> None:
@@ -19,6 +20,8 @@ def main() -> None:
     logging.basicConfig(format=f"%(levelname)s rank {rank}: %(message)s")
     lifeline = invitation.connect(LIFELINE)
     orders = invitation.connect(ORDERS)
+    pulse = invitation.connect(PULSE)
+    start_beating(pulse)
     # Each rank has a process group of its own.
     kill_on_close(lifeline.fileno(), os.getpgid(0))
 

@@ -21,20 +21,29 @@ from trainer_server.backends.base import Form
 from trainer_server.config import TrainerConfig
 from trainer_server.distributed import orders
 from trainer_server.distributed.config import RanksConfig
-from trainer_server.distributed.invitation import LAG_SECONDS, LIFELINE, ORDERS, Invitation, keep_alive, running_ranks
+from trainer_server.distributed.invitation import (
+    LAG_SECONDS,
+    LIFELINE,
+    ORDERS,
+    PULSE,
+    Invitation,
+    keep_alive,
+    running_ranks,
+)
+from trainer_server.distributed.pulse import SILENT_SECONDS, wait_for_silence
 
 logger = logging.getLogger(__name__)
 _JOIN_SECONDS = 900
 
 
 class Ranks:
-    """A rank's error fails the run. A rank's death ends this process too, which is restarted from its checkpoint."""
+    """A rank's error fails the run. If one dies or freezes, this process ends too, and resumes from its checkpoint."""
 
     def __init__(self, config: RanksConfig) -> None:
         self._config = config
         self._resources = contextlib.ExitStack()
         self._closed = False
-        self._lines: dict[bytes, list[Connection]] = {ORDERS: [], LIFELINE: []}
+        self._lines: dict[bytes, list[Connection]] = {ORDERS: [], PULSE: [], LIFELINE: []}
         # Set while ranks are being waited for.
         self.invitation: Invitation | None = None
 
@@ -92,7 +101,7 @@ class Ranks:
             self.invitation = Invitation(LOOPBACK, door.getsockname()[1], key, config.ranks, config.nodes, store)
             processes = keep(running_ranks(self.invitation, 0, store_socket))
             logger.info("waiting for %d ranks", count)
-            while (joined := len(self._lines[ORDERS])) < count or len(self._lines[LIFELINE]) < count:
+            while (joined := min(map(len, self._lines.values()))) < count:
                 for process in processes:
                     if process.poll() is not None:
                         raise RunError(f"a rank exited with status {process.returncode}; its log is above")
@@ -102,6 +111,7 @@ class Ranks:
                 if wait([door], timeout=0.2):
                     self._admit(door.accept()[0], key.encode())
         self.invitation = None
+        threading.Thread(target=self._die_if_a_rank_freezes, daemon=True).start()
 
     def _admit(self, caller: socket.socket, key: bytes) -> None:
         with caller, contextlib.suppress(OSError):
@@ -145,6 +155,11 @@ class Ranks:
             wait(self._lines[LIFELINE])
         if not self._closed:
             logger.error("a rank has died, so the trainer ends too")
+            os._exit(1)
+
+    def _die_if_a_rank_freezes(self) -> None:
+        if wait_for_silence(self._lines[PULSE]) and not self._closed:
+            logger.error("a rank has given no sign of life for %d s, so the trainer ends", SILENT_SECONDS)
             os._exit(1)
 
 
