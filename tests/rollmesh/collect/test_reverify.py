@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 
 import pytest
 
@@ -92,6 +93,7 @@ def test_a_mended_answer_counts_and_a_changed_prompt_does_not(project):
     rows = [{"prompt": "task 0", "grade": "mended"}, {"prompt": "other", "grade": ""}, {"prompt": "other", "grade": ""}]
     project.write("moved.jsonl", rows)
     (project.folder / "in.jsonl").unlink()
+    shutil.rmtree(project.folder / "out_code")
     assert "which is gone; name that dataset with +input_jsonl_fpath" in reverify(project, status=2).stderr
     assert "3 rows of" in reverify(project, "+input_jsonl_fpath=moved.jsonl", status=1).stderr
     assert [record["saw"] for record in project.records("out_reverified.jsonl")] == ["mended"]
