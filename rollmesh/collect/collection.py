@@ -224,10 +224,8 @@ class Collection:
             cost = self.spending.known_cost()
             if self._stop:
                 return self._stop
-            if unpriced := self.spending.unpriced():
-                return f"stopped: {unpriced[0]} does not report its token usage, so max_cost can't be kept"
-            if cost >= max_cost:
-                return f"stopped at max_cost ({max_cost:g}); raise it to go on"
+            if reason := self.spending.why_to_stop(max_cost):
+                return reason
             # One that finished while we asked may not be in the count yet.
             uncounted = self._running + self._finished - finished
             if can_afford(max_cost - cost, cost - self._cost_at_start, finished, uncounted):

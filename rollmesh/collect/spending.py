@@ -36,6 +36,13 @@ class Spending:
         parts = [*self._earlier.values(), *(usage for seen in self._by_process.values() for usage in seen.values())]
         return sum(usage.cost or 0 for usage in parts)
 
+    def why_to_stop(self, max_cost: float) -> str | None:
+        if unpriced := self.unpriced():
+            return f"stopped: {unpriced[0]} does not report its token usage, so max_cost can't be kept"
+        if self.known_cost() >= max_cost:
+            return f"stopped at max_cost ({max_cost:g}); raise it to go on"
+        return None
+
     async def refresh(self, mesh: "Mesh", run_id: str) -> None:
         replicas = [instance for key in self._by_process for instance in mesh.book[key]]
         await asyncio.gather(*(self._poll(mesh, i.process_name, i.replica, run_id) for i in replicas))

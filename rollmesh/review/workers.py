@@ -153,10 +153,8 @@ class Workers:
             cost = self._spending.known_cost()
             # One that finished while we asked may not be in the count yet.
             uncounted = self._running + self._finished - finished
-            if unpriced := self._spending.unpriced():
-                self._stop = f"stopped: {unpriced[0]} does not report its token usage, so max_cost can't be kept"
-            elif cost >= max_cost:
-                self._stop = f"stopped at max_cost ({max_cost:g}); raise it to go on"
+            if reason := self._spending.why_to_stop(max_cost):
+                self._stop = reason
             elif can_afford(max_cost - cost, cost - self._cost_at_start, finished, uncounted):
                 return
             elif finished == self._finished and self._running:
