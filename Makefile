@@ -21,7 +21,7 @@ test: install
 	$(BIN)/pytest -n 2 --dist loadfile
 
 test-lifecycle: install
-	$(BIN)/pytest -n 2 --dist loadfile -m lifecycle
+	$(BIN)/pytest -n 2 --dist loadfile -m "lifecycle and not slow"
 
 test-catalogues: install base-image
 	$(BIN)/pytest -n 2 --dist loadfile -m "catalogues and not slow"
@@ -50,7 +50,7 @@ soak: install base-image
 	$(BIN)/pytest -s -m soak
 
 test-docker: install base-image
-	$(BIN)/pytest -n 2 --dist loadfile -m docker
+	$(BIN)/pytest -n 2 --dist loadfile -m "docker and not slow"
 
 test-ray: install
 	$(BIN)/pytest -m ray

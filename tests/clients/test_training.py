@@ -82,6 +82,7 @@ def test_through_the_anthropic_sdk(tmp_path, guesser):
 @pytest.mark.parametrize(
     "vocabulary", [pytest.param("bytes", marks=pytest.mark.training), pytest.param("SmolLM2", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_through_pydantic_ai_with_an_output_type(tmp_path, vocabulary):
     import transformers
 

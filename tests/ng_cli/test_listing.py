@@ -15,6 +15,7 @@ def commands_in(listing):
     return dict(re.findall(r"^(\S+) +(ng_collect_rollouts .*)$", listing, re.MULTILINE))
 
 
+@pytest.mark.slow
 def test_the_listed_commands_run(project):
     listing = project.run("ng_list", f"+nemo_gym_python={nemo_gym_python()}").stdout
     commands = commands_in(listing)

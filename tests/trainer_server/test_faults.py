@@ -58,6 +58,7 @@ def test_a_killed_trainer_goes_on_from_its_last_checkpoint_as_if_nothing_had_hap
     assert all((killed[name] - whole[name]).abs().max() < 1e-4 for name in whole)
 
 
+@pytest.mark.slow
 def test_an_agent_that_is_gone_for_good_stops_the_run_which_can_be_resumed(project, guesser):
     config = write_task(project, guesser, max_steps=5, save_every=100, save_episodes="all")
     elsewhere = project.start_mesh({key: block for key, block in config.items() if key != "trainer"})

@@ -13,6 +13,7 @@ NOTES_THE_PEAK = """
 """
 
 
+@pytest.mark.slow
 def test_large_rows_are_not_all_held_in_memory(project, guesser):
     project.write("peak.py", NOTES_THE_PEAK)
     write_task(project, guesser, max_steps=1, num_samples_in_parallel=8, advantage="peak.py:advantage")

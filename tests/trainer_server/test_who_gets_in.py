@@ -55,6 +55,7 @@ def test_the_ranks_of_one_node_listen_only_on_loopback(project, guesser, outer_i
     assert listening_on(training.descendants()) == {"127.0.0.1"}
 
 
+@pytest.mark.slow
 def test_ranks_on_two_nodes_train_save_and_resume_without_unpickling(project, guesser):
     hook = project.write("hook/sitecustomize.py", NO_UNPICKLING)
     project.env |= {"PYTHONPATH": str(hook.parent), "GLOO_SOCKET_IFNAME": "lo"}

@@ -220,7 +220,7 @@ def test_without_the_token_only_health_and_signed_urls_answer(stack):
 def test_a_killed_container_loses_no_rollout(stack, service):
     project, gate = stack.project, f"gates/{service} is back"
     project.prompts(12, gate=f"/{gate}")
-    for old in project.folder.glob("out*"):
+    for old in project.folder.glob("out*.json*"):
         old.unlink()
     collector = project.start_collector("+agent_name=agent", *PATIENT, via=stack)
     wait_for(lambda: project.lines_so_far() == 4, 300)

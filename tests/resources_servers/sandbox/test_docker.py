@@ -34,6 +34,7 @@ def terminal_mesh(scripts, sandbox=None, **fields):
     return mesh({"mock_model": {"scripts": scripts}}, environment, sandbox=sandbox_block(**sandbox or {}))
 
 
+@pytest.mark.slow
 def test_32_rollouts_at_once_share_one_build_outlive_a_killed_server_and_leave_nothing(project):
     check = "test -e /app/done; echo $((! $?)) > /logs/verifier/reward.txt"
     project.write("tasks/many/task.toml", "")

@@ -39,6 +39,7 @@ def test_twelve_right_answers_at_once_on_one_cpu(project, one_cpu):
     project.assert_each_scored_once(12)
 
 
+@pytest.mark.slow
 def test_a_right_answer_beside_other_programs_that_fill_the_cpu(project, one_cpu):
     busy_tasks(project, 1, cpu_seconds=0.4, limit=1.2)
     running = project.start("ng_run", "+config_paths=[mesh.yaml]", "+head_server.port=0").ready()

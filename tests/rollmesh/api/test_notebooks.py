@@ -21,6 +21,7 @@ def test_the_example_stores_no_outputs():
 
 
 @pytest.mark.training
+@pytest.mark.slow
 def test_the_example_goes_from_a_class_to_a_curve(project, guesser):
     project.env |= {"EXAMPLE_MODEL": str(guesser), "EXAMPLE_STEPS": "2"}
     *_, table, progress, curve, comparison = run_notebook(project, shutil.copy(EXAMPLE, project.folder))

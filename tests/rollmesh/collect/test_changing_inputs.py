@@ -1,7 +1,10 @@
 """A run keeps no reward from a file or module that has changed since it began."""
 
+import pytest
+
 from tests.support.project import mesh, wait_for
 
+pytestmark = pytest.mark.lifecycle
 ENVIRONMENT = """
     import importlib, sys, time
     from pathlib import Path

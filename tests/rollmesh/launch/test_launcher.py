@@ -76,6 +76,7 @@ def test_a_taken_port_is_named(project, owner):
     assert "ready" not in result.stdout.lower()
 
 
+@pytest.mark.slow
 def test_twelve_meshes_start_at_once(project):
     project.write("mesh.yaml", mesh())
     meshes = [project.start("ng_run", "+config_paths=[mesh.yaml]", "+head_server.port=0") for _ in range(12)]
