@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import huggingface_hub
 import transformers
-from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 from pydantic import BaseModel, StrictInt, ValidationError
 
 from ng_core.jsontext import Json, loads
@@ -148,6 +148,9 @@ def optional_file(source: ModelSource, name: str) -> Path | None:
     except RemoteEntryNotFoundError:
         return None
     except LocalEntryNotFoundError as error:
+        # A mirror says only 404, without the Hub's header that names what is missing.
+        if isinstance(error.__cause__, HfHubHTTPError) and error.__cause__.response.status_code == 404:
+            return None
         # The cache remembers which files the Hub did not have, and offline it is all that there is.
         is_known = huggingface_hub.try_to_load_from_cache(source.model_name, name, revision=source.revision)
         if is_known or huggingface_hub.is_offline_mode():

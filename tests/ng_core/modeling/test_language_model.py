@@ -40,7 +40,8 @@ def hub_statuses(folder, tmp_path, monkeypatch):
             self.send_header("X-Repo-Commit", "a" * 40)
             self.send_header("ETag", hashlib.sha256(self.body).hexdigest())
             self.send_header("Content-Length", str(len(self.body)))
-            if status == 404:
+            # A test's own 404 is that of a mirror.
+            if status == 404 and name not in statuses:
                 self.send_header("X-Error-Code", "EntryNotFound")
             self.end_headers()
 
@@ -81,6 +82,8 @@ def test_a_generation_config_that_the_hub_fails_to_send_is_not_taken_for_missing
     hub_statuses["generation_config.json"] = 503
     with pytest.raises(OSError, match="503"):
         optional_file(source, "generation_config.json")
+    hub_statuses["generation_config.json"] = 404
+    assert optional_file(source, "generation_config.json") is None
     hub_statuses.clear()
     assert optional_file(source, "generation_config.json") is None
     # By now the cache knows that there is none.
