@@ -1,12 +1,19 @@
 """The words that a command was given, the config that they make, and the command that goes on after a stop."""
 
 import dataclasses
+import os
 import shlex
 from collections.abc import Collection
 
 from ng_core.config.load import MeshConfig, load_config
 from ng_core.config.overrides import parse_override
 from rollmesh.used_settings import refusing_unused
+
+
+def is_override(word: str) -> bool:
+    """A path may look like one, as `results/lr=1e-5` does."""
+    key, equals, _ = word.partition("=")
+    return (word.startswith(("+", "~")) or bool(equals and "/" not in key)) and not os.path.exists(word)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +23,12 @@ class CommandLine:
     overrides: list[str]
     # The settings that the program reads.
     used: Collection[str]
+
+    def with_all_paths(self) -> "CommandLine":
+        """This is for a program that takes any number of words that are no settings."""
+        further = [word for word in self.overrides if not is_override(word)]
+        overrides = [word for word in self.overrides if word not in further]
+        return dataclasses.replace(self, paths=[*self.paths, *further], overrides=overrides)
 
     def load(self, *, may_attach: bool = False) -> MeshConfig:
         config = load_config(

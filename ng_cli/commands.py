@@ -2,7 +2,6 @@
 
 import dataclasses
 import io
-import os
 import sys
 import textwrap
 from collections.abc import Callable, Coroutine, Iterable
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from ng_cli.command_line import CommandLine
+from ng_cli.command_line import CommandLine, is_override
 from ng_core.config import settings
 from ng_core.config.load import MeshConfig
 from ng_core.protocol.errors import MeshError, ResumableError, RunError, UsageError
@@ -62,7 +61,7 @@ def _command(
             if version:
                 exit_with_version()
             given = arguments or []
-            paths = [word for word in given if not _is_override(word)][:1] if first else []
+            paths = [word for word in given if not is_override(word)][:1] if first else []
             if first and not paths:
                 print(f"error: {first} is missing, as in: {example}", file=sys.stderr)
                 raise typer.Exit(2)
@@ -81,12 +80,6 @@ def exit_with_version() -> NoReturn:
 
     print(f"rollmesh {metadata.version('rollmesh')}")
     raise typer.Exit(0)
-
-
-def _is_override(word: str) -> bool:
-    """A path may look like one, as `results/lr=1e-5` does."""
-    key, equals, _ = word.partition("=")
-    return (word.startswith(("+", "~")) or bool(equals and "/" not in key)) and not os.path.exists(word)
 
 
 _HELP_WIDTH = 110
@@ -190,9 +183,8 @@ def ng_sweep(line: CommandLine) -> int:
 def ng_view(line: CommandLine) -> int:
     from ng_cli.viewer.command import view
 
-    paths = [word for word in line.overrides if not _is_override(word)]
-    line = dataclasses.replace(line, paths=paths, overrides=[word for word in line.overrides if word not in paths])
-    return _execute(lambda config, terminal: view(config, terminal, paths), line, may_attach=True, when_stopped=0)
+    line = line.with_all_paths()
+    return _execute(lambda config, terminal: view(config, terminal, line.paths), line, may_attach=True, when_stopped=0)
 
 
 @_command(
@@ -231,9 +223,8 @@ def ng_dump_config(line: CommandLine) -> int:
 def ng_list(line: CommandLine) -> int:
     from ng_cli.listing import list_environments
 
-    words = [word for word in line.overrides if not _is_override(word)]
-    line = dataclasses.replace(line, overrides=[word for word in line.overrides if word not in words])
-    return _execute(partial(list_environments, words), line, may_attach=True, when_stopped=1)
+    line = line.with_all_paths()
+    return _execute(partial(list_environments, line.paths), line, may_attach=True, when_stopped=1)
 
 
 @_command(
@@ -316,10 +307,9 @@ def ng_export(line: CommandLine) -> int:
 def ng_compare(line: CommandLine) -> int:
     from ng_cli.comparing import compare_and_report
 
-    further = [word for word in line.overrides if not _is_override(word)]
-    line = dataclasses.replace(line, overrides=[word for word in line.overrides if word not in further])
+    line = line.with_all_paths()
     config = line.load(may_attach=True)
-    return _report_problems(config) or compare_and_report([*line.paths, *further], config)
+    return _report_problems(config) or compare_and_report(line.paths, config)
 
 
 def _report_problems(config: MeshConfig) -> int:

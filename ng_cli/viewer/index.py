@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import math
 import os
-import re
 import sys
 import zlib
 from collections.abc import Iterator
@@ -16,12 +15,12 @@ import orjson
 
 from ng_core.jsontext import Json
 from ng_core.protocol.rows import VERDICT_FIELDS, metrics_in
+from rollmesh.results.names import EPISODES_FILE
 from rollmesh.results.rows import BOM, at, failure_of, matcher, number, output_of, parse, prompt_of
 
 # Requests are answered between slices of work.
 _SLICE_BYTES = 1 << 19
 _SLICE_ROWS = 500
-_EPISODES_FILE = re.compile(r"(step|validation)_[0-9]+\.jsonl")
 # These numbers may follow the response too, and are not a verifier's own.
 _NOT_OF_THE_VERDICT = frozenset({"reward", "verify_only", "step", "turn_discount"})
 _AUDIT_ANSWERS = {"yes": 1.0, "no": 0.0}
@@ -195,7 +194,7 @@ class Index:
 
 def part_of(path: Path) -> str:
     """Return `step_3` for a trainer's `episodes/step_3.jsonl`, and nothing for a file that is not one of those."""
-    return path.stem if path.parent.name == "episodes" and _EPISODES_FILE.fullmatch(path.name) else ""
+    return path.stem if path.parent.name == "episodes" and EPISODES_FILE.fullmatch(path.name) else ""
 
 
 def _numbers_of(row: Json, reward: float) -> dict[str, float]:

@@ -52,18 +52,18 @@ def attach_pictures(row: Json, request: Json, image_column: str | None, folder: 
 
 def _picture_columns(row: Json, request: Json, named: str | None, folder: Path | None) -> Json:
     """Return the columns whose pictures the prompt still lacks."""
-    columns = dict([Columns(row).require(named, "image_column")]) if named and not _has_picture(request) else {}
+    columns = dict([Columns(row).require(named, "image_column")]) if named and not has_input_image(request) else {}
     for name, value in row.items():
         if not value:
             continue
         known = _COLUMN.fullmatch(fold(name))
         if not known:
-            if not named and _is_image_cell(value) and not _has_picture(request):
+            if not named and _is_image_cell(value) and not has_input_image(request):
                 raise unsent_media(name)
         elif _is_needed(value, request) or _names_a_picture(value, folder):
             if known["medium"] != "image":
                 raise unsent_media(name)
-            if not (named or _has_picture(request)):
+            if not (named or has_input_image(request)):
                 columns[name] = value
     return {name: value for name, value in columns.items() if value}
 
@@ -71,7 +71,7 @@ def _picture_columns(row: Json, request: Json, named: str | None, folder: Path |
 def _refuse_empty_placeholder(row: Json, request: Json, items: list[Json]) -> None:
     """In a row without any sign of pictures, `<image>` is only text, such as SVG's tag."""
     asked = (text_of(item.get("content")) for item in items if item.get("role") == "user")
-    if not any(map(_PICTURE_PLACEHOLDER.search, asked)) or _has_picture(request):
+    if not any(map(_PICTURE_PLACEHOLDER.search, asked)) or has_input_image(request):
         return
     for name, value in row.items():
         if _has_picture_ending(value) or _holds_files(value):
@@ -81,7 +81,7 @@ def _refuse_empty_placeholder(row: Json, request: Json, items: list[Json]) -> No
             raise ValueError(f"the prompt has a placeholder for a picture, but '{name}' is empty")
 
 
-def _has_picture(request: Json) -> bool:
+def has_input_image(request: Json) -> bool:
     return b'"type":"input_image"' in dumps(request["input"])
 
 

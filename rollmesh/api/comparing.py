@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -11,7 +10,7 @@ from pydantic import ValidationError
 from ng_core.config.settings import Settings
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import UsageError, describe_invalid
-from rollmesh.api.loading import Evaluation, TrainingRun
+from rollmesh.api.loading import Evaluation, TrainingRun, path_of
 from rollmesh.results.comparison import compare_runs
 
 logger = logging.getLogger(__name__)
@@ -45,17 +44,9 @@ def compare(
         settings = Settings.model_validate(given)
     except ValidationError as error:
         raise UsageError(describe_invalid(error)) from None
-    comparison = compare_runs(_path_of(a), _path_of(b), settings)
+    comparison = compare_runs(path_of(a), path_of(b), settings)
     for name, file in (("A", comparison.a), ("B", comparison.b)):
         logger.info("%s is %s", name, file.path)
     for note in comparison.notes:
         logger.warning("%s", note)
     return comparison.to_json()
-
-
-def _path_of(run: Run) -> Path:
-    if isinstance(run, Evaluation):
-        return run.path
-    if isinstance(run, TrainingRun):
-        return run.folder
-    return Path(run).expanduser()

@@ -148,6 +148,14 @@ def load(path: str | os.PathLike[str], *, by: str | None = None) -> Evaluation |
     raise UsageError(f"{place} has neither a training run's metrics.jsonl nor a rollouts.jsonl; name a rollouts file")
 
 
+def path_of(run: str | os.PathLike[str] | Evaluation | TrainingRun) -> Path:
+    if isinstance(run, Evaluation):
+        return run.path
+    if isinstance(run, TrainingRun):
+        return run.folder
+    return Path(run).expanduser()
+
+
 def load_evaluation(path: Path, by: str | None = None) -> Evaluation:
     if not path.exists():
         raise UsageError(f"{path}: no such file or folder")

@@ -12,7 +12,7 @@ from rollmesh import used_settings
 from rollmesh.api.arguments import Arguments, EnvironmentArgument, ModelArgument, PathName, log_warnings, model_block
 from rollmesh.api.events import EventDisplay, Listener, listener_for
 from rollmesh.api.failures import without_secrets
-from rollmesh.api.loading import Evaluation, Review, TrainingRun, load_evaluation, load_review
+from rollmesh.api.loading import Evaluation, Review, TrainingRun, load_evaluation, load_review, path_of
 from rollmesh.api.loop_thread import LoopThread
 from rollmesh.collect import export as exporting
 from rollmesh.collect import reverify as reverifying
@@ -46,7 +46,7 @@ def export(
         min_reward: The least reward of an example, or of a pair's better rollout.
         terminations: The endings of the rollouts to use. Default: those that no limit has cut.
         pass_rate: For `tasks`, the least and the most share of a task's rollouts that pass, ends included.
-        part: For `tasks`, the named part of the reward that must pass. Default: the reward itself.
+        part: For `sft` and `tasks`, the named part of the reward that must pass. Default: the reward itself.
         settings: Those of `ng_export`, such as `pass_reward`, `output_jsonl_fpath` and `overwrite`.
     """
     options = {
@@ -61,7 +61,7 @@ def export(
     config = arguments.load("export", reads, may_attach=True)
     log_warnings(config)
     with without_secrets(config.scrub), LoopThread() as thread:
-        return thread.run(lambda _: exporting.export(_path_of(run), config))
+        return thread.run(lambda _: exporting.export(path_of(run).absolute(), config))
 
 
 def reverify(
@@ -88,7 +88,7 @@ def reverify(
     reads = [*used_settings.REVERIFYING, *used_settings.ALSO_REVERIFYING]
     config = arguments.load("reverify", reads, may_attach=True, samples=False)
     log_warnings(config)
-    path = _path_of(run)
+    path = path_of(run).absolute()
     if is_from_training(path):
         return _review(path, Rescoring(config), config, progress)
     with without_secrets(config.scrub), LoopThread() as thread:
@@ -132,7 +132,7 @@ def audit(
     reads = [*used_settings.AUDITING, *used_settings.ALSO_AUDITING]
     config = arguments.load("audit", reads, may_attach=True, samples=False)
     log_warnings(config)
-    return _review(_path_of(run), Auditing(config), config, progress)
+    return _review(path_of(run).absolute(), Auditing(config), config, progress)
 
 
 def _review(path: Path, reviewer: Reviewer, config: MeshConfig, progress: bool | Listener) -> Review:
@@ -142,11 +142,3 @@ def _review(path: Path, reviewer: Reviewer, config: MeshConfig, progress: bool |
             lambda emit: review(source, reviewer, config, EventDisplay(config.scrub, emit)), listener_for(progress)
         )
     return load_review(reviewed.paths)
-
-
-def _path_of(run: RunArgument) -> Path:
-    if isinstance(run, Evaluation):
-        return run.path
-    if isinstance(run, TrainingRun):
-        return run.folder
-    return Path(run).expanduser().absolute()

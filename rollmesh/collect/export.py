@@ -24,7 +24,7 @@ from rollmesh.collect.as_shown import as_shown
 from rollmesh.collect.ownership import is_exported_chat, refuse_foreign_export_target, refuse_needed_export_target
 from rollmesh.collect.task_choice import TaskChoice
 from rollmesh.results.names import stem_of
-from rollmesh.results.rows import PASS, at, failure_of, number
+from rollmesh.results.rows import PASS, failure_of, reward_or_part
 from rollmesh.results.saved_rollouts import SavedRollouts
 from rollmesh.used_settings import typed_settings
 
@@ -118,22 +118,30 @@ class Selection:
 
     def _accepts(self, record: Json, least: float | None) -> bool:
         part = self._options.part
-        value = record["reward"] if part is None else number(at(record, "rewards", part))
+        value = reward_or_part(record, part)
         if value is None:
             self.counts[f"Left out: without the part {part}"] += 1
             return False
         if least is not None and value < least:
-            self.counts[f"{f'The part {part}' if part else 'Reward'} below {least:g} (export.min_reward)"] += 1
+            what = f"The part {part}" if part else "Reward"
+            self.counts[f"{what} below {least:g} (export.min_reward)"] += 1
             return False
         self.counts["Written"] += 1
-        if part is None and self._options.format == "sft" and isinstance(parts := record.get("rewards"), dict):
-            self.counts.update(f"Written with {name} at 0 (export.part)" for name in parts if parts[name] == 0)
+        if part is None and self._options.format == "sft":
+            self._count_parts_at_zero(record)
         return True
+
+    def _count_parts_at_zero(self, record: Json) -> None:
+        """A wrong answer can pass on its other parts, such as its format."""
+        parts = record.get("rewards")
+        if isinstance(parts, dict):
+            self.counts.update(f"Written with {name} at 0 (export.part)" for name in parts if parts[name] == 0)
 
     def _require_some(self) -> None:
         if not self.counts["Written"]:
             counts = "".join(f"\n  {name}: {count}" for name, count in self.counts.items())
-            if sum(n for name, n in self.counts.items() if name.startswith("Left out")) == self.counts["Rollouts"]:
+            left_out = sum(count for name, count in self.counts.items() if name.startswith("Left out"))
+            if left_out == self.counts["Rollouts"]:
                 hint = ""
             elif self._options.format == "preference":
                 hint = "Pairs need several rollouts of a task: collect with +num_repeats=4."

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ng_core.config.load import MeshConfig
 from ng_core.config.tree import map_leaves
+from ng_core.datasets.media import has_input_image
 from ng_core.datasets.reader import Row, picture_folder, read_records
 from ng_core.datasets.shards import is_pattern
 from ng_core.datasets.tasks import PARAMS, normalise
@@ -19,7 +20,7 @@ from ng_core.jsontext import Json, dumps
 from ng_core.pictures import Picture
 from ng_core.protocol.errors import RunError, UsageError
 from rollmesh.collect.files import RunFiles
-from rollmesh.results.rows import PASS, at, failure_of, number
+from rollmesh.results.rows import PASS, failure_of, reward_or_part
 from rollmesh.results.saved_rollouts import SavedRollouts
 from rollmesh.used_settings import typed_settings
 
@@ -93,7 +94,7 @@ class TaskChoice:
             self.counts["Rollouts"] += 1
             if isinstance(parts := record.get("rewards"), dict):
                 parts_seen.update(parts)
-            value = record["reward"] if part is None else number(at(record, "rewards", part))
+            value = reward_or_part(record, part)
             if failure_of(record):
                 self.counts["Rollouts marked as failed"] += 1
             elif value is None:
@@ -132,13 +133,9 @@ class TaskChoice:
                 continue
             if task.get(_IS_DECIMAL):
                 original[_IS_DECIMAL] = True
-            if folder and folder.absolute() != self._target.parent.absolute() and _has_pictures(task):
+            if folder and folder.absolute() != self._target.parent.absolute() and has_input_image(task[PARAMS]):
                 original = _with_absolute_pictures(original, folder)
             yield line, original, Row(line, task, None)
-
-
-def _has_pictures(task: Json) -> bool:
-    return b'"type":"input_image"' in dumps(task[PARAMS])
 
 
 def _with_absolute_pictures(row: Json, folder: Path) -> Json:

@@ -1,15 +1,13 @@
 """Which file stands for a run in a comparison. For a training run it is one whole validation, and nothing else."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import UsageError
+from rollmesh.results.names import EPISODES_FILE
 from rollmesh.results.rows import parse
-
-_EPISODES_FILE = re.compile(r"(step|validation)_([0-9]+)\.jsonl")
 
 
 class ComparedFile(NamedTuple):
@@ -55,7 +53,7 @@ def _validations_of(path: Path) -> dict[int, ComparedFile] | None:
             return validations
         raise UsageError(f"{path} has no validation yet, and runs are compared only on held-out tasks")
     real = path.resolve()
-    name = _EPISODES_FILE.fullmatch(real.name)
+    name = EPISODES_FILE.fullmatch(real.name)
     if not (name and real.parent.name == "episodes"):
         return None
     folder = real.parent.parent

@@ -1,10 +1,12 @@
-"""The start of the name that a collection's files share."""
+"""The names of a run's files: the start that a collection's share, and those of a trainer's episodes."""
 
+import re
 from pathlib import Path
 
 from ng_core.jsontext import loads
 from ng_core.run_outputs import RECORD
 
+EPISODES_FILE = re.compile(r"(step|validation)_([0-9]+)\.jsonl")
 _EXTENSIONS = (".jsonl", ".ndjson", ".json")
 
 

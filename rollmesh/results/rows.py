@@ -48,6 +48,11 @@ def failure_of(row: Json) -> str | None:
     return "mask_sample" if "termination" not in row and row.get("mask_sample") is True else None
 
 
+def reward_or_part(row: Json, part: str | None) -> float | None:
+    """Return the scored row's reward, or the named part of it. It is None if the row lacks that part."""
+    return row["reward"] if part is None else number(at(row, "rewards", part))
+
+
 def prompt_of(row: Json) -> str:
     """The user's last message before the model's first reply. An environment's opening turn may be that."""
     opening = list(takewhile(lambda item: at(item, "role") in ("user", "system", "developer"), output_of(row)))

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +11,10 @@ from ng_core.config.settings import Settings
 from ng_core.jsontext import Json, dumps
 from ng_core.protocol.errors import UsageError
 from ng_core.run_outputs import RECORD
+from rollmesh.results.names import EPISODES_FILE
 from rollmesh.results.saved_rollouts import SavedRollouts
 
 EPISODES = "episodes"
-_EPISODES_FILE = re.compile(r"(step|validation)_([0-9]+)\.jsonl")
 _SPLITS = {"step": "train", "validation": "validation"}
 
 
@@ -29,7 +28,7 @@ class StepFile:
 
     @classmethod
     def at(cls, path: Path) -> Self:
-        match = _EPISODES_FILE.fullmatch(path.name)
+        match = EPISODES_FILE.fullmatch(path.name)
         if not match or path.with_name(path.stem + RECORD).exists():
             return cls(path)
         return cls(path, int(match[2]), _SPLITS[match[1]])
