@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 
+from ng_cli.command_line import is_override
 from ng_cli.slurm.script import LAUNCHING, Submission
 from ng_core.config.load import MeshConfig, load_config
 from ng_core.config.overrides import Override
@@ -37,7 +38,7 @@ def _check(submission: Submission) -> None:
 
 def _config_of(submission: Submission) -> MeshConfig:
     """Of a sweep, it is the first run's."""
-    settings = [word for word in submission.arguments if word.startswith(("+", "~"))]
+    settings = [word for word in submission.arguments if is_override(word)]
     swept: list[Override] = []
     if submission.program == "ng_sweep":
         settings, grid = split_arguments(settings)

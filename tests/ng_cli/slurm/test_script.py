@@ -52,5 +52,6 @@ def test_the_config_is_checked_before_it_is_queued(project):
     assert script[-2] == "#SBATCH -N 2 '--comment=two words'"
     assert shlex.split(script[-1])[-4:] == command
     assert "max_steps" in project.run("ng_slurm", *command, "+agent.max_step=1", status=2).stderr
-    secret = project.run("ng_slurm", *command, "+policy_api_key=sk-0123456789abcdef", status=2)
-    assert "holds a secret" in secret.stderr and "0123456789" not in secret.output
+    for prefix in ("+", ""):
+        secret = project.run("ng_slurm", "--dry-run", *command, f"{prefix}policy_api_key=sk-0123456789abcdef", status=2)
+        assert "holds a secret" in secret.stderr and "0123456789" not in secret.output
