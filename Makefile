@@ -7,7 +7,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints co
 # Without compiled bytecode every server takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart train install test test-lifecycle test-catalogues test-kernels gpu-check test-training test-robots test-browser test-faults soak test-docker test-ray test-slurm test-engines test-oldest test-slow lint format bench base-image check-tasks
+.PHONY: quickstart train install test test-lifecycle test-catalogues test-kernels gpu-check test-training test-robots test-browser test-faults soak test-docker test-ray test-slurm test-megatron test-tinker test-engines test-oldest test-slow lint format bench base-image check-tasks
 
 quickstart: .venv/quickstart.stamp
 	$(BIN)/ng_collect_rollouts "+config_paths=[configs/quickstart.yaml]" +output_jsonl_fpath=results/quickstart.jsonl
@@ -60,6 +60,14 @@ test-slurm: install
 	@which slurmctld slurmd munged sbatch >/dev/null || { apt-get update -q && \
 		apt-get install -q -y --no-install-recommends slurmctld slurmd slurm-client munge; }
 	$(BIN)/pytest -m "$(SLURM_TESTS)"
+
+MEGATRON_TESTS ?= megatron
+test-megatron: install
+	$(BIN)/pytest -m "$(MEGATRON_TESTS)"
+
+TINKER_TESTS ?= tinker
+test-tinker: install
+	$(BIN)/pytest -m "$(TINKER_TESTS)"
 
 # The embedded engine is always among them.
 ENGINES ?= sglang vllm

@@ -11,7 +11,7 @@ from ng_core.config.expansion import interpolated_bytes
 from ng_core.config.implementations import built_ins
 from ng_core.config.interpolate import resolve, variables_used
 from ng_core.config.layers import Layers, Redefinition
-from ng_core.config.model_errors import explain, not_built
+from ng_core.config.model_errors import explain, foreign_feature
 from ng_core.config.overrides import Override, parse_override
 from ng_core.config.pickled_class import GivenClass
 from ng_core.config.schema import AgentRef
@@ -258,7 +258,7 @@ def _stray_key(key: str, tree: Node, known: list[str], in_env_file: bool, *, att
         match = None if key in POLICY_VARIABLES else nearest(key, POLICY_VARIABLES, cutoff=0.9)
         is_misspelt = match and match not in tree.members
         return [Problem(block.origin, (key,), f"is not used; did you mean '{match}'?")] if is_misspelt else []
-    if refusal := not_built(key, block.plain()):
+    if refusal := foreign_feature(key, block.plain()):
         return [Problem(block.origin, (key,), refusal)]
     if block.members and key in built_ins(AgentRef.kind):
         nested = f"\n  my_agent:\n    {AgentRef.kind}:\n      {key}:\n        {next(iter(block.members))}: ..."

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from ng_core.config.schema import ServerConfig
-from ng_core.config.settings import NOT_BUILT
+from ng_core.config.settings import BACKENDS, NOT_BUILT
 from ng_core.config.tree import KeyPath, leaves
 from ng_core.protocol.errors import did_you_mean
 
@@ -33,7 +33,7 @@ def _each_problem(error: ValidationError, model: type[BaseModel]) -> Iterator[tu
         kind = problem["type"]
         if kind == "extra_forbidden":
             hint = did_you_mean(str(path[-1]), _field_names(model, path[:-1]))
-            message = not_built(str(path[-1]), problem["input"]) or f"unknown field{hint}"
+            message = foreign_feature(str(path[-1]), problem["input"]) or f"unknown field{hint}"
         elif kind == "missing":
             message = "is required"
         elif kind == "string_type" and isinstance(problem["input"], bool | int | float):
@@ -45,10 +45,12 @@ def _each_problem(error: ValidationError, model: type[BaseModel]) -> Iterator[tu
         yield path, message
 
 
-def not_built(key: str, value: Any) -> str | None:
+def foreign_feature(key: str, value: Any) -> str | None:
     """If an unknown key or its value asks for a feature of another system, say which."""
     for path, leaf in leaves({key: value}):
         for word in (*path, leaf):
+            if (backend := str(word).lower()) in BACKENDS:
+                return f"is not how a back end is chosen or set up; write `backend: {backend}` in the trainer's block"
             if feature := NOT_BUILT.get(str(word).lower()):
                 return f"'{word}' asks for {feature}, which Rollmesh does not have"
     return None

@@ -373,10 +373,10 @@ class Settings(
 # Short model blocks read these without interpolating them.
 POLICY_VARIABLES = ("policy_base_url", "policy_api_key", "policy_model_name")
 
-# Words in other systems' configs that ask for something that Rollmesh does not have.
+# Words in other systems' configs that ask for a trainer's back end.
+BACKENDS = ("megatron", "tinker")
+# And those that ask for something that Rollmesh does not have.
 NOT_BUILT = {
-    "megatron": "the Megatron back end",
-    "tinker": "the Tinker back end",
     "openvla": "pretrained vision-language-action models",
     "openvla_oft": "pretrained vision-language-action models",
     "openpi": "pretrained vision-language-action models",

@@ -40,7 +40,7 @@ def trainer_of(*arguments):
         ("+trainer.sources.a.agnet=b", "did you mean 'agent'?"),
         ("~who_is_where_agent.resources_server", "has no resources_server"),
         ("+other.responses_api_models.mock_model={} +who_is_where_agent.model_server=other", "not from the policy"),
-        ("+trainer.training_backend=megatron", "the Megatron back end"),
+        ("+trainer.training_backend=megatron", "write `backend: megatron`"),
         ("+trainer.weight_sync=broadcast", "only sglang_model takes weights by broadcast"),
         ("+trainer.ranks=2 +trainer.device=cuda:1", "each rank takes its own GPU"),
         ("+trainer.replicas=2", "replicas must be 1"),

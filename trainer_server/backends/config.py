@@ -45,6 +45,11 @@ class OptimizerConfig(Section):
 
 
 class BackendConfig(Section):
+    backend: Annotated[Literal["torch", "megatron", "tinker"], Operational] = Field(
+        default="torch",
+        description="What computes the gradient: transformers' models in `torch`, with FSDP2 on several ranks; "
+        "`megatron`, which needs that extra; or the service `tinker`, with a `tinker_model` as the policy.",
+    )
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), Operational] = Field(
         default="auto",
         description="`cpu`, `cuda` or `cuda:N`; `auto` is a GPU if there is one. Several ranks take no N, so choose "
