@@ -75,11 +75,11 @@ def test_the_engine_launches_steps_without_reading_the_device(on_a_fake_gpu):
 def test_the_update_computes_its_loss_without_reading_the_device(on_a_fake_gpu):
     import torch
 
-    from trainer_server.backends.torch.language_model.micro_batch import MicroBatch
-    from trainer_server.backends.torch.language_model.packing import packs
+    from trainer_server.backends.common.micro_batch import MicroBatch
+    from trainer_server.backends.common.packing import packs
+    from trainer_server.backends.common.totals import Totals
+    from trainer_server.backends.common.tree_attention import ATTENTION, FlexTree, PlainTree
     from trainer_server.backends.torch.language_model.scorer import Scorer
-    from trainer_server.backends.torch.language_model.totals import Totals
-    from trainer_server.backends.torch.language_model.tree_attention import ATTENTION, FlexTree, PlainTree
     from trainer_server.config import TrainerConfig
     from trainer_server.objectives.objective import Predictions, Targets
     from trainer_server.objectives.policy_gradient import PolicyGradient

@@ -16,8 +16,7 @@ from safetensors import SafetensorError
 
 from ng_core.jsontext import Json
 from ng_core.modeling.devices import free_memory
-from ng_core.modeling.shared_tensors import SharedBlock, layout_of, size_of
-from ng_core.protocol.errors import RunError
+from ng_core.modeling.shared_tensors import layout_of, size_of
 from ng_core.protocol.weights import WeightsReport
 from trainer_server import gap
 from trainer_server.backends.base import Backend, Form, Learner
@@ -28,6 +27,7 @@ from trainer_server.objectives.objective import Objective
 from trainer_server.objectives.policy_gradient import PolicyGradient
 from trainer_server.objectives.supervised import NextToken, Preference
 from trainer_server.weight_sync.files import write_weights
+from trainer_server.weight_sync.shared_copy import SharedCopy
 
 # Shared weights stay on a GPU only if they take at most this much of what is free there.
 _SHARED_SHARE = 0.25
@@ -59,7 +59,7 @@ class TorchLearner(Learner):
         self._sampler = policy.abilities
         self.objective = objective_of(config)
         self.backend = backend_class(config)(config, policy, checkpoint)
-        self._shared: SharedBlock | None = None
+        self._shared: SharedCopy | None = None
         self._shared_as: tuple[Form, bool] | None = None
 
     def update(self, mini_batches: list[Any], learning_rate: float, version: int) -> Json:
@@ -102,28 +102,17 @@ class TorchLearner(Learner):
             deque(self.backend.export(form), maxlen=0)
 
     def share(self, form: Form, on_gpu: bool) -> None:
-        if self._shared_as != (form, on_gpu):
+        if not self._shared or self._shared_as != (form, on_gpu):
             self._shared = None
             self._shared_as = (form, on_gpu)
             layout = layout_of(self.backend.export(form))
             device = self.backend.device
-            if sharding.rank() == 0:
-                fits = on_gpu and device.type == "cuda" and size_of(layout) < self._room_to_share(device)
-                self._shared = SharedBlock(layout, device if fits else torch.device("cpu"))
-        if not self._shared:
-            deque(self.backend.export(form), maxlen=0)
-            return
-        try:
-            self._shared.fill(self.backend.export(form))
-        except ValueError as error:
-            raise RunError(f"the new weights can't be sampled from: {error}") from None
+            fits = on_gpu and device.type == "cuda" and size_of(layout) < self._room_to_share(device)
+            self._shared = SharedCopy(layout, device if fits else torch.device("cpu"))
+        self._shared.fill(self.backend.export(form))
 
     def invitation_to_read(self) -> Json:
-        try:
-            reply = self._shared.invitation().model_dump() if self._shared else {}
-        except RuntimeError as error:  # Not every driver and allocator can share a GPU's memory.
-            reply = {"error": str(error)}
-        return sharding.from_all(reply)[0]
+        return self._shared.invitation() if self._shared else {}
 
     def save(self, folder: Path) -> None:
         with _writing_to(folder):

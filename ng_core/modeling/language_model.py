@@ -69,6 +69,24 @@ def load_language_model(source: ModelSource, device: str, dtype: str) -> "PreTra
     return model.to(device).eval()
 
 
+def empty_language_model(source: ModelSource, dtype: str) -> "PreTrainedModel":
+    """Return what `load_language_model` would, on the meta device and without reading a weight."""
+    import torch
+
+    transformers.utils.logging.disable_progress_bar()
+    with loading(source):
+        config = config_of(source)
+        _fix_rope_factors(config.get_text_config(), source.context_length)
+        options = {"dtype": getattr(torch, dtype), "trust_remote_code": source.trust_remote_code}
+        if source.trust_remote_code and source.revision and getattr(config, "auto_map", None):
+            options["revision"] = source.revision
+        with torch.device("meta"):
+            model = _model_class(config).from_config(config, **options)
+        if file := optional_file(source, _GENERATION_CONFIG):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(file.parent)
+    return model.eval()
+
+
 def decoder_layers(model: "PreTrainedModel") -> list["torch.nn.Module"]:
     from transformers.modeling_layers import GradientCheckpointingLayer
 

@@ -40,19 +40,10 @@ class SharedBlock:
             self._file = open(os.memfd_create(self._name), "r+b")  # noqa: SIM115
             self._file.truncate(size)
             self._bytes = torch.frombuffer(mmap.mmap(self._file.fileno(), size), dtype=torch.uint8)
-        self._tensors = views(self._bytes, with_torch_types(layout))
+        self.tensors = views(self._bytes, with_torch_types(layout))
 
     def fill(self, tensors: NamedTensors) -> None:
-        """Raise ValueError if a value is not finite."""
-        extremes: dict[str, torch.Tensor] = {}
-        for name, tensor in tensors:
-            self._tensors[name].copy_(tensor)
-            if tensor.is_floating_point() and tensor.numel():
-                extremes[name] = torch.stack(tensor.aminmax())
-        # Reading these also waits for the copies.
-        finite = torch.stack([pair.isfinite().all() for pair in extremes.values()]).tolist()
-        if not all(finite):
-            raise ValueError(f"{list(extremes)[finite.index(False)]} holds values that are not finite")
+        fill_part(self.tensors, tensors, 0, 1)
 
     def invitation(self) -> SharedTensors:
         """For one reader, because torch counts the readers of a GPU's memory by the handles that it gave out."""
@@ -71,6 +62,28 @@ class SharedBlock:
             waits_for_event=waits,
         )
         return SharedTensors(block=block, tensors=self._layout)
+
+
+def fill_part(block: dict[str, torch.Tensor], tensors: NamedTensors, part: int, parts: int) -> None:
+    """Copy one of so many parts of each tensor. Raise ValueError if any of its values is not finite."""
+    extremes: dict[str, torch.Tensor] = {}
+    for name, tensor in tensors:
+        target, source = (whole.reshape(-1).tensor_split(parts)[part] for whole in (block[name], tensor))
+        target.copy_(source)
+        if tensor.is_floating_point() and tensor.numel():
+            extremes[name] = torch.stack(tensor.aminmax())
+    # Reading these also waits for the copies.
+    finite = torch.stack([pair.isfinite().all() for pair in extremes.values()]).tolist()
+    if not all(finite):
+        raise ValueError(f"{list(extremes)[finite.index(False)]} holds values that are not finite")
+
+
+def open_to_write(shared: SharedTensors) -> dict[str, torch.Tensor]:
+    """Open a block on the host for a process that helps its owner to fill it."""
+    assert isinstance(shared.block, HostMemory)
+    with open(f"/proc/{shared.block.pid}/fd/{shared.block.descriptor}", "r+b") as file:
+        block = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
+    return views(block, with_torch_types(shared.tensors))
 
 
 def open_shared(shared: SharedTensors) -> dict[str, torch.Tensor]:

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.gpu
 def test_flex_attention_gives_the_cpus_gradient_also_after_a_turn_on_the_host(guesser, tmp_path):
     import torch
 
-    from trainer_server.backends.torch.language_model.tree_attention import FlexTree
+    from trainer_server.backends.common.tree_attention import FlexTree
     from trainer_server.learner import TorchLearner
 
     family, settings = ARCHITECTURES["gemma2"]

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import TypeVar
 
@@ -57,7 +58,7 @@ def count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def shard(root: torch.nn.Module, layers: list[torch.nn.Module], device: str, dtype: torch.dtype) -> None:
+def shard(root: torch.nn.Module, layers: Iterable[torch.nn.Module], device: str, dtype: torch.dtype) -> None:
     """Keep only this rank's part of a module, on the device.
 
     Each layer is gathered for its own pass. The rest stays whole from the root's forward pass until its backward
@@ -67,7 +68,7 @@ def shard(root: torch.nn.Module, layers: list[torch.nn.Module], device: str, dty
         return
     mesh = init_device_mesh(device, (count(),))
     precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for layer in reversed(layers):
+    for layer in layers:
         fully_shard(layer, mesh=mesh, mp_policy=precision)
     fully_shard(root, mesh=mesh, mp_policy=precision, reshard_after_forward=False)
 
@@ -107,10 +108,10 @@ def from_all(value: Item) -> list[Item]:
     return [json.loads(each.numpy().tobytes()) for each in gathered]
 
 
-def share(items: list[Item]) -> list[tuple[Item, bool]]:
-    """This rank's items, each with whether it counts. Ranks pass through the layers in step, so one that has fewer
+def share(items: list[Item], replica: int, replicas: int) -> list[tuple[Item, bool]]:
+    """One replica's items, each with whether it counts. Replicas pass through the layers in step, so one that has fewer
     than the others repeats the last item."""
-    own = [(item, True) for item in items[rank() :: count()]]
-    if len(own) < math.ceil(len(items) / count()):
+    own = [(item, True) for item in items[replica::replicas]]
+    if len(own) < math.ceil(len(items) / replicas):
         own.append((items[-1], False))
     return own

@@ -7,8 +7,8 @@ from functools import partial
 import pytest
 
 from tests.support.backends import ARCHITECTURES, gradients_of, random_samples
-from trainer_server.backends.torch.language_model.memory_plan import Footprint, MemoryPlan
-from trainer_server.backends.torch.language_model.packing import packs
+from trainer_server.backends.common.memory_plan import Footprint, MemoryPlan
+from trainer_server.backends.common.packing import packs
 from trainer_server.data.batching import TrainingSample
 
 
@@ -26,7 +26,7 @@ def random_pack(seed):
 def test_a_block_mask_shows_each_token_its_ancestors_in_the_window_and_skips_most_else(window):
     import torch
 
-    from trainer_server.backends.torch.language_model.tree_attention import FlexTree
+    from trainer_server.backends.common.tree_attention import FlexTree
 
     def spread(counts, numbers):
         blocks = torch.zeros(numbers.shape[2:], dtype=torch.bool)
@@ -56,14 +56,16 @@ def test_a_block_mask_shows_each_token_its_ancestors_in_the_window_and_skips_mos
 def test_flex_attention_gives_the_plain_paths_logprobs(learner_of):
     import torch
 
-    from trainer_server.backends.torch.language_model.micro_batch import MicroBatch
-    from trainer_server.backends.torch.language_model.tree_attention import FlexTree, PlainTree
+    from trainer_server.backends.common.micro_batch import MicroBatch
+    from trainer_server.backends.common.tree_attention import FlexTree, PlainTree
 
     family, settings = ARCHITECTURES["gemma2"]
     scorer, found = learner_of(family, settings | {"head_dim": 16}).backend.scorer, {}
     batches = [MicroBatch(random_pack(seed), torch.device("cpu"), 512) for seed in range(3)]
     for scorer.tree in (PlainTree, FlexTree):
-        found[scorer.tree] = torch.cat([part for batch in batches for part in scorer.all_logprobs(batch)])
+        with torch.no_grad():
+            scores = [scorer.logprobs(scorer(batch), part, False)[0] for batch in batches for part in batch.stretches]
+        found[scorer.tree] = torch.cat(scores)
     assert torch.allclose(found[FlexTree], found[PlainTree], atol=1e-4)
 
 
@@ -74,8 +76,9 @@ def test_flex_attention_in_traced_layers_gives_the_plain_gradient_from_one_graph
     import torch
 
     from ng_core.modeling.compiling import compiled_when_called
-    from trainer_server.backends.torch.language_model import fast_paths, tree_attention
-    from trainer_server.backends.torch.language_model.tree_attention import FlexTree
+    from trainer_server.backends.common import probes, tree_attention
+    from trainer_server.backends.common.tree_attention import FlexTree
+    from trainer_server.backends.torch.language_model import fast_paths
 
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
@@ -83,7 +86,7 @@ def test_flex_attention_in_traced_layers_gives_the_plain_gradient_from_one_graph
     torch.compiler.reset()
     learner, plain = (learner_of(*ARCHITECTURES["gemma2"], micro_batch_tokens=400) for _ in range(2))
     scorer, cpu = learner.backend.scorer, torch.device("cpu")
-    fast_paths.try_flex_attention(scorer, cpu)
+    probes.try_flex_attention(scorer, cpu)
     fast_paths.try_compiling(scorer, cpu, 1)
     assert (scorer.tree, scorer.is_compiled) == (FlexTree, True)
     samples = [replace(sample, temperatures=[1] * len(sample.positions)) for sample in random_samples()]
@@ -97,12 +100,12 @@ def test_flex_attention_in_traced_layers_gives_the_plain_gradient_from_one_graph
 def test_where_flex_attention_fails_its_check_the_plain_path_stays(learner_of, caplog):
     import torch
 
-    from trainer_server.backends.torch.language_model import fast_paths
-    from trainer_server.backends.torch.language_model.tree_attention import PlainTree
+    from trainer_server.backends.common import probes
+    from trainer_server.backends.common.tree_attention import PlainTree
 
     torch.compiler.reset()
     scorer = learner_of().backend.scorer
-    fast_paths.try_flex_attention(scorer, torch.device("cpu"))
+    probes.try_flex_attention(scorer, torch.device("cpu"))
     assert scorer.tree is PlainTree
     assert "does without FlexAttention" in caplog.text and "backward" in caplog.text
 

@@ -17,7 +17,7 @@ from tests.support.backends import (
     random_samples,
 )
 from trainer_server.backends.base import Form
-from trainer_server.backends.torch.language_model.packing import packs
+from trainer_server.backends.common.packing import packs
 from trainer_server.data.batching import TrainingSample
 
 EXTRA_TERMS = {"kl_coefficient": 0.3, "entropy_coefficient": 0.1}
@@ -186,7 +186,7 @@ def test_an_export_is_the_trained_model_and_a_checkpoint_goes_on_exactly(learner
 def test_a_sequence_longer_than_the_heads_rows_reaches_the_objective_whole(learner_of, monkeypatch):
     samples, lengths = random_samples(), []
     [expected], _ = gradients_of(learner_of(entropy_coefficient=0.1), [samples])
-    monkeypatch.setattr("trainer_server.backends.torch.language_model.memory_plan._CPU_ROWS", 32)
+    monkeypatch.setattr("trainer_server.backends.common.memory_plan._CPU_ROWS", 32)
     learner, rows = learner_of(entropy_coefficient=0.1), []
     objective = type(learner.objective).__call__
 
@@ -275,7 +275,7 @@ def test_experts_are_exported_as_their_files_have_them_in_any_number_of_files(le
 
     from ng_core.modeling.weight_files import check_weights, shapes_in
 
-    monkeypatch.setattr("trainer_server.weight_sync.files._FILE_BYTES", 50_000)
+    monkeypatch.setattr("trainer_server.weight_sync.files._MOST_FILE_BYTES", 50_000)
     learner = learner_of(*ARCHITECTURES[name])
     learner.update([random_samples()[:3]], 1e-2, 0)
     learner.write(tmp_path / "export", Form())

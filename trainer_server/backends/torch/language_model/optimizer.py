@@ -6,53 +6,51 @@ from pathlib import Path
 import torch
 
 from ng_core.jsontext import Json
-from ng_core.protocol.errors import UsageError
+from trainer_server.backends.common.optimizer_shards import (
+    SHARDS,
+    SavedMoments,
+    first_state,
+    is_distributed_checkpoint,
+    save_shards,
+    write_state,
+)
 from trainer_server.backends.config import OptimizerConfig
-from trainer_server.backends.torch.language_model.optimizer_shards import load_shards, save_shards
 from trainer_server.distributed import sharding
-
-_FILE = "optimizer.pt"
-_SHARDS = "optimizer"
 
 
 def adamw(parameters: dict[str, torch.nn.Parameter], config: OptimizerConfig) -> torch.optim.AdamW:
-    optimizer = torch.optim.AdamW(
-        parameters.items(), betas=config.adam_betas, weight_decay=config.weight_decay, fused=True
-    )
-    for parameter in parameters.values():
-        # So that a step over skipped groups moves the weights as a pass over them would.
-        parameter.grad = torch.zeros_like(parameter)
-        # Made now, so that a checkpoint has something to be read into.
-        moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-        optimizer.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
-    return optimizer
+    return torch.optim.AdamW(parameters.items(), betas=config.adam_betas, weight_decay=config.weight_decay, fused=True)
+
+
+def make_state(optimizer: torch.optim.AdamW) -> None:
+    """Give each parameter its gradient and moments, unless it has them."""
+    for parameter in optimizer.param_groups[0]["params"]:
+        if parameter not in optimizer.state:
+            # So that a step over skipped groups moves the weights as a pass over them would.
+            parameter.grad = torch.zeros_like(parameter)
+            optimizer.state[parameter] = first_state(parameter)
 
 
 def save_state(optimizer: torch.optim.AdamW, rest: Json, folder: Path) -> None:
     if sharding.count() == 1:
-        rest = rest | {"optimizer": optimizer.state_dict()}
+        write_state(rest | {"optimizer": optimizer.state_dict()}, folder)
     else:
-        save_shards(_tensors(optimizer), folder / _SHARDS)
-    if sharding.rank() == 0:
-        torch.save(rest, folder / _FILE)
-
-
-def read_state(folder: Path) -> Json:
-    return torch.load(folder / _FILE, map_location="cpu", weights_only=True, mmap=True)  # type: ignore[no-any-return]
+        save_shards({name: sharding.local(tensor) for name, tensor in _tensors(optimizer).items()}, folder)
+        write_state(rest, folder)
 
 
 def restore(optimizer: torch.optim.AdamW, state: Json, folder: Path) -> None:
-    if "optimizer" in state:
-        if len(state["optimizer"]["state"]) != len(optimizer.state):
-            raise UsageError(f"{folder} has trained other weights, so freeze_vision_tower must stay as it was")
-        ours = list(_by_name(optimizer).values())
-        for index, saved in state["optimizer"]["state"].items():
-            for name, tensor in ours[index].items():
-                tensor.copy_(sharding.like(saved[name], tensor))
-    elif (folder / _SHARDS / ".metadata").exists():
-        _restore_distributed_checkpoint(optimizer, folder / _SHARDS)
-    else:
-        load_shards(_tensors(optimizer), folder / _SHARDS)
+    if is_distributed_checkpoint(folder):
+        _restore_distributed_checkpoint(optimizer, folder / SHARDS)
+        return
+    saved = SavedMoments(state, folder, list(_by_name(optimizer)))
+    for name, tensor in _tensors(optimizer).items():
+        own = sharding.local(tensor)
+        if tensor.dim() == 0:
+            own.copy_(saved.scalar(name))
+        elif len(own):
+            start = sharding.first_row(tensor)
+            own.copy_(saved.rows(name, start, start + len(own), len(tensor)))
 
 
 def _restore_distributed_checkpoint(optimizer: torch.optim.AdamW, folder: Path) -> None:

@@ -7,8 +7,8 @@ from transformers import PreTrainedModel
 from ng_core.modeling.vision.families import vision_tower
 from ng_core.modeling.vision.layout import Layout, Span, lay_out
 from ng_core.modeling.vision.seeing import SeeingModel
-from trainer_server.backends.torch.language_model.packing import Pack
-from trainer_server.backends.torch.language_model.tree_attention import PlainTree, Tree
+from trainer_server.backends.common.packing import Pack
+from trainer_server.backends.common.tree_attention import PlainTree, Tree
 from trainer_server.distributed import sharding
 
 

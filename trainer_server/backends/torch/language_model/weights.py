@@ -1,50 +1,30 @@
 """The model that is trained, whole or through LoRA, and the folders that it is written to."""
 
-import copy
-import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
-import xxhash
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
 from ng_core.jsontext import Json
-from ng_core.modeling.language_model import distinct_state, load_language_model
+from ng_core.modeling.language_model import distinct_state
 from ng_core.modeling.shared_tensors import NamedTensors
 from ng_core.modeling.source import ModelSource
 from ng_core.modeling.vision.families import modules_of_tower
 from ng_core.protocol.errors import UsageError, did_you_mean
+from trainer_server.backends.common.base_digests import BaseDigests
+from trainer_server.backends.common.models import save_model
+from trainer_server.backends.torch.language_model.loading import LoadedModel
 from trainer_server.distributed import sharding
 from trainer_server.policy_config import Lora
 
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
-
-
-class BaseDigests(NamedTuple):
-    """Of the frozen weights that LoRA or KL depend on, under a checkpoint's keys. Precision does not change them."""
-
-    # Of each tensor's first numbers, which is all that a checkpoint of format 1 has.
-    base_digest: str | None = None
-    whole_base_digest: str | None = None
-
-    @classmethod
-    def of(cls, model: PreTrainedModel) -> "BaseDigests":
-        sampled = hashlib.sha256()
-        whole = xxhash.xxh3_128()
-        for value in model.parameters():
-            numbers = value.detach().flatten().bfloat16().cpu()
-            sampled.update(numbers[:4096].float().numpy().data)
-            whole.update(numbers.view(torch.uint8).numpy().data)
-        return cls(sampled.hexdigest(), whole.hexdigest())
 
 
 class Trainable:
@@ -53,7 +33,7 @@ class Trainable:
     def __init__(
         self,
         source: ModelSource,
-        device: str,
+        device: torch.device,
         dtype: str,
         lora: Lora | None,
         checkpoint: Path | None,
@@ -64,8 +44,9 @@ class Trainable:
             raise UsageError(f"lora: {checkpoint} holds {has} and their optimizer, so a branch must train the same")
         if checkpoint and not lora:
             source = replace(source, model_name=str(checkpoint), revision=None)
-        self.model = load_language_model(source, device, dtype if lora else "float32")
-        self.base_digests = BaseDigests.of(self.model) if lora else BaseDigests()
+        self.loaded = LoadedModel(source, device, dtype if lora else "float32")
+        self.model = self.loaded.model
+        self.base_digests = BaseDigests.of(self.loaded.parameters()) if lora else BaseDigests()
         frozen = modules_of_tower(self.model) if freezes_tower else set()
         if freezes_tower and not frozen:
             raise UsageError(f"freeze_vision_tower: {source.model_name} has no vision tower that we know")
@@ -102,13 +83,7 @@ class Trainable:
 
     def save_merged(self, folder: Path) -> None:
         """A plain model, in float32. An adapter's change to a weight is mostly less than one step of 16 bits."""
-        state = {name: tensor.cpu() for name, tensor in self.merged(torch.float32) if sharding.rank() == 0}
-        if sharding.rank() == 0:
-            self.model.save_pretrained(folder, state_dict=state)
-            # That has noted the base's precision, in which the model would then be loaded.
-            config = copy.deepcopy(self.model.config)
-            config.dtype = config.get_text_config().dtype = torch.float32
-            config.save_pretrained(folder)
+        save_model(self.model, self.merged(torch.float32), torch.float32, folder)
 
     def merged(self, dtype: torch.dtype) -> NamedTensors:
         """Under the module's names. LoRA is merged into copies: merging in place would wear the base down."""
@@ -121,11 +96,6 @@ class Trainable:
                 with torch.no_grad():
                     full = full.float() + sharding.whole(self.model.get_submodule(owner).get_delta_weight("default"))
             yield name.replace(".base_layer.", "."), full.to(dtype) if full.is_floating_point() else full
-
-    def as_checkpoint(self, tensors: NamedTensors) -> NamedTensors:
-        """Under the names of the model's files, where experts stand one by one. One layer is held at a time."""
-        for _, layer in groupby(tensors, lambda named: re.findall(r"\.\d+\.", named[0])[:1]):
-            yield from revert_weight_conversion(self.model, dict(layer)).items()
 
     def adapter_tensors(self) -> NamedTensors:
         """Under the names of peft's files."""

@@ -6,6 +6,9 @@ import torch
 
 from trainer_server.distributed import sharding
 
+# Of a GPU's memory. A model that takes less, with its optimizer, stays there during the sampler's turn.
+_SMALL_SHARE = 1 / 3
+
 
 class Offloaded:
     """Storages are emptied and refilled in place, so FSDP2's and the optimizer's references to them stay good."""
@@ -35,6 +38,13 @@ class Offloaded:
             else:
                 storage.copy_(copy.untyped_storage())
             self._taken.pop()
+
+
+def takes_little_memory(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return True
+    total: int = torch.cuda.get_device_properties(device).total_memory
+    return bool(torch.cuda.memory_allocated(device) < _SMALL_SHARE * total)
 
 
 def _storages(tensors: Iterable[torch.Tensor]) -> Iterator[torch.UntypedStorage]:

@@ -1,5 +1,6 @@
 """A pack's tokens with loss, on the device, in stretches whose logits fit in memory."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 
@@ -9,8 +10,8 @@ import torch
 from ng_core.modeling.devices import to_device
 from ng_core.modeling.masks import stacked
 from ng_core.protocol.arrays import Array
-from trainer_server.backends.torch.language_model.grammar_masks import GrammarMasks
-from trainer_server.backends.torch.language_model.packing import Pack
+from trainer_server.backends.common.grammar_masks import GrammarMasks
+from trainer_server.backends.common.packing import Pack
 from trainer_server.data.batching import TrainingSample
 
 
@@ -127,6 +128,23 @@ class MicroBatch:
 
     def _on_device(self, array: Array) -> torch.Tensor:
         return to_device(torch.from_numpy(array), self._device)
+
+
+@dataclass(frozen=True)
+class MicroBatches:
+    """Each is made ready when it is asked for, while the device still works on the one before."""
+
+    # With whether each counts.
+    packs: list[tuple[Pack, bool]]
+    device: torch.device
+    max_rows: int
+    masks: GrammarMasks
+
+    def __len__(self) -> int:
+        return len(self.packs)
+
+    def __iter__(self) -> Iterator[MicroBatch]:
+        return (MicroBatch(pack, self.device, self.max_rows, counts, self.masks) for pack, counts in self.packs)
 
 
 def _runs_of(lengths: list[int], limit: int) -> list[list[int]]:

@@ -13,7 +13,7 @@ from ng_core.modeling.attention import AttentionShape, SurveyedAttention, attend
 from ng_core.modeling.compiling import compiled_when_called
 from ng_core.modeling.devices import to_device
 from ng_core.protocol.arrays import Array
-from trainer_server.backends.torch.language_model.packing import Pack
+from trainer_server.backends.common.packing import Pack
 
 ATTENTION = "rollmesh_tree"
 # FlexAttention's own.

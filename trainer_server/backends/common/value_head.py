@@ -5,7 +5,7 @@ import math
 import torch
 
 from ng_core.jsontext import Json
-from trainer_server.backends.torch.language_model.micro_batch import Stretch
+from trainer_server.backends.common.micro_batch import Stretch
 from trainer_server.distributed import sharding
 
 
@@ -26,10 +26,11 @@ class ValueHead:
         directions = torch.nn.functional.normalize(hidden, dim=1)
         return directions @ self._weights[:-1] + self._weights[-1]
 
-    def step(self, loss_scale: float) -> None:
+    def step(self, divisor: float) -> None:
+        """The sum of all ranks' gradients is `divisor` times the true one."""
         if sharding.count() > 1:
             torch.distributed.all_reduce(self.gradient)
-        self.gradient /= loss_scale * sharding.count()
+        self.gradient /= divisor
         if math.isfinite(self.gradient.norm().item()):
             self._optimizer.step()
 
