@@ -40,7 +40,7 @@ def prepare_learner(config: TrainerConfig, ranks: Ranks, trainer_url: str | None
     """Do the slow part of a learner's start that needs no model server: start the ranks, or import the back end."""
     if config.nodes > 1:
         logger.info("each further node joins with: python -m trainer_server.node %s NUMBER", trainer_url or "URL")
-    if config.is_sharded:
+    if config.has_ranks:
         ranks.gather()
         return ranks.load
     from trainer_server.learner import TorchLearner, backend_class

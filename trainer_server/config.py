@@ -64,6 +64,11 @@ class TrainerConfig(
         defaults = {"sources": {key: {"agent": key} for key in chosen}} | _WITH_LOSS.get(str(fields.get("loss")), {})
         return {name: value for name, value in defaults.items() if name not in fields}
 
+    @property
+    def has_ranks(self) -> bool:
+        """Whether processes of their own compute the gradient. Megatron needs a process group even for one."""
+        return self.ranks * self.nodes > 1 or self.backend == "megatron"
+
     def training_setup(self) -> TrainingSetup:
         return TrainingSetup(
             policy=self.model_server.name,
@@ -82,6 +87,8 @@ class TrainerConfig(
         extras = (
             {"gymnasium": "torch numpy safetensors"} if self.embodied else {"local": "torch transformers llguidance"}
         )
+        if self.backend == "megatron":
+            extras["megatron"] = "megatron"
         if self.lora:
             extras["lora"] = "peft"
         return extras | {name: name for name in self.trackers}

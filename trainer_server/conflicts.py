@@ -6,6 +6,7 @@ from ng_core.config.capabilities import Capability
 from ng_core.config.schema import AgentRef, ModelRef, OpaqueConfig, ServerConfig
 from ng_core.config.servers import references_of
 from ng_core.config.tree import KeyPath
+from trainer_server.backends.megatron.config import megatron_conflicts
 from trainer_server.config import TrainerConfig
 from trainer_server.data.config import SourceConfig, SourceOptions
 from trainer_server.data.trainable import untrainable
@@ -39,6 +40,9 @@ def conflicts(config: TrainerConfig, servers: Mapping[str, ServerConfig]) -> Ite
         return
     yield from _misfits(config)
     yield from _idle_fields(config)
+    if config.backend == "megatron":
+        changed = config.model_dump(exclude_defaults=True)
+        yield from megatron_conflicts(config.megatron, config.ranks * config.nodes, changed)
     if policy in servers and servers[policy].gives_token_ids() is False:
         yield ("model_server",), f"'{policy}' gives no token ids, so it can't be trained; {_USE_AN_ENGINE}"
     ours = servers[policy] if policy in servers and not servers[policy].url else None
@@ -52,7 +56,7 @@ def conflicts(config: TrainerConfig, servers: Mapping[str, ServerConfig]) -> Ite
         yield ("sources",), "there is no agent to train with"
     if config.early_stopping_patience and not config.validate_every:
         yield ("early_stopping_patience",), "needs validations during the run; set validate_every"
-    if config.is_sharded and ":" in config.device:
+    if config.has_ranks and ":" in config.device:
         yield ("device",), "each rank takes its own GPU, so write `cuda` and choose them with CUDA_VISIBLE_DEVICES"
     if not config.embodied and config.mini_batches > config.step_groups:
         size = "reports_per_step" if config.feedback else "groups_per_step"
@@ -93,6 +97,7 @@ def _idle_fields(config: TrainerConfig) -> Iterator[tuple[KeyPath, str]]:
     has_teacher = any(config.source(name).teacher for name in config.sources)
     needs = {
         "batch_size": (config.is_supervised, "`loss: sft` or `dpo`; rollouts have groups_per_step"),
+        "megatron": (config.backend == "megatron", "`backend: megatron`"),
         "dpo_beta": (config.loss == "dpo", "`loss: dpo`"),
         "critic": (config.advantage == GAE, "`advantage: gae`"),
         "average_length": (config.average == "constant", "`average: constant`"),

@@ -1,18 +1,16 @@
 """One update, and one export, for any back end. Each rank runs one of these, and all return the same results."""
 
-import contextlib
 import math
 import resource
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
 from ng_core.jsontext import Json
 from ng_core.modeling.devices import free_memory
@@ -26,7 +24,7 @@ from trainer_server.measures import Total, add_totals, means_of
 from trainer_server.objectives.objective import Objective
 from trainer_server.objectives.policy_gradient import PolicyGradient
 from trainer_server.objectives.supervised import NextToken, Preference
-from trainer_server.weight_sync.files import write_weights
+from trainer_server.weight_sync.files import write_weights, writing_to
 from trainer_server.weight_sync.shared_copy import SharedCopy
 
 # Shared weights stay on a GPU only if they take at most this much of what is free there.
@@ -37,6 +35,10 @@ _SPARE_SHARE = 0.04
 
 def backend_class(config: TrainerConfig) -> Callable[[TrainerConfig, WeightsReport, Path | None], Backend]:
     """Each needs libraries that the other does not."""
+    if config.backend == "megatron":
+        from trainer_server.backends.megatron.backend import MegatronBackend
+
+        return MegatronBackend
     if config.embodied:
         from trainer_server.backends.torch.embodied.backend import EmbodiedBackend
 
@@ -96,7 +98,7 @@ class TorchLearner(Learner):
 
     def write(self, folder: Path, form: Form) -> None:
         if sharding.rank() == 0:
-            with _writing_to(folder):
+            with writing_to(folder):
                 write_weights(folder, self.backend.export(form), self.backend.describe(form), form.adapter)
         else:
             deque(self.backend.export(form), maxlen=0)
@@ -115,11 +117,11 @@ class TorchLearner(Learner):
         return self._shared.invitation() if self._shared else {}
 
     def save(self, folder: Path) -> None:
-        with _writing_to(folder):
+        with writing_to(folder):
             self.backend.save(folder)
 
     def finish(self, folder: Path) -> None:
-        with _writing_to(folder):
+        with writing_to(folder):
             self.backend.finish(folder)
 
     def offload(self, only_if_large: bool) -> None:
@@ -135,18 +137,6 @@ class TorchLearner(Learner):
     @cached_property
     def _peak_flops(self) -> float:
         return matmul_flops(self.backend.device, self.backend.dtype)
-
-
-@contextlib.contextmanager
-def _writing_to(folder: Path) -> Iterator[None]:
-    """Raise `OSError` for a failed write, as on a full disk, also where a library has an error of its own for it."""
-    try:
-        yield
-    except Exception as error:
-        # The tokenizers library raises the bare base class.
-        if isinstance(error, SafetensorError) or type(error) is Exception:
-            raise OSError(f"can't write to {folder}: {error}") from error
-        raise
 
 
 def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:

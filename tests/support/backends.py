@@ -44,6 +44,20 @@ def save_random_model(folder, tokenizer, family="llama", settings=None):
     return folder
 
 
+def save_uneven_model(folder, tokenizer, family, settings):
+    """Its vocabulary can't be halved, and no norm or bias is at its first value, which would hide a mix-up."""
+    import torch
+
+    settings = {"vocab_size": 51} | settings
+    save_random_model(folder, tokenizer, family, settings)
+    model = random_model(family, settings)
+    with torch.no_grad():
+        for vector in (parameter for parameter in model.parameters() if parameter.dim() == 1):
+            vector.add_(0.3 * torch.randn_like(vector))
+    model.save_pretrained(folder)
+    return folder
+
+
 def policy_of(folder, **fields):
     return WeightsReport(model_name=str(folder), version=0, **fields)
 

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from ng_core.config.schema import Count, Operational, Positive, Section, Whole
+from trainer_server.backends.megatron.config import MegatronLayout
 from trainer_server.policy_config import NonNegative
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -49,6 +50,10 @@ class BackendConfig(Section):
         default="torch",
         description="What computes the gradient: transformers' models in `torch`, with FSDP2 on several ranks; "
         "`megatron`, which needs that extra; or the service `tinker`, with a `tinker_model` as the policy.",
+    )
+    megatron: Annotated[MegatronLayout, Operational] = Field(
+        default_factory=MegatronLayout,
+        description="With that back end, how the model is split over the ranks. A run resumes under another layout.",
     )
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), Operational] = Field(
         default="auto",

@@ -1,10 +1,13 @@
 """Named tensors to a folder that engines load, holding one file's worth of them at a time."""
 
+import contextlib
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import safetensors.torch
 import torch
+from safetensors import SafetensorError
 
 from ng_core.jsontext import Json, dumps
 from ng_core.modeling.shared_tensors import NamedTensors
@@ -55,6 +58,18 @@ def write_tensors(folder: Path, tensors: NamedTensors) -> None:
     write(f"model-{len(file_of):06}.safetensors")
     index = {"metadata": {"total_size": written_bytes + held_bytes}, "weight_map": file_of}
     (folder / "model.safetensors.index.json").write_bytes(dumps(index))
+
+
+@contextlib.contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Raise `OSError` for a failed write, as on a full disk, also where a library has an error of its own for it."""
+    try:
+        yield
+    except Exception as error:
+        # The tokenizers library raises the bare base class.
+        if isinstance(error, SafetensorError) or type(error) is Exception:
+            raise OSError(f"can't write to {folder}: {error}") from error
+        raise
 
 
 def _file_bytes(written_bytes: int) -> int:

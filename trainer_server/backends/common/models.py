@@ -27,13 +27,17 @@ def save_model(model: PreTrainedModel, tensors: NamedTensors, dtype: torch.dtype
     if sharding.rank() > 0:
         deque(tensors, maxlen=0)
         return
-    # Its generation config and its own code, if it has any.
+    save_settings(model, dtype, folder)
+    write_tensors(folder, as_checkpoint(model, tensors))
+
+
+def save_settings(model: PreTrainedModel, dtype: torch.dtype, folder: Path) -> None:
+    """Write its config, its generation config, and its own code if it has any."""
     model.save_pretrained(folder, state_dict={})
-    # That has noted the precision of `model`, in which these tensors would then be loaded.
+    # That has noted the precision of `model`, in which the weights would then be loaded.
     config = copy.deepcopy(model.config)
     config.dtype = config.get_text_config().dtype = dtype
     config.save_pretrained(folder)
-    write_tensors(folder, as_checkpoint(model, tensors))
 
 
 def active_parameters(model: PreTrainedModel) -> int:

@@ -1,0 +1,1 @@
+"""The back end on megatron-core, with tensor, pipeline, expert and data parallelism."""
