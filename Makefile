@@ -115,6 +115,7 @@ bench: install base-image
 	$(BIN)/python -m benchmarks.conversation
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.sft
+	$(BIN)/python -m benchmarks.orders
 	$(BIN)/python -m benchmarks.robots
 	$(BIN)/python -m benchmarks.shell
 	$(BIN)/python -m benchmarks.viewer

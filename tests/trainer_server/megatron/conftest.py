@@ -16,17 +16,8 @@ def on_a_cpu():
 
 
 @pytest.fixture(scope="module")
-def four_ranks(on_a_cpu):
-    """Gives four ranks. They are started again only if an error has ended them."""
-    started = []
-
-    def ranks():
-        if not started or started[-1]._closed:
-            config = TrainerConfig(model_server="m", sources={}, ranks=4)
-            started.append(running.enter_context(contextlib.closing(Ranks(config))))
-            with mock.patch.dict(os.environ, on_a_cpu):
-                started[-1].gather()
-        return started[-1]
-
-    with contextlib.ExitStack() as running:
+def ranks(on_a_cpu):
+    with contextlib.closing(Ranks(TrainerConfig(model_server="m", sources={}, ranks=4))) as ranks:
+        with mock.patch.dict(os.environ, on_a_cpu):
+            ranks.gather()
         yield ranks

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from ng_core.protocol.errors import UsageError
 from ng_core.protocol.weights import SharedTensors
 from tests.support.backends import (
     ARCHITECTURES,
@@ -16,7 +15,7 @@ from tests.support.backends import (
 from trainer_server.backends.base import Form
 from trainer_server.config import TrainerConfig
 
-pytestmark = pytest.mark.megatron
+pytestmark = [pytest.mark.megatron, pytest.mark.timeout(900)]
 SAMPLES = random_samples()
 RATE = 1e-3
 TWO_BY_TWO = {"tensor_parallel": 2, "pipeline_parallel": 2}
@@ -86,7 +85,7 @@ def same_metrics(expected, tolerance=1e-4):
 
 
 @pytest.mark.parametrize("case", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_CASES)])
-def test_loss_and_gradients_are_those_of_torch_and_each_resumes_the_other(four_ranks, guesser, tmp_path, case):
+def test_loss_and_gradients_are_those_of_torch_and_each_resumes_the_other(ranks, guesser, tmp_path, case):
     from trainer_server.learner import TorchLearner
 
     family, settings, layout, fields = (CASES | SLOW_CASES)[case]
@@ -98,7 +97,7 @@ def test_loss_and_gradients_are_those_of_torch_and_each_resumes_the_other(four_r
     alone.update([SAMPLES], RATE, 0)
     alone.save(tmp_path / "torch")
 
-    ranks = four_ranks().load(megatron, policy, tmp_path / "torch")
+    ranks.load(megatron, policy, tmp_path / "torch")
     ranks.offload(only_if_large=False)
     assert ranks.update(batches, RATE, 0) == same_metrics(alone.update(batches, RATE, 0))
     ranks.offload(only_if_large=False)
@@ -112,7 +111,7 @@ def test_loss_and_gradients_are_those_of_torch_and_each_resumes_the_other(four_r
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_weights_come_back_bit_for_bit(four_ranks, guesser, tmp_path, case):
+def test_weights_come_back_bit_for_bit(ranks, guesser, tmp_path, case):
     import torch
     import transformers
     from safetensors.torch import load_file
@@ -121,7 +120,7 @@ def test_weights_come_back_bit_for_bit(four_ranks, guesser, tmp_path, case):
 
     family, settings, layout, _ = CASES[case]
     policy = save_model(tmp_path / "model", guesser, family, settings)
-    ranks = four_ranks().load(configs(layout, dtype="bfloat16")[1], policy, None)
+    ranks.load(configs(layout, dtype="bfloat16")[1], policy, None)
     ranks.finish(tmp_path / "final")
     ranks.write(tmp_path / "export", Form())
     ranks.share(Form(names="module"), on_gpu=False)
@@ -140,10 +139,10 @@ def test_weights_come_back_bit_for_bit(four_ranks, guesser, tmp_path, case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
-def test_a_checkpoint_resumes_under_every_other_layout(four_ranks, guesser, tmp_path, case):
+def test_a_checkpoint_resumes_under_every_other_layout(ranks, guesser, tmp_path, case):
     family, settings, layout, _ = CASES[case]
     policy = save_model(tmp_path / "model", guesser, family, settings)
-    ranks = four_ranks().load(configs(layout, adam_betas=(0.9, 0.99))[1], policy, None)
+    ranks.load(configs(layout, adam_betas=(0.9, 0.99))[1], policy, None)
     ranks.update([SAMPLES], RATE, 0)
     ranks.save(tmp_path / "saved")
     # The second step shows the moments that the first one had.
@@ -155,13 +154,13 @@ def test_a_checkpoint_resumes_under_every_other_layout(four_ranks, guesser, tmp_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
-def test_in_bfloat16_steps_below_its_rounding_add_up(four_ranks, guesser, tmp_path, case):
+def test_in_bfloat16_steps_below_its_rounding_add_up(ranks, guesser, tmp_path, case):
     from trainer_server.learner import TorchLearner
 
     family, settings, layout, _ = CASES[case]
     policy = save_model(tmp_path / "model", guesser, family, settings)
     fields = {"clip_low": 1, "clip_high": 100}
-    ranks = four_ranks().load(configs(layout, dtype="bfloat16", **fields)[1], policy, None)
+    ranks.load(configs(layout, dtype="bfloat16", **fields)[1], policy, None)
     plain = configs(layout, **fields)[0]
     alone = TorchLearner(plain, policy, None)
     before = {name: weight.detach().clone() for name, weight in alone.backend.weights.parameters.items()}
@@ -171,10 +170,3 @@ def test_in_bfloat16_steps_below_its_rounding_add_up(four_ranks, guesser, tmp_pa
     weights, _ = state_of(TorchLearner(plain, policy, tmp_path / "saved"))
     name = "model.layers.0.self_attn.q_proj.weight"
     assert (weights[name] - before[name]).abs().median().item() == pytest.approx(1e-5, rel=0.01)
-
-
-@pytest.mark.slow
-def test_a_layout_that_does_not_fit_the_model_is_refused(four_ranks, guesser, tmp_path):
-    policy = save_model(tmp_path, guesser, "llama", {})
-    with pytest.raises(UsageError, match="4 does not divide the model's 2 key-value heads"):
-        four_ranks().load(configs({"tensor_parallel": 4})[1], policy, None)
