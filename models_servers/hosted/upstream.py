@@ -129,6 +129,21 @@ class Endpoint:
         # Where the user sets the key.
         self._key_sources = key_sources
         self.failed_at = float("-inf")
+        # How many it has sent, whatever their status.
+        self.replies = 0
+        # The calls in flight, and when each began.
+        self._calls: dict[asyncio.Timeout, float] = {}
+        self._why_abandoned = ""
+
+    def calls_older_than(self, seconds: float) -> list[asyncio.Timeout]:
+        began_by = time.monotonic() - seconds
+        return [call for call, began in self._calls.items() if began <= began_by and not call.expired()]
+
+    def abandon_calls(self, older_than: float, reason: str) -> None:
+        """Have them fail now, as in an outage."""
+        self._why_abandoned = reason
+        for call in self.calls_older_than(older_than):
+            call.reschedule(0)
 
     async def call(self, path: str, request: Json | None, schema: type[BaseModel] | None) -> Json:
         """POST `request`, or GET without one. The reply must fit `schema`; without one it is not read."""
@@ -136,7 +151,7 @@ class Endpoint:
         url = f"{base}/{path}{mark}{query}"
         data = None if request is None else dumps(request)
         try:
-            reply = await self._http.send(url, data, self._headers, timeout=self._timeout, proxy=self._proxy)
+            reply = await self._send(url, data)
         except ConnectionError as error:
             raise self._failure(Cause.OUTAGE, f"{url}: {error}") from None
         if reply.status != 200:
@@ -155,6 +170,19 @@ class Endpoint:
             failure.usage = body.get("usage") if isinstance(body, dict) else None
             raise
         return body  # type: ignore[no-any-return]
+
+    async def _send(self, url: str, data: bytes | None) -> "HttpReply":
+        call = asyncio.timeout(None)
+        try:
+            async with call:
+                self._calls[call] = time.monotonic()
+                reply = await self._http.send(url, data, self._headers, timeout=self._timeout, proxy=self._proxy)
+        except TimeoutError:
+            raise ConnectionError(self._why_abandoned) from None
+        finally:
+            del self._calls[call]
+        self.replies += 1
+        return reply
 
     def _validate(self, url: str, reply: "HttpReply", body: Any, schema: type[BaseModel], request: Json | None) -> None:
         try:

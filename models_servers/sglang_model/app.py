@@ -2,17 +2,16 @@
 
 import asyncio
 import base64
-import contextlib
 import itertools
-import math
 import pickle
-from collections.abc import Iterator
+from functools import cached_property
 from typing import Literal
 from urllib.parse import urlsplit
 
 from pydantic import Field, FiniteFloat, model_validator
 
 from models_servers.hosted.upstream import Endpoint, UpstreamError
+from models_servers.sglang_model.broadcast import Receiver, Updated, require_listening
 from models_servers.tokens.engine import GenerationRequest, Token, Weights
 from models_servers.tokens.engine_key import KEY_MODULE
 from models_servers.tokens.engine_orders import READER_MODULE
@@ -29,10 +28,8 @@ from ng_core.modeling.grammar import GrammarError
 from ng_core.protocol.body import Body
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, bad_request
-from ng_core.protocol.weights import TORCH_TYPES, Broadcast, Receivers
+from ng_core.protocol.weights import Broadcast, Receivers
 
-# SGLang holds all tensors of one call at once, beside its model and its cache.
-_BUCKET_ELEMENTS = 2**28
 # It fuses an adapter's projections, and drops or refuses each of these if the others that are named are absent.
 _PARTNERS = {"q_proj": {"v_proj"}, "k_proj": {"q_proj", "v_proj"}, "v_proj": {"q_proj"}, "up_proj": {"gate_proj"}}
 _LOADER = f"{READER_MODULE}.load_into_sglang"
@@ -77,10 +74,6 @@ class _Generated(Body):
         if scored != self.output_ids and self.meta_info.finish_reason.type != "abort":
             raise ValueError("SGLang's log-probs do not match its ids")
         return self
-
-
-class _Updated(Body):
-    success: Literal[True]
 
 
 class _ServerInfo(Body):
@@ -212,6 +205,10 @@ class SGLang(ServedEngine):
     async def label_of(self, endpoint: Endpoint) -> str | None:
         return (await endpoint.call("model_info", None, Body)).get("weight_version")
 
+    async def ask_scheduler(self, endpoint: Endpoint) -> None:
+        # Its /health either asks only the front end, or samples a token, which kills an engine that sleeps.
+        await endpoint.call("server_info", None, None)
+
     async def abort_all(self, endpoint: Endpoint) -> None:
         await endpoint.call("abort_request", {"abort_all": True}, None)
 
@@ -238,23 +235,23 @@ class SGLang(ServedEngine):
     async def load_folder(self, endpoint: Endpoint, folder: str) -> None:
         # It waits for running requests, such as those whose callers have hung up.
         body = {"model_path": folder, "abort_all_requests": True, "flush_cache": False}
-        await endpoint.call("update_weights_from_disk", body, _Updated)
+        await endpoint.call("update_weights_from_disk", body, Updated)
 
     async def load_ordered(self, endpoint: Endpoint) -> None:
         no_tensors = base64.b64encode(pickle.dumps([])).decode()
         for_each_rank = [no_tensors] * (await self._info(endpoint)).tp_size
         body = {"serialized_named_tensors": for_each_rank, "load_format": _LOADER, "flush_cache": False}
-        await endpoint.call("begin_weight_update", {}, _Updated)
+        await endpoint.call("begin_weight_update", {}, Updated)
         try:
-            await endpoint.call("update_weights_from_tensor", body, _Updated)
+            await endpoint.call("update_weights_from_tensor", body, Updated)
         finally:
-            await endpoint.call("end_weight_update", {}, _Updated)
+            await endpoint.call("end_weight_update", {}, Updated)
 
     async def load_adapter(self, endpoint: Endpoint, name: str, folder: str) -> None:
-        await endpoint.call("load_lora_adapter", {"lora_name": name, "lora_path": folder}, _Updated)
+        await endpoint.call("load_lora_adapter", {"lora_name": name, "lora_path": folder}, Updated)
 
     async def unload_adapter(self, endpoint: Endpoint, name: str) -> None:
-        await endpoint.call("unload_lora_adapter", {"lora_name": name}, _Updated)
+        await endpoint.call("unload_lora_adapter", {"lora_name": name}, Updated)
 
     async def receivers(self) -> Receivers:
         infos = await self._infos()
@@ -273,27 +270,19 @@ class SGLang(ServedEngine):
         if size - 1 != broadcast.receivers:
             message = f"the broadcast is for {broadcast.receivers} receivers, but there are {size - 1}"
             raise MeshError(ErrorType.BAD_WEIGHTS, message, status=409, retryable=True)
-        await _require_listening(broadcast)
+        await require_listening(broadcast)
         first_rank = dict(zip(infos, firsts, strict=True))
-        group = {"group_name": broadcast.name}
-        where = {"master_address": broadcast.host, "master_port": broadcast.port, "backend": broadcast.backend}
+        # We see the processes of launched engines, and a lone engine keeps no other waiting.
+        limits_calls = len(infos) > 1 and not self.config.launch
 
         async def join(endpoint: Endpoint, weights: Weights) -> None:
-            # Left open if this server died during a broadcast.
-            with contextlib.suppress(UpstreamError):
-                await endpoint.call("end_weight_update", {}, None)
-            ranks = {"rank_offset": first_rank[endpoint], "world_size": size}
-            await endpoint.call("init_weights_update_group", where | ranks | group, _Updated)
-            try:
-                await endpoint.call("begin_weight_update", {}, _Updated)
-                for bucket in _buckets(broadcast):
-                    await endpoint.call("update_weights_from_distributed", bucket | group, _Updated)
-                await endpoint.call("end_weight_update", {}, _Updated)
-            finally:
-                with contextlib.suppress(UpstreamError):
-                    await endpoint.call("destroy_weights_update_group", group, None)
+            await self._receivers[endpoint].receive(broadcast, first_rank[endpoint], limits_calls=limits_calls)
 
-        await self._switch_all(weights, list(infos), join)
+        await self._switch_all(weights, list(infos), join, together=True)
+
+    @cached_property
+    def _receivers(self) -> dict[Endpoint, Receiver]:
+        return {endpoint: Receiver(endpoint) for endpoint in self.upstream.endpoints}
 
     async def _infos(self) -> dict[Endpoint, _ServerInfo]:
         return {endpoint: await self._info(endpoint) for endpoint in await self.survey.answering()}
@@ -306,23 +295,6 @@ def lora_flags(adapter: AdapterShape) -> list[str]:
     # The model without an adapter takes one of the two places.
     room = ["--max-lora-rank", str(adapter.rank), "--max-loras-per-batch", "2"]
     return ["--enable-lora", "--lora-target-modules", *sorted(adapter.modules), *room]
-
-
-async def _require_listening(broadcast: Broadcast) -> None:
-    """SGLang would try for half an hour, and serve nothing meanwhile."""
-    try:
-        _, writer = await asyncio.wait_for(asyncio.open_connection(broadcast.host, broadcast.port), 20)
-    except OSError as error:
-        message = f"the sender can't be reached at {broadcast.host}:{broadcast.port}: {error or 'no answer'}"
-        raise MeshError(ErrorType.BAD_WEIGHTS, message, status=502, retryable=True) from None
-    writer.close()
-
-
-def _buckets(broadcast: Broadcast) -> Iterator[Json]:
-    ends = itertools.accumulate(math.prod(shape) for _, _, shape in broadcast.tensors)
-    for _, bucket in itertools.groupby(broadcast.tensors, lambda _: next(ends) // _BUCKET_ELEMENTS):
-        names, dtypes, shapes = zip(*bucket, strict=True)
-        yield {"names": names, "dtypes": [TORCH_TYPES[dtype] for dtype in dtypes], "shapes": shapes}
 
 
 class SGLangModel(ServedModel):

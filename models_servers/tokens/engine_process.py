@@ -1,4 +1,4 @@
-"""Launch an inference engine and start it again when it dies. Its output goes to this server's log."""
+"""Launch an inference engine and start it again when it dies or freezes. Its output goes to this server's log."""
 
 import asyncio
 import logging
@@ -8,12 +8,15 @@ import socket
 import sys
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+
+import psutil
 
 from models_servers.hosted.upstream import Endpoint, UpstreamError
 from models_servers.tokens.engine_gpus import gpus_seen_by
 from models_servers.tokens.engine_key import KEY_FOLDER, require_locked
 from models_servers.tokens.engine_orders import READER_FOLDER
+from models_servers.tokens.engine_silence import LOOKS, SILENT_SECONDS
 from ng_core.config.settings import LOOPBACK
 from ng_core.lifeline import kill_group, kill_on_close
 from ng_core.protocol.errors import UsageError
@@ -50,6 +53,8 @@ class EngineProcess:
         self.port: int = self._reservation.getsockname()[1]
         self.url = f"http://{LOOPBACK}:{self.port}"
         self.ready = asyncio.Event()
+        # The process group's id, while it runs.
+        self._group: int | None = None
 
     async def visible_gpus(self) -> list[str]:
         return await gpus_seen_by(self._python, self.environment({}))
@@ -86,6 +91,21 @@ class EngineProcess:
         if self._supervisor.done():
             self._supervisor.result()
 
+    def kill(self, reason: str) -> None:
+        """It is then started again, as after any death."""
+        if self._group:
+            logger.warning("%s at %s is killed: %s", self._name, self.url, reason)
+            self.ready.clear()
+            kill_group(self._group)
+
+    async def _kill_once_frozen(self, pid: int) -> None:
+        """Unlike silence, this also tells a frozen worker from one that loads weights."""
+        looks = 0
+        while looks < LOOKS:
+            await asyncio.sleep(SILENT_SECONDS / LOOKS)
+            looks = looks + 1 if await asyncio.to_thread(_has_stopped_process, pid) else 0
+        self.kill(f"one of its processes has been frozen for {SILENT_SECONDS:g} s")
+
     async def _supervise(self, arguments: list[str], environment: dict[str, str], endpoint: Endpoint) -> None:
         quick_deaths = 0
         has_served = False
@@ -111,6 +131,8 @@ class EngineProcess:
             raise UsageError(f"can't run engine_python, {self._python}: {error.strerror}") from None
         kill_on_close(lifeline, process.pid)
         os.close(lifeline)
+        self._group = process.pid
+        watching = asyncio.create_task(self._kill_once_frozen(process.pid))
         ready_at = None
         deadline = time.monotonic() + _RESTART_SECONDS
         try:
@@ -126,6 +148,18 @@ class EngineProcess:
                     await asyncio.sleep(0.5)
             return await process.wait(), ready_at
         finally:
+            watching.cancel()
+            self._group = None
             self.ready.clear()
             kill_group(process.pid)
             os.close(held)
+
+
+def _has_stopped_process(pid: int) -> bool:
+    with suppress(psutil.Error):
+        engine = psutil.Process(pid)
+        for process in (engine, *engine.children(recursive=True)):
+            with suppress(psutil.Error):
+                if process.status() == psutil.STATUS_STOPPED:
+                    return True
+    return False

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from models_servers.hosted.upstream import Endpoint, Upstream, UpstreamError
 from models_servers.tokens.engine import Chunk, Engine, GenerationRequest, Token, Weights
+from models_servers.tokens.engine_watch import EngineWatch
 from models_servers.tokens.served_config import ServedConfig
 from models_servers.tokens.served_lora import AdapterShape
 from models_servers.tokens.served_pictures import PictureFolder
@@ -50,8 +51,9 @@ class ServedEngine(EngineRoutes, Engine):
         self.end_tokens = sorted(end_tokens)
         self._wanted_adapter = adapter
         self.launches: dict[Endpoint, Launch] = {}
-        self.survey = Survey(self, upstream, config, self.launches)
-        self._switcher = WeightSwitcher(self, self.survey, config, adapter)
+        self.watch = EngineWatch(self.name, upstream.endpoints, self.cards, self.ask_scheduler, config.timeout)
+        self.survey = Survey(self, upstream, config, self.launches, self.watch)
+        self._switcher = WeightSwitcher(self, self.survey, self.watch, config, adapter)
 
     @property
     def weights(self) -> Weights | None:
@@ -169,8 +171,10 @@ class ServedEngine(EngineRoutes, Engine):
     async def sleep(self) -> None:
         await self._switcher.release_all()
 
-    async def _switch_all(self, weights: Weights, endpoints: list[Endpoint], load: Loader) -> None:
-        await self._switcher.switch_all(weights, endpoints, load)
+    async def _switch_all(
+        self, weights: Weights, endpoints: list[Endpoint], load: Loader, *, together: bool = False
+    ) -> None:
+        await self._switcher.switch_all(weights, endpoints, load, together=together)
         self.missing = None
 
 

@@ -50,6 +50,8 @@ class ServedModel(TokenModel):
                 await stack.enter_async_context(process.running(arguments, defaults | orders.environment, endpoint))
             await asyncio.gather(*(process.started() for process in processes))
             await engine.connect()
+            launched = {endpoint: launch.process for endpoint, launch in engine.launches.items()}
+            await stack.enter_async_context(engine.watch.running(launched))
             yield engine
 
     def grammar_flags(self) -> list[str]:

@@ -112,6 +112,10 @@ class EngineRoutes:
     async def label_of(self, endpoint: Endpoint) -> str | None:
         raise NotImplementedError
 
+    async def ask_scheduler(self, endpoint: Endpoint) -> None:
+        """Ask for something that only the scheduler knows, and that is safe to ask at any time."""
+        raise NotImplementedError
+
     async def abort_all(self, endpoint: Endpoint) -> None:
         raise NotImplementedError
 

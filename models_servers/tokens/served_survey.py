@@ -2,12 +2,15 @@
 
 import asyncio
 import logging
+import time
 from dataclasses import dataclass
 
 from models_servers.hosted.upstream import Endpoint, Upstream, UpstreamError
 from models_servers.tokens.engine_gpus import gpus_behind
 from models_servers.tokens.engine_orders import WeightOrders
 from models_servers.tokens.engine_process import EngineProcess
+from models_servers.tokens.engine_silence import SILENT_SECONDS
+from models_servers.tokens.engine_watch import EngineWatch
 from models_servers.tokens.served_config import ServedConfig
 from models_servers.tokens.served_lora import AdapterShape
 from models_servers.tokens.served_routes import (
@@ -40,12 +43,18 @@ class Launch:
 
 class Survey:
     def __init__(
-        self, routes: EngineRoutes, upstream: Upstream, config: ServedConfig, launches: dict[Endpoint, Launch]
+        self,
+        routes: EngineRoutes,
+        upstream: Upstream,
+        config: ServedConfig,
+        launches: dict[Endpoint, Launch],
+        watch: EngineWatch,
     ) -> None:
         self._routes = routes
         self._upstream = upstream
         self._config = config
         self._launches = launches
+        self._watch = watch
         self.setups: dict[Endpoint, Setup] = {}
         self.window = 0
         self._gpus: dict[Endpoint, list[str]] = {}
@@ -66,10 +75,11 @@ class Survey:
 
     async def answering(self) -> list[Endpoint]:
         """Call it before holding requests back, so that a silent engine holds up none to the others."""
-        for launch in self._launches.values():
-            await launch.process.ready.wait()
         endpoints = self._upstream.endpoints
-        probes = await asyncio.gather(*map(self.probe, endpoints), return_exceptions=True)
+        if not self._launches:
+            endpoints = [endpoint for endpoint in endpoints if not self._watch.is_passed_over(endpoint)] or endpoints
+        probe = self._probe_until_back if self._launches else self.probe
+        probes = await asyncio.gather(*map(probe, endpoints), return_exceptions=True)
         if all(probes):
             message = f"no {self._routes.name} can take weights: {probes[0]}"
             raise MeshError(ErrorType.BAD_WEIGHTS, message, status=502, retryable=True)
@@ -121,6 +131,20 @@ class Survey:
         self._gpus[endpoint] = await self._gpus_of(endpoint, setup) if setup.on_gpu else []
         self.setups[endpoint] = setup
         self._windows[endpoint] = window
+
+    async def _probe_until_back(self, endpoint: Endpoint) -> None:
+        """A launched engine that does not answer is about to be started again, and must then be counted in."""
+        deadline = time.monotonic() + max(self._config.timeout, 2 * SILENT_SECONDS)
+        while True:
+            await self._launches[endpoint].process.ready.wait()
+            try:
+                await self.probe(endpoint)
+                if not self._watch.is_passed_over(endpoint):
+                    return
+            except UpstreamError as error:
+                if error.type != ErrorType.UPSTREAM_UNAVAILABLE or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(0.5)
 
     async def _gpus_of(self, endpoint: Endpoint, setup: Setup) -> list[str]:
         if launch := self._launches.get(endpoint):

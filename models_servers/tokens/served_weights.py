@@ -4,11 +4,12 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from models_servers.hosted.upstream import Endpoint
 from models_servers.tokens.engine import Weights, weights_missing
+from models_servers.tokens.engine_watch import EngineWatch
 from models_servers.tokens.served_config import ServedConfig
 from models_servers.tokens.served_lora import AdapterShape
 from models_servers.tokens.served_routes import (
@@ -31,10 +32,16 @@ class WeightSwitcher:
     """It knows which engines hold the current weights, and admits a request only to one that does."""
 
     def __init__(
-        self, routes: EngineRoutes, survey: Survey, config: ServedConfig, wanted_adapter: AdapterShape | None
+        self,
+        routes: EngineRoutes,
+        survey: Survey,
+        watch: EngineWatch,
+        config: ServedConfig,
+        wanted_adapter: AdapterShape | None,
     ) -> None:
         self._routes = routes
         self._survey = survey
+        self._watch = watch
         self._config = config
         self._wanted_adapter = wanted_adapter
         # None until the first push, while the engines have the model's own.
@@ -72,7 +79,9 @@ class WeightSwitcher:
             if not self._awake.is_set():
                 return False
             if endpoint not in self._verified:
-                await self._repair(endpoint)
+                # It loads alone, so the others' answers say nothing of how long that may take.
+                with self._watch.excusing([endpoint]):
+                    await self._repair(endpoint)
             self._in_flight[endpoint] += 1
         return True
 
@@ -93,14 +102,16 @@ class WeightSwitcher:
         """Have this engine's weights checked before its next request."""
         self._verified.discard(endpoint)
 
-    async def switch_all(self, weights: Weights, endpoints: list[Endpoint], load: Loader) -> None:
-        """Have `load` put the weights into each engine. It fails only if none of them takes the weights."""
+    async def switch_all(self, weights: Weights, endpoints: list[Endpoint], load: Loader, *, together: bool) -> None:
+        """Have `load` put the weights into each engine. It fails only if none of them takes the weights.
+
+        Engines that load `together` wait for each other, so one's failure is the failure of all.
+        """
         async with self._gate:
             self._verified.clear()
-            outcomes = await asyncio.gather(
-                *(self._switch(e, weights, load) for e in endpoints), return_exceptions=True
-            )
-            errors = [error for error in outcomes if error]
+            switch = self._switch_together if together else self._switch_each
+            with self._excusing_launched(endpoints):
+                errors = await switch(endpoints, weights, load)
             if not self._verified:
                 if isinstance(errors[0], MeshError) and errors[0].type == ErrorType.WEIGHTS_NOT_FOUND:
                     raise errors[0]
@@ -137,9 +148,36 @@ class WeightSwitcher:
         async with self._gate:
             self._awake.clear()
             self._verified.clear()
-            outcomes = await asyncio.gather(*map(self._release, endpoints), return_exceptions=True)
+            with self._excusing_launched(endpoints):
+                outcomes = await asyncio.gather(*map(self._release, endpoints), return_exceptions=True)
             for error in filter(None, outcomes):
                 raise error
+
+    def _excusing_launched(self, endpoints: list[Endpoint]) -> AbstractContextManager[None]:
+        """We would see it if their processes froze, so one that is slower than the others is only busy."""
+        return self._watch.excusing(endpoints if self._config.launch else ())
+
+    async def _switch_each(self, endpoints: list[Endpoint], weights: Weights, load: Loader) -> list[BaseException]:
+        outcomes = await asyncio.gather(*(self._switch(e, weights, load) for e in endpoints), return_exceptions=True)
+        return [error for error in outcomes if error]
+
+    async def _switch_together(self, endpoints: list[Endpoint], weights: Weights, load: Loader) -> list[BaseException]:
+        # An engine that is waiting for a dead one can't be called back, so none begins until all are ready to.
+        all_ready = asyncio.Barrier(len(endpoints))
+
+        async def load_with_the_others(endpoint: Endpoint, weights: Weights) -> None:
+            await all_ready.wait()
+            await load(endpoint, weights)
+
+        try:
+            async with asyncio.TaskGroup() as switches:
+                for endpoint in endpoints:
+                    switches.create_task(self._switch(endpoint, weights, load_with_the_others))
+        except ExceptionGroup as failure:
+            self._verified.clear()
+            self._watch.require_answers()
+            return list(failure.exceptions)
+        return []
 
     async def _release(self, endpoint: Endpoint) -> None:
         await self._drain(endpoint)

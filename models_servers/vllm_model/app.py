@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
@@ -12,6 +14,7 @@ from models_servers.hosted.upstream import Endpoint, Upstream, UpstreamError
 from models_servers.server import ModelServer
 from models_servers.tokens.engine import GenerationRequest, Token
 from models_servers.tokens.engine_key import KEY_MODULE
+from models_servers.tokens.engine_watch import EngineWatch
 from models_servers.tokens.served import ServedEngine
 from models_servers.tokens.served_config import ServedConfig, flag_values
 from models_servers.tokens.served_lora import AdapterShape
@@ -30,6 +33,7 @@ from models_servers.vllm_model.token_route import GeneratedTokens, as_completion
 from ng_core.config.schema import Operational
 from ng_core.jsontext import Json
 from ng_core.protocol.body import Body
+from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import bad_request
 from ng_core.protocol.prompt import Prompt
 from ng_core.server.base import Context
@@ -198,6 +202,15 @@ class Vllm(ServedEngine):
     async def label_of(self, endpoint: Endpoint) -> str | None:
         return (await endpoint.call("weight_info", None, Body)).get("weight_version")
 
+    async def ask_scheduler(self, endpoint: Endpoint) -> None:
+        try:
+            await endpoint.call("is_sleeping", None, None)
+        except UpstreamError as error:
+            if error.type != ErrorType.UPSTREAM_NOT_FOUND:
+                raise
+            # It lacks its development mode, so it never sleeps, which this route would report as ill health.
+            await endpoint.call("health_generate", None, None)
+
     async def abort_all(self, endpoint: Endpoint) -> None:
         await endpoint.call("abort_requests", {}, None)
 
@@ -299,6 +312,17 @@ class _PlainVllm(HostedModel):
         self.extra_body = options | config.extra_body
         urls = [url if urlsplit(url).path else f"{url}/v1" for url in config.base_url]
         return config.upstream(self, urls, config.api_key, {})
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        async def list_models(endpoint: Endpoint) -> None:
+            await endpoint.call("models", None, None)
+
+        async with super().lifespan():
+            # It may be any provider's gateway, so only its front end is asked.
+            watch = EngineWatch(Vllm.name, self.upstream.endpoints, list_models, None, self.config.timeout)
+            async with watch.running({}):
+                yield
 
 
 class VllmModel(ServedModel):
