@@ -108,7 +108,13 @@ services:
     build:
       context: .
       target: full
-      args: ['BASE_IMAGE=${NG_BASE_IMAGE:-python:3.13-slim-trixie}', EXTRAS=local, HTTP_PROXY, HTTPS_PROXY, NO_PROXY]
+      args:
+      - BASE_IMAGE=${NG_BASE_IMAGE:-python:3.13-slim-trixie}
+      - EXTRAS=
+      - FULL_EXTRAS=local
+      - HTTP_PROXY
+      - HTTPS_PROXY
+      - NO_PROXY
     entrypoint: [python3, -P, -m, ng_cli.compose.server_service, /run/brief]
     user: ${NG_USER:-1000:1000}
     init: true
@@ -276,7 +282,13 @@ services:
     build:
       context: .
       target: full
-      args: ['BASE_IMAGE=${NG_BASE_IMAGE:-python:3.13-slim-trixie}', 'EXTRAS=hub,local', HTTP_PROXY, HTTPS_PROXY, NO_PROXY]
+      args:
+      - BASE_IMAGE=${NG_BASE_IMAGE:-python:3.13-slim-trixie}
+      - EXTRAS=
+      - FULL_EXTRAS=hub,local
+      - HTTP_PROXY
+      - HTTPS_PROXY
+      - NO_PROXY
     entrypoint: [python3, -P, -m, ng_cli.compose.server_service, /run/brief]
     user: ${NG_USER:-1000:1000}
     init: true

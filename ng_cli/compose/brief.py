@@ -1,5 +1,6 @@
 """A server's own part of the config, which is all that its container is told."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
@@ -64,7 +65,7 @@ class Brief(BaseModel):
             settings=settings,
             servers={name: _block(config.servers[name], is_own=name == key) for name in reached},
             instances=known,
-            placement=config.placement,
+            placement=config.placement and _as_seen_by(key, config.placement),
             public=config.public if spec is None or spec.kind == "trainer_server" else {},
             files=sorted(files_of(config, key)),
         )
@@ -84,6 +85,16 @@ class Brief(BaseModel):
             problems=[],
             placement=self.placement,
         )
+
+
+def _as_seen_by(key: str, plan: Plan) -> Plan:
+    """A container has only its server's GPUs, and numbers them from 0."""
+    if key not in plan.servers:
+        return plan
+    placed = plan.servers[key]
+    reserved = sorted({gpu for slot in placed.slots for gpu in slot.gpus})
+    slots = [slot._replace(gpus=tuple(map(reserved.index, slot.gpus))) for slot in placed.slots]
+    return replace(plan, servers=plan.servers | {key: placed._replace(slots=slots)})
 
 
 def _block(spec: ServerSpec, *, is_own: bool) -> Block:

@@ -76,7 +76,7 @@ def _is_secret(config: MeshConfig, value: object) -> bool:
 
 def _check_servers(config: MeshConfig) -> None:
     if config.placement and (visible := visible_gpus()) != [str(index) for index in range(len(visible))]:
-        raise UsageError("containers see every GPU; unset CUDA_VISIBLE_DEVICES, and name the GPUs in the placement")
+        raise UsageError("Docker goes by the machine's GPU numbers; unset CUDA_VISIBLE_DEVICES, and place by those")
     for key, spec in config.servers.items():
         if spec.valid.python and not spec.valid.url:
             fix = f"put its libraries in the base image and pass ~{key}.python"

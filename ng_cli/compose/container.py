@@ -11,13 +11,23 @@ DOWNLOADS = [
 ]
 CERTIFICATES = "${SSL_CERT_FILE:-/dev/null}:${SSL_CERT_FILE:-/run/no_certificates}:ro"
 MODELS = "models:/models"
-# Every device, so that `cuda:1` and a placement mean what they do on the host.
-GPUS = {"resources": {"reservations": {"devices": [{"driver": "nvidia", "count": "all", "capabilities": ["gpu"]}]}}}
+# NCCL and an engine's workers talk through it, and Docker's own 64 MB are too few.
+SHARED_MEMORY = "16gb"
 # Not urllib, which would ask a proxy.
 _PROBE = (
     'import http.client as h; c = h.HTTPConnection("{}", {}); c.request("GET", "/health"); '
     "assert c.getresponse().status == 200"
 )
+
+
+def with_gpus(devices: str | None) -> Json:
+    """What reserves the GPUs that are listed as in CUDA_VISIBLE_DEVICES. The container numbers them from 0.
+
+    Without a list it reserves all, so that `cuda:1` means what it does on the host.
+    """
+    which = {"device_ids": devices.replace(" ", "").split(",")} if devices else {"count": "all"}
+    reservation = {"driver": "nvidia", **which, "capabilities": ["gpu"]}
+    return {"deploy": {"resources": {"reservations": {"devices": [reservation]}}}, "shm_size": SHARED_MEMORY}
 
 
 def health_check(host: str, port: int, startup_timeout: float) -> Json:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ng_cli.compose.brief import SOCKET_FOLDER
-from ng_cli.compose.container import CERTIFICATES, DOWNLOADS, GPUS, MODELS, PROXIES, health_check
+from ng_cli.compose.container import CERTIFICATES, DOWNLOADS, MODELS, PROXIES, health_check, with_gpus
 from ng_cli.compose.engines import engine_networks, engine_services, inner_network
 from ng_cli.compose.files import engine_files, files_of, policy_of
 from ng_cli.compose.mounts import RESULTS, WEIGHTS, Mounts, literal, outputs, to_read, written_by
@@ -26,6 +26,8 @@ _SOCKET = "/var/run/docker.sock"
 _KEYS = ["OPENAI_API_KEY", "OPENAI_BASE_URL", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"]
 _KEYS += ["TAVILY_API_KEY", "DEV_NODE_URL", "DEV_NODE_TOKEN"]
 _TRACKER_KEYS = ["WANDB_API_KEY", "WANDB_BASE_URL", "SWANLAB_API_KEY"]
+# The extras that install torch, of which all services are to share one copy.
+_WITH_TORCH = {"local", "lora", "megatron", "tinker", "gymnasium", "metaworld"}
 # An ordinary volume would belong to root.
 _SOCKET_VOLUME = {"driver_opts": {"type": "tmpfs", "device": "tmpfs", "o": "mode=1777,size=64k"}}
 
@@ -128,9 +130,11 @@ class Stack:
 
     def _add_devices(self, service: Json, spec: ServerSpec) -> None:
         device = spec.valid.compute_device()
-        placed = self._wiring.gpus.get(spec.key) and spec.key not in self._wiring.engines
-        if placed or device.startswith("cuda") or (device == "auto" and self._options.gpus):
-            service |= {"deploy": GPUS, "shm_size": "16gb"}
+        placed = None if spec.key in self._wiring.engines else self._wiring.gpus.get(spec.key)
+        wants_any = device.startswith("cuda") or (device == "auto" and self._options.gpus)
+        # A placement hides all GPUs from a server that it leaves out.
+        if placed or (wants_any and not self._config.placement):
+            service |= with_gpus(placed)
 
     def _add_engines(self, service: Json, key: str) -> None:
         service["networks"] = ["default", inner_network(key)]
@@ -170,8 +174,10 @@ class Stack:
         return volumes
 
     def _build(self, extras: Iterable[str]) -> Json:
-        arguments = ["BASE_IMAGE=${NG_BASE_IMAGE:-python:3.13-slim-trixie}", f"EXTRAS={','.join(sorted(extras))}"]
-        target = "full" if "local" in extras else "slim"
+        listed = ",".join(sorted(extras))
+        target = "full" if _WITH_TORCH.intersection(extras) else "slim"
+        arguments = ["BASE_IMAGE=${NG_BASE_IMAGE:-python:3.13-slim-trixie}"]
+        arguments += ["EXTRAS=", f"FULL_EXTRAS={listed}"] if target == "full" else [f"EXTRAS={listed}"]
         return {"context": literal(self._context), "target": target, "args": [*arguments, *PROXIES[:3]]}
 
 

@@ -56,6 +56,22 @@ def slim_image(folder):
         subprocess.run(["docker", "rmi", f"{name}:slim", f"{name}:base"], capture_output=True)
 
 
+@contextlib.contextmanager
+def trusting_base(folder):
+    """The base image with this machine's certificates, and nothing of its Python. Images named after it go with it."""
+    require("docker")
+    shutil.copy(ssl.get_default_verify_paths().cafile, folder / "trusted.pem")
+    variables = "SSL_CERT_FILE=/usr/bin/trusted.pem PIP_CERT=/usr/bin/trusted.pem"
+    (folder / "Dockerfile").write_text(f"FROM {BASE}\nENV {variables}\nCOPY trusted.pem /usr/bin/\n")
+    name = f"rollmeshtest{secrets.token_hex(4)}"
+    try:
+        run("docker", "build", "--force-rm", f"--tag={name}", folder)
+        yield name
+    finally:
+        listed = run("docker", "images", "--format={{.Repository}}", f"{name}*").split()
+        subprocess.run(["docker", "rmi", *listed], capture_output=True)
+
+
 def ports_to_publish(count):
     """Below the range that the system hands out, so that nothing takes one while its container restarts."""
     while True:

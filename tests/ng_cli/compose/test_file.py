@@ -1,4 +1,4 @@
-"""What ng_compose writes and refuses. Nothing here needs Docker."""
+"""What ng_compose writes and refuses. Nothing here starts a container."""
 
 import os
 import re
@@ -11,8 +11,10 @@ from ng_cli.commands import ng_compose
 from ng_cli.compose.brief import Brief
 from ng_core.config.load import load_config
 from ng_core.protocol.errors import UsageError
+from resources_servers.sandbox.compose.program import find_compose
+from tests.support.containers import run
 from tests.support.project import REPOSITORY, mesh
-from tests.support.sandboxes import harbor_task, sandbox_block
+from tests.support.sandboxes import harbor_task, require_compose_2, sandbox_block
 
 TOKENS = {"model": {"transformers_model": {}}}
 GRADER = """
@@ -33,6 +35,14 @@ GRADER = """
 
 def trainer(**fields):
     return {"trainer_server": {"policy_trainer": {"model_server": "model", **fields}}}
+
+
+PLACED = mesh(
+    {"transformers_model": {}},
+    judge={"responses_api_models": {"transformers_model": {}}},
+    trainer=trainer(),
+    cluster={"n_gpus_per_node": 8, "component_placement": {"model": "2,5", "trainer": "6-7"}},
+)
 
 
 @pytest.fixture
@@ -63,6 +73,13 @@ def named_volumes(service):
 
 def binds(service):
     return {mount["target"]: mount["read_only"] for mount in service["volumes"] if isinstance(mount, dict)}
+
+
+def reserved(services):
+    devices = {
+        name: s["deploy"]["resources"]["reservations"]["devices"] for name, s in services.items() if "deploy" in s
+    }
+    return {name: device.get("device_ids") or device["count"] for name, [device] in devices.items()}
 
 
 def test_the_shipped_file_is_what_ng_compose_writes(project):
@@ -283,15 +300,53 @@ def test_a_placement_means_the_same_in_containers(project, compose):
     services = compose({"config_paths": ["configs/train_qwen_8gpu.yaml"]}, *arguments)["services"]
     engines = ["policy_model_engine_0", "policy_model_engine_1"]
     assert [name for name in services if "deploy" in services[name]] == ["trainer", *engines]
-    assert [services[name]["environment"][-1] for name in engines] == [
-        f"CUDA_VISIBLE_DEVICES={n}" for n in ("4,5", "6,7")
-    ]
+    assert reserved(services) == {"trainer": [*"0123"], engines[0]: [*"45"], engines[1]: [*"67"]}
+    assert "CUDA_VISIBLE_DEVICES" not in str(services)
     inside = config_inside(services)
     assert inside.servers["policy_model"].valid.base_url == [f"http://{name}:30000" for name in engines]
     assert {key: placed.slots for key, placed in inside.placement.servers.items()} == {"trainer": [(0, (0, 1, 2, 3))]}
     assert inside.servers["trainer"].valid.ranks == 4
     told = Brief.model_validate_json(Brief.of(inside, "trainer").model_dump_json()).to_config()
     assert (told.placement, told.servers["trainer"].valid.ranks) == (inside.placement, 4)
+
+
+def test_a_placed_server_has_only_its_own_gpus_and_numbers_them_from_0(compose):
+    services = compose(PLACED, "+compose.gpus=true")["services"]
+    assert reserved(services) == {"model": ["2", "5"], "trainer": ["6", "7"]}
+    inside = config_inside(compose(PLACED, "+judge.device=cpu")["services"])
+    told = {key: Brief.of(inside, key).placement.servers[key].slots for key in ("model", "trainer")}
+    assert told == {"model": [(0, (0,)), (0, (1,))], "trainer": [(0, (0, 1))]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "gpus", "expected", "variable"),
+    [
+        ({}, "true", ["all"], None),
+        ({"engines": 2}, "true", [["0"], ["1"]], None),
+        ({"engine_env": {"CUDA_VISIBLE_DEVICES": "GPU-a,3"}}, "true", [["GPU-a", "3"]], None),
+        ({"engine_env": {"CUDA_VISIBLE_DEVICES": ""}}, "true", [], ""),
+        ({"engine_env": {"CUDA_VISIBLE_DEVICES": "3"}}, "false", [], "3"),
+    ],
+)
+def test_an_engines_gpus_without_a_placement(compose, fields, gpus, expected, variable):
+    services = compose(mesh({"sglang_model": ENGINE | fields}), f"+compose.gpus={gpus}")["services"]
+    assert list(reserved(services).values()) == expected
+    variables = dict(entry.partition("=")[::2] for entry in services["model_engine_0"]["environment"])
+    assert variables.get("CUDA_VISIBLE_DEVICES") == variable
+
+
+@pytest.mark.docker
+def test_compose_reads_the_reservations(project, compose):
+    require_compose_2()
+    compose(PLACED)
+    read = yaml.safe_load(run(find_compose(), "--profile=train", "config", env=project.env))["services"]
+    assert reserved(read) == {"model": ["2", "5"], "trainer": ["6", "7"]}
+
+
+def test_all_that_need_torch_share_the_full_image(compose):
+    services = compose({"config_paths": ["configs/train_cartpole.yaml"]})["services"]
+    builds = [service["build"] for service in services.values() if "gymnasium" in str(service["build"])]
+    assert {(build["target"], build["args"][1]) for build in builds} == {("full", "EXTRAS=")}
 
 
 def test_the_builds_ask_for_what_the_dockerfile_has(compose):
