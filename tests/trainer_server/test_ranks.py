@@ -174,6 +174,7 @@ def ranks_under(*commands):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_two_nodes_resume_after_a_rank_dies_and_end_when_one_fails(project, guesser):
     project.write("mine.py", LOSS)
