@@ -98,9 +98,11 @@ class Agent(Server):
         result = await self.roll_out(row, rollout, model, mode)
         if not (echo_request or "responses_create_params" in result.fields):
             del row["responses_create_params"]
+        timings = {"seconds": time.monotonic() - started, "waited": rollout.waited}
         if mode.episode and model.trace:
             result.fields["episode"] = result.episode(model.trace).model_dump()
-        return result.added_to(row) | {"_ng_timings": {"seconds": time.monotonic() - started, "waited": rollout.waited}}
+            timings["model_seconds"] = model.trace.model_seconds
+        return result.added_to(row) | {"_ng_timings": timings}
 
     async def _score_again(self, row: Json, rollout: Rollout) -> Json:
         check(VerifyRequest, row)

@@ -66,7 +66,7 @@ class Tracing:
         """The rollout's exchanges so far. With `replies`, also each reply as a response."""
         trace = self.traces.get(id)
         unanswered = next(iter(trace.unanswered.values()), None)
-        if trace.calls_running and not unanswered:
+        if trace.calls.running and not unanswered:
             unanswered = self._told(abandoned_call())
         fields: Json = {
             "has_tokens": self._has_tokens,
@@ -76,6 +76,7 @@ class Tracing:
             "unanswered": unanswered,
             "overflowed": trace.overflows > 0,
             "ends_in_overflow": trace.overflows > trace.overflows_passed,
+            "model_seconds": trace.calls.seconds,
             "replies": [],
         }
         if replies:

@@ -15,6 +15,7 @@ from ng_core.jsontext import Json
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, ResumableError, RunError, UsageError
 from ng_core.protocol.training import TrainerStatus
+from rollmesh.balancing.mover import Mover
 from rollmesh.handover.of_training import TrainingHandover
 from rollmesh.launch.choice import launcher_for
 from rollmesh.launch.layout import instances_of
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25
-_AT_WORK = ("syncing", "sampling", "paused", "validating", "updating")
+_AT_WORK = ("syncing", "sampling", "paused", "validating", "updating", "drained")
 _ENDINGS = ("done", "stopped", "failed")
 
 
@@ -75,30 +76,40 @@ async def train(config: MeshConfig, display: TrainingDisplay) -> TrainerStatus:
     launcher_type = launcher_for(config)
     async with launcher_type(config, instances, keys, display.log_sink, log_dir, free_ports=free_ports) as launcher:
         logger.info("Starting %s", ", ".join(keys))
-        return await follow(trainer, launcher, display, handover)
+        mover = Mover.of(config, launcher, folder_of(trainer, config))
+        return await follow(trainer, launcher, display, handover, mover)
 
 
 async def follow(
-    trainer: ServerSpec, launcher: Launcher, display: TrainingDisplay, handover: TrainingHandover
+    trainer: ServerSpec,
+    launcher: Launcher,
+    display: TrainingDisplay,
+    handover: TrainingHandover,
+    mover: Mover | None = None,
 ) -> TrainerStatus:
     """Watch a trainer's run until it ends, and return its last status. Cancelling this saves the run first."""
     from ng_core.client.mesh import Mesh
 
     async with contextlib.aclosing(Mesh(launcher.directory(trainer.key))) as mesh:
-        watch = _TrainerWatch(mesh, trainer.key, display)
+        watch = _TrainerWatch(mesh, trainer, display, handover)
         try:
-            status = await launcher.during(watch.until(*_AT_WORK, *_ENDINGS))
-            handover.write_if_begun()
-            if status.state not in _ENDINGS:
-                policy_key = trainer.valid.training_setup().policy or trainer.references[0]
-                display.trainer_ready(str(mesh.book[trainer.key][0].url), str(mesh.book[policy_key][0].url))
-                status = await launcher.during(watch.until(*_ENDINGS))
+            while True:
+                try:
+                    status = await launcher.during(watch.until_it_ends(mover))
+                    _raise_if_failed(status)
+                except (RunError, UsageError) as error:
+                    watch.forget_trainer()
+                    if not (mover and await mover.move_back(error)):
+                        raise
+                else:
+                    watch.forget_trainer()
+                    if not (mover and await mover.move_if_due(status)):
+                        return status
         except asyncio.CancelledError:
-            await launcher.during(watch.save_and_stop())
+            if watch.has_seen_trainer:
+                await launcher.during(watch.save_and_stop())
             display.stopped()
             raise
-    _raise_if_failed(status)
-    return status
 
 
 def _raise_if_failed(status: TrainerStatus) -> None:
@@ -115,20 +126,44 @@ def _raise_if_failed(status: TrainerStatus) -> None:
 class _TrainerWatch:
     """It asks for the trainer's status, and hands the display each row of metrics once."""
 
-    def __init__(self, mesh: "Mesh", key: str, display: TrainingDisplay) -> None:
+    def __init__(self, mesh: "Mesh", trainer: ServerSpec, display: TrainingDisplay, handover: TrainingHandover) -> None:
         self._mesh = mesh
-        self._key = key
+        self._key = trainer.key
+        self._policy = trainer.valid.training_setup().policy or trainer.references[0]
         self._display = display
+        self._handover = handover
+        self._has_begun = False
         self._shown: list[Json] = []
         self._step: int | None = None
 
-    async def until(self, *states: str) -> TrainerStatus:
+    @property
+    def has_seen_trainer(self) -> bool:
+        return self._step is not None
+
+    def forget_trainer(self) -> None:
+        """Its process has ended its work, so there is nothing to save until another one answers."""
+        self._step = None
+
+    async def until_it_ends(self, mover: Mover | None) -> TrainerStatus:
+        if not self._has_begun:
+            status = await self._until(*_AT_WORK, *_ENDINGS)
+            self._handover.write_if_begun()
+            if status.state in _ENDINGS:
+                return status
+            self._has_begun = True
+            book = self._mesh.book
+            self._display.trainer_ready(str(book[self._key][0].url), str(book[self._policy][0].url))
+        return await self._until(*_ENDINGS, mover=mover)
+
+    async def _until(self, *states: str, mover: Mover | None = None) -> TrainerStatus:
         with self._display.trainer_status() as show:
             while True:
                 if status := await self._look():
                     if status.state in states:
                         return status
                     show(status)
+                    if mover and status.state in _AT_WORK:
+                        await mover.look(self._mesh, status)
                 await asyncio.sleep(_POLL_SECONDS)
 
     async def save_and_stop(self) -> None:
@@ -137,7 +172,7 @@ class _TrainerWatch:
         if self._step:
             logger.warning("Saving the last finished step. Press Ctrl-C again to stop at once.")
             await self._mesh.call(self._key, "/stop", b"{}")
-            await self.until(*_ENDINGS)
+            await self._until(*_ENDINGS)
 
     async def _look(self) -> TrainerStatus | None:
         """Return None if the trainer has died, and the launcher is starting it again."""

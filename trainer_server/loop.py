@@ -26,10 +26,13 @@ async def train(run: Run) -> None:
     await _validate_if_due(run)
     non_finite_steps = 0
     while run.has_steps_left:
+        await run.wait_while_drained()
         await run.wait_while_paused()
         started = time.monotonic()
+        running_before = run.running_seconds
         run.phase = "sampling"
-        batch = await run.pool.next_batch(steps_left=config.max_steps - run.step)
+        steps_left = run.drain.steps_left(run.step)
+        batch = await run.pool.next_batch(steps_left)
         if config.feedback:  # Reports may take hours to come, and a pause in that time must hold the served weights.
             await run.wait_while_paused()
         await run.inputs.confirm()
@@ -47,6 +50,8 @@ async def train(run: Run) -> None:
                 await run.publish_weights()
             run.pool.release(*batch.groups)
             own = update | {"learning_rate": learning_rate} | _seconds(started, sampled, updated)
+            if run.placed_gpus:
+                own |= run.meter.add(batch, own, run.running_seconds - running_before, steps_left) | run.placed_gpus
             rollouts = rows_to_save(batch, estimator.advantages, config.save_episodes)
             run.record(metrics.of_step(batch, version, own, config), rollouts, "step")
 

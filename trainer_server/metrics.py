@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from statistics import fmean
 
+from ng_core.client.directory import ServerInstance
 from ng_core.jsontext import Json
 from ng_core.protocol.rows import metrics_in
 from ng_core.rewards import mean_range
@@ -82,6 +83,12 @@ def of_sampling(outcomes: list[Outcome], seconds: Json, config: DataConfig) -> J
     # A sampler that runs ahead works through the whole step.
     span = seconds["step_seconds" if config.max_staleness else "sample_seconds"]
     return {"sampled_tokens_per_second": written / span, "cache_hit_share": cached / read}
+
+
+def of_placement(trainer: list[ServerInstance], sampler: list[ServerInstance]) -> Json:
+    """It is empty unless a placement has given GPUs to both."""
+    gpus = {"trainer_gpus": sum(node.gpus for node in trainer), "sampler_gpus": sum(node.gpus for node in sampler)}
+    return gpus if all(gpus.values()) else {}
 
 
 def _counts(outcomes: list[Outcome], prefix: str) -> Json:

@@ -28,7 +28,9 @@ from trainer_server.data.rollouts import Rollouts
 from trainer_server.data.sources import TaskSource
 from trainer_server.data.teachers import Teachers
 from trainer_server.distributed.ranks import Ranks
+from trainer_server.drain import Drain
 from trainer_server.fingerprint import reached_servers, run_fingerprint
+from trainer_server.load_meter import LoadMeter
 from trainer_server.objectives.advantages import Estimator
 from trainer_server.start import find_start
 from trainer_server.storage.run_folder import RunFolder
@@ -82,6 +84,9 @@ class Run:
         runner = Runner(mesh, config.max_attempts)
         self.rollouts = Rollouts(config, runner, self.sync, self._teachers, self._add_failure)
         self.pool = self._make_pool(mesh)
+        self.meter = LoadMeter(config)
+        self.drain = Drain(config)
+        self.placed_gpus = metrics.of_placement(mesh.book[context.key], mesh.book[config.model_server.name])
         self.ranks = Ranks(config)
         self._url = mesh.book[context.key][0].url
         self._worker = ThreadPoolExecutor(1, "backend")
@@ -109,6 +114,10 @@ class Run:
     @property
     def is_finished(self) -> bool:
         return self.start.is_resumed and not self.has_steps_left and self._checkpointer.final_step() == self.step
+
+    @property
+    def running_seconds(self) -> float:
+        return self.pool.running_seconds if isinstance(self.pool, RolloutPool) else 0
 
     @property
     def best(self) -> Best | None:
@@ -163,6 +172,11 @@ class Run:
     async def wait_while_paused(self) -> None:
         self.phase = "paused"
         await self.unpaused.wait()
+
+    async def wait_while_drained(self) -> None:
+        if self.step == self.drain.step:
+            self.phase = "drained"
+            await self.drain.until_cancelled()
 
     async def publish_weights(self) -> None:
         self.phase = "syncing"

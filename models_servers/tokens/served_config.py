@@ -36,7 +36,7 @@ class Training(Section):
 
 
 class ServedConfig(TokenConfig, EndpointConfig):
-    """Set either `base_url` to use running engines, or `launch` to have them started. `replicas` must be 1."""
+    """Set either `base_url` to use running engines, or `launch` to have them started. Leave `replicas` unset."""
 
     aliases: ClassVar[dict[str, str]] = {"model": "model_name"}
 
@@ -60,7 +60,9 @@ class ServedConfig(TokenConfig, EndpointConfig):
         default=False, description="Starts the engines on free loopback ports, and restarts them when they die."
     )
     engines: Annotated[Count, Operational] = Field(
-        default=1, description="How many engines are launched. More than one needs `launch`."
+        default=1,
+        description="How many engines are launched, on each node where a placement names several. More than one needs "
+        "`launch`.",
     )
     tp_size: Annotated[Count, Operational] = Field(
         default=1, description="The GPUs of each launched engine, which are taken in order from `CUDA_VISIBLE_DEVICES`."
@@ -140,7 +142,7 @@ class ServedConfig(TokenConfig, EndpointConfig):
             raise ValueError("engines and tp_size need `launch: true`; list running engines in base_url")
         if self.engines * self.tp_size > 1 and any(map(_TP_FLAG.match, self.engine_args)):
             raise ValueError("set the tensor-parallel size with tp_size, not in engine_args")
-        if self.replicas > 1:
+        if self.replicas > 1 and not self.launch:
             raise ValueError("one process must order the weight updates; list several engines in base_url instead")
         return self
 

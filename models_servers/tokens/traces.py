@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from models_servers.earlier_responses import EarlierResponses
+from ng_core.busy_clock import BusyClock
 from ng_core.jsontext import Json
 from ng_core.leases import Leases
 from ng_core.protocol.episode import Exchange, TraceOptions, lineage
@@ -32,7 +33,7 @@ class OpenTrace:
     rollout: Rollout
     limits: TraceOptions
     signature: str = field(default_factory=lambda: secrets.token_hex(16))
-    calls_running: int = 0
+    calls: BusyClock = field(default_factory=BusyClock)
     exchanges: list[Exchange] = field(default_factory=list)
     # Exchanges with their replies' marks, by the digest of the conversation up to and including the reply.
     _by_conversation: dict[bytes, dict[int, set[str]]] = field(default_factory=dict)
@@ -106,9 +107,9 @@ class Traces:
 
     @contextlib.contextmanager
     def running_a_call(self, trace: OpenTrace) -> Iterator[None]:
-        trace.calls_running += 1
+        trace.calls.begin()
         try:
             with self.open.in_use(trace.rollout.id):
                 yield
         finally:
-            trace.calls_running -= 1
+            trace.calls.end()

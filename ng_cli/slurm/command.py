@@ -6,6 +6,7 @@ import sys
 
 from ng_cli.command_line import is_override
 from ng_cli.slurm.script import LAUNCHING, Submission
+from ng_core.config.cluster import GROUPS_PATH
 from ng_core.config.load import MeshConfig, load_config
 from ng_core.config.overrides import Override
 from ng_core.protocol.errors import UsageError
@@ -28,8 +29,8 @@ def _check(submission: Submission) -> None:
     config = _config_of(submission)
     if any(config.scrub(word) != word for word in submission.arguments):
         raise UsageError("an argument holds a secret, and Slurm keeps the script; set it in env.yaml or a variable")
-    # This machine need not have the job's GPUs, so only the job can check a placement.
-    errors = [problem for problem in config.errors if "component_placement" not in problem.path]
+    # This machine need not have the job's GPUs or know its nodes, so only the job can check a placement.
+    errors = [p for p in config.errors if "component_placement" not in p.path and p.path != GROUPS_PATH]
     if errors:
         raise UsageError(config.scrub("\n".join(str(problem).removeprefix("error: ") for problem in errors)))
     if config.settings.cluster.ray_address and submission.program in LAUNCHING:

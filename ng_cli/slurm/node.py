@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from ng_core.config.cluster_settings import NODE_RANK_VARIABLE
 from ng_core.lifeline import kill_group
 from ng_core.protocol.errors import RunError
 
@@ -54,7 +55,7 @@ def _ray_node(*, is_head: bool) -> Iterator[None]:
             stdin=subprocess.DEVNULL,
             stdout=held.enter_context(log.open("wb")),
             stderr=subprocess.STDOUT,
-            env=os.environ | {"PYTHONUNBUFFERED": "1"},
+            env=os.environ | {"PYTHONUNBUFFERED": "1", NODE_RANK_VARIABLE: os.environ["SLURM_NODEID"]},
             process_group=0,
         )
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])

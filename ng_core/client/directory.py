@@ -30,6 +30,10 @@ class ServerInstance(BaseModel):
     pid: int | None = None
     status: Status = "starting"
     restarts: int = 0
+    # How many GPUs a placement has given it.
+    gpus: int = 0
+    # How many engines it launches, if a placement says so. A server's rollouts are dealt out by this.
+    engines: int | None = None
     # It runs elsewhere (`url`), so it is not trusted with the mesh token.
     external: bool = False
     # Seconds that a call to it may take. Our own servers enforce their own deadlines.

@@ -47,6 +47,9 @@ class Mesh:
     def replica_for(self, key: str, rollout: Rollout) -> ServerInstance:
         """The replica of a server that this rollout stays on."""
         replicas = self.book[key]
+        if replicas[0].engines:
+            # Each has its places in a row, so the same hash then spreads its rollouts evenly over its own engines.
+            replicas = [replica for replica in replicas for _ in range(replica.engines or 1)]
         return replicas[rollout.replica(len(replicas))]
 
     async def aclose(self) -> None:

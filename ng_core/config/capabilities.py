@@ -48,3 +48,5 @@ class TrainingSetup:
     takes_feedback: bool = False
     weight_sync: str | None = None
     nodes: int = 1
+    # Its ranks on all nodes must be a multiple of this, which `auto` honours.
+    rank_multiple: int = 1

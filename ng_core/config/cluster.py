@@ -5,13 +5,18 @@ import os
 from pathlib import Path
 
 from ng_core.config.capabilities import TrainingSetup
-from ng_core.config.placement import AUTO, Cluster, Component, Impossible, Plan, Times, make_plan
+from ng_core.config.cluster_settings import AUTO, ClusterSettings
+from ng_core.config.devices import Cluster, Impossible
+from ng_core.config.fitting import Component
+from ng_core.config.moves import read_moves
+from ng_core.config.placement import Plan, make_plan
 from ng_core.config.servers import ServerSpec
-from ng_core.config.settings import ClusterSettings
+from ng_core.config.splits import Split, Times
 from ng_core.config.tree import Node, Problem
 from ng_core.jsontext import loads
 
 _PATH = ("cluster", "component_placement")
+GROUPS_PATH = ("cluster", "node_groups")
 
 
 def visible_gpus() -> list[str]:
@@ -40,23 +45,23 @@ def plan_cluster(
     placements = {name: written[entry] for name, entry in entries.items()}
 
     roles = _roles(servers)
-    times = None
     training = servers[roles["actor"][0]].valid.training_setup() if roles["actor"] else TrainingSetup()
-    if AUTO in placements.values() and training.folder and not training.only_checks:
-        file = training.folder / "check" / "metrics.jsonl"
-        times = _times(file)
-        if not times:
-            message = f"auto splits evenly until `ng_train +check=true` has written its times to {file}"
-            report(None, message, warning=True)
+    is_automatic = any(entry.placement == AUTO for entry in placements.values())
+    times, earlier = _what_is_known(training) if is_automatic else (None, None)
     gpus = len(visible_gpus()) if settings.n_gpus_per_node is None else settings.n_gpus_per_node
+    try:
+        cluster = Cluster.of(settings.n_nodes, gpus, settings.node_groups)
+    except Impossible as error:
+        problems.append(Problem(tree.origin_at(GROUPS_PATH), GROUPS_PATH, str(error)))
+        return None
     components = {key: _component(spec) for key, spec in servers.items()}
-    if gpus:
+    if cluster.has_gpus:
         for name, entry in entries.items():
             keys = [name] if name in servers else roles.get(name, [])
             for key in keys:
                 _drop_weaker_counts(components[key], servers[key], tree, layer[entry])
     try:
-        plan = make_plan(placements, Cluster(settings.n_nodes, gpus), components, roles, times)
+        plan = make_plan(placements, cluster, components, roles, times, earlier)
     except Impossible as error:
         entry = entries[error.name]
         report(entry, f"{error.name}: {error}" if "," in entry else str(error))
@@ -64,16 +69,35 @@ def plan_cluster(
     for key, spec in servers.items():
         engines = spec.valid.engine_setup()
         wants_gpu = (engines and engines.launched) or spec.valid.compute_device() != "cpu"
-        if gpus and wants_gpu and key not in plan.servers and not spec.valid.url:
+        if cluster.has_gpus and wants_gpu and key not in plan.servers and not spec.valid.url:
             report(None, f"'{key}' is not placed, so it sees no GPU", warning=True)
+    if training.weight_sync == "memory" and _samples_on_another_node(plan, roles["actor"][0], training.policy):
+        report(None, "the policy is on another node than the trainer, where `weight_sync: memory` can't reach it")
     return plan
+
+
+def _what_is_known(training: TrainingSetup) -> tuple[Times | None, Split | None]:
+    """Return the times of the run's check, and the split to which the run has last moved."""
+    if not training.folder or training.only_checks:
+        return None, None
+    moves = [] if training.overwrites else read_moves(training.folder)
+    return _times(training.folder / "check" / "metrics.jsonl"), moves[-1].target if moves else None
+
+
+def _samples_on_another_node(plan: Plan, trainer: str, policy: str | None) -> bool:
+    """The trainer's first rank shares the weights, so its further nodes don't count."""
+    if not (trainer in plan.servers and policy and policy in plan.servers):
+        return False
+    return any(slot.node != plan.servers[trainer].slots[0].node for slot in plan.servers[policy].slots)
 
 
 def _drop_weaker_counts(component: Component, spec: ServerSpec, tree: Node, placement_layer: int) -> None:
     """A placement in a stronger layer replaces a recipe's own numbers."""
-    for count in ("ranks", "nodes", "engines"):
+    for count in {"ranks": ("ranks", "nodes"), "engines": ("engines",)}.get(component.counts, ()):
         if tree.origin_at(spec.path(count)).rank < placement_layer:
             component.given.pop(count, None)
+            # A saved config has only one layer, in which the number would hold again.
+            spec.written_as.pop(count, None)
 
 
 def _roles(servers: dict[str, ServerSpec]) -> dict[str, list[str]]:
@@ -95,6 +119,7 @@ def _roles(servers: dict[str, ServerSpec]) -> dict[str, list[str]]:
         "rollout": policies,
         "reward": judges or environments,
         "env": environments,
+        "agent": of_kind("responses_api_agents"),
     }
 
 
@@ -103,7 +128,7 @@ def _component(spec: ServerSpec) -> Component:
     given = {name: value for name, value in config.field_values().items() if name in spec.fields and value is not None}
     has_url = bool(config.url)
     if spec.kind == "trainer_server":
-        return Component("ranks", given, runs_elsewhere=has_url)
+        return Component("ranks", given, runs_elsewhere=has_url, rank_multiple=config.training_setup().rank_multiple)
     if engines := config.engine_setup():
         return Component("engines", given, runs_elsewhere=has_url or not engines.launched)
     return Component("replicas", given, runs_elsewhere=has_url)

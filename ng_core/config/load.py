@@ -86,6 +86,8 @@ def load_config(
     written |= validator.companions
     settings = _settings(tree, resolved, found)
     placement = _place(settings, servers, validator) if complete and len(servers) == len(keys) else None
+    if not settings.cluster.component_placement or placement:
+        problems += _engines_on_the_same_gpus(tree, servers, placement)
     if not may_attach:
         validator.fill_policies(servers)
     validator.check_conflicts(servers, trains=not may_attach)
@@ -187,6 +189,17 @@ def _place(settings: Settings, servers: dict[str, ServerSpec], validator: Server
     for key, placed in plan.servers.items() if plan else ():
         validator.fill(servers[key], placed.fields)
     return plan
+
+
+def _engines_on_the_same_gpus(tree: Node, servers: dict[str, ServerSpec], plan: "Plan | None") -> list[Problem]:
+    """Only a placement gives each replica of a model server devices for engines of its own."""
+    message = "would each launch engines on the same GPUs; set `engines`, or place the server on several nodes"
+    problems = []
+    for key, spec in servers.items():
+        is_placed = plan and key in plan.servers
+        if spec.config and spec.config.replicas > 1 and spec.config.engine_setup() and not is_placed:
+            problems.append(Problem(tree.origin_at(spec.path("replicas")), (key, "replicas"), message))
+    return problems
 
 
 def _short(path: KeyPath, servers: dict[str, ServerSpec]) -> KeyPath:

@@ -1,20 +1,15 @@
-"""Which server gets which devices, from placements in RLinf's syntax. No I/O.
-
-A rank is a GPU, counted through the nodes in order. In a cluster without GPUs it is a node.
-"""
+"""Which server gets which devices, from placements in RLinf's syntax. No I/O."""
 
 import contextlib
-import re
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
-from ng_core.jsontext import Json
+from ng_core.config.cluster_settings import AUTO, WHOLE_CLUSTER, Placement
+from ng_core.config.devices import Cluster, Device, Impossible, Processes, parse
+from ng_core.config.fitting import Component, Placed, fit
+from ng_core.config.splits import Layout, Split, Times, first_layout, layouts_of
 from ng_core.protocol.errors import did_you_mean
 
-AUTO = "auto"
-_RANGE = re.compile(r"\s*([0-9]{1,5})\s*(?:-\s*([0-9]{1,5})\s*)?")
 _MODES = {
     "collocated": "the sampler and the trainer take turns on the same GPUs",
     "hybrid": "the sampler and the trainer share some GPUs, so they take turns",
@@ -22,83 +17,14 @@ _MODES = {
 }
 
 
-class Impossible(ValueError):
-    """A placement that can't be served. `name` is the component at fault."""
-
-    name = ""
-
-
 @dataclass(frozen=True)
-class Component:
-    """A server, as placement sees it."""
+class Auto:
+    """The keys of the two servers that `auto` places, their present split, and all that they could have."""
 
-    # What its processes are: the trainer's ranks, the engines that a sampler launches, or plain replicas.
-    counts: Literal["ranks", "engines", "replicas"] = "replicas"
-    # The fields that the user has set.
-    given: Json = field(default_factory=dict)
-    runs_elsewhere: bool = False
-
-
-class Times(NamedTuple):
-    """Seconds that one engine samples for, and that one rank trains on the same rollouts."""
-
-    sampling: float
-    update: float
-
-
-class Slot(NamedTuple):
-    node: int
-    # Indexes into that node's visible devices.
-    gpus: tuple[int, ...]
-
-    def __str__(self) -> str:
-        return f"node {self.node} GPU {_listed(self.gpus)}" if self.gpus else f"node {self.node}"
-
-
-class Placed(NamedTuple):
-    # One for each replica. The trainer has one for each of its nodes.
-    slots: list[Slot]
-    # The server's fields that follow from them.
-    fields: Json
-
-
-class Ranks(NamedTuple):
-    """Each process's ranks, and whether the text numbered the processes."""
-
-    processes: list[tuple[int, ...]]
-    numbered: bool = False
-
-    @classmethod
-    def one_each(cls, ranks: Sequence[int]) -> "Ranks":
-        return cls([(rank,) for rank in ranks])
-
-    @property
-    def used(self) -> list[int]:
-        return sorted({rank for process in self.processes for rank in process})
-
-
-@dataclass(frozen=True)
-class Cluster:
-    nodes: int
-    gpus_per_node: int
-
-    @property
-    def size(self) -> int:
-        return self.nodes * (self.gpus_per_node or 1)
-
-    def __str__(self) -> str:
-        nodes = "1 node" if self.nodes == 1 else f"{self.nodes} nodes"
-        return f"{nodes} with {self.gpus_per_node or 'no'} GPUs"
-
-    def node_of(self, rank: int) -> int:
-        return rank // (self.gpus_per_node or 1)
-
-    def slot(self, ranks: Sequence[int], holder: str) -> Slot:
-        nodes = sorted(set(map(self.node_of, ranks)))
-        if len(nodes) > 1:
-            raise Impossible(f"{holder} must be on one node, but would be on nodes {_listed(nodes)}")
-        gpus = tuple(rank % self.gpus_per_node for rank in ranks) if self.gpus_per_node else ()
-        return Slot(nodes[0], gpus)
+    trainer: str
+    sampler: str
+    split: Split
+    layouts: list[Layout]
 
 
 @dataclass(frozen=True)
@@ -106,174 +32,112 @@ class Plan:
     cluster: Cluster
     servers: dict[str, Placed]
     mode: str | None
+    # Of the servers that are placed on node groups.
+    labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    auto: Auto | None = None
+
+    def with_split(self, split: Split) -> "Plan":
+        assert self.auto
+        layout = next(layout for layout in self.auto.layouts if layout.split == split)
+        servers = self.servers | {self.auto.trainer: layout.trainer, self.auto.sampler: layout.sampler}
+        return replace(self, servers=servers, auto=replace(self.auto, split=split))
 
     def lines(self) -> Iterator[str]:
         mode = f" is {self.mode}: {_MODES[self.mode]}" if self.mode else ""
         yield f"Placement on {self.cluster}{mode}"
-        for key, (slots, fields) in self.servers.items():
-            where = map(str, dict.fromkeys(slots))
-            values = (f"{name} {str(value).lower()}" for name, value in fields.items())
-            yield f"  {key}: {', '.join(where)} ({', '.join(values)})"
+        for key, placed in self.servers.items():
+            where = map(str, dict.fromkeys(placed.slots))
+            shown = {name: str(value).lower() for name, value in placed.fields.items()}
+            if placed.engines:
+                shown["engines"] = "+".join(map(str, placed.engines))
+                del shown["replicas"]
+            yield f"  {key}: {', '.join(where)} ({', '.join(f'{name} {value}' for name, value in shown.items())})"
 
 
 def make_plan(
-    placements: Mapping[str, str],
+    placements: Mapping[str, Placement],
     cluster: Cluster,
     components: Mapping[str, Component],
     roles: Mapping[str, list[str]],
     times: Times | None = None,
+    earlier: Split | None = None,
 ) -> Plan:
-    """`placements` has a text for each server key or role, and `roles` the keys that each role stands for."""
-    ranks: dict[str, Ranks] = {}
-    names: dict[str, str] = {}
-    # Later names win: `env` over `reward`, and a server's own key over any role.
-    for name in sorted(placements, key=lambda name: (name in components, name != "reward")):
-        with _blaming(name):
-            if name not in components and name not in roles:
-                raise Impossible(f"there is no server or role '{name}'{did_you_mean(name, [*components, *roles])}")
-            parsed = Ranks([]) if placements[name] == AUTO else parse(placements[name], cluster)
-        keys = [name] if name in components else roles[name]
-        for key in keys:
-            # The trainer computes its own log-probs, so it takes the devices of both roles.
-            joins = {name, names.get(key)} == {"actor", "inference"} and name not in components and parsed != ranks[key]
-            ranks[key] = Ranks.one_each(sorted({*parsed.used, *ranks[key].used})) if joins else parsed
-            names[key] = name
+    """`placements` is by server key or role, and `roles` has the keys that each role stands for.
+
+    The last two say where `auto` starts.
+    """
+    processes, names = _processes_of(placements, cluster, components, roles)
+    labels = {key: placements[name].labels for key, name in names.items()}
+    servers = {}
+    for key in processes:
+        with _blaming(names[key]):
+            servers[key] = fit(components[key], processes[key])
+    plan = Plan(cluster, servers, None, {key: own for key, own in labels.items() if own != (WHOLE_CLUSTER,)})
 
     trainer = next(iter(roles["actor"]), "")
     sampler = next(iter(roles["rollout"]), "")
-    if automatic := [key for key in ranks if placements[names[key]] == AUTO]:
+    if automatic := [key for key in names if key not in processes]:
         with _blaming(names[automatic[0]]):
             if set(automatic) != {trainer, sampler}:
                 raise Impossible("auto splits GPUs between a trainer and its policy; give it to both, and to no other")
-            free = sorted(set(range(cluster.size)).difference(*(placed.used for placed in ranks.values())))
-            ranks[trainer], ranks[sampler] = _split(free, components[trainer], components[sampler], cluster, times)
+            if labels[trainer] != labels[sampler]:
+                raise Impossible("auto splits the GPUs of one node_group, so give both servers the same")
+            free = _free_gpus(cluster, labels[trainer], processes)
+            layouts = layouts_of(free, components[trainer], components[sampler])
+        split = first_layout(layouts, earlier, times).split
+        return replace(plan, mode="disaggregated", auto=Auto(trainer, sampler, split, layouts)).with_split(split)
 
-    servers = {}
-    for key in ranks:
-        with _blaming(names[key]):
-            servers[key] = _fit(components[key], ranks[key], cluster)
-    mode = None
-    if cluster.gpus_per_node and trainer in ranks and sampler in ranks:
-        mode = _mode(set(ranks[trainer].used), set(ranks[sampler].used))
-        servers[trainer].fields["collocated"] = components[trainer].given.get("collocated", mode != "disaggregated")
-    return Plan(cluster, servers, mode)
-
-
-def _mode(trainer_ranks: set[int], sampler_ranks: set[int]) -> str:
-    if trainer_ranks == sampler_ranks:
-        return "collocated"
-    return "hybrid" if trainer_ranks & sampler_ranks else "disaggregated"
+    if not all(key in processes and processes[key].has_gpus for key in (trainer, sampler)):
+        return plan
+    mode = _mode(set(processes[trainer].used), set(processes[sampler].used))
+    servers[trainer].fields["collocated"] = components[trainer].given.get("collocated", mode != "disaggregated")
+    return replace(plan, mode=mode)
 
 
-def parse(text: str, cluster: Cluster) -> Ranks:
-    """Read `resources[:processes][,...]`."""
-    processes: list[tuple[int, ...]] = []
-    for part in text.split(","):
-        resources, colon, numbering = part.partition(":")
-        ranks = range(cluster.size) if resources.strip() == "all" else _range(resources)
-        if ranks.stop > cluster.size:
-            unit = "GPUs" if cluster.gpus_per_node else "nodes"
-            raise Impossible(
-                f"there is no rank {ranks[-1]}: on {cluster} the ranks are {unit} {_listed(range(cluster.size))} "
-                "(cluster.n_nodes, cluster.n_gpus_per_node)"
-            )
-        if repeated := set(ranks).intersection(Ranks(processes).used):
-            raise Impossible(f"rank {min(repeated)} is listed twice")
-        if colon and _range(numbering).start != len(processes):
-            raise Impossible(f"processes are numbered in order from 0, so '{part}' must start at {len(processes)}")
-        processes += _share(ranks, len(_range(numbering) if colon else ranks))
-    return Ranks(processes, ":" in text)
+def _processes_of(
+    placements: Mapping[str, Placement],
+    cluster: Cluster,
+    components: Mapping[str, Component],
+    roles: Mapping[str, list[str]],
+) -> tuple[dict[str, Processes], dict[str, str]]:
+    """Return the processes of each server that is not left to `auto`, and the name under which each is placed."""
+    processes: dict[str, Processes] = {}
+    names: dict[str, str] = {}
+    # Later names win: `env` over `reward`, and a server's own key over any role.
+    for name in sorted(placements, key=lambda name: (name in components, name != "reward")):
+        entry = placements[name]
+        with _blaming(name):
+            if name not in components and name not in roles:
+                raise Impossible(f"there is no server or role '{name}'{did_you_mean(name, [*components, *roles])}")
+            parsed = None if entry.placement == AUTO else parse(entry.placement, cluster, entry.labels)
+            for key in [name] if name in components else roles[name]:
+                before = processes.pop(key, None)
+                is_other_role = {name, names.get(key)} == {"actor", "inference"} and name not in components
+                if parsed:
+                    processes[key] = _joined(before, parsed) if before and is_other_role else parsed
+                names[key] = name
+    return processes, names
 
 
-def _range(text: str) -> range:
-    match = _RANGE.fullmatch(text)
-    if not match or not (numbers := range(int(match[1]), int(match[2] or match[1]) + 1)):
-        raise Impossible(f"can't read '{text}'; write ranks as in 0, 0-3, 0-1,4-5, 0-1:0-5 or all")
-    return numbers
+def _joined(first: Processes, second: Processes) -> Processes:
+    """The trainer computes its own log-probs, so it takes the devices of both of its roles."""
+    if first.has_gpus != second.has_gpus:
+        raise Impossible("the trainer is both actor and inference, so place both on GPUs or both on nodes")
+    return first if first == second else Processes.one_each(sorted({*first.used, *second.used}))
 
 
-def _share(ranks: Sequence[int], processes: int) -> list[tuple[int, ...]]:
-    if len(ranks) % processes and processes % len(ranks):
-        raise Impossible(f"{len(ranks)} ranks can't be shared evenly among {processes} processes")
-    each = max(1, len(ranks) // processes)
-    starts = (process * len(ranks) // processes for process in range(processes))
-    return [tuple(ranks[start : start + each]) for start in starts]
-
-
-def _fit(component: Component, ranks: Ranks, cluster: Cluster) -> Placed:
-    """The server's slots on these ranks. A field that the user has set stays, and is refused if it does not fit."""
-    if component.runs_elsewhere:
-        raise Impossible("it runs elsewhere (url or base_url), so it can't be placed")
-    given = component.given
-    if component.counts == "ranks":
-        slots, fields = _fit_trainer(ranks, cluster)
-    elif component.counts == "engines":
-        slots, fields = _fit_engines(given, ranks, cluster)
-    else:
-        slots, fields = _fit_replicas(given, ranks, cluster)
-    for name in sorted(fields.keys() & given.keys()):
-        # Devices may be left idle, and a node without GPUs holds any number of processes.
-        fits = not ranks.numbered and name != "nodes" and (given[name] < fields[name] or not cluster.gpus_per_node)
-        if given[name] != fields[name] and not fits:
-            raise Impossible(f"this makes {name} {fields[name]}, but the server sets {given[name]}; remove that field")
-    return Placed(slots, {name: given.get(name, value) for name, value in fields.items()})
-
-
-def _fit_trainer(ranks: Ranks, cluster: Cluster) -> Placed:
-    processes = ranks.processes
-    shares_a_gpu = cluster.gpus_per_node and len(processes) > len(ranks.used)
-    if shares_a_gpu or any(len(process) > 1 for process in processes):
-        raise Impossible("the trainer runs one process on each GPU; leave out the part after ':'")
-    per_node = Counter(cluster.node_of(rank) for [rank] in processes)
-    if len(set(per_node.values())) > 1:
-        sizes = " and ".join(map(str, per_node.values()))
-        raise Impossible(f"the trainer needs the same number of ranks on each of its nodes, but has {sizes}")
-    slots = [cluster.slot([rank for rank in ranks.used if cluster.node_of(rank) == node], "") for node in per_node]
-    return Placed(slots, {"ranks": len(processes) // len(slots), "nodes": len(slots)})
-
-
-def _fit_engines(given: Json, ranks: Ranks, cluster: Cluster) -> Placed:
-    used = ranks.used
-    slots = [cluster.slot(used, "a sampler's engines")]
-    if not cluster.gpus_per_node:
-        return Placed(slots, {"engines": len(ranks.processes)})
-    tp_size = given.get("tp_size", len(ranks.processes[0]))
-    if len(used) % tp_size:
-        raise Impossible(f"{len(used)} GPUs can't be split into engines with a tp_size of {tp_size}")
-    engines = len(used) // tp_size
-    if ranks.numbered and sorted(ranks.processes) != _share(used, engines):
-        raise Impossible(f"each engine takes {tp_size} GPUs of its own (tp_size); leave out the part after ':'")
-    return Placed(slots, {"engines": engines, "tp_size": tp_size})
-
-
-def _fit_replicas(given: Json, ranks: Ranks, cluster: Cluster) -> Placed:
-    replicas = given.get("replicas", len(ranks.used))
-    processes = ranks.processes if ranks.numbered else _share(ranks.used, replicas)
-    slots = [cluster.slot(process, "a process") for process in processes]
-    return Placed(slots, {"replicas": len(processes)})
-
-
-def _split(
-    free: list[int], trainer: Component, sampler: Component, cluster: Cluster, times: Times | None
-) -> tuple[Ranks, Ranks]:
-    """The trainer's and the sampler's ranks, such that the slower of the two is soonest done. Without times, halves."""
-    if not cluster.gpus_per_node or len(free) < 2:
+def _free_gpus(cluster: Cluster, labels: tuple[str, ...], others: Mapping[str, Processes]) -> list[Device]:
+    gpus = {device for device in cluster.devices(labels) if device.gpu is not None}
+    free = sorted(gpus.difference(*(processes.used for processes in others.values())))
+    if len(free) < 2:
         raise Impossible(f"auto needs two GPUs that no other server has, on {cluster}; to share, write `all`")
-    costs = {}
-    refusal = ""
-    for cut in range(1, len(free)):
-        try:
-            ranks = _fit(trainer, Ranks.one_each(free[:cut]), cluster).fields["ranks"]
-            engines = _fit(sampler, Ranks.one_each(free[cut:]), cluster).fields[sampler.counts]
-        except Impossible as error:
-            refusal = refusal or str(error)
-            continue
-        ranks *= len(set(map(cluster.node_of, free[:cut])))
-        costs[cut] = max(times.sampling / engines, times.update / ranks) if times else abs(2 * cut - len(free))
-    if not costs:
-        raise Impossible(f"auto finds no split of GPUs {_listed(free)} that can be served; in the first, {refusal}")
-    cut = min(costs, key=costs.__getitem__)
-    return Ranks.one_each(free[:cut]), Ranks.one_each(free[cut:])
+    return free
+
+
+def _mode(trainer_gpus: set[Device], sampler_gpus: set[Device]) -> str:
+    if trainer_gpus == sampler_gpus:
+        return "collocated"
+    return "hybrid" if trainer_gpus & sampler_gpus else "disaggregated"
 
 
 @contextlib.contextmanager
@@ -283,8 +147,3 @@ def _blaming(name: str) -> Iterator[None]:
     except Impossible as error:
         error.name = name
         raise
-
-
-def _listed(numbers: Sequence[int]) -> str:
-    in_a_row = len(numbers) > 1 and list(numbers) == list(range(numbers[0], numbers[-1] + 1))
-    return f"{numbers[0]}-{numbers[-1]}" if in_a_row else ",".join(map(str, numbers))

@@ -1,10 +1,11 @@
 """Top-level keys that are not servers. A file may hold those of any command."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, SecretStr
 
+from ng_core.config.cluster_settings import ClusterSettings
 from ng_core.config.command_options import (
     AuditOptions,
     CompareOptions,
@@ -45,41 +46,6 @@ class HeadSettings(Section):
         default=False,
         description="Whether the servers' addresses hold only for callers that use `url`, as in containers. Other "
         "callers are then given the agents' published ports, and reach the rest through the head.",
-    )
-
-
-def _placements(value: Any) -> Any:
-    if value == "auto":
-        return {"actor,rollout": "auto"}
-    if not isinstance(value, dict):
-        raise ValueError("must be `auto`, or map servers to ranks as in `trainer,policy_model: 0-3`")
-    if any(isinstance(ranks, dict) for ranks in value.values()):
-        raise ValueError("node groups are not supported; write the ranks alone, as in `trainer: 0-3`")
-    return {name: _ranks_text(ranks) for name, ranks in value.items() if ranks is not None}
-
-
-def _ranks_text(ranks: Any) -> str:
-    return ",".join(map(str, ranks)) if isinstance(ranks, list) else str(ranks)
-
-
-class ClusterSettings(Section):
-    n_nodes: Annotated[Count, Field(le=1024)] = Field(
-        default=1,
-        description="How many machines a placement counts its ranks through. Only Ray reaches those after the first.",
-    )
-    n_gpus_per_node: Annotated[Whole, Field(le=64)] | None = Field(
-        default=None,
-        description="The GPUs of each node; with 0, ranks mean nodes. Unset, it is as many as this machine shows.",
-    )
-    component_placement: Annotated[dict[str, str], BeforeValidator(_placements)] = Field(
-        default_factory=dict,
-        description="Servers or roles with their ranks, as in `trainer,policy_model: 0-3`, or `auto` to split the GPUs "
-        "between a trainer and its policy. Once there is a placement, a server that it leaves out sees no GPU.",
-    )
-    ray_address: Host | None = Field(
-        default=None,
-        description="`HOST:PORT` of Ray's head, `auto` or `local`. Unset, it is `RAY_ADDRESS`, else the cluster that "
-        "your `ray start` joined on this machine, else one that is started for the command.",
     )
 
 
@@ -135,7 +101,8 @@ class LaunchSettings(HeadAccess):
     )
     cluster: ClusterSettings = Field(
         default_factory=ClusterSettings,
-        description="The machines and GPUs: `.component_placement`, `.n_nodes`, `.n_gpus_per_node` and `.ray_address`.",
+        description="The machines and GPUs: `.component_placement`, `.n_nodes`, `.n_gpus_per_node`, `.node_groups` "
+        "and `.ray_address`.",
     )
     default_host: Host = Field(default=LOOPBACK, description="The address that servers bind unless they set `host`.")
     output_dir: OutputPath = Field(

@@ -36,6 +36,7 @@ def loadable_dump(config: MeshConfig) -> Json:
         block = block_of(tree, spec)
         tree |= {name: block[name] for name in spec.config_type.shared_settings if name in tree and name in block}
     settle_placement(tree, config)
+    _unpin_auto(tree, config)
 
     variables = [key for key in tree if key not in config.servers and key not in Settings.model_fields]
     written_tree = config.tree.plain()
@@ -96,9 +97,20 @@ def settle_placement(tree: Json, config: MeshConfig) -> None:
     entries = config.settings.cluster.component_placement
     layer = {entry: config.tree.origin_at(("cluster", "component_placement", entry)).rank for entry in entries}
     weakest_first = sorted(entries, key=layer.__getitem__)
-    names = [(name.strip(), entries[entry]) for entry in weakest_first for name in entry.split(",")]
+    names = [(name.strip(), entries[entry].shortest_form()) for entry in weakest_first for name in entry.split(",")]
     if len(dict(names)) < len(names):
         tree["cluster"]["component_placement"] = dict(names)
+
+
+def _unpin_auto(tree: Json, config: MeshConfig) -> None:
+    """The numbers that `auto` has chosen would pass for the user's, and then no GPU could move."""
+    plan = config.placement
+    if not (plan and plan.auto):
+        return
+    for key in (plan.auto.trainer, plan.auto.sampler):
+        spec = config.servers[key]
+        for name in plan.servers[key].fields.keys() - spec.written_as.keys():
+            block_of(tree, spec).pop(name, None)
 
 
 def escaped(text: str) -> str:

@@ -104,6 +104,8 @@ class Trace(Record):
     # Whether any prompt was too long, and whether no call that began after that has been answered.
     overflowed: bool = False
     ends_in_overflow: bool = False
+    # For how long the model has been at work on it, whoever has called.
+    model_seconds: float = 0
     # Only on request: each reply, as a response.
     replies: list[Json] = Field(default_factory=list)
     # With the replies: the sampling settings of each, and the request for the last.

@@ -49,11 +49,14 @@ class Head(Server):
         self, context: Context, instances: list[ServerInstance], public: Json, *, alone: bool, gateway: bool = False
     ) -> None:
         super().__init__(ServerConfig(), context)
-        self._instances = {label(instance): instance for instance in instances}
+        self.list_only(instances)
         self._public = public
         self._alone = alone
         self._gateway = gateway
         self._heard: dict[str, float] = {}
+
+    def list_only(self, instances: list[ServerInstance]) -> None:
+        self._instances = {label(instance): instance for instance in instances}
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:

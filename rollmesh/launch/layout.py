@@ -35,11 +35,23 @@ def instances_of(config: MeshConfig) -> list[ServerInstance]:
             generates_tasks=_generates_tasks(spec),
             writes_prompts=bool(spec.hooks and spec.hooks.writes_prompts),
         )
-        host = host_of(server, config.settings)
-        fixed = [http_url(host, server.port + index) if server.port else None for index in range(server.replicas)]
-        for replica, url in enumerate(server.url or server.public_url or fixed):
-            instances.append(described.model_copy(update={"replica": replica, "url": url}))
+        instances += replicas_of(described, config)
     return instances
+
+
+def replicas_of(described: ServerInstance, config: MeshConfig) -> list[ServerInstance]:
+    """Copy what is known of a server for each replica that this config gives it."""
+    server = config.servers[described.process_name].valid
+    placed = config.placement.servers.get(described.process_name) if config.placement else None
+    host = host_of(server, config.settings)
+    fixed = [http_url(host, server.port + index) if server.port else None for index in range(server.replicas)]
+    replicas = []
+    for replica, url in enumerate(server.url or server.public_url or fixed):
+        gpus = len(placed.slots[replica].gpus) if placed else 0
+        engines = placed.engines[replica] if placed and placed.engines else None
+        own = {"replica": replica, "url": url, "gpus": gpus, "engines": engines, "status": "starting", "pid": None}
+        replicas.append(described.model_copy(update=own))
+    return replicas
 
 
 def _generates_tasks(spec: ServerSpec) -> bool | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 from collections.abc import Awaitable, Callable, Collection, Coroutine
 from contextlib import AsyncExitStack
 from functools import partial
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from ng_core.client.addresses import http_url, with_host
 from ng_core.client.directory import Directory, ServerInstance, directory, reached_from
 from ng_core.client.mesh_token import mesh_token, names_shared_mesh
+from ng_core.config.cluster_settings import NodeEnvironment
 from ng_core.config.fingerprint import server_fingerprint
 from ng_core.config.load import MeshConfig
 from ng_core.fingerprint import Fingerprint
@@ -19,7 +21,7 @@ from ng_core.protocol.errors import UsageError
 from ng_core.scrubbing import Scrubber
 from ng_core.socket_owners import owners_are_known
 from rollmesh.launch import state_folder
-from rollmesh.launch.layout import bind, host_of, is_exposed, label, needs_token
+from rollmesh.launch.layout import bind, host_of, is_exposed, label, needs_token, replicas_of
 from rollmesh.launch.log_sink import LogSink
 from rollmesh.launch.orders import Orders
 from rollmesh.launch.process import LocalProcess, Process
@@ -27,7 +29,7 @@ from rollmesh.launch.replica import Replica
 from rollmesh.tuning import raise_open_file_limit
 
 if TYPE_CHECKING:
-    from ng_core.config.placement import Slot
+    from ng_core.config.devices import Slot
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -67,22 +69,24 @@ class Launcher:
         self.state_dir = state_folder.new_name(log_dir)
         self._local_urls: dict[str, str] = {}
         self._held = AsyncExitStack()
-        self._replicas: list[Replica] = []
-        self._tasks: list[asyncio.Task[None]] = []
+        self._sockets: dict[str, socket.socket] = {}
+        self._supervisors: dict[Replica, asyncio.Task[None]] = {}
+        # Whatever else lasts as long as the servers.
+        self._helpers: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
         raise_open_file_limit()
-        if placement := self._config.placement:
-            logger.info("%s", "\n".join(placement.lines()))
+        self._log_placement()
         async with AsyncExitStack() as held:
             try:
                 self._log_dir.mkdir(parents=True, exist_ok=True)
                 held.enter_context(state_folder.holding(self.state_dir))
             except OSError as error:
                 raise UsageError(f"can't make the log folder {self._log_dir}: {error.strerror}") from None
-            self._replicas = await self._prepare(held)
+            await self._prepare(held)
+            replicas = await self._give_addresses(self.own)
             self._held = held.pop_all()
-        self._tasks = [asyncio.create_task(replica.supervise()) for replica in self._replicas]
+        self._supervise(replicas)
         # Let the processes start before the caller blocks the loop with imports of its own.
         await asyncio.sleep(0.01)
         return self
@@ -106,8 +110,34 @@ class Launcher:
             await asyncio.wait([task])
 
     async def until_ready(self) -> None:
-        for replica in self._replicas:
+        for replica in self._supervisors:
             await self.during(replica.was_ready.wait())
+
+    def changes_of(self, keys: Collection[str]) -> list[str]:
+        """How the code and files of these servers differ from those that they began with."""
+        firsts = (instance for instance in self.own if instance.process_name in keys and not instance.replica)
+        return [f"{instance.process_name}: {change}" for instance in firsts for change in self._changes_of(instance)]
+
+    async def restart(self, keys: Collection[str], config: MeshConfig) -> None:
+        """Stop these servers, and start them as a config places them that differs in nothing else.
+
+        A replica that stays on its node keeps its address. Others come and go, so `keys` must include their callers.
+        """
+        stopping = [replica for replica in self._supervisors if replica.instance.process_name in keys]
+        for replica in stopping:
+            self._supervisors[replica].cancel()
+        await asyncio.gather(*(self._supervisors[replica] for replica in stopping), return_exceptions=True)
+        for replica in stopping:
+            del self._supervisors[replica]
+
+        self._config = config
+        self._log_placement()
+        firsts = [replica.instance for replica in stopping if not replica.instance.replica]
+        starting = [instance for first in firsts for instance in self._replicas_of(first)]
+        for listed in (self.own, self.instances):
+            listed[:] = [instance for instance in listed if instance.process_name not in keys] + starting
+        await self._drop_addresses()
+        self._supervise(await self._give_addresses(starting))
 
     def directory(self, *callers: str) -> Directory:
         """The servers as this machine reaches them, with the tokens of those that `callers` refer to."""
@@ -134,16 +164,43 @@ class Launcher:
         holds_all_ports = self._head_url is None
         return names_shared_mesh(self._config.settings) or (holds_all_ports and not owners_are_known())
 
-    async def _prepare(self, held: AsyncExitStack) -> list[Replica]:
-        """Give every replica its address. What goes on `held` is released once the servers have stopped."""
+    @property
+    def _tasks(self) -> list[asyncio.Task[None]]:
+        return [*self._supervisors.values(), *self._helpers]
+
+    def _supervise(self, replicas: list[Replica]) -> None:
+        self._supervisors |= {replica: asyncio.create_task(replica.supervise()) for replica in replicas}
+
+    def _log_placement(self) -> None:
+        if placement := self._config.placement:
+            logger.info("%s", "\n".join(placement.lines()))
+
+    def _replicas_of(self, first: ServerInstance) -> list[ServerInstance]:
+        return replicas_of(first, self._config)
+
+    async def _prepare(self, held: AsyncExitStack) -> None:
+        """What goes on `held` is released once the servers have stopped."""
+        held.callback(lambda: self._close_sockets(set(self._sockets)))
+
+    async def _give_addresses(self, instances: list[ServerInstance]) -> list[Replica]:
         replicas = []
-        for instance in self.own:
+        for instance in instances:
             host = self._host_of(instance)
-            environment = self._devices_of(instance)
-            sock = held.enter_context(bind(host, self._port_of(instance), instance.process_name))
+            environment = self._variables_of(instance) | self._devices_of(instance)
+            if label(instance) not in self._sockets:
+                self._sockets[label(instance)] = bind(host, self._port_of(instance), instance.process_name)
+            sock = self._sockets[label(instance)]
             self._note_address(instance, host, sock.getsockname()[1])
             replicas.append(self._replica(instance, partial(self._start, instance, sock.fileno(), environment)))
         return replicas
+
+    async def _drop_addresses(self) -> None:
+        """Close those of replicas that are gone, where a caller would wait for ever."""
+        self._close_sockets(self._sockets.keys() - set(map(label, self.own)))
+
+    def _close_sockets(self, names: set[str]) -> None:
+        for name in names:
+            self._sockets.pop(name).close()
 
     async def _start(self, instance: ServerInstance, socket_fd: int, environment: dict[str, str]) -> Process:
         orders = self._orders(instance, self._host_of(instance), socket_fd)
@@ -169,11 +226,24 @@ class Launcher:
         placed = self._config.placement and self._config.placement.servers.get(instance.process_name)
         return placed.slots if placed else []
 
+    def _node_environment_of(self, instance: ServerInstance) -> NodeEnvironment | None:
+        plan = self._config.placement
+        if not (plan and (labels := plan.labels.get(instance.process_name))):
+            return None
+        node = self._slots_of(instance)[instance.replica].node
+        return plan.cluster.environment_on(node, labels, self._config.settings.cluster.node_groups)
+
+    def _variables_of(self, instance: ServerInstance) -> dict[str, str]:
+        environment = self._node_environment_of(instance)
+        return environment.variables if environment else {}
+
     def _host_of(self, instance: ServerInstance) -> str:
         return host_of(self._config.servers[instance.process_name].valid, self._config.settings)
 
     def _python_of(self, instance: ServerInstance) -> str | None:
-        return self._config.servers[instance.process_name].launch_fields().get("python")
+        own: str | None = self._config.servers[instance.process_name].launch_fields().get("python")
+        environment = self._node_environment_of(instance)
+        return own or (environment.python_interpreter_path if environment else None)
 
     def _port_of(self, instance: ServerInstance) -> int:
         server = self._config.servers[instance.process_name].valid
@@ -194,7 +264,7 @@ class Launcher:
             key=spec.key,
             replica=instance.replica,
             source=spec.source,
-            fields=spec.launch_fields(),
+            fields=spec.launch_fields() | ({"engines": instance.engines} if instance.engines else {}),
             fingerprint=instance.fingerprint,
             socket_fd=socket_fd,
             exposed=is_exposed(host, spec.valid.public_url),

@@ -6,12 +6,22 @@ import json
 import os
 import signal
 import sys
+from collections.abc import Mapping
 from typing import Protocol, Self
 
 from ng_core.lifeline import kill_group
 from rollmesh.launch.orders import STOP_SIGNAL, Orders
 
 MAX_LINE = 1024 * 1024
+_SEARCH_PATHS = (
+    "PATH",
+    "PYTHONPATH",
+    "LD_LIBRARY_PATH",
+    "LIBRARY_PATH",
+    "CPATH",
+    "CMAKE_PREFIX_PATH",
+    "PKG_CONFIG_PATH",
+)
 
 
 class Process(Protocol):
@@ -36,6 +46,12 @@ def command(python: str | None, name: str) -> list[str]:
     return [python or sys.executable, "-P", "-u", "-m", "rollmesh.launch.child", name]
 
 
+def with_variables(environment: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, str]:
+    """They replace the machine's own, but a search path goes before the one that is there."""
+    extended = [name for name in _SEARCH_PATHS if variables.get(name) and environment.get(name)]
+    return {**environment, **variables} | {name: variables[name] + os.pathsep + environment[name] for name in extended}
+
+
 def ending(code: int) -> str:
     return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
 
@@ -57,7 +73,7 @@ class LocalProcess:
             stdin=pipe,
             stdout=pipe,
             stderr=pipe,
-            env=os.environ | environment,
+            env=with_variables(os.environ, environment),
             pass_fds=[orders.socket_fd],
             start_new_session=True,
             limit=MAX_LINE,

@@ -19,11 +19,23 @@ from ng_core.lifeline import kill_group
 from ng_core.protocol.errors import UsageError
 from rollmesh.launch.layout import bind
 from rollmesh.launch.orders import STOP_SIGNAL
-from rollmesh.launch.process import command
+from rollmesh.launch.process import command, with_variables
 from rollmesh.tuning import raise_open_file_limit, relax_gc
 
 _READ_SECONDS = 0.5
 _LEASE_SECONDS = 60
+
+
+class Setting(NamedTuple):
+    """Where and with what a server's process runs."""
+
+    python: str | None
+    folder: str
+    # Indexes into the GPUs that Ray has reserved here.
+    gpus: tuple[int, ...]
+    # The node's own variables win over the first of these, and the second win over the node's.
+    defaults: dict[str, str]
+    variables: dict[str, str]
 
 
 class Output(NamedTuple):
@@ -58,23 +70,26 @@ class ServerHost:
             self._sockets[name] = bind(host, port, key)
         return int(self._sockets[name].getsockname()[1])
 
-    def start(
-        self, name: str, python: str | None, orders: Json, gpus: tuple[int, ...], folder: str, defaults: dict[str, str]
-    ) -> int:
+    def stop_listening(self, name: str) -> None:
+        if sock := self._sockets.pop(name, None):
+            sock.close()
+
+    def start(self, name: str, orders: Json, setting: Setting) -> int:
         import ray
 
         # Ray names these as the node's own CUDA_VISIBLE_DEVICES does, but in no fixed order.
         ours = sorted(ray.get_runtime_context().get_accelerator_ids()["GPU"], key=lambda gpu: (len(gpu), gpu))
-        environment = defaults | os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(ours[index] for index in gpus)}
+        environment = with_variables(setting.defaults | os.environ, setting.variables)
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(ours[index] for index in setting.gpus)
         descriptor = self._sockets[name].fileno()
         pipe = subprocess.PIPE
         try:
             process = subprocess.Popen(
-                command(python, name),
+                command(setting.python, name),
                 stdin=pipe,
                 stdout=pipe,
                 stderr=pipe,
-                cwd=folder,
+                cwd=setting.folder,
                 env=environment,
                 pass_fds=[descriptor],
                 start_new_session=True,

@@ -7,14 +7,13 @@ import os
 import signal
 import tempfile
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ng_core.config.placement import Cluster
 from ng_core.protocol.errors import RunError, UsageError
 from rollmesh.launch.process import MAX_LINE, ending
 from rollmesh.launch.ray_actor import ServerHost
@@ -23,6 +22,8 @@ from rollmesh.launch.ray_address import temporary_folder
 logger = logging.getLogger(__name__)
 # Not 0, so that a node that offers no CPUs, as a cluster's head often does, gets no server.
 _CPUS = 0.01
+# Each node has a resource that is named after its address, and any share of it pins an actor there.
+_PIN = 0.001
 _PATIENCE_SECONDS = 15
 
 
@@ -49,7 +50,26 @@ def connection() -> Iterator[str]:
 
 def live_nodes() -> list[dict[str, float]]:
     """The resources of each node that takes servers."""
-    return [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    return [node["Resources"] for node in usable_nodes()]
+
+
+def usable_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+
+
+class Need(NamedTuple):
+    """What a node of a plan must have. Without an address, Ray chooses the machine."""
+
+    gpus: int
+    address: str | None = None
+
+    @property
+    def bundle(self) -> dict[str, float]:
+        return {"CPU": _CPUS, "GPU": self.gpus} | ({f"node:{self.address}": _PIN} if self.address else {})
+
+    def __str__(self) -> str:
+        node = f"the node at {self.address}" if self.address else "a node"
+        return f"{node} with {self.gpus} free GPUs" if self.gpus else node
 
 
 class Host:
@@ -64,22 +84,17 @@ class Host:
 
     @classmethod
     def at(cls, address: str) -> "Host":
-        return cls(f"the node at {address}", resources={f"node:{address}": 0.001})
+        return cls(f"the node at {address}", resources={f"node:{address}": _PIN})
 
     @classmethod
-    def of_plan(cls, cluster: Cluster, nodes: list[int]) -> dict[int, "Host"]:
+    def reserved(cls, needs: dict[int, Need]) -> dict[int, "Host"]:
         """A host for each of these nodes of a plan. Ray reserves their GPUs all at once."""
-        gpus = cluster.gpus_per_node
-        if (found := sum(node.get("GPU", 0) >= gpus for node in live_nodes())) < cluster.nodes:
-            raise UsageError(
-                f"the placement is for {cluster}, but Ray has {found} such (cluster.n_nodes, cluster.n_gpus_per_node)"
-            )
-        group = placement_group([{"CPU": _CPUS, "GPU": gpus}] * len(nodes), "SPREAD")
-        wanted = f"a node with {gpus} free GPUs" if gpus else "a node"
-        return {
-            node: cls(wanted, num_gpus=gpus, scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle))
-            for bundle, node in enumerate(nodes)
-        }
+        group = placement_group([need.bundle for need in needs.values()], "SPREAD")
+        hosts = {}
+        for bundle, (node, need) in enumerate(needs.items()):
+            strategy = PlacementGroupSchedulingStrategy(group, bundle)
+            hosts[node] = cls(str(need), num_gpus=need.gpus, scheduling_strategy=strategy)
+        return hosts
 
     async def actor(self, timeout: float) -> tuple[Any, str]:
         """A live actor, and its node's address."""
@@ -99,6 +114,11 @@ class Host:
         ray.kill(actor)
         if self._actor is actor:
             self._actor = None
+
+    async def stop_listening(self, name: str) -> None:
+        if self._actor is not None:
+            with contextlib.suppress(RayError):
+                await self._actor.stop_listening.remote(name)
 
     async def clear(self, state_dir: str) -> None:
         if self._actor is not None:

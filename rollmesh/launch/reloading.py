@@ -88,7 +88,7 @@ class ReloadingLauncher(Launcher):
         }
         saves = {file: _read(file) for files in own.values() for file in files}
         await super().__aenter__()
-        self._tasks.append(asyncio.create_task(self._watch(saves)))
+        self._helpers.append(asyncio.create_task(self._watch(saves)))
         return self
 
     def _replica(self, instance: ServerInstance, start: Callable[[], Awaitable[Process]]) -> Replica:

@@ -75,13 +75,13 @@ def test_ranks_on_two_nodes_train_save_and_resume_without_unpickling(project, gu
 class Sampler:
     """Stands in for a model server and its SGLang on this machine, and joins a broadcast as that does."""
 
-    key, adapter = "model", None
+    key, adapter, replicas = "model", None, range(2)
 
     def __init__(self):
-        self.mesh, self.book = self, {"model": [SimpleNamespace(url="http://127.0.0.1:9")]}
-        self.received = {}
+        self.mesh, self.book = self, {"model": [SimpleNamespace(url="http://127.0.0.1:9")] * 2}
+        self.received = [{}, {}]
 
-    async def call_json(self, key, path):
+    async def call_json(self, key, path, replica):
         return {"count": 1, "host": None, "takes_nccl": False}
 
     async def push(self, replica, version, *, broadcast, wait):
@@ -93,8 +93,8 @@ class Sampler:
             store = dist.PrefixStore(prefix, store)
         group = dist.ProcessGroupGloo(store, 1, 2, timedelta(seconds=120))
         for name, _, shape in broadcast.tensors:
-            self.received[name] = torch.empty(shape)
-            group.broadcast(self.received[name], 0).wait()
+            self.received[replica][name] = torch.empty(shape)
+            group.broadcast(self.received[replica][name], 0).wait()
 
 
 def test_a_broadcast_to_this_machine_listens_only_on_loopback(guesser, monkeypatch, outer_interface):
@@ -105,4 +105,4 @@ def test_a_broadcast_to_this_machine_listens_only_on_loopback(guesser, monkeypat
         asyncio.run(transport.push(1))
         senders = [child for child in psutil.Process().children() if "broadcast_sender" in " ".join(child.cmdline())]
         assert listening_on(senders) == {"127.0.0.1"}
-    assert all(sampler.received[name].equal(tensor) for name, tensor in learner.tensors())
+    assert all(received[name].equal(tensor) for received in sampler.received for name, tensor in learner.tensors())

@@ -1,10 +1,12 @@
 """The groups that are being sampled or wait for a step. Staleness is bounded here, when a group is admitted."""
 
 import asyncio
+import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from functools import partial
 
+from ng_core.busy_clock import BusyClock
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, RunError, UsageError
 from trainer_server.data.batching import all_equal
@@ -33,6 +35,8 @@ class Batch:
     flat_tasks: int | None = None
     # How often supervised data has been gone through, with this batch.
     epoch: float | None = None
+    # For how long the groups that were seen had been running, together.
+    group_seconds: float = 0
 
 
 class RolloutPool:
@@ -54,7 +58,9 @@ class RolloutPool:
         self._was_flat: dict[GroupId, bool] = {}
         self._rollouts = rollouts
         self._admitted: dict[GroupId, asyncio.Task[Outcome]] = {}
-        self._finished: asyncio.Queue[GroupId] = asyncio.Queue()
+        # Each with the seconds that it took.
+        self._finished: asyncio.Queue[tuple[GroupId, float]] = asyncio.Queue()
+        self._clock = BusyClock()
         self._slots = 0
         # They stay open until their step is finished, so that a run which stops before that draws them again.
         self._left_out: list[GroupId] = []
@@ -71,7 +77,8 @@ class RolloutPool:
         self._slots = min(config.max_staleness + 1, steps_left) * config.groups_per_step
         while len(batch.groups) < config.groups_per_step:
             self._admit()
-            group_id = await self._finished.get()
+            group_id, seconds = await self._finished.get()
+            batch.group_seconds += seconds
             outcome = self._admitted[group_id].result()
             batch.seen.append(outcome)
             self._count(outcome, self._sources[group_id.source])
@@ -105,6 +112,11 @@ class RolloutPool:
     def running(self) -> int:
         return sum(not task.done() for task in self._admitted.values())
 
+    @property
+    def running_seconds(self) -> float:
+        """For how long in all any group has been running."""
+        return self._clock.seconds
+
     def close(self) -> None:
         for task in self._admitted.values():
             if not task.cancel() and not task.cancelled():
@@ -137,10 +149,12 @@ class RolloutPool:
             source = self._sources[group_id.source]
             work = self._rollouts.of_task(source, self._task_of(group_id), source.config.group_size, group_id.number)
             self._admitted[group_id] = asyncio.create_task(work)
-            self._admitted[group_id].add_done_callback(partial(self._note_finished, group_id))
+            self._admitted[group_id].add_done_callback(partial(self._note_finished, group_id, time.monotonic()))
+            self._clock.begin()
 
-    def _note_finished(self, group_id: GroupId, task: object) -> None:
-        self._finished.put_nowait(group_id)
+    def _note_finished(self, group_id: GroupId, began: float, task: object) -> None:
+        self._clock.end()
+        self._finished.put_nowait((group_id, time.monotonic() - began))
 
     def _count(self, outcome: Outcome, source: TaskSource) -> None:
         self._recent += [*outcome.errors, *(None for _ in outcome.rows)]

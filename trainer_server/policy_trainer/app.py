@@ -13,7 +13,7 @@ from ng_core.config.tree import KeyPath
 from ng_core.protocol.body import ErrorDetail
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, RunError, UsageError
-from ng_core.protocol.training import TrainerStatus
+from ng_core.protocol.training import LoadReport, TrainerStatus
 from ng_core.server.base import Server
 from ng_core.server.guard import Audience
 from ng_core.server.routes import Route
@@ -53,14 +53,14 @@ class PolicyTrainer(Server):
     async def lifespan(self) -> AsyncIterator[None]:
         config = self.config
         self._starts = self.context.state_dir / "starts"
-        # The step at which each earlier process of this launch began. Only the first one may overwrite.
+        # Where each earlier process of this launch began. Only the first one may overwrite.
         earlier = self._starts.read_text().split() if self._starts.exists() else []
         async with contextlib.aclosing(self.context.connect()) as mesh:
             sources = await load_sources(config, self.context, mesh)
             afresh = config.check or (config.overwrite and not earlier)
             self.run = Run(config, sources, self.context, mesh, afresh=afresh)
             self._ending: _Ending | None = None
-            self._training = asyncio.create_task(self._train(earlier.count(str(self.run.step))))
+            self._training = asyncio.create_task(self._train(earlier.count(self._start_mark)))
             supervisor = asyncio.create_task(self._see_to_the_end())
             try:
                 yield
@@ -70,6 +70,11 @@ class PolicyTrainer(Server):
                 self.run.close()
                 self.run.folder.close()
 
+    @property
+    def _start_mark(self) -> str:
+        """A step that is too large for some ranks may suit more."""
+        return f"{self.run.step}/{self.config.ranks * self.config.nodes}"
+
     def routes(self) -> list[Route]:
         reporters = Audience.EDITORS if self.config.feedback else Audience.MESH
         return [
@@ -78,6 +83,9 @@ class PolicyTrainer(Server):
             Route("POST", "/resume", self.resume),
             Route("POST", "/checkpoint", self.checkpoint),
             Route("POST", "/stop", self.stop),
+            Route("GET", "/load", self.report_load, limited=False),
+            Route("POST", "/drain", self.drain),
+            Route("DELETE", "/drain", self.cancel_drain),
             Route("POST", "/feedback", self.take_feedback, audience=reporters),
             Route("POST", "/api/training/submit", self.take_feedback, audience=reporters, summary="RLinf's /feedback"),
             Route("GET", "/ranks", self.offer_ranks, limited=False),
@@ -99,7 +107,7 @@ class PolicyTrainer(Server):
         await run.load()
         self._starts.parent.mkdir(parents=True, exist_ok=True)
         with self._starts.open("a") as file:
-            file.write(f"{run.step}\n")
+            file.write(f"{self._start_mark}\n")
         await (loop.check if self.config.check else loop.train)(run)
 
     async def _see_to_the_end(self) -> None:
@@ -149,9 +157,33 @@ class PolicyTrainer(Server):
         """What `python -m trainer_server.node` asks for."""
         return RanksOffer(nodes=self.config.nodes, ended=bool(self._ending), invitation=self.run.ranks.invitation)
 
+    async def report_load(self) -> LoadReport:
+        """Where the time of the latest steps went, for a placement that follows the load."""
+        run = self.run
+        return LoadReport(
+            max_staleness=self.config.max_staleness,
+            steps=list(run.meter.steps),
+            warm_up_seconds=run.meter.warm_up_seconds,
+            drain_step=run.drain.earliest_step(run.step) if run.unpaused.is_set() else None,
+            is_draining=run.drain.step is not None,
+        )
+
+    async def drain(self) -> TrainerStatus:
+        """Start no rollout that would outlive the next checkpoint that allows this, and wait there as `drained`."""
+        if self.run.unpaused.is_set():
+            self.run.drain.begin(self.run.step)
+        return await self.status()
+
+    async def cancel_drain(self) -> TrainerStatus:
+        """Go on as before."""
+        self.run.drain.cancel()
+        return await self.status()
+
     async def pause(self) -> TrainerStatus:
         """Begin no further step."""
         self.run.unpaused.clear()
+        # The trainer that a move starts would know nothing of the pause.
+        self.run.drain.cancel()
         return await self.status()
 
     async def resume(self) -> TrainerStatus:

@@ -33,19 +33,27 @@ class BroadcastTransport(Transport):
         self._destination = destination
         self._through_the_host = through_the_host
         self._sender: subprocess.Popen[bytes] | None = None
+        self._address = ("", 0)
 
     async def stage(self) -> None:
         await self._source.share(Form(adapter=bool(self._destination.adapter)), on_gpu=not self._through_the_host)
 
     async def push(self, version: int) -> None:
+        """Each replica's engines are a group of their own, so a node that fails holds up no other node's engines."""
+        for replica in self._destination.replicas:
+            await self._push_to(replica, version)
+
+    async def _push_to(self, replica: int, version: int) -> None:
         mesh = self._destination.mesh
         key = self._destination.key
-        receivers = Receivers.model_validate(await mesh.call_json(key, "/weights/receivers"))
+        receivers = Receivers.model_validate(await mesh.call_json(key, "/weights/receivers", replica=replica))
         shared = await self._source.invitation()
         try:
-            if self._sender is None or self._sender.poll() is not None:
+            peer = receivers.host or urlsplit(mesh.book[key][replica].url or "").hostname
+            host, _ = await asyncio.to_thread(route_to, peer or LOOPBACK)
+            if self._sender is None or self._sender.poll() is not None or host != self._address[0]:
                 self.close()
-                await self._start(receivers.host or urlsplit(mesh.book[key][0].url or "").hostname)
+                self._start(host)
             group = Broadcast(
                 name=secrets.token_hex(8),
                 host=self._address[0],
@@ -57,7 +65,7 @@ class BroadcastTransport(Transport):
             assert self._sender and self._sender.stdin
             order = dumps({"group": group.model_dump(), "shared": shared.model_dump()}) + b"\n"
             await asyncio.to_thread(self._sender.stdin.write, order)
-            await self._destination.push(0, version, broadcast=group, wait=False)
+            await self._destination.push(replica, version, broadcast=group, wait=False)
         except BaseException:
             self.close()
             raise
@@ -68,9 +76,8 @@ class BroadcastTransport(Transport):
                 self._sender.kill()
         self._sender = None
 
-    async def _start(self, peer: str | None) -> None:
+    def _start(self, host: str) -> None:
         """It listens only on the address by which this machine reaches the engines."""
-        host, _ = await asyncio.to_thread(route_to, peer or LOOPBACK)
         environment = _AS_IN_SGLANG | os.environ
         if is_loopback(host):
             environment |= ON_LOOPBACK
