@@ -29,7 +29,7 @@ class LoadMeter:
         figures = {
             "group_seconds": group_seconds,
             "group_model_seconds": group_seconds * share,
-            "sampler_seconds": running_seconds * share,
+            "sampler_seconds": min(running_seconds, group_seconds * share),
         }
         depth = config.max_staleness + 1
         self._full_steps = self._full_steps + 1 if steps_left >= depth else 0

@@ -34,7 +34,7 @@ class StepLoad(BaseModel, defer_build=True):
     # ahead, `sample_seconds` says neither: it is only what the trainer had to wait.
     group_seconds: float
     group_model_seconds: float
-    # The model's part of the time in which any group was running.
+    # The most that the engines can have worked for: that part, or the time in which any group ran, if that is less.
     sampler_seconds: float
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shutil
 import socket
 from collections.abc import Awaitable, Callable, Collection, Coroutine
 from contextlib import AsyncExitStack
@@ -129,6 +130,9 @@ class Launcher:
         await asyncio.gather(*(self._supervisors[replica] for replica in stopping), return_exceptions=True)
         for replica in stopping:
             del self._supervisors[replica]
+            # A model would look for the weights that it was last sent, and those have gone with their trainer.
+            if replica.instance.server_type == "responses_api_models":
+                await asyncio.to_thread(shutil.rmtree, self.state_dir / replica.name, ignore_errors=True)
 
         self._config = config
         self._log_placement()

@@ -92,10 +92,11 @@ class Machine:
     def servers(self):
         return {name: process for process, name in self.processes("rollmesh.launch.child").items()}
 
-    def start_ray(self, address, gpus, *options):
+    def start_ray(self, address, number, gpus, *options):
         argv = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats", *options]
         argv += [f"--node-ip-address={address}", "--num-cpus=1", "--num-gpus=2", "--object-store-memory=80000000"]
         env = os.environ | self.env | {"CUDA_VISIBLE_DEVICES": gpus, "PYTHONUNBUFFERED": "1"}
+        env["RLINF_NODE_RANK"] = str(number)
         node = Command([*self.inside(self.folder), *argv], self.folder, env, self.folder / "node")
         self._nodes.append(node.process)
         wait_for(lambda: "Ray runtime started" in node.output or node.process.poll() is not None, 200)
@@ -118,10 +119,10 @@ def two_machines():
 
 @contextlib.contextmanager
 def two_nodes():
-    """A head and a worker. Their GPUs are only names."""
+    """A head and a worker. Their GPUs are only names. For node groups, the worker is node 0."""
     with two_machines() as (head, worker):
-        head.start_ray(HEAD, "4,5", "--head", "--include-dashboard=false")
-        worker.start_ray(WORKER, "6,7", f"--address={ADDRESS}")
+        head.start_ray(HEAD, 1, "4,5", "--head", "--include-dashboard=false")
+        worker.start_ray(WORKER, 0, "6,7", f"--address={ADDRESS}")
         yield head, worker
 
 

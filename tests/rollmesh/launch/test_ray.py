@@ -14,6 +14,7 @@ from tests.support.training import HELD, held_out, step_rows, write_task
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(900)]
 
+GROUP = "n_nodes:3,n_gpus_per_node:4,node_groups:[{label:a,node_ranks:0}]"
 # The first rollouts are scored at once. The others wait in their tool until the test lets them go.
 GATED = """
     import asyncio, os, pathlib
@@ -70,6 +71,27 @@ def test_placed_servers_get_their_nodes_gpus_and_die_with_the_launcher(cluster, 
     wait_for(lambda: not any(machine.servers() or machine.processes("ray::ServerHost") for machine in cluster), 120)
 
 
+def test_node_groups_name_machines_and_set_their_variables(cluster, project):
+    python = project.write("python", f'#!/bin/sh\nTHROUGH=wrapper exec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    own = {"node_ranks": 1, "env_vars": [{"KIND": 4090}, {"PATH": "/first"}], "python_interpreter_path": str(python)}
+    groups = [{"label": "big", "node_ranks": 0}, {"label": 4090, "node_ranks": 1, "env_configs": [own]}]
+    places = {"rollout": (4090, 1), "env": ("big", 0), "agent": ("node", 1)}
+    placement = {name: {"node_group": group, "placement": ranks} for name, (group, ranks) in places.items()}
+    block = {"num_nodes": 2, "n_gpus_per_node": 2, "node_groups": groups, "component_placement": placement}
+    running = project.start_mesh(mesh(cluster=block))
+
+    head, worker = ({key: process.environ() for key, process in machine.servers().items()} for machine in cluster)
+    names = ("CUDA_VISIBLE_DEVICES", "KIND", "THROUGH")
+    assert [{key: [*map(node[key].get, names)] for key in node} for node in (head, worker)] == [
+        {"model": ["5", "4090", "wrapper"], "agent": ["", None, None]},
+        {"env": ["6", None, None]},
+    ]
+    assert head["model"]["PATH"] == f"/first:{head['agent']['PATH']}"
+    launcher_of(running).send_signal(signal.SIGTERM)
+    running.ends_with(0)
+
+
 def test_a_trainers_ranks_span_both_nodes(cluster, project, guesser):
     project.env["GLOO_SOCKET_IFNAME"] = "eth0"
     write_task(project, guesser, groups_per_step=2)
@@ -92,6 +114,8 @@ def test_a_trainers_ranks_span_both_nodes(cluster, project, guesser):
     ("argument", "message"),
     [
         ("+cluster={n_nodes:3,n_gpus_per_node:2,component_placement:{env:0}}", "3 nodes with 2 GPUs, but Ray has 2"),
+        (f"+cluster={{{GROUP},component_placement:{{env:0}}}}", "has 2 GPUs, not 4"),
+        (f"+cluster={{{GROUP},component_placement:{{env:8}}}}", "RLINF_NODE_RANK=2"),
         (f"+cluster.ray_address={HEAD}:9", "no Ray cluster answers"),
     ],
 )
