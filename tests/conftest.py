@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.project import Project
+from tests.support.tinker import offline
 from tests.support.training import save_guesser
 from tests.support.upstream import Upstream
 from tests.support.vision_models import save_vision_model
@@ -44,3 +45,33 @@ def upstream():
 def vision_model(tmp_path_factory):
     """It gives the folder of a family's tiny model."""
     return functools.cache(lambda family: save_vision_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture
+def fake_tinker(guesser):
+    """The test that takes it is offline."""
+    from tests.support.tinker.fake import FakeTinker
+
+    with offline(), FakeTinker(guesser) as service:
+        yield service
+
+
+@pytest.fixture(scope="session")
+def skyrl_server(guesser, tmp_path_factory):
+    from tests.support.tinker.skyrl import running_skyrl
+
+    with running_skyrl(guesser, tmp_path_factory.mktemp("skyrl")) as service:
+        yield service
+
+
+@pytest.fixture
+def skyrl(skyrl_server):
+    """The test that takes it is offline."""
+    with offline():
+        yield skyrl_server
+
+
+@pytest.fixture
+def tinker_service(request):
+    """Parametrize it indirectly, with the names of the fixtures above."""
+    return request.getfixturevalue(request.param)

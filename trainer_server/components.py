@@ -43,6 +43,10 @@ def prepare_learner(config: TrainerConfig, ranks: Ranks, trainer_url: str | None
     if config.has_ranks:
         ranks.gather()
         return ranks.load
+    if config.backend == "tinker":
+        from trainer_server.backends.tinker.learner import TinkerLearner
+
+        return TinkerLearner
     from trainer_server.learner import TorchLearner, backend_class
 
     backend_class(config)

@@ -12,6 +12,7 @@ from ng_core.datasets.options import DatasetOptions
 from ng_core.jsontext import Json
 from ng_core.routing import playing_agents
 from trainer_server.backends.config import BackendConfig, OptimizerConfig
+from trainer_server.backends.tinker.config import with_access
 from trainer_server.best import BestConfig
 from trainer_server.data.config import DataConfig
 from trainer_server.distributed.config import RanksConfig
@@ -26,6 +27,16 @@ _WITH_LOSS: dict[str, Json] = {
     "gspo": {"clip_low": 3e-4, "clip_high": 4e-4, "average": "sequence"},
     "cispo": {"clip_high": 4},
 }
+
+
+def _of_tinker(fields: Json, variables: Json) -> Json:
+    """The trainer uses the same service as its policy, with the same key."""
+    block = fields.get("tinker", {})
+    if fields.get("backend") != "tinker" or not isinstance(block, dict):
+        return {}
+    reference = fields.get("model_server")
+    policy = reference.get("name") if isinstance(reference, dict) else reference
+    return {"tinker": with_access(block, variables.get(str(policy)))}
 
 
 # pydantic lists fields from the last base to the first. `ServerConfig` must be last, or a fingerprint would take the
@@ -62,7 +73,10 @@ class TrainerConfig(
             return {name: value for name, value in _WITH_FEEDBACK.items() if name not in fields}
         chosen = [str(variables["agent_name"])] if variables.get("agent_name") else playing_agents(variables)
         defaults = {"sources": {key: {"agent": key} for key in chosen}} | _WITH_LOSS.get(str(fields.get("loss")), {})
-        return {name: value for name, value in defaults.items() if name not in fields}
+        return {name: value for name, value in defaults.items() if name not in fields} | _of_tinker(fields, variables)
+
+    def compute_device(self) -> str:
+        return "cpu" if self.backend == "tinker" else self.device
 
     @property
     def has_ranks(self) -> bool:
@@ -89,7 +103,9 @@ class TrainerConfig(
         )
         if self.backend == "megatron":
             extras["megatron"] = "megatron"
-        if self.lora:
+        if self.backend == "tinker":
+            extras = {"tinker": "torch tinker"}
+        elif self.lora:
             extras["lora"] = "peft"
         return extras | {name: name for name in self.trackers}
 

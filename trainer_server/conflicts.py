@@ -7,6 +7,7 @@ from ng_core.config.schema import AgentRef, ModelRef, OpaqueConfig, ServerConfig
 from ng_core.config.servers import references_of
 from ng_core.config.tree import KeyPath
 from trainer_server.backends.megatron.config import megatron_conflicts
+from trainer_server.backends.tinker.conflicts import tinker_conflicts, unscorable
 from trainer_server.config import TrainerConfig
 from trainer_server.data.config import SourceConfig, SourceOptions
 from trainer_server.data.trainable import untrainable
@@ -43,6 +44,7 @@ def conflicts(config: TrainerConfig, servers: Mapping[str, ServerConfig]) -> Ite
     if config.backend == "megatron":
         changed = config.model_dump(exclude_defaults=True)
         yield from megatron_conflicts(config.megatron, config.ranks * config.nodes, changed)
+    yield from tinker_conflicts(config, servers.get(policy))
     if policy in servers and servers[policy].gives_token_ids() is False:
         yield ("model_server",), f"'{policy}' gives no token ids, so it can't be trained; {_USE_AN_ENGINE}"
     ours = servers[policy] if policy in servers and not servers[policy].url else None
@@ -191,7 +193,9 @@ def _source_conflicts(
     for name, limit in (("max_sequence_tokens", source.max_sequence_tokens), (f"{policy}.max_model_len", window)):
         if prompt and limit is not None and prompt >= limit:
             yield "max_prompt_tokens", f"must be below {name} ({limit}), or there is no room for a reply"
-    if not config.is_supervised and (problem := untrainable(source.sampling)):
+    if (not config.is_supervised and (problem := untrainable(source.sampling))) or (
+        not config.is_supervised and config.backend == "tinker" and (problem := unscorable(source.sampling))
+    ):
         yield "responses_create_params", problem
     elif config.embodied:
         for name, value in source.sampling.items():

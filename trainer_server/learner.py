@@ -43,6 +43,10 @@ def backend_class(config: TrainerConfig) -> Callable[[TrainerConfig, WeightsRepo
         from trainer_server.backends.torch.embodied.backend import EmbodiedBackend
 
         return EmbodiedBackend
+    if config.backend == "tinker":
+        from trainer_server.backends.tinker.backend import TinkerBackend
+
+        return TinkerBackend
     from trainer_server.backends.torch.language_model.backend import LanguageModelBackend
 
     return LanguageModelBackend
@@ -81,7 +85,9 @@ class TorchLearner(Learner):
             if norm is None:
                 skipped += 1
             else:
-                result.totals.update(loss=Total(result.loss, 1), grad_norm=Total(norm, 1))
+                result.totals["loss"] = Total(result.loss, 1)
+                if not math.isnan(norm):
+                    result.totals["grad_norm"] = Total(norm, 1)
             add_totals(totals, result.totals)
         return means_of(totals | prepared) | {"updates_skipped": skipped} | backend.end_step()
 

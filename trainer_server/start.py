@@ -11,6 +11,7 @@ from ng_core.protocol.errors import UsageError
 from trainer_server.config import TrainerConfig
 from trainer_server.data.mixer import remixed
 from trainer_server.storage.checkpoints import ELSEWHERE, Checkpointer, checkpoints_in, resumable_state
+from trainer_server.storage.remote import require_backend_of
 from trainer_server.storage.saved_model import SavedModel
 
 
@@ -48,6 +49,9 @@ def find_start(config: TrainerConfig, checkpointer: Checkpointer, fingerprint: F
     named = Path(config.from_checkpoint).expanduser() if config.from_checkpoint else None
     if named and (checkpointer.would_replace(named) or named.resolve() == config.folder.resolve()):
         raise UsageError(f"from_checkpoint: a branch needs another folder than its parent's; {ELSEWHERE}")
+    newest = [] if afresh else checkpointer.checkpoints()[-1:]
+    if newest and resumable_state(newest[0]):
+        require_backend_of(newest[0], config.backend)
     state = None if afresh else checkpointer.saved_state(fingerprint)
     if not state:
         return _branch(named, config, fingerprint) if named else Start(fingerprint.after({}))
@@ -77,6 +81,7 @@ def _branch(named: Path, config: TrainerConfig, fingerprint: Fingerprint) -> Sta
     state = resumable_state(path)
     if not state:
         raise UsageError(f"from_checkpoint: {_why_not(named)}")
+    require_backend_of(path, config.backend)
     step = state["step"]
     if step >= config.max_steps and not config.check:
         problem = f"max_steps is {config.max_steps}, but {named} is at step {step}"

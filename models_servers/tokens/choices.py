@@ -16,6 +16,7 @@ from models_servers.tokens.sampling import Generation, sample
 from ng_core.background import together
 from ng_core.modeling.grammar import Grammar
 from ng_core.protocol.episode import MAX_KEPT_TOKENS
+from ng_core.protocol.errors import bad_request
 from ng_core.protocol.prompt import Prompt
 
 if TYPE_CHECKING:
@@ -55,8 +56,11 @@ class ChoiceSampler:
         # Feedback on a sample from a truncated distribution is refused, so that needs no log-probs.
         may_train = caller.trace or (is_kept and params.top_p == 1 and params.top_k <= 0)
         wants_ids = may_train or caller.wants_token_ids or self._config.return_token_id_information
+        is_raw = self._engine.gives_raw_logprobs
+        if is_raw and top_logprobs is not None and params.temperature not in (0, 1):
+            raise bad_request("this engine gives log-probs only at temperature 0 or 1")
         generations = self._kept.add(caller.response_id, prompt.ids, params).generations if is_kept else {}
-        records_cut = caller.trace and params.temperature and 0 < params.top_k <= MAX_KEPT_TOKENS
+        records_cut = caller.trace and params.temperature and 0 < params.top_k <= MAX_KEPT_TOKENS and not is_raw
         candidates = min(params.top_k, self._model.vocabulary_size) if records_cut else 0
 
         async def sample_choice(choice: int) -> Generation:

@@ -18,7 +18,10 @@ _NO_BROADCASTS = "only sglang_model takes weights by broadcast"
 
 
 class Token(NamedTuple):
-    """The log-prob is after temperature (raw at 0) and a grammar, and before top-p and top-k, on every engine."""
+    """The log-prob is after temperature (raw at 0) and a grammar, and before top-p and top-k, on every engine.
+
+    The exception is one that `gives_raw_logprobs`.
+    """
 
     id: int
     logprob: float
@@ -63,11 +66,13 @@ class Weights:
 
     version: int
     label: str
-    # None if they came by broadcast or through memory, so that only the engines have a copy.
+    # None if they came by broadcast, through memory or by reference, so that only the engines have a copy.
     folder: str | None
     # Each file's name, size and time when it was pushed.
     files: list[tuple[str, int, int]]
     adapter: Adapter | None = None
+    # Their path at Tinker.
+    reference: str | None = None
 
     @staticmethod
     def listing(folder: Path) -> list[tuple[str, int, int]]:
@@ -124,6 +129,8 @@ class Engine(TakesWeights, Protocol):
     window: int
     # Whether top-p is a share of the whole distribution, and not of what top-k has left.
     cuts_jointly: bool = False
+    # Whether its log-probs can be relied on only at temperature 1, and say nothing of what top-p and top-k have left.
+    gives_raw_logprobs: bool = False
 
     def generate(self, request: GenerationRequest) -> AsyncGenerator[Chunk, None]:
         """Yield tokens up to and including an end token, or to the limit. Closing it cancels the work."""

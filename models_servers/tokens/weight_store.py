@@ -23,7 +23,8 @@ from ng_core.protocol.weights import Broadcast, Push, Receivers, SharedTensors, 
 from ng_core.server.call import Call
 from ng_core.server.routes import BINARY_BODY, Route
 
-WeightsPlace = Path | Broadcast | SharedTensors
+# A string is a reference to weights at Tinker.
+WeightsPlace = Path | Broadcast | SharedTensors | str
 
 
 class Piece(BaseModel, defer_build=True):
@@ -99,18 +100,22 @@ class WeightStore:
 
     async def push_weights(self, push: Push) -> WeightsReport:
         """Switch to new weights."""
-        if [push.path, push.upload, push.broadcast, push.memory].count(None) != 3:
-            raise bad_request("give one of 'path', 'upload', 'broadcast' and 'memory'")
+        if [push.path, push.upload, push.broadcast, push.memory, push.reference].count(None) != 4:
+            raise bad_request("give one of 'path', 'upload', 'broadcast', 'memory' and 'reference'")
+        if bool(push.reference) != bool(self._engine.abilities().tinker_model):
+            raise bad_request("tinker_model takes weights only by 'reference', and no other engine does")
         if push.adapter and not self._engine.abilities().takes_adapters:
             raise bad_request("this engine takes no adapter; merge it into the weights")
         folder = Path(push.path) if push.path else self._folder / f"upload_{push.upload}"
         # A pusher that hangs up must not leave the engine and the record apart.
-        await asyncio.shield(self._switch(push, push.broadcast or push.memory or folder.resolve()))
+        await asyncio.shield(self._switch(push, push.broadcast or push.memory or push.reference or folder.resolve()))
         return await self.describe_weights()
 
     def _checked(self, push: Push, source: WeightsPlace) -> Weights:
         """Engines load what they find and keep the rest, or die, so this comes first."""
         label = f"{push.version}-{secrets.token_hex(6)}"
+        if isinstance(source, str):
+            return Weights(push.version, label, None, [], reference=source)
         try:
             if isinstance(source, Path):
                 files = Weights.listing(source)
@@ -158,7 +163,7 @@ class WeightStore:
     async def _load(self, weights: Weights, source: WeightsPlace) -> None:
         self._paused_at = self._paused_at or time.monotonic()
         try:
-            if isinstance(source, Path):
+            if isinstance(source, Path | str):
                 await self._engine.load(weights)
             elif isinstance(source, Broadcast):
                 await self._engine.receive(weights, source)

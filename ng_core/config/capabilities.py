@@ -12,6 +12,8 @@ class Capability(Enum):
     GIVES_ACTIONS = auto()
     # A model that takes new weights over torch.distributed.
     TAKES_BROADCASTS = auto()
+    # A model whose weights Tinker keeps.
+    SAMPLES_ON_TINKER = auto()
     # A model or a trainer that users' editors call, with the feedback token.
     SERVES_EDITORS = auto()
     # A resources server that steps a vector of simulated environments.

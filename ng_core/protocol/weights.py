@@ -80,13 +80,14 @@ class SharedTensors(BaseModel, extra="forbid", defer_build=True):
 
 
 class Push(BaseModel, extra="forbid", defer_build=True):
-    """New weights, from a folder that the server can read, an upload, a broadcast or shared memory."""
+    """New weights, from a folder that the server can read, an upload, a broadcast, shared memory or Tinker."""
 
     version: Annotated[int, Field(ge=0, lt=2**63)]
     path: Annotated[str, Field(pattern=r"^[^\x00]{1,1000}$")] | None = None
     upload: UploadId | None = None
     broadcast: Broadcast | None = None
     memory: SharedTensors | None = None
+    reference: Annotated[str, Field(pattern=r"^tinker://[!-~]{1,1000}$")] | None = None
     adapter: Adapter | None = None
 
 
@@ -104,6 +105,8 @@ class Abilities(BaseModel, defer_build=True):
     fits_free_memory: bool = False
     # The coarsest type that it computes in, where that is known.
     dtype: Literal["float32", "float16", "bfloat16"] | None = None
+    # Its base model's name at Tinker, if it samples there. It then takes weights only by reference.
+    tinker_model: str | None = Field(default=None, exclude_if=lambda name: name is None)
 
 
 class WeightsOrigin(Body):

@@ -125,7 +125,7 @@ class Command:
 
 class Project:
     HIDDEN_VARIABLES = ("OPENAI_API_KEY", "OPENAI_BASE_URL", "NG_MESH_TOKEN", "PYTHONPATH")
-    HIDDEN_VARIABLES += ("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL")
+    HIDDEN_VARIABLES += ("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "TINKER_API_KEY", "TINKER_BASE_URL")
 
     def __init__(self, folder, bin_folder=None):
         self.folder = folder

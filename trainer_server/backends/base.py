@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 from ng_core.jsontext import Json
 from trainer_server.measures import Quantity, Total
@@ -49,7 +49,7 @@ class Backend(Protocol):
         """Replace the gradient by that of the objective on one mini-batch."""
 
     def optim_step(self, learning_rate: float) -> float | None:
-        """The gradient's norm before clipping. If that is not finite, None, and nothing changes."""
+        """The gradient's norm before clipping, or NaN if it is unknown. If it is not finite, None: nothing changes."""
 
     def end_step(self) -> Json:
         """The metrics that only this back end has."""
@@ -99,3 +99,11 @@ class Learner(Protocol):
     def finish(self, folder: Path) -> None: ...
 
     def offload(self, only_if_large: bool) -> None: ...
+
+
+@runtime_checkable
+class RemoteLearner(Protocol):
+    """What a learner has besides, if a service keeps its weights."""
+
+    def reference(self) -> str:
+        """Have the service keep a copy of the weights for a sampler, and return its path."""

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from ng_core.config.schema import Count, Operational, Positive, Section, Whole
 from trainer_server.backends.megatron.config import MegatronLayout
+from trainer_server.backends.tinker.config import TinkerSettings
 from trainer_server.policy_config import NonNegative
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -54,6 +55,9 @@ class BackendConfig(Section):
     megatron: Annotated[MegatronLayout, Operational] = Field(
         default_factory=MegatronLayout,
         description="With that back end, how the model is split over the ranks. A run resumes under another layout.",
+    )
+    tinker: Annotated[TinkerSettings, Operational] = Field(
+        default_factory=TinkerSettings, description="How `backend: tinker` reaches its service."
     )
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), Operational] = Field(
         default="auto",

@@ -28,7 +28,7 @@ def untrainable_reply(reply: SamplingSettings) -> str | None:
     if problem := untrainable(params):
         return problem
     if (_has_top_p(params) or _has_top_k(params)) and not reply.kept:
-        when = f"only in a rollout, and with a top_k of at most {MAX_KEPT_TOKENS}"
+        when = f"only in a rollout, and with a top_k of at most {MAX_KEPT_TOKENS}; tinker_model never records it"
         return f"top_p and top_k cut the distribution, and what they leave is recorded {when}"
     return None
 

@@ -12,6 +12,7 @@ from ng_core.jsontext import Json
 from ng_core.protocol.errors import UsageError
 from trainer_server.storage.folder_lock import FolderLock
 from trainer_server.storage.names import set_aside, steps_by_path
+from trainer_server.storage.remote import Disposable
 from trainer_server.storage.saved_model import SavedModel, flush
 
 _CHECKPOINT = re.compile(r"step_([0-9]+)")
@@ -129,6 +130,7 @@ class Checkpointer:
             old = self._scratch / "old"
             shutil.rmtree(old, ignore_errors=True)
             self._scratch.mkdir(exist_ok=True)
-            shutil.rmtree(folder.rename(old))
+            Disposable(self._lock.folder).add_those_of(folder.rename(old))
+            shutil.rmtree(old)
         elif os.path.lexists(folder):
             set_aside(folder)

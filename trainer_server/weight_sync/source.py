@@ -7,7 +7,7 @@ from typing import Any
 from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError
 from ng_core.protocol.weights import HostMemory, SharedTensors
-from trainer_server.backends.base import Form, Learner
+from trainer_server.backends.base import Form, Learner, RemoteLearner
 from trainer_server.collocation import Collocation
 
 
@@ -28,6 +28,10 @@ class WeightSource:
         self._invitation = None
         await self._in_worker(self._learner.share, form, on_gpu)
         await self.make_room()
+
+    async def reference(self) -> str:
+        assert isinstance(self._learner, RemoteLearner)
+        return str(await self._in_worker(self._learner.reference))
 
     async def invitation(self) -> SharedTensors:
         """One to the host's memory is kept, so that a restarted sampler need not wait for an update to end."""

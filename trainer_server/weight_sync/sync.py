@@ -13,11 +13,13 @@ from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, RunError, UsageError
 from ng_core.protocol.weights import Abilities, Adapter, WeightsReport
 from trainer_server.backends.base import Form
+from trainer_server.backends.tinker.conflicts import sampler_problem
 from trainer_server.collocation import Collocation
 from trainer_server.config import TrainerConfig
 from trainer_server.weight_sync.broadcast import BroadcastTransport
 from trainer_server.weight_sync.folder import FolderTransport
 from trainer_server.weight_sync.memory import MemoryTransport
+from trainer_server.weight_sync.reference import ReferenceTransport
 from trainer_server.weight_sync.source import WeightSource
 from trainer_server.weight_sync.transport import Destination, Transport
 
@@ -47,6 +49,9 @@ class WeightSync:
 
     def choose_transport(self, source: WeightSource, sampler: Abilities, collocation: Collocation) -> None:
         config = self._config
+        if sampler.tinker_model:
+            self._transports = [ReferenceTransport(source, Destination(self._mesh, self._key))]
+            return
         method = self._config.weight_sync
         lora = config.lora if sampler.takes_adapters else None
         destination = Destination(self._mesh, self._key, Adapter(rank=lora.rank, alpha=lora.alpha) if lora else None)
@@ -79,7 +84,11 @@ class WeightSync:
                 message = f"'{self._key}' gives no token ids and takes no weights, so it can't be trained"
                 raise UsageError(message) from None
             raise
-        return WeightsReport.model_validate(reply)
+        report = WeightsReport.model_validate(reply)
+        # No config shows this of a server that is given by `url`.
+        if problem := sampler_problem(self._config, samples_on_tinker=bool(report.abilities.tinker_model)):
+            raise UsageError(problem)
+        return report
 
     async def publish(self, version: int) -> None:
         async with self._one_at_a_time:

@@ -1,0 +1,1 @@
+"""What the sampler and the trainer both need of Tinker. Only `service.py` imports its SDK."""

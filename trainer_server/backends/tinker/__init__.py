@@ -1,0 +1,1 @@
+"""The back end that has Tinker hold the weights and compute the gradient."""
