@@ -174,7 +174,7 @@ def test_the_norm_is_the_services_to_report(fake_tinker, on_tinker):
     learner = on_tinker(fake_tinker)
     fake_tinker.norm_metrics = lambda norm: {}
     assert "grad_norm" not in learner.update([samples()], RATE, 0)
-    fake_tinker.norm_metrics = lambda norm: {"unclipped_grad_l2:mean": math.inf}
+    fake_tinker.norm_metrics = lambda norm: {"unclipped_grad_l2:mean": "Infinity"}
     with pytest.raises(RunError, match="has applied a gradient that is not finite"):
         learner.update([samples()], RATE, 1)
 
