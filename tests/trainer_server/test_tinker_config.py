@@ -21,8 +21,9 @@ LOCAL = "http://127.0.0.1:1"
     [
         ("+trainer.backend=torch", "so write `backend: tinker`"),
         ("+policy_model.responses_api_models.transformers_model={}", "must be a tinker_model"),
+        (f"+policy_model.base_url={LOCAL} +trainer.tinker.base_url=public", "the service that the policy samples at"),
         ("+trainer.lora=false", "Tinker trains only LoRA adapters"),
-        ("+trainer.lora.alpha=8", "is always 32"),
+        ("+trainer.lora.alpha=8", "takes no alpha"),
         ("+trainer.lora.target_modules=[q_proj]", "must be all of"),
         ("+trainer.entropy_coefficient=0.1", "needs the whole distribution"),
         ("+trainer.advantage=gae", "needs a value head"),
@@ -56,12 +57,7 @@ def test_a_missing_address_never_means_the_public_service(project, argument):
         (None, f"+policy_model.base_url={LOCAL}", (LOCAL, None), (LOCAL, None)),
         (LOCAL, "+policy_model.base_url=public", (PUBLIC_URL, None), (PUBLIC_URL, None)),
         (LOCAL, "+policy_model.api_key=tml-own", (LOCAL, "tml-own"), (LOCAL, "tml-own")),
-        (
-            None,
-            f"+policy_model.api_key=tml-own +trainer.tinker.base_url={LOCAL}",
-            (PUBLIC_URL, "tml-own"),
-            (LOCAL, None),
-        ),
+        (LOCAL, f"+trainer.tinker.base_url={LOCAL}/other", (LOCAL, "tml-shell"), (f"{LOCAL}/other", None)),
     ],
 )
 def test_a_key_goes_only_where_it_was_meant_to(project, monkeypatch, environment_url, arguments, of_policy, of_trainer):

@@ -42,8 +42,6 @@ class Service:
         self.timeout = timeout
         self._key = _usable_key(base_url, api_key)
         os.environ.setdefault("TINKER_TELEMETRY", "0")
-        # It logs a line for each of the SDK's calls.
-        logging.getLogger("httpx").setLevel(logging.WARNING)
         logger.info("using %s on Tinker, at %s", base_model, base_url)
         try:
             # The SDK would try a wrong address for five minutes, and then not say what is wrong with it.

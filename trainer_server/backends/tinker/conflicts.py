@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ng_core.config.capabilities import Capability
 from ng_core.config.schema import OpaqueConfig, ServerConfig
 from ng_core.config.tree import KeyPath
+from ng_core.interop.tinker.access import PUBLIC_URL
 from ng_core.jsontext import Json
 from trainer_server.backends.tinker.config import ATTENTION, MLP, adapted_layers
 from trainer_server.config import TrainerConfig
@@ -24,7 +25,6 @@ _REFUSED = dict.fromkeys(
     "model_name": "can't be set with `backend: tinker`, which trains the policy's model_name",
     "weight_sync": "has no effect with `backend: tinker`, whose sampler is only told the path of the weights",
 }
-_ALPHA = 32
 
 
 def tinker_conflicts(config: TrainerConfig, policy: ServerConfig | None) -> Iterator[tuple[KeyPath, str]]:
@@ -40,7 +40,11 @@ def tinker_conflicts(config: TrainerConfig, policy: ServerConfig | None) -> Iter
         yield (name,), _REFUSED[name]
     if not config.tinker.base_url:
         yield ("tinker", "base_url"), "must name the service, as `public` or a URL, since the policy's block does not"
-    if policy and is_on_tinker and policy.field_values().get("weights"):
+    sampler = policy.field_values() if policy and is_on_tinker else {}
+    # Another address may lead to the same service, but the public one has only one.
+    if sampler and (sampler["base_url"] == PUBLIC_URL) != (config.tinker.base_url == PUBLIC_URL):
+        yield ("tinker", "base_url"), f"must be the service that the policy samples at, which is {sampler['base_url']}"
+    if sampler.get("weights"):
         fix = "to go on from a checkpoint, set from_checkpoint instead"
         yield ("model_server",), f"'{config.model_server.name}' has `weights`, which can only be sampled from; {fix}"
     if config.advantage == GAE:
@@ -75,8 +79,8 @@ def _lora_conflicts(lora: Lora | None) -> Iterator[tuple[KeyPath, str]]:
     if not lora:
         yield ("lora",), "must be `true` or a block, because Tinker trains only LoRA adapters"
         return
-    if lora.alpha != _ALPHA:
-        yield ("lora", "alpha"), f"is always {_ALPHA} on Tinker"
+    if lora.alpha != Lora().alpha:
+        yield ("lora", "alpha"), "has no effect, because Tinker takes no alpha"
     if adapted_layers(lora) not in (ATTENTION, MLP, ATTENTION | MLP):
         groups = " or of ".join(", ".join(sorted(layers)) for layers in (ATTENTION, MLP))
         yield ("lora", "target_modules"), f"on Tinker must be all of {groups}, or both"
