@@ -29,6 +29,7 @@ class TinkerEngine(Engine):
     """`switch_to` gives it its first weights."""
 
     gives_raw_logprobs = True
+    takes_grammars = False
 
     def __init__(self, service: Service, model: "Description", config: TinkerConfig) -> None:
         self.window = service.model.max_context_length or model.context_length
@@ -70,8 +71,6 @@ class TinkerEngine(Engine):
             await self._service.client.close("success").result_async(_SECONDS_TO_CLOSE)
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[Chunk, None]:
-        if request.grammar:
-            raise bad_request("Tinker takes no grammar, so it can't enforce a response_format or a tool_choice")
         if request.prompt.pictures:
             raise bad_request("tinker_model takes no pictures")
         await self._pacer.take_turn()

@@ -131,6 +131,7 @@ class Engine(TakesWeights, Protocol):
     cuts_jointly: bool = False
     # Whether its log-probs can be relied on only at temperature 1, and say nothing of what top-p and top-k have left.
     gives_raw_logprobs: bool = False
+    takes_grammars: bool = True
 
     def generate(self, request: GenerationRequest) -> AsyncGenerator[Chunk, None]:
         """Yield tokens up to and including an end token, or to the limit. Closing it cancels the work."""

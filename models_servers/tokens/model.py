@@ -33,6 +33,7 @@ from ng_core.modeling.weights import Shapes
 from ng_core.protocol.apis.bodies import completion, refusing_malformed
 from ng_core.protocol.body import check
 from ng_core.protocol.episode import Tokens
+from ng_core.protocol.errors import bad_request
 from ng_core.protocol.feedback import CompletionName, KeptCompletion
 from ng_core.protocol.transcripts import Transcript, Vocabulary
 from ng_core.protocol.weights import WeightsOrigin
@@ -109,6 +110,8 @@ class TokenModel(ModelServer):
 
     async def chat(self, request: Json, caller: Caller) -> Json:
         params = check(ChatParameters, request)
+        if params.needs_grammar and not self.engine.takes_grammars:
+            raise bad_request("this engine takes no grammar, so it can't enforce a response_format or a tool_choice")
         params.max_tokens = params.max_completion_tokens or params.max_tokens
         template, prompt = await asyncio.to_thread(self._chat_prompt, params, caller.trace)
         room = self._prompts.room_after(prompt, caller.trace)

@@ -89,6 +89,10 @@ class ChatParameters(Parameters):
     thinking: Thinking | None = None
 
     @property
+    def needs_grammar(self) -> bool:
+        return self.must_call or self.answer_schema is not None
+
+    @property
     def must_call(self) -> bool:
         return self.tool_choice not in ("auto", "none")
 

@@ -31,7 +31,7 @@ class ReplyGrammars:
 
     async def of(self, params: ChatParameters, template: ChatTemplate, prompt_tail: str) -> Grammar | None:
         """None if the request leaves the reply free."""
-        if not (params.must_call or params.answer_schema is not None):
+        if not params.needs_grammar:
             return None
         work = functools.partial(refusing_malformed(self._compile), params, template, prompt_tail)
         try:
