@@ -95,6 +95,7 @@ class TrainerConfig(
             takes_feedback=bool(self.feedback),
             weight_sync=self.weight_sync,
             nodes=self.nodes,
+            rank_multiple=self.megatron.rank_multiple,
         )
 
     def extras(self) -> dict[str, str]:

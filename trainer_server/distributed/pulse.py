@@ -16,9 +16,11 @@ def start_beating(line: Connection) -> None:
 
     Python's own signal handler writes the byte. It needs no GIL, which a library may hold for minutes.
     """
-    os.set_blocking(line.fileno(), False)
+    # A copy, which stays open while the interpreter shuts down.
+    descriptor = os.dup(line.fileno())
+    os.set_blocking(descriptor, False)
     signal.signal(signal.SIGALRM, lambda *_: None)
-    signal.set_wakeup_fd(line.fileno(), warn_on_full_buffer=False)
+    signal.set_wakeup_fd(descriptor, warn_on_full_buffer=False)
     # Only this idle thread takes the signal, so that no call of gloo's, NCCL's or CUDA's is interrupted.
     threading.Thread(target=threading.Event().wait, name="pulse", daemon=True).start()
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])

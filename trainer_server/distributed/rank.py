@@ -35,6 +35,9 @@ def main() -> None:
             reply: Json = {"result": None}
             try:
                 if method == "load":
+                    if arguments[0].backend == "megatron":
+                        # Its sequence parallelism overlaps transfers only if the GPU starts kernels in their order.
+                        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
                     sharding.join(arguments[0].device, invitation)
                     learner = TorchLearner(*arguments)
                 else:
