@@ -56,6 +56,16 @@ def patch():
         )
 
     torch.distributed.all_to_all_single = with_plain_sizes
+    new_group = torch.distributed.new_group
+    groups = {}
+
+    def one_for_the_same_ranks(ranks, **options):
+        """Each of gloo's has threads that spin, and ranks that load model after model would gather a thousand."""
+        if tuple(ranks) not in groups:
+            groups[tuple(ranks)] = new_group(ranks, **options)
+        return groups[tuple(ranks)]
+
+    torch.distributed.new_group = one_for_the_same_ranks
 
 
 def patch_generators():

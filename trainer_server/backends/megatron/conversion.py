@@ -32,7 +32,7 @@ _ALL = slice(None)
 
 class Piece(NamedTuple):
     name: str
-    index: Index
+    place: Index
     # Of the Megatron tensor. It has the same elements in the same order, though not always the same shape.
     view: torch.Tensor
 
@@ -142,4 +142,4 @@ def place(pieces: list[Piece], name: str, whole: torch.Tensor) -> None:
     """Copy those that belong to the module's tensor of this name into it."""
     for piece in pieces:
         if piece.name == name:
-            whole[piece.index] = piece.view.reshape(whole[piece.index].shape)
+            whole[piece.place] = piece.view.reshape(whole[piece.place].shape)

@@ -86,7 +86,8 @@ class LoadedModel:
         tensors = stored_tensors(source)
         # Otherwise transformers' threads would read ahead without limit.
         os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
-        with loading(source), register_module_parameter_registration_hook(keep_rows):
+        # torch's annotation leaves out that such a hook may return a replacement.
+        with loading(source), register_module_parameter_registration_hook(keep_rows):  # type: ignore[arg-type]
             model = type(empty).from_pretrained(
                 None,
                 config=empty.config,
