@@ -1,6 +1,7 @@
 """A rank: a process that holds a shard of the model and does what the trainer orders."""
 
 import contextlib
+import ctypes
 import logging
 import os
 import signal
@@ -11,8 +12,17 @@ from ng_core.protocol.errors import UsageError
 from trainer_server.distributed.invitation import INVITATION_VARIABLE, LIFELINE, ORDERS, PULSE, Invitation
 from trainer_server.distributed.pulse import start_beating
 
+_M_MMAP_THRESHOLD = -3
+
+
+def _return_freed_tensors() -> None:
+    """glibc would keep the gaps that whole layers leave between shards, and they would add up to the model."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2**18)
+
 
 def main() -> None:
+    _return_freed_tensors()
     # A scheduler sends it to a whole job. The trainer then needs its ranks to save, and ends them itself.
     signal.signal(signal.SIGTERM, lambda *_: None)
     invitation = Invitation(**loads(os.environ.pop(INVITATION_VARIABLE)))

@@ -1,7 +1,6 @@
 """Loading a model of which no rank ever holds more than its own share and one layer."""
 
 import contextlib
-import ctypes
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -50,7 +49,6 @@ class LoadedModel:
         def empty(layer: Module, *_: object) -> None:
             for parameter in self._hollow_among(layer.parameters()):
                 parameter.data = self._hollow_like(parameter)
-            _return_freed_memory()
 
         with contextlib.ExitStack() as hooks:
             for layer in decoder_layers(self.model):
@@ -63,7 +61,6 @@ class LoadedModel:
         for layer in reversed(decoder_layers(self.model)):
             self._fill_for_good(layer.parameters())
             yield layer
-            _return_freed_memory()
 
     def _load_hollow(self, source: ModelSource, dtype: str) -> PreTrainedModel:
         """transformers renames and fuses the files' tensors, and each is hollowed as it is put into its module."""
@@ -115,9 +112,3 @@ class LoadedModel:
         whole = rows.new_empty(sharding.count() * len(rows), *rows.shape[1:])
         dist.all_gather_into_tensor(whole, rows)
         return whole[: len(parameter)]
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps the gaps that whole layers leave between shards, and they would add up to the model."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
