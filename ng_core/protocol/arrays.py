@@ -30,6 +30,8 @@ class Spaces(BaseModel, frozen=True, defer_build=True):
     action_size: int
     # The number of choices for each part of a discrete action, or None for a continuous one.
     choices: list[int] | None
+    # The name and size of each part of the state, in their order. Empty if the state has no named parts.
+    state_parts: dict[str, int] = Field(default_factory=dict, exclude_if=lambda parts: not parts)
 
 
 def pack(arrays: Arrays) -> bytes:
