@@ -34,9 +34,19 @@ def _of_tinker(fields: Json, variables: Json) -> Json:
     block = fields.get("tinker", {})
     if fields.get("backend") != "tinker" or not isinstance(block, dict):
         return {}
+    return {"tinker": with_access(block, _policy_block(fields, variables))}
+
+
+def _of_vla(fields: Json, variables: Json) -> Json:
+    block = _policy_block(fields, variables)
+    implementations = block.get("responses_api_models") if isinstance(block, dict) else None
+    return {"embodied": {}, "vla": {}} if isinstance(implementations, dict) and "vla_model" in implementations else {}
+
+
+def _policy_block(fields: Json, variables: Json) -> object:
+    """It has not been checked yet."""
     reference = fields.get("model_server")
-    policy = reference.get("name") if isinstance(reference, dict) else reference
-    return {"tinker": with_access(block, variables.get(str(policy)))}
+    return variables.get(str(reference.get("name") if isinstance(reference, dict) else reference))
 
 
 # pydantic lists fields from the last base to the first. `ServerConfig` must be last, or a fingerprint would take the
@@ -73,6 +83,7 @@ class TrainerConfig(
             return {name: value for name, value in _WITH_FEEDBACK.items() if name not in fields}
         chosen = [str(variables["agent_name"])] if variables.get("agent_name") else playing_agents(variables)
         defaults = {"sources": {key: {"agent": key} for key in chosen}} | _WITH_LOSS.get(str(fields.get("loss")), {})
+        defaults |= _of_vla(fields, variables)
         return {name: value for name, value in defaults.items() if name not in fields} | _of_tinker(fields, variables)
 
     def compute_device(self) -> str:
@@ -102,6 +113,8 @@ class TrainerConfig(
         extras = (
             {"gymnasium": "torch numpy safetensors"} if self.embodied else {"local": "torch transformers llguidance"}
         )
+        if self.vla:
+            extras = {"vla": "torch torchvision transformers"}
         if self.backend == "megatron":
             extras["megatron"] = "megatron"
         if self.backend == "tinker":

@@ -14,11 +14,11 @@ from trainer_server.data.trainable import untrainable
 from trainer_server.objectives.advantages import GAE, NEED_A_GROUP
 
 _LANGUAGE_FIELDS = (
-    *("turn_discount", "kl_coefficient", "kl_estimator", "average", "mini_batches", "lora", "dtype"),
-    "freeze_vision_tower",
-    *("activation_checkpointing", "micro_batch_tokens", "ranks", "nodes", "collocated", "feedback"),
+    *("turn_discount", "kl_coefficient", "kl_estimator", "average", "mini_batches", "freeze_vision_tower"),
+    *("activation_checkpointing", "micro_batch_tokens", "feedback"),
     *("compile", "max_logprob_gap", "critic", "overlong_penalty", "mask_cut_replies", "reward_coefficient"),
 )
+_LARGE_MODEL_FIELDS = ("lora", "dtype", "ranks", "nodes", "collocated")
 _ROLLOUT_FIELDS = (
     *SourceOptions.model_fields,
     *("groups_per_step", "max_staleness", "max_refills", "flat_task_rate", "check"),
@@ -36,9 +36,15 @@ def conflicts(config: TrainerConfig, servers: Mapping[str, ServerConfig]) -> Ite
     policy = config.model_server.name
     known = policy in servers and not isinstance(servers[policy], OpaqueConfig)
     capabilities = servers[policy].declared_capabilities() if known else set()
-    if known and (problem := policy_problem(config, Capability.GIVES_ACTIONS in capabilities)):
+    gives_actions = Capability.GIVES_ACTIONS in capabilities
+    if known and (problem := policy_problem(config, gives_actions, Capability.IS_VLA in capabilities)):
         yield ("embodied",), problem
         return
+    if known and config.vla:
+        if config.vla.trains == "expert" and Capability.HAS_ACTION_EXPERT not in capabilities:
+            yield ("vla", "trains"), f"'{policy}' samples tokens, and has no action expert"
+        if servers[policy].field_values().get("weights"):
+            yield ("model_server",), f"the `weights` of '{policy}' are for evaluating; to go on, set from_checkpoint"
     yield from _misfits(config)
     yield from _idle_fields(config)
     if config.backend == "megatron":
@@ -129,7 +135,11 @@ def _teacher_problem(config: TrainerConfig, source: SourceConfig, servers: Mappi
     return None
 
 
-def policy_problem(config: TrainerConfig, gives_actions: bool) -> str | None:
+def policy_problem(config: TrainerConfig, gives_actions: bool, is_vla: bool) -> str | None:
+    if is_vla and not config.vla:
+        return f"'{config.model_server.name}' is a vla_model, so the trainer needs `vla: true` or that block"
+    if config.vla and not is_vla:
+        return f"the trainer has `vla`, but '{config.model_server.name}' is no vla_model"
     if gives_actions == bool(config.embodied):
         return None
     if gives_actions:
@@ -139,7 +149,7 @@ def policy_problem(config: TrainerConfig, gives_actions: bool) -> str | None:
 
 def _misfits(config: TrainerConfig) -> Iterator[tuple[KeyPath, str]]:
     """Fields that would do nothing for this kind of policy."""
-    changed = config.model_dump(exclude_defaults=True, include={*_LANGUAGE_FIELDS, "embodied"})
+    changed = config.model_dump(exclude_defaults=True, include={*_LANGUAGE_FIELDS, *_LARGE_MODEL_FIELDS, "embodied"})
     if not config.embodied:
         if config.advantage == GAE and config.reward_coefficient != 1:
             yield ("reward_coefficient",), "has no effect with gae, whose advantages are whitened"
@@ -147,6 +157,12 @@ def _misfits(config: TrainerConfig) -> Iterator[tuple[KeyPath, str]]:
             yield ("threads",), "applies only with `embodied`; a language model follows OMP_NUM_THREADS"
         return
     yield from (((name,), _NOT_EMBODIED) for name in _LANGUAGE_FIELDS if name in changed)
+    for name in () if config.vla else changed.keys() & _LARGE_MODEL_FIELDS:
+        yield (name,), "is for language models and a vla_model, and does not apply to an action_model"
+    if config.vla and config.dtype == "float16":
+        yield ("dtype",), "a vla_model trains in bfloat16 or float32"
+    if config.vla and config.model_name:
+        yield ("model_name",), "only trained tensors go to a vla_model, so the trainer must load the policy's own model"
     if config.is_supervised or config.loss == "gspo":
         yield ("loss",), f"{config.loss} {_NOT_EMBODIED}"
     for name in ("discount", "gae_lambda", "value_coefficient"):

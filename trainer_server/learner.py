@@ -39,6 +39,10 @@ def backend_class(config: TrainerConfig) -> Callable[[TrainerConfig, WeightsRepo
         from trainer_server.backends.megatron.backend import MegatronBackend
 
         return MegatronBackend
+    if config.vla:
+        from trainer_server.backends.torch.vla.backend import VlaBackend
+
+        return VlaBackend
     if config.embodied:
         from trainer_server.backends.torch.embodied.backend import EmbodiedBackend
 

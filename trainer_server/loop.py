@@ -16,6 +16,7 @@ from trainer_server.data.saved_rows import RecordedEstimator, rows_to_save
 from trainer_server.measures import Total, add_totals, means_of
 from trainer_server.run import Run, Unchanged
 from trainer_server.validation import Validation
+from trainer_server.warm_start import warm_start
 
 logger = logging.getLogger(__name__)
 _MAX_NON_FINITE_STEPS = 3
@@ -23,6 +24,7 @@ _MAX_NON_FINITE_STEPS = 3
 
 async def train(run: Run) -> None:
     config = run.config
+    await warm_start(run)
     await _validate_if_due(run)
     non_finite_steps = 0
     while run.has_steps_left:

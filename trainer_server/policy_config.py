@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from ng_core.config.schema import Count, ModelRef, Positive, Section
+from ng_core.config.schema import Code, Count, File, ModelRef, Operational, Positive, Section
+from ng_core.jsontext import Json
 
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -15,6 +16,10 @@ def block_or_switch(value: Any) -> Any:
     if isinstance(value, bool):
         return {} if value else None
     return value
+
+
+def _code_or_folder(name: str) -> str:
+    return Code(name) if ".py:" in name else File(name)
 
 
 class Lora(Section):
@@ -48,10 +53,48 @@ class Embodied(Section):
     )
 
 
+class WarmStart(Section):
+    """The policy imitates demonstrations before its first validation and its first rollout."""
+
+    demonstrations: Annotated[str, Field(min_length=1), AfterValidator(_code_or_folder)] = Field(
+        description="The folder of a LeRobot data set, or `file.py:name` of a function that yields episodes."
+    )
+    kwargs: Json = Field(default_factory=dict, description="Arguments of that function.")
+    columns: dict[str, str] = Field(
+        default_factory=dict,
+        description="The data set's column for a camera, for `state` or for `action`, where that is not "
+        "`observation.images.CAMERA`, `observation.state` or `action`.",
+    )
+    steps: Count = Field(default=1000, description="Optimizer steps.")
+    batch_size: Count = Field(default=32, description="Observations in each.")
+    learning_rate: Positive = Field(
+        default=2.5e-5, description="The peak. It rises over the first twentieth of the steps, and falls as a cosine."
+    )
+
+
+class Vla(Section):
+    """These fields apply only to a `vla_model`."""
+
+    trains: Literal["auto", "expert", "all"] = Field(
+        default="auto",
+        description="Which weights learn, or with `lora` get an adapter. `auto` is the action expert of a "
+        "flow-matching policy, and all of a token policy.",
+    )
+    ratio: Literal["chunk", "action", "token"] = Field(
+        default="chunk",
+        description="What has one probability ratio and is clipped as one. A token is one number of an action.",
+    )
+    micro_batch_size: Annotated[Count, Operational] = Field(
+        default=16, description="The most observations in one pass, on each rank. Lower it to save memory."
+    )
+    head_learning_rate: Positive = Field(default=1e-4, description="That of the value's and the noise's heads.")
+    warm_start: WarmStart | None = Field(default=None, description="Imitation, before reinforcement learning.")
+
+
 class PolicyConfig(Section):
     model_server: ModelRef = Field(
         description="The model server that samples from the policy and takes its new weights. It must give token ids, "
-        "or be an `action_model`."
+        "or be an `action_model` or a `vla_model`."
     )
     model_name: str | None = Field(
         default=None,
@@ -68,8 +111,12 @@ class PolicyConfig(Section):
     )
     embodied: Annotated[Embodied | None, BeforeValidator(block_or_switch)] = Field(
         default=None,
-        description="Trains an `action_model` in a simulator: `true`, or a block. Fields about tokens, KL, LoRA and "
-        "several devices are then refused.",
+        description="Trains a policy in a simulator: `true`, or a block. Fields about tokens and KL are then refused, "
+        "and for an `action_model` those about LoRA and several devices too.",
+    )
+    vla: Annotated[Vla | None, BeforeValidator(block_or_switch)] = Field(
+        default=None,
+        description="Trains a `vla_model`: `true`, or a block. This and `embodied` are on for a policy that is one.",
     )
     seed: int = Field(
         default=0,

@@ -41,6 +41,7 @@ from trainer_server.weight_sync.turns import DeviceTurns
 
 if TYPE_CHECKING:
     from ng_core.client.mesh import Mesh
+    from trainer_server.data.demonstrations import Demonstrations
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -59,6 +60,8 @@ class Run:
     mini_batches: components.Batcher
     _weights: WeightSource
     _turns: DeviceTurns
+    # Only until the policy has imitated them.
+    demonstrations: "Demonstrations | None" = None
 
     def __init__(
         self, config: TrainerConfig, sources: dict[str, TaskSource], context: Context, mesh: "Mesh", *, afresh: bool
@@ -141,6 +144,10 @@ class Run:
             raise UsageError(str(error)) from None
         policy = await self._policy_to_train()
         await self._teachers.require_same_vocabulary()
+        if config.vla and config.vla.warm_start and not (self.start.is_resumed or self.start.parent):
+            from trainer_server.data.demonstrations import Demonstrations
+
+            self.demonstrations = await self.in_worker(Demonstrations, config.vla.warm_start, policy, config.seed)
         await self._load_learner(make_learner, policy)
         # Before anything is admitted, because the sampler may still have weights from after the checkpoint.
         await self.sync.publish(self.step)
@@ -200,6 +207,12 @@ class Run:
                     await self.in_worker(self._keep_last_and_best)
             then()
 
+    async def end_warm_start(self) -> None:
+        """Its result is the checkpoint of step 0, so that no later start repeats it."""
+        self.demonstrations = None
+        self._saved_step = -1
+        await self.checkpoint()
+
     async def keep_if_best(self) -> None:
         """Call this after a validation."""
         best = self.ranking.best(self.folder.rows, {*self._checkpointer.steps(), self.step})
@@ -252,7 +265,8 @@ class Run:
     async def _policy_to_train(self) -> WeightsReport:
         """Return what the model server says of its weights, with the trainer's own `model_name` if it has one."""
         policy = await self.sync.policy()
-        if problem := policy_problem(self.config, gives_actions=policy.blueprint is not None):
+        is_vla = "family" in (policy.blueprint or {})
+        if problem := policy_problem(self.config, policy.blueprint is not None, is_vla):
             raise UsageError(problem)
         if self.config.model_name:
             policy = policy.model_copy(update={"model_name": self.config.model_name, "revision": None})

@@ -6,17 +6,16 @@ from pathlib import Path
 from typing import Annotated, ClassVar
 
 from fastapi import Query
-from pydantic import BaseModel, Field
+from pydantic import Field
 from starlette.routing import BaseRoute
 
+from models_servers.acting import ActQuery, spaces_of
 from models_servers.tokens.weight_store import WeightStore
 from ng_core.config.capabilities import Capability
 from ng_core.config.schema import Count, Operational, ResourcesRef, ServerConfig, name_or_code
 from ng_core.jsontext import Json
-from ng_core.protocol.arrays import Spaces, pack, unpack
+from ng_core.protocol.arrays import pack, unpack
 from ng_core.protocol.body import check
-from ng_core.protocol.error_types import ErrorType
-from ng_core.protocol.errors import MeshError, UsageError
 from ng_core.protocol.weights import WeightsOrigin
 from ng_core.server.base import Server
 from ng_core.server.call import BinaryReply, Call
@@ -29,7 +28,7 @@ class ActionModelConfig(ServerConfig):
 
     aliases: ClassVar[dict[str, str]] = {"entrypoint": "network"}
 
-    resources_server: ResourcesRef = Field(description="The `gymnasium_env` whose spaces shape the network.")
+    resources_server: ResourcesRef = Field(description="The simulator whose spaces shape the network.")
     network: Annotated[str, name_or_code(("mlp", "cnn"))] = Field(
         default="mlp",
         description="`mlp` sees the state, and `cnn` the images too. Your own `torch.nn.Module` is written as "
@@ -63,13 +62,6 @@ class ActionModelConfig(ServerConfig):
         return {"gymnasium": "torch numpy safetensors websockets"}
 
 
-class ActQuery(BaseModel, extra="forbid", defer_build=True):
-    """The query of `/act`."""
-
-    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
-    greedy: bool = False
-
-
 class ActionModel(Server):
     """It computes on the event loop. A thread would cost more than a small network does, and a lock for the weights."""
 
@@ -83,7 +75,7 @@ class ActionModel(Server):
 
         config = self.config
         shape = config.model_dump(include={"network", "network_kwargs", "chunk_size"})
-        blueprint = Blueprint(**shape, spaces=await self._spaces())
+        blueprint = Blueprint(**shape, spaces=await spaces_of(config.resources_server.name, self.context))
         self._sampler = Sampler(blueprint, config.device, config.threads, config.model_name)
         name = str(config.model_name.resolve()) if config.model_name else ""
         origin = WeightsOrigin(model_name=name, blueprint=blueprint.model_dump())
@@ -102,13 +94,3 @@ class ActionModel(Server):
 
     def _act(self, query: ActQuery, body: bytes) -> bytes:
         return pack(self._sampler.act(unpack(body), query.seed, query.greedy))
-
-    async def _spaces(self) -> Spaces:
-        key = self.config.resources_server.name
-        async with contextlib.aclosing(self.context.connect()) as mesh:
-            try:
-                return Spaces.model_validate(await mesh.call_json(key, "/spaces"))
-            except MeshError as error:
-                if error.status in (404, 405) or error.type == ErrorType.NOT_FOUND:
-                    raise UsageError(f"resources_server: '{key}' is no gymnasium_env") from None
-                raise

@@ -119,20 +119,20 @@ class WeightStore:
         try:
             if isinstance(source, Path):
                 files = Weights.listing(source)
-                self._check_shapes(push, shapes_in(source), str(source))
+                self.check_shapes(push, shapes_in(source), str(source))
                 check_finite(source)
                 return Weights(push.version, label, str(source), files, push.adapter)
             # Only the engine knows the names of its module's tensors.
             if push.adapter or push.broadcast or self._engine.abilities().memory_names == "checkpoint":
                 shapes = {name: shape for name, _, shape in source.tensors}
-                self._check_shapes(push, shapes, "the broadcast" if push.broadcast else "the shared memory")
+                self.check_shapes(push, shapes, "the broadcast" if push.broadcast else "the shared memory")
             return Weights(push.version, label, None, [], push.adapter)
         except (ValueError, OSError) as error:
             is_absent = isinstance(source, Path) and not source.is_dir()
             kind = ErrorType.WEIGHTS_NOT_FOUND if is_absent else ErrorType.BAD_WEIGHTS
             raise MeshError(kind, f"{error}. The old weights go on serving") from None
 
-    def _check_shapes(self, push: Push, found: Shapes, source: str) -> None:
+    def check_shapes(self, push: Push, found: Shapes, source: str) -> None:
         if push.adapter:
             check_adapter(found, push.adapter.rank, source)
             return

@@ -10,6 +10,9 @@ class Capability(Enum):
 
     # A model that turns a simulator's observations into actions.
     GIVES_ACTIONS = auto()
+    # One of those that is a vision-language-action model, and one of these that has an action expert.
+    IS_VLA = auto()
+    HAS_ACTION_EXPERT = auto()
     # A model that takes new weights over torch.distributed.
     TAKES_BROADCASTS = auto()
     # A model whose weights Tinker keeps.

@@ -9,7 +9,7 @@ from ng_core.digests import contents_digest
 _MODEL_FILES = (
     *("*.safetensors", "pytorch_model*.bin", "*.gguf", "config.json", "generation_config.json", "adapter_config.json"),
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "chat_template.*"),
-    *("preprocessor_config.json", "processor_config.json"),
+    *("preprocessor_config.json", "processor_config.json", "dataset_statistics.json"),
 )
 _HUB_SECONDS = 10
 

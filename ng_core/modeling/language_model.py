@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +24,8 @@ from ng_core.protocol.errors import UsageError
 if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+    from ng_core.modeling.shared_tensors import NamedTensors
 
 _GENERATION_CONFIG = "generation_config.json"
 
@@ -99,6 +103,14 @@ def distinct_state(model: "PreTrainedModel") -> dict[str, "torch.Tensor"]:
     first_names: dict[int, str] = {}
     state = model.state_dict(keep_vars=True)
     return {name: tensor for name, tensor in state.items() if first_names.setdefault(id(tensor), name) == name}
+
+
+def as_checkpoint(model: "PreTrainedModel", tensors: "NamedTensors") -> "NamedTensors":
+    """From the module's names to those of its files, where experts stand one by one. One layer is held at a time."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    for _, layer in groupby(tensors, lambda named: re.findall(r"\.\d+\.", named[0])[:1]):
+        yield from revert_weight_conversion(model, dict(layer)).items()
 
 
 def checkpoint_layout(model: "PreTrainedModel") -> Callable[[], Shapes]:

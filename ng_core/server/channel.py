@@ -5,8 +5,9 @@ message, or an error as text, with its `status`.
 """
 
 import contextlib
+import inspect
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from urllib.parse import parse_qsl
 
 from fastapi import WebSocket, WebSocketDisconnect
@@ -16,7 +17,7 @@ from ng_core.jsontext import dumps
 from ng_core.protocol.errors import MeshError
 
 # It takes the headers that opened the socket, the query and the body. It runs on the event loop, so it never queues.
-Answer = Callable[[Mapping[str, str], dict[str, str], bytes], bytes]
+Answer = Callable[[Mapping[str, str], dict[str, str], bytes], bytes | Awaitable[bytes]]
 
 
 class Channel(APIWebSocketRoute):
@@ -35,6 +36,8 @@ class Channel(APIWebSocketRoute):
                 query, _, body = (message.get("bytes") or b"").partition(b"\n")
                 try:
                     reply = self._answer(headers, dict(parse_qsl(query.decode("latin-1"))), body)
+                    if inspect.isawaitable(reply):
+                        reply = await reply
                 except Exception as error:
                     status, told = state.error_replies.report(MeshError.of(error), self.path)
                     await socket.send_text(dumps({"status": status, **told}).decode())

@@ -1,20 +1,26 @@
-"""The trainer's orders to its ranks, as bytes. They cross the network, so they are JSON, which can't carry code."""
+"""The trainer's orders to its ranks, as JSON and safetensors. They cross the network, so they must carry no code."""
 
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy
 from pydantic import ConfigDict, TypeAdapter
 
+from ng_core.protocol.arrays import pack, unpack
 from ng_core.protocol.weights import WeightsReport
 from trainer_server.backends.base import Form
 from trainer_server.config import TrainerConfig
 from trainer_server.data.batching import TrainingSample
+from trainer_server.data.transitions import MiniBatch
 
+_TRANSITIONS = "update on transitions"
 # Those of `load` make a learner, and the others are those of its methods.
 _ARGUMENTS: dict[str, Any] = {
     "load": tuple[TrainerConfig, WeightsReport, Path | None],
     "update": tuple[list[list[TrainingSample]], float, int],
+    _TRANSITIONS: tuple[list[str], list[list[int]], float, int],
     "evaluate": tuple[list[TrainingSample]],
     "hardware": tuple[()],
     "write": tuple[Path, Form],
@@ -30,9 +36,27 @@ def encode(method: str, arguments: tuple[object, ...]) -> bytes:
     return method.encode() + b"\n" + _adapter(method).dump_json(arguments, exclude_unset=True)
 
 
+def shares_of_transitions(
+    mini_batches: list[MiniBatch], learning_rate: float, version: int, ranks: int
+) -> Iterator[bytes]:
+    """Yield an order to update for each rank. Frames are large, so each rank gets only its own rows of the table."""
+    table = mini_batches[0].table
+    for rank in range(ranks):
+        # A rank without a row still needs one to pass through the layers with the others.
+        own = slice(min(rank, len(table["instruction"]) - 1), None, ranks)
+        rows = [(batch.rows[batch.rows % ranks == rank] // ranks).tolist() for batch in mini_batches]
+        order = encode(_TRANSITIONS, (table["instruction"][own].tolist(), rows, learning_rate, version))
+        yield order + b"\n" + pack({name: array[own] for name, array in table.items() if name != "instruction"})
+
+
 def decode(message: bytes) -> tuple[str, tuple[Any, ...]]:
     name, _, arguments = message.partition(b"\n")
     method = name.decode()
+    if method == _TRANSITIONS:
+        arguments, _, arrays = arguments.partition(b"\n")
+        instructions, rows, *rest = _adapter(method).validate_json(arguments)
+        table = unpack(arrays) | {"instruction": numpy.array(instructions, object)}
+        return "update", ([MiniBatch(table, numpy.array(own, int)) for own in rows], *rest)
     return method, _adapter(method).validate_json(arguments)
 
 

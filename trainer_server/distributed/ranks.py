@@ -1,6 +1,7 @@
 """The learner as several processes. Each gets every order, and they carry it out together."""
 
 import contextlib
+import itertools
 import logging
 import os
 import secrets
@@ -9,6 +10,7 @@ import struct
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ from ng_core.protocol.errors import RunError, UsageError
 from ng_core.protocol.weights import WeightsReport
 from trainer_server.backends.base import Form
 from trainer_server.config import TrainerConfig
+from trainer_server.data.transitions import MiniBatch
 from trainer_server.distributed import orders
 from trainer_server.distributed.config import RanksConfig
 from trainer_server.distributed.invitation import (
@@ -53,6 +56,9 @@ class Ranks:
         return self
 
     def update(self, mini_batches: list[Any], learning_rate: float, version: int) -> Json:
+        if isinstance(mini_batches[0] if mini_batches else None, MiniBatch):
+            shares = orders.shares_of_transitions(mini_batches, learning_rate, version, len(self._lines[ORDERS]))
+            return self._carry_out("update", shares)  # type: ignore[no-any-return]
         return self._order("update", mini_batches, learning_rate, version)  # type: ignore[no-any-return]
 
     def evaluate(self, samples: list[Any]) -> Json:
@@ -127,15 +133,17 @@ class Ranks:
                 self._resources.callback(_hang_up, line)
 
     def _order(self, method: str, *arguments: object) -> Any:
-        """Every rank gives the same result."""
+        return self._carry_out(method, itertools.repeat(orders.encode(method, arguments)))
+
+    def _carry_out(self, method: str, messages: Iterator[bytes]) -> Any:
+        """Each rank gets the next message, and all give the same result."""
         if self._closed:
             raise RunError("the ranks have ended")
-        message = orders.encode(method, arguments)
         waiting = list(self._lines[ORDERS])
         reply: Json = {}
         with contextlib.suppress(EOFError, OSError):
             for line in waiting:
-                line.send_bytes(message)
+                line.send_bytes(next(messages))
             while "error" not in reply and (ready := wait(waiting, LAG_SECONDS if reply else None)):
                 line = next(line for line in waiting if line is ready[0])
                 waiting.remove(line)

@@ -35,6 +35,7 @@ class RunFolder:
         self._best_link = path / "best"
         self._metrics = path / "metrics.jsonl"
         self._failures = path / "failures.jsonl"
+        self._warm_start = path / "warm_start.jsonl"
         self.lock = FolderLock(path)
         self.checkpointer = Checkpointer(self.lock)
         self.episodes = EpisodeFiles(self.lock, self._metrics)
@@ -56,6 +57,7 @@ class RunFolder:
             # The checkpoints go first, so that they never outlive the rest.
             self.checkpointer.discard_all()
             self._failures.unlink(missing_ok=True)
+            self._warm_start.unlink(missing_ok=True)
         record = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint, "parent": parent, "best": best}
         self._write_record(record)
         last_step = _BEFORE_ANY_STEP if step is None else step
@@ -85,6 +87,10 @@ class RunFolder:
 
     def saved_rows(self, last_step: int) -> list[Json]:
         return [row for row in read_rows(self._metrics) if row["step"] <= last_step]
+
+    def add_warm_start_row(self, row: Json) -> None:
+        self.lock.stop_if_moved()
+        append_row(self._warm_start, row)
 
     def add_row(self, row: Json) -> None:
         self.lock.stop_if_moved()
@@ -130,7 +136,7 @@ class RunFolder:
         if any(SavedModel(checkpoint).state() for checkpoint in self.checkpoints()):
             return
         of_launcher = (self.path / "run_config.yaml", self.path / "provenance.json")
-        files = (self._record, self._metrics, self._failures, *of_launcher, self.checkpointer.final)
+        files = (self._record, self._metrics, self._failures, self._warm_start, *of_launcher, self.checkpointer.final)
         for path in (*files, *self.checkpoints(), *self.episodes.steps()):
             if os.path.lexists(path):
                 raise UsageError(f"{path} exists, and no run's record says that we wrote it. Move it, or {ELSEWHERE}")

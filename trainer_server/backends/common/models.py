@@ -1,25 +1,16 @@
 """What is done with a transformers model's structure, whichever back end holds its weights."""
 
 import copy
-import re
 from collections import deque
-from itertools import groupby
 from pathlib import Path
 
 import torch
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
-from ng_core.modeling.language_model import decoder_layers
+from ng_core.modeling.language_model import as_checkpoint, decoder_layers
 from ng_core.modeling.shared_tensors import NamedTensors
 from trainer_server.distributed import sharding
 from trainer_server.weight_sync.files import write_tensors
-
-
-def as_checkpoint(model: PreTrainedModel, tensors: NamedTensors) -> NamedTensors:
-    """From the module's names to those of its files, where experts stand one by one. One layer is held at a time."""
-    for _, layer in groupby(tensors, lambda named: re.findall(r"\.\d+\.", named[0])[:1]):
-        yield from revert_weight_conversion(model, dict(layer)).items()
 
 
 def save_model(model: PreTrainedModel, tensors: NamedTensors, dtype: torch.dtype, folder: Path) -> None:

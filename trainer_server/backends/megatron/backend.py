@@ -9,7 +9,7 @@ import torch
 
 from ng_core.jsontext import Json, loads
 from ng_core.modeling.devices import choose_device
-from ng_core.modeling.language_model import describe
+from ng_core.modeling.language_model import as_checkpoint, describe
 from ng_core.modeling.shared_tensors import NamedTensors
 from ng_core.modeling.source import ModelSource
 from ng_core.protocol.errors import UsageError
@@ -18,7 +18,7 @@ from trainer_server.backends.base import Backend, Form, Pass
 from trainer_server.backends.common.base_digests import BaseDigests
 from trainer_server.backends.common.gradients import Gradients, MiniBatch
 from trainer_server.backends.common.grammar_masks import GrammarMasks
-from trainer_server.backends.common.models import active_parameters, as_checkpoint, save_model
+from trainer_server.backends.common.models import active_parameters, save_model
 from trainer_server.backends.common.offloading import Offloaded, takes_little_memory
 from trainer_server.backends.common.optimizer_shards import read_state, write_state
 from trainer_server.backends.common.probes import try_flex_attention

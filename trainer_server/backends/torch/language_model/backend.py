@@ -10,7 +10,7 @@ import torch
 
 from ng_core.jsontext import Json, loads
 from ng_core.modeling.devices import choose_device
-from ng_core.modeling.language_model import describe
+from ng_core.modeling.language_model import as_checkpoint, describe
 from ng_core.modeling.shared_tensors import NamedTensors
 from ng_core.modeling.source import ModelSource
 from ng_core.modeling.vision.processor import load_processor
@@ -20,7 +20,7 @@ from trainer_server.backends.base import Backend, Form, Pass
 from trainer_server.backends.common.base_digests import BaseDigests
 from trainer_server.backends.common.gradients import Gradients, MiniBatch
 from trainer_server.backends.common.grammar_masks import GrammarMasks
-from trainer_server.backends.common.models import active_parameters, as_checkpoint
+from trainer_server.backends.common.models import active_parameters
 from trainer_server.backends.common.offloading import Offloaded, takes_little_memory
 from trainer_server.backends.common.optimizer_shards import read_state
 from trainer_server.backends.common.probes import try_flex_attention
@@ -28,9 +28,9 @@ from trainer_server.backends.common.value_head import ValueHead
 from trainer_server.backends.torch.language_model import fast_paths
 from trainer_server.backends.torch.language_model.loading import LoadedModel
 from trainer_server.backends.torch.language_model.loss_scale import LossScale
-from trainer_server.backends.torch.language_model.optimizer import adamw, make_state, restore, save_state
 from trainer_server.backends.torch.language_model.scorer import Scorer
 from trainer_server.backends.torch.language_model.weights import Trainable
+from trainer_server.backends.torch.optimizer import adamw, make_state, restore, save_state
 from trainer_server.config import TrainerConfig
 from trainer_server.data.batching import TrainingSample
 from trainer_server.distributed import sharding

@@ -9,17 +9,16 @@ from typing import TYPE_CHECKING
 
 import torch
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from ng_core.jsontext import Json
-from ng_core.modeling.language_model import distinct_state
 from ng_core.modeling.shared_tensors import NamedTensors
 from ng_core.modeling.source import ModelSource
 from ng_core.modeling.vision.families import modules_of_tower
-from ng_core.protocol.errors import UsageError, did_you_mean
+from ng_core.protocol.errors import UsageError
 from trainer_server.backends.common.base_digests import BaseDigests
 from trainer_server.backends.common.models import save_model
 from trainer_server.backends.torch.language_model.loading import LoadedModel
+from trainer_server.backends.torch.lora import adapted_layers, merged_tensors
 from trainer_server.distributed import sharding
 from trainer_server.policy_config import Lora
 
@@ -86,16 +85,7 @@ class Trainable:
         save_model(self.model, self.merged(torch.float32), torch.float32, folder)
 
     def merged(self, dtype: torch.dtype) -> NamedTensors:
-        """Under the module's names. LoRA is merged into copies: merging in place would wear the base down."""
-        for name, tensor in distinct_state(self.model).items():
-            if self._adapter and ".lora_" in name:
-                continue
-            owner, wrapped, leaf = name.partition(".base_layer.")
-            full = sharding.whole(tensor.detach())
-            if wrapped and leaf == "weight":
-                with torch.no_grad():
-                    full = full.float() + sharding.whole(self.model.get_submodule(owner).get_delta_weight("default"))
-            yield name.replace(".base_layer.", "."), full.to(dtype) if full.is_floating_point() else full
+        return merged_tensors(self.model, dtype)
 
     def adapter_tensors(self) -> NamedTensors:
         """Under the names of peft's files."""
@@ -109,24 +99,6 @@ class Trainable:
         targets = {name.partition(".lora_")[0].rpartition(".")[2] for name in self.parameters}
         sizes = {"r": config.r, "lora_alpha": config.lora_alpha}
         return {"peft_type": "LORA", "task_type": "CAUSAL_LM", **sizes, "target_modules": sorted(targets)}
-
-
-def _targets(model: PreTrainedModel, lora: Lora, frozen: set[torch.nn.Module]) -> str:
-    """A pattern of whole names. From a list, peft skips misspelt ones and adds fused experts, which we can't merge."""
-    linear = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear | Conv1D)}
-    linear = {name: module for name, module in linear.items() if module not in frozen}
-    if lora.target_modules == "all-linear":
-        names = [name for name, module in linear.items() if module is not model.get_output_embeddings()]
-    else:
-        names = []
-        for target in lora.target_modules:
-            if not (found := [name for name in linear if f".{name}".endswith(f".{target}")]):
-                hint = did_you_mean(target, {name.rpartition(".")[2] for name in linear})
-                if any(parameter.dim() == 3 and ".experts." in name for name, parameter in model.named_parameters()):
-                    hint = f". Its experts are fused, and LoRA can't adapt those{hint}"
-                raise UsageError(f"lora.target_modules: the model has no linear layer '{target}'{hint}")
-            names += found
-    return "|".join(map(re.escape, names))
 
 
 def _require_same_adapter(saved: "PeftConfig", lora: Lora, targets: str) -> None:
@@ -145,7 +117,8 @@ def _with_adapter(
     import peft
 
     head = model.get_output_embeddings()
-    targets = _targets(model, lora, frozen)
+    # From a list, peft skips misspelt names and adds fused experts, which we can't merge.
+    targets = "|".join(map(re.escape, adapted_layers(model, lora, frozen, head)))
     try:
         if checkpoint:
             _require_same_adapter(peft.LoraConfig.from_pretrained(str(checkpoint)), lora, targets)

@@ -24,7 +24,7 @@ def adamw(parameters: dict[str, torch.nn.Parameter], config: OptimizerConfig) ->
 
 def make_state(optimizer: torch.optim.AdamW) -> None:
     """Give each parameter its gradient and moments, unless it has them."""
-    for parameter in optimizer.param_groups[0]["params"]:
+    for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
         if parameter not in optimizer.state:
             # So that a step over skipped groups moves the weights as a pass over them would.
             parameter.grad = torch.zeros_like(parameter)
@@ -67,5 +67,5 @@ def _tensors(optimizer: torch.optim.AdamW) -> dict[str, torch.Tensor]:
 
 
 def _by_name(optimizer: torch.optim.AdamW) -> dict[str, dict[str, torch.Tensor]]:
-    [group] = optimizer.param_groups
-    return {name: optimizer.state[value] for name, value in zip(group["param_names"], group["params"], strict=True)}
+    groups = (zip(group["param_names"], group["params"], strict=True) for group in optimizer.param_groups)
+    return {name: optimizer.state[value] for group in groups for name, value in group}

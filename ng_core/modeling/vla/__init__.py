@@ -1,0 +1,1 @@
+"""Vision-language-action models, as the sampler and the trainer both compute with them."""

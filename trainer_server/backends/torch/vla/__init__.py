@@ -1,0 +1,1 @@
+"""The back end that trains a vision-language-action model."""
