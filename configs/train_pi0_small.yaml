@@ -37,7 +37,7 @@ trainer:
     micro_batch_size: 256
     warm_start:
       demonstrations: resources_servers/gymnasium_env/pointing.py:demonstrations
-      steps: 800
+      steps: 2000
       batch_size: 64
       learning_rate: 2.0e-3
   learning_rate: 1.0e-4

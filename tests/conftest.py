@@ -75,3 +75,10 @@ def skyrl(skyrl_server):
 def tinker_service(request):
     """Parametrize it indirectly, with the names of the fixtures above."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def vla_checkpoint(tmp_path_factory):
+    from tests.support.vla import save_checkpoint
+
+    return functools.cache(lambda family: str(save_checkpoint(family, tmp_path_factory.mktemp(family))))

@@ -17,6 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from benchmarks.gpu_check.pi0 import ENVIRONMENTS, save_pi0, with_pi0
 from benchmarks.gpu_check.sides import REPOSITORY, Rows, with_rollmesh, with_trl
 from benchmarks.gpu_check.workload import WORKLOADS, Card, Workload, measure_card, save_model
 from benchmarks.products import CACHE
@@ -25,6 +26,8 @@ from benchmarks.training import TRL_HOME, TRL_VERSION, mean
 HOME = CACHE / "gpu_check"
 # The first of each only warms up.
 OUR_STEPS, TRL_STEPS = 3, 2
+PI0_STEPS = 2
+PI0 = "pi0"
 TEST_SECONDS = 150
 
 
@@ -76,6 +79,16 @@ class Check:
         for row in self._ours(workload, model, f"{key}_float16", 1, {"dtype": "float16", "compile": False}):
             say(f"  In float16 the sampler-trainer gap is {row['logprob_abs_diff']:.2g}")
 
+    def time_pi0(self, model: Path) -> None:
+        say(f"π0 at its real size, on {ENVIRONMENTS[self.device]} observations a step")
+        folder = self.logs / "pi0"
+        for row in self._complete(with_pi0(model, folder, PI0_STEPS, self.deadline, self.device), PI0_STEPS, folder)[
+            1:
+        ]:
+            parts = ", ".join(f"{name} {row[f'{name}_seconds']:.2f} s" for name in ("sample", "update", "sync"))
+            say(f"  Rollmesh: {row['step_seconds']:.2f} s a step: {parts}")
+            say(f"    sampler-trainer gap {row['logprob_abs_diff']:.2g}")
+
     def _ours(self, workload: Workload, model: Path, name: str, steps: int, fields: dict[str, Any]) -> Rows:
         folder, fields = self.logs / name, fields | ({"device": "cpu"} if self.device == "cpu" else {})
         rows = self._complete(with_rollmesh(workload, model, folder, steps, self.deadline, fields), steps, folder)
@@ -106,8 +119,8 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=["0.6B", "4B"])
-    parser.add_argument("--minutes", type=float, default=7.5, help="no part runs past this (%(default)s)")
+    parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, PI0], default=["0.6B", "4B", PI0])
+    parser.add_argument("--minutes", type=float, default=9.5, help="no part runs past this (%(default)s)")
     parser.add_argument("--skip", nargs="+", choices=["tests", "trl", "float16"], default=[])
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries this script out")
     parser.add_argument("--logs", type=Path, default=HOME, help="where each run gets a new folder")
@@ -135,6 +148,10 @@ def main() -> None:
             continue
         model = check.logs / "model"
         try:
+            if key == PI0:
+                apart(save_pi0, model, args.device)
+                check.time_pi0(model)
+                continue
             apart(save_model, WORKLOADS[key], model, args.device)
             check.time_steps(key, model, card, with_peer)
             if key == args.workloads[0] and "float16" not in args.skip:

@@ -36,7 +36,7 @@ def with_rollmesh(
     }
     (folder / "mesh.yaml").write_text(json.dumps(config))
     command = [str(OUR_BIN / "ng_train"), "+config_paths=[mesh.yaml]", "+output_dir=run"]
-    return _rows_of(command, folder, folder / "run/metrics.jsonl", steps, deadline, {})
+    return rows_of(command, folder, folder / "run/metrics.jsonl", steps, deadline, {})
 
 
 def with_trl(workload: Workload, model: Path, folder: Path, steps: int, deadline: float) -> Rows:
@@ -55,10 +55,10 @@ def with_trl(workload: Workload, model: Path, folder: Path, steps: int, deadline
     (folder / "job.json").write_text(json.dumps(job))
     imports = {"PYTHONPATH": os.pathsep.join(map(str, (TRL_HOME, REPOSITORY)))}
     command = [sys.executable, "-m", "benchmarks.trl_grpo"]
-    return _rows_of(command, folder, folder / "trl_steps.jsonl", steps, deadline, imports)
+    return rows_of(command, folder, folder / "trl_steps.jsonl", steps, deadline, imports)
 
 
-def _rows_of(
+def rows_of(
     command: list[str], folder: Path, file: Path, count: int, deadline: float, variables: dict[str, str]
 ) -> Rows:
     """The command is killed once it has written its rows, so that it saves no checkpoint."""

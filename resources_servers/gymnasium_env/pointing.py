@@ -12,15 +12,16 @@ from ng_core.protocol.arrays import Array
 
 COLOURS = ("red", "blue")
 _SIDE = 32
-_SPEED = 0.2
-_REACH = 0.22
+_SPEED = 0.25
+_REACH = 0.25
 _STEPS = 8
+_APART = 0.7
 
 
 class Pointing(gymnasium.Env):  # type: ignore[misc]
     """Only the picture shows where the blocks are, and only the instruction says which to go to.
 
-    The hand starts in the middle, and the state is its place. To touch the other block ends the episode.
+    The state is the place of the hand. To touch the other block ends the episode.
     """
 
     metadata: ClassVar[Json] = {"render_modes": ["rgb_array"]}
@@ -36,10 +37,11 @@ class Pointing(gymnasium.Env):  # type: ignore[misc]
     def reset(self, *, seed: int | None = None, options: Json | None = None) -> tuple[Json, Json]:
         super().reset(seed=seed)
         self._wanted = COLOURS.index((options or {}).get("colour", COLOURS[0]))
-        angles = self.np_random.uniform(0, 2 * numpy.pi) + numpy.array([0, self.np_random.uniform(0.5, 1.5) * numpy.pi])
-        distances = self.np_random.uniform(0.6, 0.8, (2, 1))
-        self._blocks = distances * numpy.stack([numpy.cos(angles), numpy.sin(angles)], 1)
-        self._hand = numpy.zeros(2)
+        places = numpy.zeros((3, 2))
+        while numpy.linalg.norm(places - numpy.roll(places, 1, 0), axis=1).min() < _APART:
+            places = self.np_random.uniform(-0.8, 0.8, (3, 2))
+        self._hand = places[0]
+        self._blocks = places[1:]
         self._steps = 0
         return self._observation(), {}
 
@@ -66,20 +68,20 @@ class Pointing(gymnasium.Env):  # type: ignore[misc]
         return {"camera": self.render() * (not self._blank), "hand": self._hand.astype(numpy.float32)}
 
 
-def demonstrations(episodes: int = 4000, drift: float = 0.45, tremor: float = 0.2) -> Iterator[dict[str, Any]]:
+def demonstrations(episodes: int = 4000, drift: float = 0.7, tremor: float = 0.1) -> Iterator[dict[str, Any]]:
     """The demonstrator is clumsy: its hand trembles and veers to one side by `drift` radians, so it often misses."""
     env = Pointing()
     dice = numpy.random.default_rng(0)
     turn = numpy.array([[numpy.cos(drift), -numpy.sin(drift)], [numpy.sin(drift), numpy.cos(drift)]])
     for number in range(episodes):
-        colour = COLOURS[number % 2]
+        # With as many of each colour, a new model would long aim between the two blocks.
+        colour = COLOURS[number % 3 == 0]
         # Validation has small seeds, and training those from 2**30 up.
         seen, _ = env.reset(seed=2**29 + number, options={"colour": colour})
-        aim = turn @ env.direction()
         steps = []
         is_over = False
         while not is_over:
-            action = (aim + dice.normal(0, tremor, 2)).clip(-1, 1)
+            action = (turn @ env.direction() + dice.normal(0, tremor, 2)).clip(-1, 1)
             steps.append((seen["camera"], seen["hand"], action))
             seen, _, terminated, truncated, _ = env.step(action)
             is_over = terminated or truncated

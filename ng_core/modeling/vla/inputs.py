@@ -42,7 +42,7 @@ class InputMap:
 
     def select(self, table: Arrays, rows: "Array | slice", instructions: list[str]) -> Observations:
         images = {name: table[IMAGE + camera][rows] for name, camera in self.cameras.items()}
-        state = table[POLICY_STATE][rows] if POLICY_STATE in table else table["state"][rows][:, self._columns]
+        state = table[POLICY_STATE][rows] if POLICY_STATE in table else table["state"][rows].take(self._columns, 1)
         return Observations(images, state, instructions)
 
 

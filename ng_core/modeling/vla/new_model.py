@@ -46,7 +46,7 @@ def _write_pi0(blueprint: VlaBlueprint, size: NewModel, folder: Path) -> None:
         max_state_dim=max(states, actions),
         chunk_size=blueprint.chunk_size,
     )
-    gemma = _layers(size) | {"model_type": "gemma", "head_dim": size.hidden_size // _HEADS, "num_key_value_heads": 1}
+    gemma = _layers(size) | {"model_type": "gemma", "head_dim": size.hidden_size // _HEADS}
     gemma["vocab_size"] = len(processor.tokenizer)
     tower = {"num_hidden_layers": 1, "image_size": side, "patch_size": _PATCH, "vision_use_head": False}
     vlm = {
@@ -106,6 +106,7 @@ def _layers(size: NewModel) -> Json:
         "intermediate_size": 2 * size.hidden_size,
         "num_hidden_layers": size.layers,
         "num_attention_heads": _HEADS,
+        "num_key_value_heads": _HEADS,
         # The usual 0.02 suits far wider layers.
         "initializer_range": size.hidden_size**-0.5,
     }

@@ -5,13 +5,9 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import tarfile
 
-import pytest
-
-from benchmarks.products import find_python_313
-from tests.support.catalogues import UV, interpreter_with
+from tests.support.catalogues import UV, interpreter_with, python_312
 from tests.support.project import free_port, request, wait_for
 from tests.support.tinker import offline
 
@@ -42,7 +38,7 @@ class SkyRL:
 
 @contextlib.contextmanager
 def running_skyrl(model, folder):
-    home = interpreter_with("skyrl", base=_new_enough_python, with_rollmesh=False).parents[1]
+    home = interpreter_with("skyrl", base=python_312, with_rollmesh=False).parents[1]
     # It starts its engine with the `uv run` that it finds in its parent's command line.
     env = os.environ | {"VIRTUAL_ENV": str(home), "PATH": f"{home / 'bin'}:{UV[0].parent}:{os.environ['PATH']}"}
     env |= {"HF_HUB_OFFLINE": "1", "UV_OFFLINE": "1", "JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
@@ -69,11 +65,3 @@ def running_skyrl(model, folder):
 def _answers(url):
     with contextlib.suppress(ConnectionError):
         return request(f"{url}/api/v1/healthz").status == 200
-
-
-def _new_enough_python():
-    try:
-        return sys.executable if (3, 12) <= sys.version_info < (3, 15) else find_python_313(None)
-    except SystemExit:
-        reason = "SkyRL needs Python 3.12 or newer: install python3.13 or micromamba"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
