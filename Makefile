@@ -7,7 +7,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints co
 # Without compiled bytecode every server takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart train install test test-lifecycle test-catalogues test-kernels gpu-check test-training test-robots test-browser test-faults soak test-docker test-ray test-slurm test-megatron test-tinker test-engines test-oldest test-slow lint format bench base-image check-tasks
+.PHONY: quickstart train install test test-lifecycle test-catalogues test-kernels gpu-check test-training test-robots test-simulators test-browser test-faults soak test-docker test-ray test-slurm test-megatron test-tinker test-engines test-oldest test-slow lint format bench base-image check-tasks
 
 quickstart: .venv/quickstart.stamp
 	$(BIN)/ng_collect_rollouts "+config_paths=[configs/quickstart.yaml]" +output_jsonl_fpath=results/quickstart.jsonl
@@ -39,6 +39,9 @@ test-training: install
 
 test-robots: install
 	$(BIN)/pytest -n 2 -m robots
+
+test-simulators: install
+	$(BIN)/pytest -n 2 --dist loadfile -m "simulators and not slow"
 
 test-browser: install
 	$(BIN)/pytest -m browser

@@ -24,12 +24,15 @@ class Hooks:
         generator = inspect.getattr_static(implementation, "generate_tasks", None)
         generates_tasks = isinstance(generator, classmethod | staticmethod)
         speaks_first = _has_method(implementation, "opening_turn")
+        is_environment = issubclass(implementation, Environment)
+        # Any other server may say `needs_prompts = False`, as an agent does whose simulator gives the instruction.
+        does_without = generates_tasks or getattr(implementation, "needs_prompts", True) is False
         return cls(
             speaks_first=speaks_first,
             answers=_has_method(implementation, "user_turn"),
             chooses_tools=_has_method(implementation, "tools_for_rollout"),
             generates_tasks=generates_tasks,
-            writes_prompts=speaks_first or (generates_tasks and not issubclass(implementation, Environment)),
+            writes_prompts=speaks_first or (does_without and not is_environment),
         )
 
     @property

@@ -16,7 +16,8 @@ from ng_core.config.capabilities import Capability
 from ng_core.config.schema import Count, ModelRef, OpaqueConfig, Operational, ResourcesRef, ServerConfig
 from ng_core.config.tree import KeyPath
 from ng_core.jsontext import Json, dumps
-from ng_core.protocol.arrays import observation_in, pack, unpack
+from ng_core.protocol.arrays import Arrays, observation_in, pack, text_as_array, unpack
+from ng_core.protocol.error_types import ErrorType
 from ng_core.protocol.errors import MeshError, bad_request
 from ng_core.protocol.responses import as_items, text_of, without_nulls
 from ng_core.protocol.rollout import Rollout
@@ -30,10 +31,10 @@ if TYPE_CHECKING:
 
 
 class EmbodiedConfig(ServerConfig):
-    """The agent drives an `action_model` through a `gymnasium_env`."""
+    """The agent drives an `action_model` through a simulator."""
 
     model_server: ModelRef = Field(description="The `action_model` that acts.")
-    resources_server: ResourcesRef = Field(description="The `gymnasium_env` that it acts in.")
+    resources_server: ResourcesRef = Field(description="The simulator that it acts in, such as a `gymnasium_env`.")
     num_envs: Count = Field(
         default=1,
         description="Environments in one rollout. A step is two calls however many there are, and with one simple "
@@ -60,7 +61,12 @@ class EmbodiedConfig(ServerConfig):
     def conflicts(self, servers: Mapping[str, ServerConfig]) -> Iterator[tuple[KeyPath, str]]:
         needs = (
             ("model_server", self.model_server.name, Capability.GIVES_ACTIONS, "action_model"),
-            ("resources_server", self.resources_server.name, Capability.SIMULATES, "gymnasium_env"),
+            (
+                "resources_server",
+                self.resources_server.name,
+                Capability.SIMULATES,
+                "gymnasium_env, libero or maniskill",
+            ),
         )
         for field, key, capability, wanted in needs:
             server = servers.get(key)
@@ -69,8 +75,9 @@ class EmbodiedConfig(ServerConfig):
 
 
 class Task(RunRequest):
-    """A row. Its prompt is the instruction."""
+    """A row. Its prompt is the instruction; without one, the simulator gives that."""
 
+    num_envs: Count | None = None
     seed: Annotated[int, Field(ge=0, lt=2**62)] | None = None
     reset_options: Json | None = None
 
@@ -78,6 +85,7 @@ class Task(RunRequest):
 class EmbodiedAgent(Server):
     kind = "responses_api_agents"
     config: EmbodiedConfig
+    needs_prompts = False
 
     @contextlib.asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -99,9 +107,8 @@ class EmbodiedAgent(Server):
             raise bad_request("a simulator's episode can't be scored again from its row")
         if params.temperature not in (None, 0, 1):
             raise bad_request("temperature must be 1, to sample actions, or 0, to take the likeliest")
-        instruction = "\n".join(text_of(item.get("content")) for item in as_items(params.input))
         limit = config.rollout_steps if mode.episode else None
-        recording = Recording(config.num_envs, instruction, limit, for_training=mode.episode)
+        recording = Recording(task.num_envs or config.num_envs, limit, for_training=mode.episode)
         folder = Path(config.video_dir) if config.video_dir and not mode.episode else None
         with Video(folder, config.video_fps) as video:
             try:
@@ -121,14 +128,20 @@ class EmbodiedAgent(Server):
         simulator_key = self.config.resources_server.name
         dice = random.Random(rollout.seed)
         greedy = task.responses_create_params.temperature == 0
+        prefix = "greedy=true&" if greedy else ""
         start = {
-            "num_envs": self.config.num_envs,
+            "num_envs": recording.num_envs,
             "seed": dice.getrandbits(30) if task.seed is None else task.seed,
             "options": task.reset_options,
             "autoreset": recording.limit is not None,
             "video": video.path is not None,
         }
         result = unpack(await self._mesh.call(simulator_key, "/reset", dumps(start), rollout=rollout))
+        recording.instruction = _instruction_of(task, result, simulator_key)
+        told = {"instruction": text_as_array(recording.instruction)}
+        if greedy and task.seed is not None:
+            # A flow policy starts from noise even then, and a row should get the same in every evaluation.
+            dice = random.Random(task.seed)
         await video.add(result.pop("frames", None))
         async with (
             open_channel(self._mesh, policy_key, "/act", rollout) as policy,
@@ -136,8 +149,8 @@ class EmbodiedAgent(Server):
         ):
             while observations := observation_in(result):
                 # It also values the last observations of truncated episodes, which follow those that need an action.
-                query = "greedy=true" if greedy else f"seed={dice.getrandbits(63)}"
-                chosen = unpack(await policy.call(pack(observations | recording.instruction), query))
+                query = f"{prefix}seed={dice.getrandbits(63)}"
+                chosen = unpack(await policy.call(pack(observations | told), query))
                 count = recording.wants_actions(chosen["value"])
                 if not count:
                     return
@@ -148,3 +161,14 @@ class EmbodiedAgent(Server):
     async def _close(self, rollout: Rollout) -> None:
         with contextlib.suppress(MeshError):  # Its lease will run out.
             await self._mesh.call(self.config.resources_server.name, "/close_session", b"", rollout=rollout, wait=False)
+
+
+def _instruction_of(task: Task, first: Arrays, simulator_key: str) -> str:
+    """`first` is the simulator's reply to the reset."""
+    prompt = task.responses_create_params.input
+    if prompt != []:
+        return "\n".join(text_of(item.get("content")) for item in as_items(prompt))
+    if "instruction" not in first:
+        message = f"the row has no prompt, and '{simulator_key}' gives no instruction that all its environments share"
+        raise MeshError(ErrorType.INVALID_TASK, message)
+    return first["instruction"].tobytes().decode(errors="replace")

@@ -22,13 +22,12 @@ _OUTCOME = ("reward", "steps", "terminated", "truncated", "success")
 class Recording:
     """A step is kept as it came, a row for each running environment, and is sorted by environment only at the end."""
 
-    def __init__(self, num_envs: int, instruction: str, limit: int | None, for_training: bool) -> None:
+    def __init__(self, num_envs: int, limit: int | None, for_training: bool) -> None:
         self.limit = limit
-        self._text = instruction
         self._for_training = for_training
-        self.instruction = {"instruction": numpy.frombuffer(instruction.encode(errors="replace"), numpy.uint8)}
+        self.instruction = ""
         self._running = numpy.arange(num_envs)
-        self._num_envs = num_envs
+        self.num_envs = num_envs
         self._steps: list[Arrays] = []
         self._versions: set[int] = set()
 
@@ -71,7 +70,7 @@ class Recording:
             Trajectory(
                 role=f"env_{index}",
                 reward=float(_first_episode(arrays)["reward"].sum()),
-                payload=Transitions.of(arrays, self._text, sorted(self._versions)),
+                payload=Transitions.of(arrays, self.instruction, sorted(self._versions)),
             )
             for index, arrays in enumerate(self._by_env(tuple(self._steps[0].keys() - {"env"})))
         ]
@@ -79,7 +78,7 @@ class Recording:
 
     def _by_env(self, names: tuple[str, ...]) -> Iterator[Arrays]:
         table = {name: numpy.concatenate([step[name] for step in self._steps]) for name in (*names, "env")}
-        for index in range(self._num_envs):
+        for index in range(self.num_envs):
             rows = numpy.flatnonzero(table["env"] == index)
             yield {name: table[name][rows] for name in names}
 

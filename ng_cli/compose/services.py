@@ -27,7 +27,7 @@ _KEYS = ["OPENAI_API_KEY", "OPENAI_BASE_URL", "ANTHROPIC_API_KEY", "ANTHROPIC_BA
 _KEYS += ["TAVILY_API_KEY", "DEV_NODE_URL", "DEV_NODE_TOKEN"]
 _TRACKER_KEYS = ["WANDB_API_KEY", "WANDB_BASE_URL", "SWANLAB_API_KEY"]
 # The extras that install torch, of which all services are to share one copy.
-_WITH_TORCH = {"local", "lora", "megatron", "tinker", "gymnasium", "metaworld"}
+_WITH_TORCH = {"local", "lora", "megatron", "tinker", "gymnasium", "metaworld", "libero", "maniskill"}
 # An ordinary volume would belong to root.
 _SOCKET_VOLUME = {"driver_opts": {"type": "tmpfs", "device": "tmpfs", "o": "mode=1777,size=64k"}}
 

@@ -347,6 +347,4 @@ NOT_BUILT = {
     "openvla": "pretrained vision-language-action models",
     "openvla_oft": "pretrained vision-language-action models",
     "openpi": "pretrained vision-language-action models",
-    "maniskill": "the ManiSkill simulator",
-    "libero": "the LIBERO simulator",
 }

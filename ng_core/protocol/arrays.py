@@ -69,5 +69,11 @@ def unpack(data: bytes) -> Arrays:
         raise bad_request(f"the body must be numpy arrays in the safetensors format: {error}") from None
 
 
+def text_as_array(text: str) -> Array:
+    import numpy
+
+    return numpy.frombuffer(text.encode(errors="replace"), numpy.uint8)
+
+
 def observation_in(arrays: dict[str, ArrayOrTensor]) -> dict[str, ArrayOrTensor]:
     return {name: array for name, array in arrays.items() if name == "state" or name.startswith(IMAGE)}

@@ -4,12 +4,12 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, model_validator
 
-from ng_core.config.capabilities import Capability
-from ng_core.config.schema import Code, Count, Operational, Positive, ServerConfig
+from ng_core.config.schema import Code, Count, Operational, Positive
 from ng_core.jsontext import Json
+from resources_servers.simulation.config import MAX_ENVS, SESSION_LEASE, SimulatorConfig
 
 
-class GymnasiumConfig(ServerConfig):
+class GymnasiumConfig(SimulatorConfig):
     """The server runs any Gymnasium environment, for an `embodied_agent`."""
 
     env_id: Annotated[str, Field(min_length=1), AfterValidator(lambda id: Code(id) if ".py:" in id else id)] = Field(
@@ -37,19 +37,17 @@ class GymnasiumConfig(ServerConfig):
         "Unset, none is added.",
     )
     hide_state: bool = Field(default=False, description="Gives the policy only images.")
-    max_envs: Annotated[Count, Operational] = Field(
-        default=64, description="Environments that rollouts hold at once, in each replica. Further rollouts wait."
+    envs_per_process: Annotated[Count | None, Operational] = Field(
+        default=None,
+        description="Steps a rollout's environments in processes of their own, with this many in each. Unset, they "
+        "step in the server, which is faster for simple ones.",
     )
-    session_lease: Annotated[Positive, Operational] = Field(
-        default=60, description="Seconds without a step, after which a rollout's environments may be taken back."
-    )
+    max_envs: Annotated[Count, Operational] = Field(default=64, description=MAX_ENVS)
+    session_lease: Annotated[Positive, Operational] = Field(default=60, description=SESSION_LEASE)
 
     @property
     def is_metaworld(self) -> bool:
         return self.env_id.removeprefix("metaworld:").startswith("Meta-World/")
-
-    def declared_capabilities(self) -> set[Capability]:
-        return {Capability.SIMULATES}
 
     def extras(self) -> dict[str, str]:
         return {"gymnasium": "gymnasium safetensors PIL websockets"} | (

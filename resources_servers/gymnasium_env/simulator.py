@@ -1,11 +1,10 @@
 """One Gymnasium environment, with its observations and actions as flat arrays."""
 
 import contextlib
-import ctypes.util
 import math
 import os
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any
 
 import gymnasium
 import numpy
@@ -17,32 +16,33 @@ from ng_core.jsontext import Json
 from ng_core.protocol.arrays import IMAGE, Array, Arrays, Spaces
 from resources_servers.gymnasium_env.config import GymnasiumConfig
 from resources_servers.gymnasium_env.observations import as_bytes, channels_last, parts_of, require_readable
+from resources_servers.simulation.graphics import choose_mujoco_gl
+from resources_servers.simulation.single import SingleEnv
+from resources_servers.simulation.vector import Stock, Vector
 
 # For an environment without a limit of its own, so that every episode ends.
 _MAX_EPISODE_STEPS = 10_000
 # A user's file runs once, not for each environment.
 _maker = cache(load_function)
 
-if not os.environ.keys() & {"MUJOCO_GL", "DISPLAY"} and ctypes.util.find_library("OSMesa"):
-    os.environ["MUJOCO_GL"] = "osmesa"
+if "DISPLAY" not in os.environ:
+    choose_mujoco_gl("auto")
 
 
-class Stepped(NamedTuple):
-    """What a chunk of actions did. `success` is -1 where the environment does not say."""
-
-    reward: float
-    steps: int
-    terminated: bool
-    truncated: bool
-    success: int
+def make_stock(config: GymnasiumConfig) -> Stock:
+    return Stock(partial(Simulator, config), always_renders=bool(config.image_size))
 
 
-class Simulator:
+def make_batch(config: GymnasiumConfig) -> Vector:
+    return Vector(make_stock(config))
+
+
+class Simulator(SingleEnv):
     def __init__(self, config: GymnasiumConfig, renders: bool) -> None:
         self._config = config
-        self.renders = renders
         self._env = env = _make(config, {"render_mode": "rgb_array"} if renders else {})
-        self._limit = config.max_episode_steps or (env.spec and env.spec.max_episode_steps) or _MAX_EPISODE_STEPS
+        limit = config.max_episode_steps or (env.spec and env.spec.max_episode_steps) or _MAX_EPISODE_STEPS
+        super().__init__(limit, config.reward == "success", renders)
         parts = list(parts_of(whole := env.observation_space))
         self._cameras = [part for part in parts if part.is_camera]
         self._state = [part for part in parts if not (part.is_camera or config.hide_state)]
@@ -65,41 +65,24 @@ class Simulator:
         elif not isinstance(actions, spaces.Box):
             choices = numpy.ravel(actions.nvec if actions.shape else actions.n).tolist()
         images = {name.removeprefix(IMAGE): array.shape for name, array in seen.items() if name != "state"}
-        return Spaces(state_size=len(seen["state"]), images=images, action_size=size, choices=choices)
+        # A space that holds no others has no keys to name it by.
+        named = {part.name: spaces.flatdim(part.space) for part in self._state if part.keys}
+        parts = named if sum(named.values()) == len(seen["state"]) else {}
+        return Spaces(
+            state_size=len(seen["state"]), images=images, action_size=size, choices=choices, state_parts=parts
+        )
 
-    def reset(self, seed: int | None, options: Json | None) -> None:
+    def _begin(self, seed: int | None, options: Json | None) -> None:
         if seed is not None and self._config.is_metaworld:  # Its own reset ignores the seed.
             self._env.unwrapped.np_random = numpy.random.default_rng(seed)
         self._raw, _ = self._env.reset(seed=seed, options=options)
-        self._steps = 0
-        self._success = -1
 
-    def play(self, chunk: Array, frames: list[Array] | None) -> Stepped:
-        """Take the actions in turn, and drop those after the episode's end."""
-        total = 0.0
-        before = self._steps
-        for action in chunk:
-            self._raw, reward, terminated, truncated, info = self._env.step(self._native(action))
-            self._steps += 1
-            total += reward.item() if isinstance(reward, numpy.ndarray) else float(reward)
-            if not math.isfinite(total):
-                raise ValueError("a reward is not finite")
-            self._success = max(self._success, self._success_in(info))
-            if self._config.reward == "success":
-                total = float(self._success == 1)
-                terminated = terminated or self._success == 1
-            if frames is not None:
-                frames.append(self.render())
-            if terminated or (truncated := truncated or self._steps >= self._limit):
-                if self._config.reward == "success" and self._success < 0:
-                    raise ValueError("reward is 'success', but its info has neither 'success' nor 'is_success'")
-                if terminated and not self._is_finite():  # Nobody observes this state, so nobody else would notice.
-                    raise ValueError("an observation is not finite")
-                break
-        return Stepped(total, self._steps - before, bool(terminated), bool(truncated and not terminated), self._success)
+    def _act(self, action: Array, is_seen: bool) -> tuple[float, bool, bool, int]:
+        self._raw, reward, terminated, truncated, info = self._env.step(self._native(action))
+        reward = reward.item() if isinstance(reward, numpy.ndarray) else float(reward)
+        return reward, terminated, truncated, self._success_in(info)
 
     def observe(self) -> Arrays:
-        """Copies, because an environment may write its next observation over this one."""
         if self._is_plain:
             return {"state": numpy.array(self._raw, numpy.float32)}
         state = [
@@ -128,7 +111,7 @@ class Simulator:
         return frame
 
     def close(self) -> None:
-        with contextlib.suppress(Exception):  # It is being given up, perhaps because it is broken.
+        with contextlib.suppress(Exception):
             self._env.close()
 
     def _success_in(self, info: Json) -> int:

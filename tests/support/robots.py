@@ -1,5 +1,13 @@
 """A small simulator and a policy of a user's own, with the mesh that joins them."""
 
+import contextlib
+import json
+from http.client import HTTPConnection
+
+import numpy
+
+from ng_core.protocol.arrays import pack, unpack
+
 CODE = '''
     import os, pathlib, signal, time
     import gymnasium, numpy
@@ -82,3 +90,28 @@ def corridor(project, env=None, model=None, agent=None, trainer=None):
         config |= {"trainer": {"trainer_server": {"policy_trainer": fields | trainer}}, "output_dir": "run"}
     project.write("mesh.yaml", config)
     return config
+
+
+class Session:
+    """One rollout's calls to a simulator's routes."""
+
+    def __init__(self, url, name="mine"):
+        self._address = url.removeprefix("http://")
+        self._headers = {"x-rollout-id": name}
+
+    def reset(self, **request):
+        return self._call("/reset", json.dumps(request))
+
+    def step(self, actions):
+        return self._call("/step", pack({"action": numpy.asarray(actions)}))
+
+    def close(self):
+        self._call("/close_session", b"")
+
+    def _call(self, path, body):
+        """The reply's arrays, or its JSON."""
+        with contextlib.closing(HTTPConnection(self._address, timeout=280)) as connection:
+            connection.request("POST", path, body, self._headers)
+            reply = connection.getresponse()
+            data = reply.read()
+        return json.loads(data) if "json" in reply.headers["content-type"] else unpack(data)
