@@ -120,6 +120,8 @@ bench: install base-image
 	$(BIN)/python -m benchmarks.sft
 	$(BIN)/python -m benchmarks.orders
 	$(BIN)/python -m benchmarks.robots
+	$(BIN)/python -m benchmarks.simulators
+	$(BIN)/python -m benchmarks.frames
 	$(BIN)/python -m benchmarks.shell
 	$(BIN)/python -m benchmarks.viewer
 	$(BIN)/python -m benchmarks.compare

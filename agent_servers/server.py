@@ -50,6 +50,8 @@ class RunMode(Limits, extra="forbid"):
 
     episode: bool = False
     verify_only: bool = False
+    # The caller fetches an episode's bulky arrays itself. Only a simulator's episode has any.
+    bulk: bool = False
 
     @model_validator(mode="after")
     def _not_both(self) -> "RunMode":

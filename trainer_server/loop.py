@@ -63,6 +63,8 @@ async def train(run: Run) -> None:
         if non_finite_steps == _MAX_NON_FINITE_STEPS:
             hint = "; the model may overflow in float16, which bfloat16 avoids" if config.dtype == "float16" else ""
             raise RunError(f"the loss or its gradient was not finite in {non_finite_steps} steps in a row{hint}")
+        # A simulator's frames would otherwise stay in memory while the next step's come in.
+        del samples
         if run.step % config.save_every == 0 or run.step == config.max_steps:
             await run.checkpoint()
         await _validate_if_due(run)

@@ -9,25 +9,32 @@ from typing import TYPE_CHECKING, Annotated
 from fastapi import Query
 from pydantic import Field
 
+from agent_servers.embodied_agent.video import Video
 from agent_servers.result import Result
 from agent_servers.server import RunMode
-from ng_core.background import Background
+from ng_core.background import Background, alongside
 from ng_core.config.capabilities import Capability
 from ng_core.config.schema import Count, ModelRef, OpaqueConfig, Operational, ResourcesRef, ServerConfig
 from ng_core.config.tree import KeyPath
 from ng_core.jsontext import Json, dumps
+from ng_core.leases import Leases
 from ng_core.protocol.arrays import Arrays, observation_in, pack, text_as_array, unpack
+from ng_core.protocol.body import Done
+from ng_core.protocol.episode import BulkRows
 from ng_core.protocol.error_types import ErrorType
-from ng_core.protocol.errors import MeshError, bad_request
-from ng_core.protocol.responses import as_items, text_of, without_nulls
+from ng_core.protocol.errors import MeshError, bad_request, state_lost
+from ng_core.protocol.responses import as_items, text_of
 from ng_core.protocol.rollout import Rollout
 from ng_core.protocol.rows import RunRequest, ScoredRow
 from ng_core.server.base import Server
-from ng_core.server.call import Call, JsonReply
+from ng_core.server.call import BinaryReply, Call, JsonReply
 from ng_core.server.routes import Route
 
 if TYPE_CHECKING:
-    from agent_servers.embodied_agent.recording import Recording, Video
+    from agent_servers.embodied_agent.recording import Recording
+
+# Seconds for which an episode's bulk waits for a trainer that has stopped asking for it.
+_BULK_LEASE = 300
 
 
 class EmbodiedConfig(ServerConfig):
@@ -47,8 +54,8 @@ class EmbodiedConfig(ServerConfig):
     )
     video_dir: Annotated[str | None, Operational] = Field(
         default=None,
-        description="Outside training, each rollout's first environment is filmed to an MP4 file in this folder, and "
-        "the row's `video` has its path. Unset, nothing is filmed.",
+        description="In collections and validations, each rollout's first environment is filmed to an MP4 file in "
+        "this folder, and the row's `video` has its path. Unset, nothing is filmed.",
     )
     video_fps: Annotated[Count, Operational] = Field(default=30, description="Frames a second in those videos.")
 
@@ -90,15 +97,35 @@ class EmbodiedAgent(Server):
     @contextlib.asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         self._closing = Background()
+        self._held: Leases[Recording] = Leases(_BULK_LEASE)
         async with contextlib.aclosing(self.context.connect()) as self._mesh:
-            yield
+            with alongside(self._held.expire_forever()):
+                yield
 
     def routes(self) -> list[Route]:
-        return [Route("POST", "/run", self.run, response_model=ScoredRow)]
+        return [
+            Route("POST", "/run", self.run, response_model=ScoredRow),
+            Route("POST", "/bulk", self.bulk, limited=False, response_class=BinaryReply),
+            Route("POST", "/close_session", self.close_session, limited=False),
+        ]
+
+    def gauges(self) -> dict[str, float]:
+        return {"sessions": len(self._held)}
+
+    async def bulk(self, wanted: BulkRows, call: Call) -> BinaryReply:
+        """Rows of an array that `/run?bulk=true` has left out of this rollout's episode."""
+        if (recording := self._held.renew(Rollout.of_request(call.header_values).id)) is None:
+            raise state_lost("this rollout's arrays are gone: the agent has restarted, or nobody asked for them")
+        return BinaryReply(recording.bulk_rows(wanted))
+
+    async def close_session(self, call: Call) -> Done:
+        """Let go of this rollout's arrays."""
+        self._held.pop(Rollout.of_request(call.header_values).id)
+        return Done()
 
     async def run(self, task: Task, mode: Annotated[RunMode, Query()], call: Call) -> JsonReply:
         """A row in, the scored row out."""
-        from agent_servers.embodied_agent.recording import Recording, Video
+        from agent_servers.embodied_agent.recording import Recording
 
         config = self.config
         rollout = Rollout.of_request(call.header_values)
@@ -116,12 +143,19 @@ class EmbodiedAgent(Server):
             finally:
                 # Nobody waits for this: a server that is down must not hold up the error.
                 self._closing.start(self._close(rollout))
-        fields = recording.summary() | without_nulls({"video": video.path and str(video.path)})
+        fields = recording.summary()
+        if params.input == []:
+            fields["instruction"] = recording.instruction
+        if video.path:
+            fields |= {"video": str(video.path), "video_rewards": recording.rewards_over_time(config.video_fps)}
         if mode.episode:
-            fields["episode"] = recording.episode().model_dump()
+            holds_bulk = mode.bulk and recording.bulk_names
+            fields["episode"] = recording.episode(rollout.id if holds_bulk else None).model_dump()
+            if holds_bulk:
+                self._held.add(rollout.id, recording)
         return JsonReply(Result(fields, []).added_to(call.fields))
 
-    async def _play(self, task: Task, rollout: Rollout, recording: "Recording", video: "Video") -> None:
+    async def _play(self, task: Task, rollout: Rollout, recording: "Recording", video: Video) -> None:
         from ng_core.client.channel import open_channel  # It loads aiohttp, which checking a config does not need.
 
         policy_key = self.config.model_server.name

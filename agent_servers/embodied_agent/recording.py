@@ -1,22 +1,18 @@
-"""What a rollout in a simulator leaves behind: its scores, its transitions and its video."""
+"""What a rollout in a simulator leaves behind: its scores and its transitions."""
 
-import asyncio
-import contextlib
-import secrets
 from collections.abc import Iterator
-from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import numpy
 
 from ng_core.jsontext import Json
 from ng_core.protocol.arrays import Array, Arrays
-from ng_core.protocol.episode import Episode, Trajectory, Transitions
-from ng_core.protocol.error_types import ErrorType
-from ng_core.protocol.errors import MeshError
+from ng_core.protocol.episode import Bulk, BulkArray, BulkRows, Episode, Trajectory, Transitions
+from ng_core.protocol.errors import bad_request
 
 _OUTCOME = ("reward", "steps", "terminated", "truncated", "success")
+# A chunk's share of these is a few numbers. All other arrays are bulk.
+_SMALL = {*_OUTCOME, "state", "action", "logprob", "value", "final_value", "env"}
 
 
 class Recording:
@@ -64,17 +60,40 @@ class Recording:
         scores = {"reward": fmean(returns), "returns": returns, "metrics": metrics}
         return {"response": {"output": []}, "termination": termination, **scores}
 
-    def episode(self) -> Episode:
-        """Each environment has a role of its own, so that a group holds trajectories that began alike."""
-        trajectories = [
-            Trajectory(
-                role=f"env_{index}",
-                reward=float(_first_episode(arrays)["reward"].sum()),
-                payload=Transitions.of(arrays, self.instruction, sorted(self._versions)),
-            )
-            for index, arrays in enumerate(self._by_env(tuple(self._steps[0].keys() - {"env"})))
-        ]
+    def rewards_over_time(self, fps: int) -> Json:
+        """What each chunk paid the first environment, and when that chunk ends in its video."""
+        episode = next(self._by_env(_OUTCOME))
+        return {"seconds": (episode["steps"].cumsum() / fps).round(3).tolist(), "rewards": episode["reward"].tolist()}
+
+    @property
+    def bulk_names(self) -> list[str]:
+        return [name for name in self._steps[0] if name not in _SMALL]
+
+    def episode(self, bulk_under: str | None) -> Episode:
+        """Each environment has a role of its own, so that a group holds trajectories that began alike.
+
+        Given a rollout's id, it leaves out the bulk, which `bulk_rows` then gives.
+        """
+        left_out = {"env", *(self.bulk_names if bulk_under else ())}
+        trajectories = []
+        for index, arrays in enumerate(self._by_env(tuple(self._steps[0].keys() - left_out))):
+            bulk = self._bulk(bulk_under, len(arrays["reward"])) if bulk_under else None
+            payload = Transitions.of(arrays, self.instruction, sorted(self._versions), bulk)
+            reward = float(_first_episode(arrays)["reward"].sum())
+            trajectories.append(Trajectory(role=f"env_{index}", reward=reward, payload=payload))
         return Episode(trajectories=trajectories)
+
+    def bulk_rows(self, wanted: BulkRows) -> bytes:
+        """An environment takes part in every step until it drops out, so its rows are those of the first steps."""
+        steps = self._steps[wanted.first : wanted.first + wanted.count]
+        if wanted.name not in self.bulk_names or len(steps) < wanted.count or wanted.trajectory not in steps[-1]["env"]:
+            raise bad_request(f"trajectory {wanted.trajectory} has no such rows of '{wanted.name}'")
+        return b"".join(step[wanted.name][step["env"].searchsorted(wanted.trajectory)].tobytes() for step in steps)
+
+    def _bulk(self, rollout: str, length: int) -> Bulk:
+        first = {name: self._steps[0][name] for name in self.bulk_names}
+        arrays = {name: BulkArray(dtype=one.dtype.name, shape=[length, *one.shape[1:]]) for name, one in first.items()}
+        return Bulk(rollout=rollout, arrays=arrays)
 
     def _by_env(self, names: tuple[str, ...]) -> Iterator[Arrays]:
         table = {name: numpy.concatenate([step[name] for step in self._steps]) for name in (*names, "env")}
@@ -86,41 +105,3 @@ class Recording:
 def _first_episode(arrays: Arrays) -> Arrays:
     length = (arrays["terminated"] | arrays["truncated"]).argmax() + 1
     return {name: array[:length] for name, array in arrays.items()}
-
-
-class Video:
-    """An MP4 file in `folder`, or nothing without one. A rollout that fails leaves none."""
-
-    def __init__(self, folder: Path | None, fps: int) -> None:
-        self.path = folder and folder.expanduser().resolve() / f"{secrets.token_hex(8)}.mp4"
-        self._fps = fps
-        self._writer: Any = None
-
-    async def add(self, frames: "Array | None") -> None:
-        if self.path and frames is not None and len(frames):
-            try:
-                await asyncio.to_thread(self._write, self.path, frames)
-            except OSError as error:
-                raise MeshError(ErrorType.BAD_CONFIG, f"video_dir: can't write {self.path}: {error}") from None
-
-    def __enter__(self) -> "Video":
-        return self
-
-    def __exit__(self, failure: object, *_: object) -> None:
-        if self.path and self._writer:
-            # A rollout that is cancelled may still be writing. The encoder then ends when the writer is collected.
-            with contextlib.suppress(ValueError):
-                self._writer.close()
-            if failure:
-                self.path.unlink(missing_ok=True)
-
-    def _write(self, path: Path, frames: Array) -> None:
-        import imageio_ffmpeg
-
-        if self._writer is None:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch()
-            size = frames.shape[2:0:-1]
-            self._writer = imageio_ffmpeg.write_frames(path, size, fps=self._fps, macro_block_size=2)
-            self._writer.send(None)
-        self._writer.send(frames.tobytes())

@@ -4,7 +4,17 @@ import base64
 from collections.abc import Collection
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    NonNegativeInt,
+    PositiveInt,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
 
 from ng_core.jsontext import Json
 from ng_core.protocol.apis.sampling import sampling_of
@@ -140,23 +150,61 @@ class Tokens(Record):
     sequences: list[Sequence]
 
 
+class BulkArray(Record):
+    # As numpy names it.
+    dtype: Annotated[str, Field(pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64))$")]
+    shape: Annotated[list[NonNegativeInt], Field(min_length=1)]
+
+
+class Bulk(Record):
+    """Arrays that are too large for JSON: the cameras', and the policy's own. The agent holds them until asked."""
+
+    # The rollout's id, under which it holds them.
+    rollout: str
+    arrays: dict[str, BulkArray]
+
+
+class BulkRows(Record):
+    """The body of `/bulk`. The reply is the bytes of these rows, as they lie in memory."""
+
+    trajectory: NonNegativeInt
+    name: str
+    first: NonNegativeInt
+    count: PositiveInt
+
+
 class Transitions(Record):
     """One environment's steps in a simulator. Its arrays have a row for each chunk of actions."""
 
     type: Literal["transitions"]
-    format_version: Literal[1] = 1
+    # It is 2 with `bulk`.
+    format_version: Literal[1, 2] = 1
     instruction: str
     # Of the weights that acted.
     versions: list[int]
     # A safetensors file in Base64.
     arrays: str
+    bulk: Bulk | None = Field(default=None, exclude_if=lambda bulk: bulk is None)
+    # The trainer keeps the arrays of `bulk` here, and they are never written.
+    _fetched: Arrays = PrivateAttr(default_factory=dict)
 
     @classmethod
-    def of(cls, arrays: Arrays, instruction: str, versions: list[int]) -> "Transitions":
-        text = base64.b64encode(pack(arrays)).decode()
-        return cls(type="transitions", instruction=instruction, versions=versions, arrays=text)
+    def of(cls, arrays: Arrays, instruction: str, versions: list[int], bulk: Bulk | None = None) -> "Transitions":
+        return cls(
+            type="transitions",
+            format_version=2 if bulk else 1,
+            instruction=instruction,
+            versions=versions,
+            arrays=base64.b64encode(pack(arrays)).decode(),
+            bulk=bulk,
+        )
+
+    @property
+    def fetched(self) -> Arrays:
+        return self._fetched
 
     def read(self) -> Arrays:
+        """The arrays that the payload itself holds, which leaves out those of `bulk`."""
         return unpack(base64.b64decode(self.arrays))
 
 

@@ -1,5 +1,6 @@
 """The three servers of a simulator together, on a corridor whose every number is known."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -15,12 +16,16 @@ import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from ng_core.client.directory import Directory, ServerInstance
+from ng_core.client.mesh import Mesh
 from ng_core.modeling.action_policy import ActionPolicy, Blueprint
 from ng_core.protocol.arrays import pack, unpack
 from ng_core.protocol.episode import Episode
+from ng_core.protocol.errors import MeshError
 from tests.support.neighbour import neighbours_socket
 from tests.support.project import gauge, request, wait_for
 from tests.support.robots import corridor
+from trainer_server.data.bulk import fetch_bulk, join_bulk
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +72,38 @@ def test_only_a_truncation_is_valued_and_at_its_true_last_observation(running):
     # The rest of a chunk is dropped.
     assert early["steps"].tolist() == early["reward"].tolist() == [2, 2, 1, 2, 2]
     assert early["image.eye"].shape == (5, 9, 12, 3)
+
+
+def test_a_row_may_set_the_number_of_environments_and_needs_an_instruction(running):
+    row = run(running, "go right", num_envs=1).json
+    assert (row["returns"], row["video_rewards"]) == ([6], {"seconds": [0.067, 0.133, 0.2], "rewards": [2, 2, 2]})
+    assert "has no prompt, and 'env' gives no instruction" in run(running, []).json["error"]["message"]
+
+
+def test_frames_are_fetched_apart_from_their_episode_and_then_forgotten(running):
+    async def fetch(episode):
+        agent = ServerInstance(process_name="agent", server_type="responses_api_agents", name="agent", url=url)
+        # A page then holds two frames.
+        directory = Directory(instances=[agent], max_body_bytes=700, unreachable_timeout=60)
+        async with contextlib.aclosing(Mesh(directory)) as mesh:
+            await fetch_bulk(mesh, "agent", episode)
+
+    url = running.url("agent")
+    whole = transitions(run(running, "go right", "?episode=true"))
+    episode = Episode.model_validate(run(running, "go right", "?episode=true&bulk=true").json["episode"])
+    payloads = [trajectory.payload for trajectory in episode.trajectories]
+    assert [payload.read().keys() | {"image.eye"} for payload in payloads] == [arrays.keys() for arrays in whole]
+    assert "image.eye" not in payloads[0].read()
+    beyond = {"trajectory": 0, "name": "image.eye", "first": 4, "count": 2}
+    assert request(f"{url}/bulk", beyond, {"x-rollout-id": payloads[0].bulk.rollout}).status == 400
+    asyncio.run(fetch(episode))
+    table = join_bulk(payloads)["image.eye"]
+    assert table.dtype == numpy.uint8 and (table == numpy.concatenate([arrays["image.eye"] for arrays in whole])).all()
+    assert all(numpy.shares_memory(table, payload.fetched["image.eye"]) for payload in payloads)
+    assert gauge(url, "sessions") == 0
+    with pytest.raises(MeshError, match="arrays are gone") as lost:
+        asyncio.run(fetch(episode))
+    assert lost.value.retryable
 
 
 def test_a_rollouts_seed_fixes_its_actions_and_temperature_0_takes_the_likeliest(running):

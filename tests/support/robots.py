@@ -39,6 +39,9 @@ CODE = '''
             if self.fault == "die" and not pathlib.Path("died").exists():
                 pathlib.Path("died").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
+            if self.fault == "hang":
+                pathlib.Path("hangs").touch()
+                time.sleep(600)
             self.place += action
             reward = numpy.nan if self.fault == "nan" else numpy.sum(action)
             return self.seen(), reward, self.place[0] >= 5, False, {"success": self.place[0] >= 3}

@@ -227,9 +227,10 @@ def test_images_and_chunks_on_metaworld(project):
     rows = train(project, "metaworld_images", "+max_steps=2", "+reach.max_episode_steps=12", "+trainer.save_episodes=1")
     assert [row["environment_steps"] for row in rows] == [24, 24] and rows[-1]["grad_norm"] > 0
     [row] = lines(project.folder / "run/episodes/step_1.jsonl")
-    arrays = Episode.model_validate(row["episode"]).trajectories[0].payload.read()
+    payload = Episode.model_validate(row["episode"]).trajectories[0].payload
+    arrays = payload.read()
     assert (arrays["action"].shape, arrays["steps"].tolist()) == ((2, 8, 4), [8, 4])
-    assert (arrays["image.render"][0] != arrays["image.render"][1]).any()
+    assert "image.render" not in arrays and payload.bulk.arrays["image.render"].shape[0] == 2
 
 
 @pytest.mark.slow

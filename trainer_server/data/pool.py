@@ -10,6 +10,7 @@ from ng_core.busy_clock import BusyClock
 from ng_core.jsontext import Json
 from ng_core.protocol.errors import MeshError, RunError, UsageError
 from trainer_server.data.batching import all_equal
+from trainer_server.data.bulk import drop_bulk
 from trainer_server.data.config import DataConfig
 from trainer_server.data.flat_tasks import FlatTasks
 from trainer_server.data.mixer import GroupId, SourceMixer
@@ -97,7 +98,7 @@ class RolloutPool:
     def release(self, *group_ids: GroupId) -> None:
         """End the step that has learnt from these."""
         for group_id in group_ids:
-            del self._admitted[group_id]
+            drop_bulk(self._admitted.pop(group_id).result().episodes)
         self._mixer.open.difference_update(group_ids, self._left_out)
         self._left_out.clear()
         if self._flat is not None:
@@ -140,7 +141,7 @@ class RolloutPool:
         return self._flat.passes_over(group_id.source, self._task_of(group_id), group_id.number)
 
     def _leave_out(self, group_id: GroupId) -> None:
-        del self._admitted[group_id]
+        drop_bulk(self._admitted.pop(group_id).result().episodes)
         self._left_out.append(group_id)
 
     def _admit(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import itertools
 import logging
 import random
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from ng_core.protocol.failure import progress_of
 from ng_core.protocol.responses import without_nulls
 from ng_core.protocol.rows import keep_aside
 from trainer_server.data.batching import sampling_problem, versions_in
+from trainer_server.data.bulk import fetch_bulk
 from trainer_server.data.config import DataConfig
 from trainer_server.data.sources import TaskSource
 from trainer_server.data.teachers import Teachers
@@ -101,19 +103,32 @@ class Rollouts:
 
     async def _run(self, source: TaskSource, row: Json, seed: int, training: bool) -> tuple[Json, Episode | None]:
         limits = without_nulls(source.config.model_dump(include={"max_prompt_tokens", "max_sequence_tokens"}))
-        query = urlencode(limits | ({"episode": "true"} if training else {}))
+        if not training:
+            return await self._runner.run(source.agent, row, seed=seed, query=urlencode(limits)), None
+        query = urlencode(limits | {"episode": "true"} | ({"bulk": "true"} if self._config.embodied else {}))
         for _ in range(2):
             version = self._sync.version
-            scored = await self._runner.run(source.agent, row, seed=seed, query=query)
-            if not training:
-                return scored, None
-            episode = self._episode_in(scored, source)
+            scored, episode = await self._whole_episode(source, row, seed, query)
             if all(found >= version for found in versions_in(episode)):
                 return scored, episode
             # The model server has been replaced by a new one, which began from the model's first weights.
             await self._sync.repair()
         message = f"it was not sampled from the weights that were pushed to '{self._config.model_server.name}'"
         raise MeshError(ErrorType.STALE_WEIGHTS, message, server=source.agent)
+
+    async def _whole_episode(self, source: TaskSource, row: Json, seed: int, query: str) -> tuple[Json, Episode]:
+        """An agent that dies between its reply and the fetching of the bulk costs another attempt."""
+        for attempt in itertools.count(1):
+            scored = await self._runner.run(source.agent, row, seed=seed, query=query)
+            episode = self._episode_in(scored, source)
+            try:
+                await fetch_bulk(self._runner.mesh, source.agent_for(row), episode)
+            except MeshError as error:
+                if not error.retryable or attempt >= self._runner.max_attempts:
+                    raise
+            else:
+                return scored, episode
+        raise AssertionError("unreachable")
 
     def _episode_in(self, scored: Json, source: TaskSource) -> Episode:
         try:

@@ -9,6 +9,7 @@ import numpy
 from ng_core.protocol.arrays import Array, Arrays
 from ng_core.protocol.episode import Episode, Transitions
 from trainer_server.data.batching import checked, groups_in
+from trainer_server.data.bulk import join_bulk
 from trainer_server.objectives.advantages import GAE, Estimator
 from trainer_server.objectives.config import ObjectiveConfig
 
@@ -28,6 +29,7 @@ def mini_batches(tasks: list[list[Episode]], estimate: Estimator, config: Object
     payloads = [t.payload for group in groups for t in group if isinstance(t.payload, Transitions)]
     parts = [payload.read() for payload in payloads]
     table = {name: numpy.concatenate([part[name] for part in parts]) for name in parts[0]}
+    table |= join_bulk(payloads)
     lengths = [len(part["reward"]) for part in parts]
     table["instruction"] = numpy.array([payload.instruction for payload in payloads], object).repeat(lengths)
     if config.advantage == GAE:

@@ -3,7 +3,7 @@ import { asText, duration, fill, h, isObject, list, number, set, swatch, tone } 
 import { state } from "./state.js";
 
 const FOLD_CHARS = 2500, STEP_CHARS = 200_000, STEP_TOKENS = 5000;
-const SHOWN_ELSEWHERE = ["responses_create_params", "response", "termination", "agent_ref", "episode"];
+const SHOWN_ELSEWHERE = ["responses_create_params", "response", "termination", "agent_ref", "episode", "video_rewards"];
 SHOWN_ELSEWHERE.push("_ng_task_index", "_ng_rollout_index", "_ng_timings", "_ng_verdict_fields", "_ng_review_key", "verify_only");
 
 /** Show the first of many things, and more at each click. */
@@ -148,11 +148,12 @@ function sequence(given) {
 }
 
 /** A simulator's arrays are a safetensors file in Base64: its header's length, then their types and shapes as JSON. */
-function transitions({ arrays, ...rest }) {
+function transitions({ arrays, bulk, ...rest }) {
   try {
     const bytes = atob(arrays), length = [0, 1, 2].reduce((sum, n) => sum + bytes.charCodeAt(n) * 256 ** n, 0);
     const shapes = Object.entries(JSON.parse(bytes.slice(8, 8 + length))).filter(([, array]) => array.shape);
-    return fields([...Object.entries(rest), ...shapes.map(([name, { dtype, shape }]) => [name, `${dtype} [${shape.join(" × ")}]`])]);
+    const line = (note) => ([name, { dtype, shape }]) => [name, `${dtype} [${shape.join(" × ")}]${note}`];
+    return fields([...Object.entries(rest), ...shapes.map(line("")), ...Object.entries(bulk?.arrays ?? {}).map(line(", not saved"))]);
   } catch {
     return fields(Object.entries({ ...rest, arrays }).filter(([, value]) => value !== undefined));
   }

@@ -1,7 +1,8 @@
 // What opens beside a table: one rollout, or the samples of one task.
 import { answered, asked, extras, fault, fields, inner, score, text, timings, trajectories } from "./conversation.js";
-import { duration, fill, get, h, isObject, list, number, set } from "./dom.js";
+import { duration, get, h, isObject, list, number, set } from "./dom.js";
 import { CLOSED, current, link, state } from "./state.js";
+import { video } from "./video.js";
 import { badge, partName, signed } from "./widgets.js";
 
 const taskName = (facts) => [`Task ${facts.task}`, facts.part && ` of ${partName(facts.part)}`];
@@ -12,18 +13,6 @@ function measures(facts) {
   const { advantage, old_reward: old } = facts.numbers;
   const known = [old !== undefined && `was ${number(old)}`, advantage !== undefined && `advantage ${signed(advantage)}`, facts.termination, facts.tokens !== null && `${number(facts.tokens)} tokens`, facts.seconds !== null && duration(facts.seconds)];
   return h("span.faint", known.filter(Boolean).join(" · "));
-}
-
-function video(facts, run) {
-  if (facts.video_problem) return h("p.faint", facts.video_problem);
-  const holder = h("div");
-  // From a blob, because the browser can then seek without asking for ranges.
-  fetch(`api/video?${new URLSearchParams({ run, id: facts.id })}`).then(async (reply) => {
-    if (!reply.ok) return fill(holder, h("p.faint", (await reply.json()).error.message));
-    const blob = await reply.blob(), src = URL.createObjectURL(blob);
-    fill(holder, blob.type === "image/gif" ? set(h("img"), { src }) : set(h("video"), { src, controls: true, loop: true, muted: true, autoplay: true }));
-  });
-  return holder;
 }
 
 function conversation(facts, run) {

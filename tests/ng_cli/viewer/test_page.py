@@ -13,6 +13,8 @@ from ng_core.pictures import picture_part
 from tests.support.browser import column, expect, failed, scored, start_viewer
 from tests.support.pictures import url_of
 from tests.support.project import REPOSITORY, mesh
+from tests.support.robots import corridor
+from tests.support.training import start_training
 
 pytestmark = pytest.mark.browser
 
@@ -73,6 +75,23 @@ def test_a_collected_run(project, page):
     page.get_by_role("link", name="Run", exact=True).click()
     expect(page.locator("#content")).to_contain_text("simple_agent: model_server: model")
     expect(page.locator("#content table")).to_contain_text(["agent102", "model24", "no gold answer"])
+
+
+def test_a_validations_video_plays_beside_its_rewards(project, page):
+    agent = {"video_dir": "run/videos", "video_fps": 2}
+    trainer = {"max_steps": 1, "group_size": 2, "validation_fpath": "held_out.jsonl"}
+    corridor(project, model={"entrypoint": "networks.py:Obedient"}, agent=agent, trainer=trainer)
+    project.write("held_out.jsonl", [{"prompt": "go right", "seed": 2}])
+    start_training(project).ends_with(0)
+    address = start_viewer(project, "run").address
+    page.goto(address + "#rollout=validation_1.jsonl:1")
+    chart = page.locator("#panel .earnings svg")
+    expect(page.locator("#panel video")).to_have_js_property("duration", 3)
+    # Each of five steps pays 1, and takes half a second.
+    chart.click(position={"x": 0.5 * chart.bounding_box()["width"], "y": 20})
+    expect(page.locator("#panel figcaption")).to_have_text("Reward 1 · return 2 of 5")
+    page.goto(address + "#rollout=step_1.jsonl:1&show=tokens")
+    expect(page.locator("#panel")).to_contain_text("× 9 × 12 × 3], not saved")
 
 
 def test_pictures_in_a_conversation(project, page):
