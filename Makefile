@@ -38,7 +38,7 @@ test-training: install
 	$(BIN)/pytest -n 2 -m "training and not slow"
 
 test-robots: install
-	$(BIN)/pytest -n 2 -m robots
+	$(BIN)/pytest -n 2 --dist loadfile -m "robots and not slow"
 
 test-simulators: install
 	$(BIN)/pytest -n 2 --dist loadfile -m "simulators and not slow"
@@ -81,7 +81,7 @@ OLDEST := .cache/oldest
 OLDEST_TESTS ?= tests/trainer_server/backends tests/models_servers/transformers_model \
 	tests/trainer_server/test_ranks.py tests/trainer_server/test_learning.py
 test-oldest: $(OLDEST)/installed
-	$(OLDEST)/bin/pytest -n 2 -m "not (slow or gpu or sglang or vllm)" $(OLDEST_TESTS)
+	$(OLDEST)/bin/pytest -n 2 -m "not (slow or gpu or sglang or vllm or robots or tinker)" $(OLDEST_TESTS)
 
 test-slow: install test-oldest .cache/engines/vllm/installed .cache/engines/sglang/installed
 	$(BIN)/pytest -m "slow or vllm"

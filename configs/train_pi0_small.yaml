@@ -27,7 +27,7 @@ pointing_agent:
         - {type: validation, jsonl_fpath: resources_servers/gymnasium_env/data/pointing_validation.jsonl}
 trainer:
   experiment_name: pi0_small
-  max_steps: 30
+  max_steps: 20
   groups_per_step: 2
   group_size: 8
   embodied: {epochs: 1, mini_batch_size: 256}

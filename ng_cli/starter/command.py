@@ -9,7 +9,7 @@ import yaml
 from ng_cli.console import Terminal
 from ng_core.config.kinds import KIND_NAMES
 from ng_core.config.secrets import is_secret_name
-from ng_core.config.settings import NOT_BUILT, POLICY_VARIABLES, Settings
+from ng_core.config.settings import POLICY_VARIABLES, Settings
 from ng_core.protocol.errors import UsageError
 
 _TAKEN = {"policy_model", "judge_model", "trainer", "configs", "results"}
@@ -32,7 +32,7 @@ Its test runs under pytest, or as: python {name}/test_{module}.py"""
 async def init(name: str, terminal: Terminal) -> int:
     if not re.fullmatch(r"[A-Za-z][\w-]{0,63}", name, re.ASCII):
         raise UsageError(f"'{name[:100]}' can't be a name: use a letter, then up to 63 letters, digits, '_' or '-'")
-    reserved = {*_TAKEN, *KIND_NAMES, *NOT_BUILT, *POLICY_VARIABLES, *Settings.model_fields}
+    reserved = {*_TAKEN, *KIND_NAMES, *POLICY_VARIABLES, *Settings.model_fields}
     if is_secret_name(name):
         raise UsageError(f"a config would take '{name}' for a secret and hide it; choose another name, such as my_env")
     if name in reserved or yaml.safe_load(name) != name:

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from ng_core.config.schema import ServerConfig
-from ng_core.config.settings import BACKENDS, NOT_BUILT
+from ng_core.config.settings import BACKENDS, VLA_MODELS
 from ng_core.config.tree import KeyPath, leaves
 from ng_core.protocol.errors import did_you_mean
 
@@ -51,8 +51,8 @@ def foreign_feature(key: str, value: Any) -> str | None:
         for word in (*path, leaf):
             if (backend := str(word).lower()) in BACKENDS:
                 return f"is not how a back end is chosen or set up; write `backend: {backend}` in the trainer's block"
-            if feature := NOT_BUILT.get(str(word).lower()):
-                return f"'{word}' asks for {feature}, which Rollmesh does not have"
+            if str(word).lower() in VLA_MODELS:
+                return "is not how such a model is chosen; use `vla_model`, and set its `family`"
     return None
 
 

@@ -342,9 +342,5 @@ POLICY_VARIABLES = ("policy_base_url", "policy_api_key", "policy_model_name")
 
 # Words in other systems' configs that ask for a trainer's back end.
 BACKENDS = ("megatron", "tinker")
-# And those that ask for something that Rollmesh does not have.
-NOT_BUILT = {
-    "openvla": "pretrained vision-language-action models",
-    "openvla_oft": "pretrained vision-language-action models",
-    "openpi": "pretrained vision-language-action models",
-}
+# And those that ask for a vision-language-action model.
+VLA_MODELS = ("openvla", "openvla_oft", "openpi")

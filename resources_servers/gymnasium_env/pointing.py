@@ -68,7 +68,7 @@ class Pointing(gymnasium.Env):  # type: ignore[misc]
         return {"camera": self.render() * (not self._blank), "hand": self._hand.astype(numpy.float32)}
 
 
-def demonstrations(episodes: int = 4000, drift: float = 0.7, tremor: float = 0.1) -> Iterator[dict[str, Any]]:
+def demonstrations(episodes: int = 4000, drift: float = 0.9, tremor: float = 0.1) -> Iterator[dict[str, Any]]:
     """The demonstrator is clumsy: its hand trembles and veers to one side by `drift` radians, so it often misses."""
     env = Pointing()
     dice = numpy.random.default_rng(0)

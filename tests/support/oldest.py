@@ -6,8 +6,8 @@ from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[2]
 OLDEST = ("torch", "transformers", "peft")
-# torch requires its own version of triton.
-UNPINNED = (*OLDEST, "triton", "numpy")
+# torch requires its own version of triton, and torchvision its own of torch.
+UNPINNED = (*OLDEST, "triton", "torchvision", "numpy")
 # That triton's interpreter calls int() on an array of one element, which later versions refuse. Compiled kernels don't.
 NUMPY = "numpy<2.4"
 

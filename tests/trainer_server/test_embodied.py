@@ -142,7 +142,7 @@ def test_a_network_that_does_not_fit(project):
             "+trainer.advantage=raw ~cartpole_agent.rollout_steps +trainer.embodied.discount=0.9",
             "only with",
         ),
-        ("cartpole", "+policy_model.model_type=openvla", "pretrained vision-language-action models"),
+        ("cartpole", "+policy_model.model_type=openvla", "use `vla_model`"),
         ("cartpole", "+policy_model.network=cnnn", "did you mean 'cnn'?"),
         ("cartpole", "+policy_model.entrypoint=net.py:Net", "'net.py' is not in the working folder"),
         ("cartpole", "+c.resources_servers.example_counter={} +cartpole_agent.resources_server=c", "no gymnasium_env"),

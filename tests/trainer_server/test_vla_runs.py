@@ -1,9 +1,9 @@
 """Whole runs of vision-language-action models: the small recipes, and the shipped ones scaled down."""
 
 import pytest
-from tests.support.simulators import use_simulator
 
 from ng_core.config.load import load_config
+from tests.support.simulators import use_simulator
 from tests.support.training import held_out, lines, step_rows
 
 SMALL = "+config_paths=[configs/train_pi0_small.yaml]"

@@ -7,6 +7,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 import transformers
+from packaging.version import Version
 from pydantic import BaseModel
 
 from ng_core.modeling.vla.blueprint import VlaBlueprint
@@ -116,6 +117,8 @@ def _class_of(blueprint: VlaBlueprint) -> Callable[[VlaBlueprint, Path, torch.dt
         from ng_core.modeling.vla.smolvla import SmolVlaPolicy
 
         return SmolVlaPolicy
+    if Version(transformers.__version__) < Version("5.27"):
+        raise UsageError(f"{blueprint.family} needs transformers 5.27 or newer, and this is {transformers.__version__}")
     if blueprint.is_flow:
         from ng_core.modeling.vla.pi0 import Pi0Policy
 
