@@ -50,7 +50,7 @@ def test_a_warm_start_comes_first_logs_apart_and_is_not_repeated(project):
 @pytest.mark.parametrize("recipe", ["pi0_small", "openvla_oft_small"])
 def test_a_small_model_learns_a_task_that_needs_its_picture_and_its_instruction(project, recipe):
     config = f"+config_paths=[configs/train_{recipe}.yaml]"
-    project.run("ng_train", config, "+output_dir=run")
+    project.start("ng_train", config, "+output_dir=run").ends_with(0, seconds=2000)
     first, *_, last = held_out(project).values()
     assert last >= first + 0.2
     final = ("+policy_model.model_name=run/final", "~policy_model.new_model")
@@ -76,7 +76,8 @@ def test_a_shipped_recipe_runs_scaled_down_in_the_real_simulator(project, recipe
     project.write(
         "less.yaml", {"simulator": small, "policy_model": NEW_MODEL | model, "robot": robot, "trainer": trainer}
     )
-    project.run("ng_train", f"+config_paths=[configs/train_{recipe}.yaml,less.yaml]", "~cluster", "+output_dir=run")
+    config = f"+config_paths=[configs/train_{recipe}.yaml,less.yaml]"
+    project.start("ng_train", config, "~cluster", "+output_dir=run").ends_with(0, seconds=1000)
     assert list(held_out(project)) == [0, 2]
     for row in step_rows(project):
         assert (row["failed"], row["updates_skipped"]) == (0, 0)

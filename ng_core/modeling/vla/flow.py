@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributions import Beta, Normal
 
 from ng_core.modeling.vla.inputs import Observations
-from ng_core.modeling.vla.policy import Evaluation, Tensors, VlaPolicy, head
+from ng_core.modeling.vla.policy import Evaluation, Head, Tensors, VlaPolicy
 from ng_core.protocol.errors import UsageError
 
 # The logarithms of the least and the greatest deviation that flow-noise can learn.
@@ -48,8 +48,8 @@ class FlowPolicy(VlaPolicy):
         self.steps = self.blueprint.flow.steps or own_steps
         self._padded_size = output.out_features
         self._learns_noise = self.blueprint.flow.method == "noise"
-        self.heads["value"] = head(prefix_size + self.inputs.state_size, 1)
-        self.heads["noise"] = head(output.in_features, output.out_features)
+        self.heads["value"] = Head(prefix_size + self.inputs.state_size, 1)
+        self.heads["noise"] = Head(output.in_features, output.out_features)
         self._expert_states: list[Tensor] = []
         output.register_forward_pre_hook(lambda _, arguments: self._expert_states.append(arguments[0]))
 
@@ -127,7 +127,7 @@ class FlowPolicy(VlaPolicy):
         end_of_ode = point - length * velocity
         if self._learns_noise:
             with self.mixed_precision():
-                share = (self.heads["noise"](states).float().tanh() + 1) / 2
+                share = (self.heads["noise"](states).tanh() + 1) / 2
             low, high = _LOG_DEVIATIONS
             return end_of_ode, Normal(end_of_ode, (low + share * (high - low)).exp(), validate_args=False)
         # The SDE whose points are distributed as the ODE's are.
@@ -143,7 +143,7 @@ class FlowPolicy(VlaPolicy):
         features = torch.cat([mean, prefix.state[:, : self.inputs.state_size]], 1)
         with self.mixed_precision():
             values: Tensor = self.heads["value"](features)
-        return values.float().squeeze(1)
+        return values.squeeze(1)
 
     def _played(self, point: Tensor) -> Tensor:
         return point[:, : self.blueprint.chunk_size, : self.blueprint.spaces.action_size]

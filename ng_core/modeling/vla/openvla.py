@@ -14,7 +14,7 @@ from ng_core.jsontext import Json, loads
 from ng_core.modeling.shared_tensors import NamedTensors
 from ng_core.modeling.vla.blueprint import VlaBlueprint
 from ng_core.modeling.vla.inputs import Observations
-from ng_core.modeling.vla.policy import Evaluation, Tensors, VlaPolicy, head
+from ng_core.modeling.vla.policy import Evaluation, Head, Tensors, VlaPolicy
 from ng_core.modeling.vla.prismatic import Prismatic, as_published
 from ng_core.protocol.arrays import Array
 from ng_core.protocol.errors import UsageError, did_you_mean
@@ -62,7 +62,7 @@ class OpenVlaPolicy(VlaPolicy):
         self.horizon = blueprint.chunk_size
         self._length = blueprint.chunk_size * blueprint.spaces.action_size
         self.model = Prismatic.load(config, folder, dtype)
-        self.heads["value"] = head(self.model.language_model.config.hidden_size, 1)
+        self.heads["value"] = Head(self.model.language_model.config.hidden_size, 1)
 
     def draw(self, count: int, generator: torch.Generator) -> Tensors:
         return {"gumbel": -torch.empty(count, self._length, self._bins).exponential_(generator=generator).log()}
@@ -213,7 +213,7 @@ class OpenVlaPolicy(VlaPolicy):
 
     def _value(self, hidden: Tensor) -> Tensor:
         """Its errors never reach the model."""
-        return self.heads["value"](hidden[:, 0].detach()).float().squeeze(1)  # type: ignore[no-any-return]
+        return self.heads["value"](hidden[:, 0].detach()).squeeze(1)  # type: ignore[no-any-return]
 
 
 def _followed_by(prompt: Prompt, embeddings: Tensor) -> Prompt:

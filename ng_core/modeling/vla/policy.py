@@ -129,13 +129,20 @@ class VlaPolicy(nn.Module, ABC):
         return 1.0 if self.blueprint.gripper == "opens_at_1" else -1.0
 
 
-def head(inputs: int, outputs: int) -> nn.Module:
+class Head(nn.Sequential):
     """It gives zeros at first."""
-    last = nn.Linear(_HEAD_SIZE, outputs)
-    nn.init.zeros_(last.weight)
-    nn.init.zeros_(last.bias)
-    hidden = [nn.Linear(inputs, _HEAD_SIZE), nn.GELU(), nn.Linear(_HEAD_SIZE, _HEAD_SIZE), nn.GELU()]
-    return nn.Sequential(nn.LayerNorm(inputs), *hidden, last)
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        last = nn.Linear(_HEAD_SIZE, outputs)
+        nn.init.zeros_(last.weight)
+        nn.init.zeros_(last.bias)
+        hidden = [nn.Linear(inputs, _HEAD_SIZE), nn.GELU(), nn.Linear(_HEAD_SIZE, _HEAD_SIZE), nn.GELU()]
+        super().__init__(nn.LayerNorm(inputs), *hidden, last)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """On several ranks its weights are in the type that the model computes in, and otherwise in float32."""
+        outputs: Tensor = super().forward(features.to(next(self.parameters()).dtype))  # type: ignore[no-untyped-call]
+        return outputs.float()
 
 
 def cast_parameters(module: nn.Module, dtype: torch.dtype) -> None:
