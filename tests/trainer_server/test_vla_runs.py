@@ -47,7 +47,7 @@ def test_a_warm_start_comes_first_logs_apart_and_is_not_repeated(project):
 
 @pytest.mark.slow
 @pytest.mark.timeout(2400)
-@pytest.mark.parametrize("recipe", ["pi0_small", "openvla_oft_small"])
+@pytest.mark.parametrize("recipe", ["pi0_small", "openvla_small"])
 def test_a_small_model_learns_a_task_that_needs_its_picture_and_its_instruction(project, recipe):
     config = f"+config_paths=[configs/train_{recipe}.yaml]"
     project.start("ng_train", config, "+output_dir=run").ends_with(0, seconds=2000)
@@ -58,7 +58,7 @@ def test_a_small_model_learns_a_task_that_needs_its_picture_and_its_instruction(
     best = (VALIDATION, "+policy_model.weights=run/best")
     assert success_of(project, config, *best) == pytest.approx(max(held_out(project).values()), abs=0.01)
     blind = success_of(project, config, VALIDATION, *final, "+pointing.env_kwargs.blank=true")
-    rows = [{"prompt": " ", "reset_options": {"colour": ("red", "blue")[n % 2]}, "seed": 100 * n} for n in range(16)]
+    rows = [{"prompt": ".", "reset_options": {"colour": ("red", "blue")[n % 2]}, "seed": 100 * n} for n in range(16)]
     deaf = success_of(project, config, f"+input_jsonl_fpath={project.write('untold.jsonl', rows)}", *final)
     print(f"{first:.2f} before, {last:.2f} after, {blind:.2f} without the picture, {deaf:.2f} without the instruction")
     assert max(blind, deaf) < last - 0.2

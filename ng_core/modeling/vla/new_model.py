@@ -91,12 +91,19 @@ def _write_openvla(blueprint: VlaBlueprint, size: NewModel, folder: Path) -> Non
         "image_resize_strategy": "resize-naive",
         "interpolations": ["bicubic"] * 2,
         "input_sizes": [[3, size.image_size, size.image_size]] * 2,
-        "means": [[0.5] * 3] * 2,
-        "stds": [[0.5] * 3] * 2,
+        "means": [[0.0] * 3] * 2,
+        "stds": [[0.25] * 3] * 2,
     }
     (folder / "config.json").write_bytes(dumps(config))
     (folder / "preprocessor_config.json").write_bytes(dumps(pictures))
-    tensors = prismatic.as_published(iter(prismatic.Prismatic(config).state_dict().items()))
+    model = prismatic.Prismatic(config)
+    # With the usual, smaller weights, it would take long to notice its pictures and where things are in them.
+    for name, parameter in model.named_parameters():
+        if name.endswith("pos_embed"):
+            torch.nn.init.normal_(parameter, std=0.5)
+        elif name.startswith("projector") and parameter.dim() == 2:
+            torch.nn.init.kaiming_normal_(parameter)
+    tensors = prismatic.as_published(iter(model.state_dict().items()))
     safetensors.torch.save_file(dict(tensors), folder / "model.safetensors", {"format": "pt"})
 
 
