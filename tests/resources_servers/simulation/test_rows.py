@@ -78,5 +78,6 @@ def test_a_run_needs_no_dataset_and_films_its_validations(project, name, fields,
     first, _ = lines(project.folder / "run/episodes/validation_2.jsonl")
     assert (first["instruction"], first["metrics"]["success_rate"]) == (instruction, 0)
     assert imageio_ffmpeg.count_frames_and_secs(first["video"])[0] == 6
-    table = project.run("ng_compare", "run", "+by=task").stdout
+    validations = [f"run/episodes/validation_{step}.jsonl" for step in (0, 2)]
+    table = project.run("ng_compare", *validations, "+by=task").stdout
     assert first["task"] in table
