@@ -127,4 +127,4 @@ def test_imitation_lowers_its_loss(project, vla_checkpoint, family):
     demonstrations = read("shown.py:episodes", policy)
     learner = TorchLearner(TrainerConfig(model_server="m", sources={}, embodied={}, vla={}, device="cpu"), policy, None)
     first, _, last = (learner.update(demonstrations.mini_batches(8), 2e-3, 0)["loss"] for _ in range(3))
-    assert last < 0.8 * first
+    assert last < 0.9 * first

@@ -83,7 +83,8 @@ def test_a_shipped_recipe_runs_scaled_down_in_the_real_simulator(project, recipe
         assert (row["failed"], row["updates_skipped"]) == (0, 0)
         assert row["environment_steps"] >= 24
         assert row["logprob_abs_diff"] < 1e-4
-    assert step_rows(project)[-1]["grad_norm"] > 0
+    # A random policy earns nothing, so only the entropy has a gradient. That of flow-SDE is fixed.
+    assert (step_rows(project)[-1]["grad_norm"] > 0) == ("openvla" in recipe)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """SmolVLA, from LeRobot."""
 
+import shutil
 from pathlib import Path
 
 import torch
@@ -82,6 +83,8 @@ class SmolVlaPolicy(FlowPolicy):
 
     def save_settings(self, folder: Path) -> None:
         self.copy_files(folder, "config.json", "policy_p*processor*")
+        if (tokenizer := self.folder / "tokenizer").is_dir():
+            shutil.copytree(tokenizer, folder / tokenizer.name, copy_function=shutil.copyfile)
 
     def _load_processors(self, config: PreTrainedConfig) -> None:
         on_cpu = {"device_processor": {"device": "cpu"}}
