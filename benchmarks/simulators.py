@@ -42,7 +42,8 @@ def bare_processes(name: str, product: Product, count: int) -> Iterator[list[sub
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(open(product.home / "bare.log", "w"))
-        options = pipes | {"env": product.environment(), "stderr": log}
+        # Linux shares busy cores out by session, and each of our environments has its own.
+        options = pipes | {"env": product.environment(), "stderr": log, "start_new_session": True}
         yield [stack.enter_context(subprocess.Popen(command, **options)) for _ in range(count)]
 
 

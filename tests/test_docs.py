@@ -63,7 +63,19 @@ def test_the_agent_of_your_own(project):
 
 
 @pytest.mark.parametrize(
-    "name", ["agents", "config", "datasets", "feedback", "migrating", "robots", "supervised", "tinker", "training"]
+    "name",
+    [
+        "agents",
+        "config",
+        "datasets",
+        "feedback",
+        "migrating",
+        "robots",
+        "simulators",
+        "supervised",
+        "tinker",
+        "training",
+    ],
 )
 def test_whole_configs_are_valid(project, name):
     text = (REPOSITORY / f"docs/{name}.md").read_text()

@@ -99,7 +99,7 @@ class EmbodiedAgent(Server):
         self._closing = Background()
         self._held: Leases[Recording] = Leases(_BULK_LEASE)
         async with contextlib.aclosing(self.context.connect()) as self._mesh:
-            with alongside(self._held.expire_forever()):
+            with alongside(self._held.expire_forever(lambda _, recording: recording.forget())):
                 yield
 
     def routes(self) -> list[Route]:
@@ -120,7 +120,8 @@ class EmbodiedAgent(Server):
 
     async def close_session(self, call: Call) -> Done:
         """Let go of this rollout's arrays."""
-        self._held.pop(Rollout.of_request(call.header_values).id)
+        if recording := self._held.pop(Rollout.of_request(call.header_values).id):
+            recording.forget()
         return Done()
 
     async def run(self, task: Task, mode: Annotated[RunMode, Query()], call: Call) -> JsonReply:
@@ -136,6 +137,16 @@ class EmbodiedAgent(Server):
             raise bad_request("temperature must be 1, to sample actions, or 0, to take the likeliest")
         limit = config.rollout_steps if mode.episode else None
         recording = Recording(task.num_envs or config.num_envs, limit, for_training=mode.episode)
+        try:
+            fields = await self._scored(task, mode, rollout, recording)
+        finally:
+            if self._held.peek(rollout.id) is not recording:
+                recording.forget()
+        return JsonReply(Result(fields, []).added_to(call.fields))
+
+    async def _scored(self, task: Task, mode: RunMode, rollout: Rollout, recording: "Recording") -> Json:
+        """The fields that the rollout adds to its row."""
+        config = self.config
         folder = Path(config.video_dir) if config.video_dir and not mode.episode else None
         with Video(folder, config.video_fps) as video:
             try:
@@ -144,7 +155,7 @@ class EmbodiedAgent(Server):
                 # Nobody waits for this: a server that is down must not hold up the error.
                 self._closing.start(self._close(rollout))
         fields = recording.summary()
-        if params.input == []:
+        if task.responses_create_params.input == []:
             fields["instruction"] = recording.instruction
         if video.path:
             fields |= {"video": str(video.path), "video_rewards": recording.rewards_over_time(config.video_fps)}
@@ -153,7 +164,7 @@ class EmbodiedAgent(Server):
             fields["episode"] = recording.episode(rollout.id if holds_bulk else None).model_dump()
             if holds_bulk:
                 self._held.add(rollout.id, recording)
-        return JsonReply(Result(fields, []).added_to(call.fields))
+        return fields
 
     async def _play(self, task: Task, rollout: Rollout, recording: "Recording", video: Video) -> None:
         from ng_core.client.channel import open_channel  # It loads aiohttp, which checking a config does not need.

@@ -90,6 +90,10 @@ class Recording:
             raise bad_request(f"trajectory {wanted.trajectory} has no such rows of '{wanted.name}'")
         return b"".join(step[wanted.name][step["env"].searchsorted(wanted.trajectory)].tobytes() for step in steps)
 
+    def forget(self) -> None:
+        """Free the frames now. A traceback may keep this object until a garbage collection, which is rare."""
+        self._steps.clear()
+
     def _bulk(self, rollout: str, length: int) -> Bulk:
         first = {name: self._steps[0][name] for name in self.bulk_names}
         arrays = {name: BulkArray(dtype=one.dtype.name, shape=[length, *one.shape[1:]]) for name, one in first.items()}

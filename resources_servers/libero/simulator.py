@@ -40,6 +40,7 @@ class LiberoEnv(SingleEnv):
         self._env: Any = None
         self._task: tuple[str, int] | None = None
         self._draws = True
+        self._dice = random.Random(0)
 
     def describe(self) -> Spaces:
         self._load(Start(suite=self._config.suite, task=self._config.task_numbers[0]))
@@ -70,7 +71,7 @@ class LiberoEnv(SingleEnv):
         if seed is None:
             seed = self._dice.getrandbits(32)
         else:
-            self._dice = random.Random(seed)
+            self._dice.seed(seed)
         state = start.first_state + seed % (STATES - start.first_state)
         idle_steps = self._config.idle_steps
         self._draws = False

@@ -96,7 +96,7 @@ class ProcessSession:
             share = {"num_envs": size, "seed": request.seed + first, "video": request.video and first == 0}
             shares[process] = request.model_copy(update=share)
         replies = await together(process.call("reset", shares[process], timeout=self._timeout) for process in shares)
-        arrays = replies[0] | _joined([observation_in(reply) for reply in replies])
+        arrays: Arrays = replies[0] | _joined([observation_in(reply) for reply in replies])
         if not all(numpy.array_equal(reply.get("instruction"), replies[0].get("instruction")) for reply in replies):
             arrays.pop("instruction", None)
         return arrays
@@ -115,7 +115,8 @@ class ProcessSession:
                 last.append({name: array[count:] for name, array in seen.items()})
         outcomes = [{name: reply[name] for name in Stepped._fields} for reply in replies]
         # Only the first can have frames.
-        return replies[0] | _joined(outcomes) | _joined(going_on + last)
+        first: Arrays = replies[0]
+        return first | _joined(outcomes) | _joined(going_on + last)
 
     def give_back(self) -> None:
         for process in self._running:

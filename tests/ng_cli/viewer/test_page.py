@@ -7,8 +7,10 @@ import re
 import shutil
 import signal
 
+import numpy
 import pytest
 
+from agent_servers.embodied_agent.video import Video
 from ng_core.pictures import picture_part
 from tests.support.browser import column, expect, failed, scored, start_viewer
 from tests.support.pictures import url_of
@@ -77,7 +79,25 @@ def test_a_collected_run(project, page):
     expect(page.locator("#content table")).to_contain_text(["agent102", "model24", "no gold answer"])
 
 
-def test_a_validations_video_plays_beside_its_rewards(project, page):
+def assert_five_steps_play_beside_their_rewards(page):
+    """Each pays 1, and takes half a second."""
+    expect(page.locator("#panel video")).to_have_js_property("duration", 3)
+    chart = page.locator("#panel .earnings svg")
+    chart.click(position={"x": 0.5 * chart.bounding_box()["width"], "y": 20})
+    expect(page.locator("#panel figcaption")).to_have_text("Reward 1 · return 2 of 5")
+
+
+def test_a_video_plays_beside_its_rewards(project, page):
+    with Video(project.folder / "videos", fps=2) as video:
+        video._write(video.path, numpy.zeros((6, 8, 8, 3), numpy.uint8))
+    rewards = {"seconds": [0.5, 1, 1.5, 2, 2.5], "rewards": [1] * 5}
+    project.write("out.jsonl", [scored(0, video=str(video.path), video_rewards=rewards)])
+    page.goto(start_viewer(project, "out.jsonl").address + "#rollout=out.jsonl:1")
+    assert_five_steps_play_beside_their_rewards(page)
+
+
+@pytest.mark.slow
+def test_a_training_runs_validations_are_filmed(project, page):
     agent = {"video_dir": "run/videos", "video_fps": 2}
     trainer = {"max_steps": 1, "group_size": 2, "validation_fpath": "held_out.jsonl"}
     corridor(project, model={"entrypoint": "networks.py:Obedient"}, agent=agent, trainer=trainer)
@@ -85,11 +105,7 @@ def test_a_validations_video_plays_beside_its_rewards(project, page):
     start_training(project).ends_with(0)
     address = start_viewer(project, "run").address
     page.goto(address + "#rollout=validation_1.jsonl:1")
-    chart = page.locator("#panel .earnings svg")
-    expect(page.locator("#panel video")).to_have_js_property("duration", 3)
-    # Each of five steps pays 1, and takes half a second.
-    chart.click(position={"x": 0.5 * chart.bounding_box()["width"], "y": 20})
-    expect(page.locator("#panel figcaption")).to_have_text("Reward 1 · return 2 of 5")
+    assert_five_steps_play_beside_their_rewards(page)
     page.goto(address + "#rollout=step_1.jsonl:1&show=tokens")
     expect(page.locator("#panel")).to_contain_text("× 9 × 12 × 3], not saved")
 

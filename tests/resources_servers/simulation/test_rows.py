@@ -1,5 +1,8 @@
 """The rows that LIBERO and ManiSkill make, what their configs refuse, and whole runs on those rows."""
 
+import re
+import shlex
+
 import imageio_ffmpeg
 import pytest
 from pydantic import ValidationError
@@ -8,6 +11,7 @@ from resources_servers.libero.app import Libero
 from resources_servers.libero.config import LiberoConfig
 from resources_servers.maniskill.config import ManiSkillConfig
 from resources_servers.simulation import graphics
+from tests.support.project import REPOSITORY
 from tests.support.simulators import use_simulator
 from tests.support.training import lines, start_training, step_rows
 
@@ -81,3 +85,15 @@ def test_a_run_needs_no_dataset_and_films_its_validations(project, name, fields,
     validations = [f"run/episodes/validation_{step}.jsonl" for step in (0, 2)]
     table = project.run("ng_compare", *validations, "+by=task").stdout
     assert first["task"] in table
+
+
+@pytest.mark.slow
+@pytest.mark.simulators
+def test_the_manuals_libero_example(project):
+    use_simulator(project, "libero")
+    page = (REPOSITORY / "docs/simulators.md").read_text()
+    project.write("libero.yaml", re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    printed = project.run(*shlex.split(re.search(r"```sh\n(.*)", page)[1])).stdout
+    assert "libero_object/1" in printed
+    rows = project.records("results/rollouts.jsonl")
+    assert [row["instruction"].split()[3] for row in rows] == ["alphabet", "alphabet", "cream", "cream"]

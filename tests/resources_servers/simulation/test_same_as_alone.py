@@ -79,6 +79,7 @@ def test_libero_beside_another_environment_and_after_another_scene(project):
     assert_sees(session.step([expected["action"][::-1], expected["action"]]), expected, 4, row=1)
 
 
+@pytest.mark.slow
 def test_maniskill_with_a_camera(project):
     use_simulator(project, "maniskill")
     expected = alone(project, "maniskill", "rgb", 5)
