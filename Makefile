@@ -96,7 +96,8 @@ base-image:
 	@docker image inspect rollmesh-base >/dev/null 2>&1 || { set -e; \
 		command -v debootstrap >/dev/null || { apt-get update -q && apt-get install -q -y debootstrap; }; \
 		root=$$(mktemp -d); trap 'rm -rf --one-file-system "$$root"' EXIT; chmod 755 "$$root"; \
-		debootstrap --variant=minbase --include=python3,python3-pytest,python-is-python3,procps bookworm "$$root" >/dev/null; \
+		debootstrap --variant=minbase --include=python3,python3-pytest,python-is-python3,procps bookworm "$$root" >/dev/null \
+			|| { tail "$$root"/debootstrap/debootstrap.log; exit 1; }; \
 		rm -f "$$root"/var/cache/apt/archives/*.deb; mkdir "$$root"/app; \
 		tar -C "$$root" -c . | docker import -c 'WORKDIR /app' -c 'CMD ["bash"]' - rollmesh-base; }
 

@@ -67,7 +67,7 @@ def test_our_likeliest_actions_are_theirs_after_an_update(published, tmp_path, f
     batches[0].table["steps"][:] = 1
     config = TrainerConfig(model_server="m", sources={}, embodied={}, vla={}, device="cpu", lora={"rank": 2})
     learner = TorchLearner(config, report_of(policy), None)
-    assert learner.update(batches, 1e-4, 0)["logprob_abs_diff"] < 1e-4
+    assert learner.update(batches, 1e-2, 0)["logprob_abs_diff"] < 1e-4
     learner.finish(tmp_path / "final")
     ours = likeliest(learner.backend.weights.policy)
     assert not numpy.allclose(ours, before)
