@@ -1,6 +1,6 @@
 """Demonstrated episodes to mini-batches, in which each observation has the actions that followed it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -74,7 +74,8 @@ class Demonstrations:
         if ".py:" in options.demonstrations:
             if options.columns:
                 raise UsageError("warm_start.columns: applies only to a data set's folder")
-            return iter(load_function(options.demonstrations)(**options.kwargs))
+            episodes: Iterable[Any] = load_function(options.demonstrations)(**options.kwargs)
+            return iter(episodes)
         if options.kwargs:
             raise UsageError("warm_start.kwargs: applies only to a function")
         return read_lerobot(

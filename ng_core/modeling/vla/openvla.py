@@ -56,8 +56,9 @@ class OpenVlaPolicy(VlaPolicy):
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self._tokenizer.encode_special_tokens = True
+        self._space, self._end = self._id_of(SPACE), self._id_of(END)
         self._read_statistics(config)
-        self._bins = config["n_action_bins"]
+        self._bins: int = config["n_action_bins"]
         self._first_token = config["text_config"]["vocab_size"] - config["pad_to_multiple_of"] - self._bins
         self.horizon = blueprint.chunk_size
         self._length = blueprint.chunk_size * blueprint.spaces.action_size
@@ -106,6 +107,11 @@ class OpenVlaPolicy(VlaPolicy):
     def save_settings(self, folder: Path) -> None:
         self.copy_files(folder, "*.json", "*.model", "*.py")
 
+    def _id_of(self, token: str) -> int:
+        if (found := self._tokenizer.token_to_id(token)) is None:
+            raise ValueError(f"its tokenizer has no token '{token}', as Llama 2's has")
+        return found
+
     def _read_statistics(self, config: Json) -> None:
         # Fine-tuning writes this file, and leaves the config with the statistics of pretraining.
         file = self.folder / "dataset_statistics.json"
@@ -138,8 +144,7 @@ class OpenVlaPolicy(VlaPolicy):
 
     def _prompt(self, seen: Observations) -> Prompt:
         texts = [instruction.lower().join(QUESTION) for instruction in seen.instructions]
-        space = self._tokenizer.token_to_id(SPACE)
-        rows = [[*encoding.ids, space] for encoding in self._tokenizer.encode_batch(texts)]
+        rows = [[*encoding.ids, self._space] for encoding in self._tokenizer.encode_batch(texts)]
         first = torch.tensor([row[:1] for row in rows])
         rest = nn.utils.rnn.pad_sequence([torch.tensor(row[1:]) for row in rows], True, -1, "left").to(self.device)
         pictures = [picture for of_one in zip(*seen.images.values(), strict=True) for picture in of_one]
@@ -173,7 +178,7 @@ class OpenVlaPolicy(VlaPolicy):
         return self._run(whole, whole.mask, use_cache=False).last_hidden_state[:, -self._length :]  # type: ignore[no-any-return]
 
     def _in_one_pass(self, prompt: Prompt) -> Tensor:
-        end = self._embedded(torch.full((len(prompt.mask), 1), self._tokenizer.token_to_id(END)))
+        end = self._embedded(torch.full((len(prompt.mask), 1), self._end))
         whole = _followed_by(prompt, nn.functional.pad(end, (0, 0, self._length, 0)))
         # Every token sees all others. Llama would make a mask of two dimensions causal.
         mask = whole.mask[:, None, None].expand(-1, 1, whole.mask.shape[1], -1)

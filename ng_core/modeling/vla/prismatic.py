@@ -1,6 +1,7 @@
 """The network of OpenVLA and OpenVLA-OFT, made of timm's and transformers' parts under the published names."""
 
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
@@ -32,7 +33,7 @@ class Prismatic(nn.Module):
             self.vision_backbone[name] = timm.create_model(model_id, num_classes=0, img_size=size, act_layer=activation)
         text_config = AutoConfig.for_model(**config["text_config"])
         self.language_model: PreTrainedModel = AutoModelForCausalLM.from_config(text_config, dtype=torch.float32)
-        seen = sum(tower.embed_dim for tower in self.vision_backbone.values())
+        seen = sum(tower.embed_dim for tower in self._towers())
         hidden = text_config.hidden_size
         layers = {
             "fc1": nn.Linear(seen, 4 * seen),
@@ -60,14 +61,17 @@ class Prismatic(nn.Module):
         """Take [picture, 3, height, width] for each tower, and return [picture, patch, hidden]."""
         features = [
             tower.forward_intermediates(own, [-2], stop_early=True, output_fmt="NLC", intermediates_only=True)[0]
-            for tower, own in zip(self.vision_backbone.values(), pixels, strict=True)
+            for tower, own in zip(self._towers(), pixels, strict=True)
         ]
         hidden = nn.functional.gelu(self.projector["fc1"](torch.cat(features, 2)))
         return self.projector["fc3"](nn.functional.gelu(self.projector["fc2"](hidden)))  # type: ignore[no-any-return]
 
     def used_layers(self) -> list[nn.Module]:
-        blocks = [block for tower in self.vision_backbone.values() for block in tower.blocks[:-1]]
+        blocks = [block for tower in self._towers() for block in tower.blocks[:-1]]
         return [*blocks, *self.language_model.model.layers]
+
+    def _towers(self) -> list[Any]:
+        return list(self.vision_backbone.values())
 
 
 def as_published(tensors: NamedTensors) -> NamedTensors:

@@ -100,5 +100,6 @@ class SmolVlaPolicy(FlowPolicy):
         # Without them, LeRobot would pass the numbers on as they are.
         if missing := {_STATE, "action"} - sizes.keys():
             raise ValueError(f"its processor has no statistics of {min(missing)}")
+        assert normalizer
         self._normalizer = normalizer
         self.require_sizes(sizes[_STATE], sizes["action"])

@@ -138,7 +138,7 @@ class VlaBackend(Backend):
     def offload(self, only_if_large: bool) -> None:
         if not (only_if_large and takes_little_memory(self.device)):
             moments = [tensor for state in self._optimizer.state.values() for tensor in state.values()]
-            gradients = [parameter.grad for parameter in self._optimizer.state]
+            gradients = [parameter.grad for parameter in self._optimizer.state if parameter.grad is not None]
             self._offloaded.take([*self.weights.all_parameters, *moments], gradients)
         torch.cuda.empty_cache()
 

@@ -85,7 +85,7 @@ class Reinforcement(Lesson):
 
     def entries_in(self, rows: Array) -> int:
         actions = int(self._table["steps"][rows].sum())
-        return {"chunk": len(rows), "action": actions, "token": actions * self._start.shape[2]}[self._ratio]
+        return {"chunk": len(rows), "action": actions, "token": actions * int(self._start.shape[2])}[self._ratio]
 
     def loss(self, rows: Array, weight: float) -> tuple[Tensor, dict[str, Total]]:
         found = self._evaluate(rows)

@@ -34,7 +34,7 @@ class TrainedPolicy:
         if trains == "expert" and not blueprint.is_flow:
             raise UsageError(f"vla.trains: {blueprint.family} has no action expert")
         parts = policy.expert() if trains != "all" and blueprint.is_flow else [policy.model]
-        self.description = Trained(trained_vla=blueprint.family, lora=lora and self._lora_in(parts, lora))
+        self.description = Trained(trained_vla=blueprint.family, lora=self._lora_in(parts, lora) if lora else None)
         if self.description.lora:
             add_lora(policy, self.description.lora)
             parts = []
