@@ -64,6 +64,10 @@ def _convert(source: str, destination: Path, like: str | None) -> str:
     checkpoint = converting.checkpoint_in(Path(source))
     if like and not checkpoint:
         raise UsageError(f"--like is for a Megatron checkpoint, and {source} is none")
+    if not checkpoint and Path(source).is_dir() and not Path(source, "config.json").exists():
+        raise UsageError(f"{source} has no config.json; of a training run, name its final/ or one of its checkpoints")
+    if checkpoint and like and (checkpoint.parent / "config.json").is_file():
+        converting.require_alike(ModelSource(str(checkpoint.parent)), ModelSource(like))
     destination = destination.resolve()
     draft = draft_of(destination)
     shutil.rmtree(draft, ignore_errors=True)

@@ -12,7 +12,8 @@ def check_shapes(found: Shapes, expected: Shapes, tied_embeddings: bool, source:
     optional = {name for name in {*found, *expected} if tied_embeddings and name.endswith("lm_head.weight")}
     optional |= {name for name in expected.keys() - found.keys() if _NOT_FOR_TEXT.search(name)}
     for name in sorted({*found, *expected} - optional):
-        if found.get(name) != expected.get(name):
-            here = found.get(name, "missing")
+        if name not in found:
+            raise ValueError(f"{name} is missing in {source}")
+        if found[name] != expected.get(name):
             wanted = expected.get(name, "no such tensor")
-            raise ValueError(f"{name} is {here} in {source}, but the model has {wanted}")
+            raise ValueError(f"{name} is {found[name]} in {source}, but the model has {wanted}")

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 
@@ -28,6 +29,10 @@ def convert(*arguments, status=0):
     return result.output
 
 
+def config_in(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
 def assert_same_weights(found, expected):
     import torch
     from safetensors.torch import load_file
@@ -49,6 +54,23 @@ def test_there_and_back_is_exact(guesser, tmp_path, family):
     assert (tmp_path / "back/config.json").read_text() == (model / "config.json").read_text()
     tokenizers = [transformers.AutoTokenizer.from_pretrained(folder) for folder in (tmp_path / "back", model)]
     assert len({(tokenizer.chat_template, frozenset(tokenizer.vocab.items())) for tokenizer in tokenizers}) == 1
+
+
+def test_mixed_types_a_copy_of_a_tied_head_and_an_older_config_come_back_as_they_were(guesser, tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    model = save_uneven_model(tmp_path / "model", guesser, "llama", {"tie_word_embeddings": True})
+    stored = load_file(model / "model.safetensors")
+    mixed = {name: tensor if "norm" in name else tensor.bfloat16() for name, tensor in stored.items()}
+    save_file(mixed | {"lm_head.weight": mixed["model.embed_tokens.weight"].clone()}, model / "model.safetensors")
+    config = config_in(model) | {"dtype": "bfloat16", "rope_theta": 5e5}
+    del config["rope_parameters"]
+    (model / "config.json").write_text(json.dumps(config))
+    convert(model, tmp_path / "there")
+    convert(tmp_path / "there", tmp_path / "back")
+    save_file(mixed, model / "model.safetensors")
+    assert_same_weights(tmp_path / "back", model)
+    assert config_in(tmp_path / "back") == config
 
 
 @pytest.mark.slow
@@ -98,11 +120,18 @@ def test_what_it_cannot_convert_is_refused_and_leaves_nothing(guesser, tmp_path)
     convert(model, there)
     assert "exists" in convert(model, there, status=2)
     assert "model_type is gemma2" in refusal(save_random_model(tmp_path / "gemma", guesser, "gemma2"))
-    assert "no place for its" in refusal(there, "--like", save_random_model(tmp_path / "llama", guesser))
+    assert "its final/" in refusal(tmp_path)
+    llama = save_random_model(tmp_path / "llama", guesser)
+    assert "but the checkpoint's own config.json" in refusal(there, "--like", llama)
+    foreign = shutil.copytree(there / "release", tmp_path / "foreign")
+    assert "no place for its" in refusal(foreign, "--like", llama)
     deeper = save_random_model(tmp_path / "deeper", guesser, "qwen3", {"num_hidden_layers": 3})
-    assert "but the config gives [3, 32]" in refusal(there, "--like", deeper)
+    assert "but the config gives [3, 32]" in refusal(foreign, "--like", deeper)
     (deeper / "config.json").write_bytes((model / "config.json").read_bytes())
     assert "model.layers.2" in refusal(deeper)
+    untied = save_random_model(tmp_path / "untied", guesser, "qwen3", {"tie_word_embeddings": False})
+    (untied / "config.json").write_text(json.dumps(config_in(untied) | {"tie_word_embeddings": True}))
+    assert "but they differ" in refusal(untied)
 
     [data] = there.glob("release/*.distcp")
     data.write_bytes(data.read_bytes()[:-2000])

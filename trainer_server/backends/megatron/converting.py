@@ -1,13 +1,16 @@
 """Hugging Face's files to a Megatron checkpoint and back, without a GPU and without holding the model."""
 
+import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 
-from ng_core.modeling.language_model import describe
+from ng_core.jsontext import loads
+from ng_core.modeling.language_model import describe, optional_file
 from ng_core.modeling.shared_tensors import NamedTensors
 from ng_core.modeling.source import ModelSource
 from ng_core.protocol.errors import UsageError
@@ -15,7 +18,7 @@ from trainer_server.backends.common.models import save_model, save_settings
 from trainer_server.backends.megatron import torch_dist
 from trainer_server.backends.megatron.architecture import Architecture
 from trainer_server.backends.megatron.conversion import EMBEDDING, HEAD, Weight, place, whole_weights
-from trainer_server.backends.megatron.pretrained import Pretrained
+from trainer_server.backends.megatron.pretrained import EMBEDDINGS, Pretrained
 from trainer_server.backends.megatron.torch_dist import Chunk
 
 # Megatron-LM's names for the file that says which checkpoint to load, and for one that is not from a step.
@@ -48,24 +51,29 @@ def to_megatron(source: ModelSource, folder: Path) -> None:
     """The config and the tokenizer go along, for the way back."""
     pretrained = Pretrained(source)
     model = pretrained.architecture
-    dtype = pretrained.stored_dtype
 
-    def make(weight: Weight, shape: tuple[int, ...]) -> torch.Tensor:
+    def make(weight: Weight, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return weight.fill(torch.empty(shape, dtype=dtype), pretrained.read, model)
 
-    chunks: dict[Chunk, Callable[[], torch.Tensor]] = {}
+    chunks: torch_dist.Makers = {}
+    # One key holds many of the files' tensors, so its type must hold them all.
+    dtypes: dict[str, torch.dtype] = {}
+    dtype_of = cache(pretrained.dtype_of)
     empty = ["output_layer._extra_state/shard_0_1"]
     for weight, shape in whole_weights(model):
         stacked = list(_chunks(weight, shape, model, is_stacked=True))
         # Before experts, Transformer Engine has the norm apart and Megatron's own layers do not.
         for chunk in stacked if model.experts else stacked[:1]:
             chunks[chunk] = partial(make, weight, shape)
+            for dtype in map(dtype_of, _names_in(weight, shape, model)):
+                dtypes[chunk.key] = torch.promote_types(dtypes.get(chunk.key, dtype), dtype)
         if "linear_" in weight.name and weight.name.endswith(".weight"):
             place_of = "_".join(".".join(map(str, sizes)) for sizes in (stacked[0].position, stacked[0].among))
             empty.append(f"{stacked[0].key.removesuffix('weight')}_extra_state/shard_{place_of}")
-    save_settings(pretrained.module, dtype, folder)
+    save_settings(pretrained.module, dtype_of(EMBEDDINGS), folder)
+    _copy_config(source, dtype_of(EMBEDDINGS), folder)
     describe(source).tokenizer.save_pretrained(folder)
-    torch_dist.write(folder / _RELEASE, chunks, empty, dtype)
+    torch_dist.write(folder / _RELEASE, chunks, empty, dtypes)
     (folder / LATEST).write_text(_RELEASE)
 
 
@@ -77,10 +85,32 @@ def to_hugging_face(checkpoint: Path, like: ModelSource, folder: Path) -> None:
         reader = torch_dist.Reader(checkpoint)
         chunks = _chunks_in(reader, pretrained.architecture)
         dtype = reader.dtype_of(EMBEDDING)
-        save_model(pretrained.module, _module_tensors(reader, chunks, pretrained, dtype), dtype, folder)
+        save_model(pretrained.module, _module_tensors(reader, chunks, pretrained), dtype, folder)
     except (ValueError, FileNotFoundError) as error:
         raise UsageError(f"can't convert {checkpoint} as a model like '{like.model_name}': {error}") from None
+    _copy_config(like, dtype, folder)
     tokenizer.save_pretrained(folder)
+
+
+def require_alike(own: ModelSource, like: ModelSource) -> None:
+    """Another number of heads or of tokens may fit a checkpoint's shapes, and would scramble or cut its weights."""
+    ours, theirs = (asdict(Pretrained(source).architecture) for source in (own, like))
+    if name := next((name for name in ours if ours[name] != theirs[name]), None):
+        raise UsageError(f"--like gives {name} {theirs[name]}, but the checkpoint's own config.json gives {ours[name]}")
+
+
+def _copy_config(source: ModelSource, dtype: torch.dtype, folder: Path) -> None:
+    """transformers 5 would rename RoPE's settings, and transformers 4 would then silently take its defaults."""
+    file = optional_file(source, "config.json")
+    assert file
+    config = loads(file.read_bytes())
+    config |= {name: str(dtype).removeprefix("torch.") for name in ("dtype", "torch_dtype") if name in config}
+    (folder / file.name).write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _names_in(weight: Weight, shape: tuple[int, ...], model: Architecture) -> set[str]:
+    """Those of the module's tensors of which it holds a part."""
+    return {piece.name for piece in weight.pieces(torch.empty(shape, device="meta"), model)}
 
 
 def _chunks(weight: Weight, shape: tuple[int, ...], model: Architecture, *, is_stacked: bool) -> Iterator[Chunk]:
@@ -118,16 +148,14 @@ def _chunks_in(reader: torch_dist.Reader, model: Architecture) -> dict[Weight, C
     return found
 
 
-def _module_tensors(
-    reader: torch_dist.Reader, chunks: dict[Weight, Chunk], pretrained: Pretrained, dtype: torch.dtype
-) -> NamedTensors:
+def _module_tensors(reader: torch_dist.Reader, chunks: dict[Weight, Chunk], pretrained: Pretrained) -> NamedTensors:
     model = pretrained.architecture
     holders: dict[str, list[Weight]] = defaultdict(list)
     for weight, chunk in chunks.items():
-        for name in {piece.name for piece in weight.pieces(torch.empty(chunk.shape, device="meta"), model)}:
+        for name in _names_in(weight, chunk.shape, model):
             holders[name].append(weight)
     for name, shape in pretrained.shapes.items():
-        whole = torch.empty(shape, dtype=dtype)
+        whole = torch.empty(shape, dtype=reader.dtype_of(chunks[holders[name][0]].key))
         for weight in holders[name]:
             place(weight.pieces(reader.read(chunks[weight]), model), name, whole)
         yield name, whole

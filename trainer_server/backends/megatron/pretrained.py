@@ -11,6 +11,9 @@ from ng_core.modeling.weights import check_shapes
 from trainer_server.backends.megatron.architecture import Architecture
 from trainer_server.backends.megatron.conversion import Index
 
+EMBEDDINGS = "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
+_ROWS_AT_ONCE = 4096
 _FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
@@ -23,9 +26,8 @@ class Pretrained:
         self.module = empty_language_model(source, "float32")
         self.shapes = {name: list(tensor.shape) for name, tensor in distinct_state(self.module).items()}
 
-    @property
-    def stored_dtype(self) -> torch.dtype:
-        return self.read("model.embed_tokens.weight", (slice(1),)).dtype
+    def dtype_of(self, name: str) -> torch.dtype:
+        return self.read(name, (slice(1),)).dtype
 
     def read(self, name: str, index: Index) -> torch.Tensor:
         """A `Reader`."""
@@ -47,4 +49,14 @@ class Pretrained:
         expected = self.shapes if is_fused else checkpoint_layout(self.module)()
         with loading(self._source):
             check_shapes(found, expected, self.architecture.is_tied, "its files")
+            if self.architecture.is_tied and _HEAD in stored and not _has_embeddings_as_head(stored):
+                fix = "set tie_word_embeddings to false there"
+                raise ValueError(f"its config.json ties {_HEAD} to the embeddings, but they differ; {fix}")
         return stored
+
+
+def _has_embeddings_as_head(stored: StoredTensors) -> bool:
+    """transformers unties a head that differs, so the sampler would have another model."""
+    head, embeddings = stored[_HEAD], stored[EMBEDDINGS]
+    blocks = (slice(start, start + _ROWS_AT_ONCE) for start in range(0, head.shape[0], _ROWS_AT_ONCE))
+    return head.shape == embeddings.shape and all(head[rows].equal(embeddings[rows]) for rows in blocks)

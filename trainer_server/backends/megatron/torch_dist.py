@@ -8,6 +8,7 @@ import pickle
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,27 +46,32 @@ class Chunk:
         return dcp.ChunkStorageMetadata(torch.Size(offsets), torch.Size([*[1] * len(self.position), *self.shape]))
 
 
-def write(folder: Path, chunks: dict[Chunk, Callable[[], torch.Tensor]], empty: list[str], dtype: torch.dtype) -> None:
-    """`empty` has the keys of objects that Megatron expects, and that hold nothing."""
+# Each takes the type that its chunk is to have.
+Makers = dict[Chunk, Callable[[torch.dtype], torch.Tensor]]
+
+
+def write(folder: Path, chunks: Makers, empty: list[str], dtypes: dict[str, torch.dtype]) -> None:
+    """`empty` has the keys of objects that Megatron expects, and that hold nothing. `dtypes` is by key."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*in a single process")
         # Copying ahead would need a GPU's streams.
         writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
-        save({}, storage_writer=writer, planner=_LazyPlanner(chunks, empty, dtype), no_dist=True)
+        save({}, storage_writer=writer, planner=_LazyPlanner(chunks, empty, dtypes), no_dist=True)
     torch.save({}, folder / "common.pt")
     (folder / "metadata.json").write_bytes(dumps(_FORMAT))
 
 
 class _LazyPlanner(DefaultSavePlanner):
-    def __init__(self, chunks: dict[Chunk, Callable[[], torch.Tensor]], empty: list[str], dtype: torch.dtype) -> None:
+    def __init__(self, chunks: Makers, empty: list[str], dtypes: dict[str, torch.dtype]) -> None:
         super().__init__(flatten_state_dict=False)
         self._items = [WriteItem(dcp.MetadataIndex(key), WriteItemType.BYTE_IO) for key in empty]
         self._makers = {}
         for chunk, make in chunks.items():
+            dtype = dtypes[chunk.key]
             data = TensorWriteData(chunk.storage(), dcp.TensorProperties(dtype), torch.Size(chunk.among + chunk.shape))
             index = dcp.MetadataIndex(chunk.key, data.chunk.offsets)
             self._items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
-            self._makers[index] = make
+            self._makers[index] = partial(make, dtype)
 
     def create_local_plan(self) -> SavePlan:
         return SavePlan(self._items)
