@@ -87,6 +87,8 @@ class TrainerConfig(
         return {name: value for name, value in defaults.items() if name not in fields} | _of_tinker(fields, variables)
 
     def compute_device(self) -> str:
+        if self.backend == "megatron" and self.device == "auto":
+            return "cuda"
         return "cpu" if self.backend == "tinker" else self.device
 
     @property

@@ -121,7 +121,8 @@ class ServedConfig(TokenConfig, EndpointConfig):
         return {name: value for name, value in found.items() if name == "model_name" or not fields.get("launch")}
 
     def engine_setup(self) -> EngineSetup:
-        return EngineSetup(launched=self.engines if self.launch else 0, arguments=tuple(self.engine_args))
+        names_gpus = bool(self.engine_env.get("CUDA_VISIBLE_DEVICES"))
+        return EngineSetup(self.engines if self.launch else 0, tuple(self.engine_args), names_gpus)
 
     def when_trained_by(self, trainer: Json) -> Json:
         lora = trainer.get("lora")

@@ -77,6 +77,8 @@ def _is_secret(config: MeshConfig, value: object) -> bool:
 def _check_servers(config: MeshConfig) -> None:
     if config.placement and (visible := visible_gpus()) != [str(index) for index in range(len(visible))]:
         raise UsageError("Docker goes by the machine's GPU numbers; unset CUDA_VISIBLE_DEVICES, and place by those")
+    if any(group.env_configs for group in config.settings.cluster.node_groups):
+        raise UsageError("a node group's env_configs do not reach containers; set variables in an override file")
     for key, spec in config.servers.items():
         if spec.valid.python and not spec.valid.url:
             fix = f"put its libraries in the base image and pass ~{key}.python"

@@ -24,10 +24,10 @@ from ng_core.jsontext import Json, dumps
 _SOCKET = "/var/run/docker.sock"
 # These fill in fields, so a server gets them in its brief if they are meant for it.
 _KEYS = ["OPENAI_API_KEY", "OPENAI_BASE_URL", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"]
-_KEYS += ["TAVILY_API_KEY", "DEV_NODE_URL", "DEV_NODE_TOKEN"]
+_KEYS += ["TINKER_API_KEY", "TINKER_BASE_URL", "TAVILY_API_KEY", "DEV_NODE_URL", "DEV_NODE_TOKEN"]
 _TRACKER_KEYS = ["WANDB_API_KEY", "WANDB_BASE_URL", "SWANLAB_API_KEY"]
 # The extras that install torch, of which all services are to share one copy.
-_WITH_TORCH = {"local", "lora", "megatron", "tinker", "gymnasium", "metaworld", "libero", "maniskill"}
+_WITH_TORCH = {"local", "lora", "megatron", "tinker", "gymnasium", "metaworld", "libero", "maniskill", "vla", "smolvla"}
 # An ordinary volume would belong to root.
 _SOCKET_VOLUME = {"driver_opts": {"type": "tmpfs", "device": "tmpfs", "o": "mode=1777,size=64k"}}
 
@@ -76,7 +76,7 @@ class Stack:
     def _config_service(self) -> Json:
         servers = self._wiring.servers.values()
         # Fingerprints ask the Hub for a model's revision, and read a NexAU agent's files.
-        extras = {"hub"} if any(spec.valid.gives_token_ids() for spec in servers) else set()
+        extras = {"hub"} if any(map(_may_download_a_model, servers)) else set()
         extras |= {"nexau"} if any("nexau" in extras_of(spec.valid) for spec in servers) else set()
         written = " ".join(str(value) for _, value in leaves(self._config.tree.plain()))
         interpolated = re.findall(r"\$\{\s*oc\.env:\s*(\w+)", written)
@@ -124,7 +124,7 @@ class Stack:
         own = files_of(self._config, spec.key)
         service["volumes"] += self._mounts.for_a_service(spec.key, own, written_by(self._config, spec))
         service["volumes"] += self._shared_run_folders(spec)
-        if spec.kind == "trainer_server" or spec.valid.gives_token_ids():
+        if spec.kind == "trainer_server" or _may_download_a_model(spec):
             service["volumes"].append(MODELS)
             service["environment"].append("HF_TOKEN")
 
@@ -188,6 +188,10 @@ def _extras(spec: ServerSpec) -> set[str]:
     if spec.kind == "trainer_server":
         extras.add("hub")
     return extras
+
+
+def _may_download_a_model(spec: ServerSpec) -> bool:
+    return spec.valid.gives_token_ids() or not {"vla", "smolvla"}.isdisjoint(extras_of(spec.valid))
 
 
 def _add_docker(service: Json) -> None:

@@ -5,12 +5,19 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ng_core.config.secrets import is_secret_name
 from ng_core.protocol.errors import UsageError
 
 # These start servers, and so can spread them over several nodes.
 LAUNCHING = ("ng_train", "ng_sweep", "ng_collect_rollouts", "ng_reverify", "ng_audit", "ng_run")
 _PROGRAMS = (*LAUNCHING, "ng_export", "ng_compare", "ng_dump_config", "ng_serve", "ng_view")
 _SECONDS_TO_SAVE = 300
+_REFUSED = {
+    ("--signal",): "the job needs --signal for itself; say how early it comes with --seconds-to-save",
+    ("--array", "-a"): "the jobs of an --array would all write the same run; use ng_sweep",
+    ("--chdir", "-D"): "the config is checked in this folder; instead of --chdir, submit from the other one",
+}
+_EXPORTED = re.compile(r"(?<=[=, ])(\w+)=")
 _TIME_OPTION = re.compile(r"(?:^| )(?:--time[= ]|-t ?)(\S+)")
 _TIME = re.compile(r"(?:(\d+)-)?(\d+(?::\d+){0,2})")
 
@@ -33,8 +40,11 @@ class Submission:
                 raise UsageError(f"an option for sbatch has a line break or a control character: {option!r}")
             if option.startswith("+") or (index == 0 and not option.startswith("-")):
                 raise UsageError(f"{option} is no option of sbatch; settings go after {words[start]}")
-        if any(option.startswith("--signal") for option in options):
-            raise UsageError("the job needs --signal for itself; say how early it comes with --seconds-to-save")
+            if reason := next((why for starts, why in _REFUSED.items() if option.startswith(starts)), None):
+                raise UsageError(reason)
+        for name in _EXPORTED.findall(" ".join(options)):
+            if is_secret_name(name, variable=True):
+                raise UsageError(f"Slurm keeps the script, so set {name} in your shell; the job has your variables")
         return cls(options, words[start], list(words[start + 1 :]))
 
     def script(self, python: str, seconds_to_save: int | None) -> str:

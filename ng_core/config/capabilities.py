@@ -35,6 +35,8 @@ class EngineSetup:
     launched: int
     # The user's flags for each of them.
     arguments: tuple[str, ...]
+    # The user gives them GPUs by `CUDA_VISIBLE_DEVICES`.
+    names_gpus: bool = False
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,12 @@ def plan_cluster(
         wants_gpu = (engines and engines.launched) or spec.valid.compute_device() != "cpu"
         if cluster.has_gpus and wants_gpu and key not in plan.servers and not spec.valid.url:
             report(None, f"'{key}' is not placed, so it sees no GPU", warning=True)
+        if engines and engines.names_gpus and key in plan.servers and plan.servers[key].slots[0].gpus:
+            report(None, f"'{key}' is placed, but its engine_env sets CUDA_VISIBLE_DEVICES; remove one of the two")
+    for role in sorted((roles.keys() & entries.keys()) - servers.keys()):
+        for key in roles[role]:
+            if key in entries and layer[entries[key]] < layer[entries[role]]:
+                report(entries[role], f"this does not move '{key}', whose key wins over a role; use that", warning=True)
     if training.weight_sync == "memory" and _samples_on_another_node(plan, roles["actor"][0], training.policy):
         report(None, "the policy is on another node than the trainer, where `weight_sync: memory` can't reach it")
     return plan

@@ -50,7 +50,10 @@ class Service:
                 self.rest = tinker.RestClient(base_url=base_url, api_key=self._key)
                 offered = self.rest.get_server_capabilities().result(timeout).supported_models
         except MeshError as error:
-            raise UsageError(f"{error.message}. Check base_url and api_key") from None
+            advice = "Check base_url and api_key"
+            if error.type == ErrorType.UPSTREAM_UNAUTHORIZED and self._key == _NO_KEY:
+                advice = "No key was sent. Set api_key, because TINKER_API_KEY goes only to TINKER_BASE_URL"
+            raise UsageError(f"{error.message}. {advice}") from None
         self.model = _model_among(offered, base_model, base_url)
         self.client = tinker.ServiceClient(base_url=base_url, api_key=self._key)
 

@@ -349,6 +349,17 @@ def test_all_that_need_torch_share_the_full_image(compose):
     assert {(build["target"], build["args"][1]) for build in builds} == {("full", "EXTRAS=")}
 
 
+def test_a_robots_model_has_torch_and_keeps_its_downloads(compose):
+    policy = compose({"config_paths": ["configs/train_pi0_small.yaml"]})["services"]["policy_model"]
+    assert policy["build"]["target"] == "full"
+    assert "models:/models" in policy["volumes"] and "HF_TOKEN" in policy["environment"]
+
+
+def test_megatron_reserves_gpus_without_being_asked(compose):
+    services = compose(mesh(trainer=trainer(backend="megatron"), **TOKENS))["services"]
+    assert ["deploy" in services[name] for name in ("trainer", "model")] == [True, False]
+
+
 def test_the_builds_ask_for_what_the_dockerfile_has(compose):
     dockerfile = (REPOSITORY / "Dockerfile").read_text()
     for name, service in compose({"config_paths": ["configs/terminal.yaml"]})["services"].items():
@@ -377,6 +388,7 @@ ENGINE = {"model_name": "m", "launch": True}
         (mesh(), "+compose.gpu=true", "did you mean 'gpus'"),
         (mesh(), "+output_dir=mesh.yaml/out", "can't write"),
         (mesh(), "+cluster={n_nodes:2,n_gpus_per_node:0,component_placement:{env:1}}", "Compose runs on one"),
+        (mesh(), "+cluster.node_groups=[{label:a,node_ranks:0,env_configs:[{node_ranks:0}]}]", "env_configs do not"),
         (mesh(), "+head_server.port=65535", "no port is left"),
     ],
 )

@@ -30,6 +30,9 @@ def test_a_short_job_is_warned_later(options, lead):
         (["+seed=1", "ng_train"], "settings go after ng_train"),
         (["--comment=a\nb", "ng_train"], "line break"),
         (["--signal=TERM", "ng_train"], "--seconds-to-save"),
+        (["--array=0-3", "ng_train"], "use ng_sweep"),
+        (["-D", "/tmp", "ng_train"], "submit from the other one"),
+        (["--export=ALL,A=1,HF_TOKEN=x", "ng_train"], "set HF_TOKEN in your shell"),
         (["--time=3", "ng_train"], "over half of --time=3"),
     ],
 )

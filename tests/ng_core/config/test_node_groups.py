@@ -97,6 +97,7 @@ def test_auto_splits_one_group(project):
         (f"{PLACED}.actor.node_group=h100,cluster", "have a node in common"),
         (f"{PLACED}.agent.node_group=node", "agent.placement: is required"),
         (f"{PLACED}={{actor:{{placement:auto}},rollout:{{placement:auto}}}}", "the GPUs of one node_group"),
+        ("+model.engine_env.CUDA_VISIBLE_DEVICES='0'", "is placed, but its engine_env sets"),
         ("+cluster.n_nodes=2", "num_nodes and n_nodes mean the same"),
         ("+cluster.num_nodes=3", "'hosts' names node 3, but the cluster (cluster.n_nodes) has only 0-2"),
         ("{label:arms,node_ranks:0,hardware:{type:Franka}}", "`hardware` asks for Franka"),
@@ -113,3 +114,9 @@ def test_what_cannot_be_honoured_is_refused_by_name(project, argument, message):
     argument = argument if argument.startswith("+") else f"+cluster.node_groups=[{argument}]"
     [error] = loaded(project, argument).errors
     assert message in str(error)
+
+
+def test_a_later_role_that_an_earlier_key_overrules_is_pointed_out(project):
+    recipe = ["+config_paths=[configs/train_qwen_8gpu.yaml]", f"+train_fpath={project.write('t.jsonl', [{}])}"]
+    config = load_config([*recipe, "+cluster.n_gpus_per_node=8", f"{PLACED}.actor=0-1"])
+    assert any("does not move 'trainer'" in str(problem) for problem in config.problems)
