@@ -16,6 +16,7 @@ policy_model:
       chunk_size: 4
       flow: {steps: 4}
       max_batch_size: 256
+      threads: 1
 pointing_agent:
   responses_api_agents:
     embodied_agent:
@@ -43,3 +44,5 @@ trainer:
   learning_rate: 1.0e-4
   validation_params: {temperature: 0}
   save_episodes: 0
+  # Its tensors are so small that threads would mostly wait for each other.
+  threads: 1

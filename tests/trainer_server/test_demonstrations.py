@@ -31,6 +31,7 @@ FUNCTION = """
             numbers = count[:, None] * numpy.ones(3) / 4
             images = {"front": pictures, "wrist": pictures}
             yield {"instruction": text, "images": images, "state": numbers, "action": numbers + 0.25} | changes
+            pictures[:] = 99
 """
 
 
@@ -92,7 +93,8 @@ def test_a_lerobot_data_set_of_version_2_is_read_by_its_columns(tmp_path):
     tasks = [{"task_index": 0, "task": "right"}, {"task_index": 1, "task": "left"}]
     (tmp_path / "meta/tasks.jsonl").write_text("\n".join(map(json.dumps, tasks)))
     kinds = {"image": "image", "film": "video", "state": "float32", "actions": "float32"}
-    (tmp_path / "meta/info.json").write_text(json.dumps({"features": {n: {"dtype": k} for n, k in kinds.items()}}))
+    info = {"features": {name: {"dtype": kind} for name, kind in kinds.items()}, "total_frames": 4}
+    (tmp_path / "meta/info.json").write_text(json.dumps(info))
     columns = {"front": "image", "wrist": "image", "state": "state", "action": "actions"}
     assert_holds_the_two_episodes(read(tmp_path, columns=columns))
     with pytest.raises(UsageError, match=r"front: the data set has no 'observation.images.front'; it has image"):
@@ -101,6 +103,13 @@ def test_a_lerobot_data_set_of_version_2_is_read_by_its_columns(tmp_path):
         read(tmp_path, columns=columns | {"wrist": "film"})
     with pytest.raises(UsageError, match="no LeRobot data set"):
         read(tmp_path / "data")
+    rows[0]["image"]["bytes"] = rows[0]["image"]["bytes"][:45]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([rows[0]]), tmp_path / "data/chunk-000/1.parquet")
+    with pytest.raises(UsageError, match=r"picture 0 of image of episode 1 in .*1\.parquet is damaged"):
+        read(tmp_path, columns=columns)
+    (tmp_path / "data/chunk-000/1.parquet").unlink()
+    with pytest.raises(UsageError, match="has 3 frames, but total_frames"):
+        read(tmp_path, columns=columns)
 
 
 def test_a_data_set_that_lerobot_has_written_is_read(tmp_path):
@@ -128,3 +137,22 @@ def test_imitation_lowers_its_loss(project, vla_checkpoint, family):
     learner = TorchLearner(TrainerConfig(model_server="m", sources={}, embodied={}, vla={}, device="cpu"), policy, None)
     first, _, last = (learner.update(demonstrations.mini_batches(8), 2e-3, 0)["loss"] for _ in range(3))
     assert last < 0.9 * first
+
+
+@pytest.mark.skipif("openvla" not in FAMILIES, reason="this is LeRobot's interpreter")
+def test_actions_that_tokens_cannot_stand_for_are_refused_until_the_statistics_fit(project):
+    def imitate(**fields):
+        policy = report_of(load_policy(blueprint_of("openvla_oft", new_model={}, **fields), torch.float32))
+        config = TrainerConfig(model_server="m", sources={}, embodied={}, vla={}, device="cpu")
+        learner = TorchLearner(config, policy, None)
+        learner.update(read("far.py:episodes", policy).mini_batches(1), 1e-3, 0)
+        return learner
+
+    project.write("far.py", FUNCTION.replace("numbers + 0.25", "numbers + [0, 2, 0]"))
+    with pytest.raises(UsageError, match="in 100% of the actions, number 2 is beyond"):
+        imitate()
+    imitate(statistics={"actions_q01": [0, 2, 0], "actions_q99": [1, 3, 1]}).finish(project.folder / "final")
+    final = load_policy(blueprint_of("openvla_oft", model_name="final"), torch.float32)
+    assert final.unnormalized(torch.zeros(3)).tolist() == [0.5, 2.5, 0.5]
+    with pytest.raises(UsageError, match="chunk_size: the model was trained with 2"):
+        load_policy(blueprint_of("openvla_oft", model_name="final", chunk_size=3), torch.float32)

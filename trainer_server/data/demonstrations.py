@@ -103,13 +103,17 @@ class Demonstrations:
             if first.dtype != numpy.uint8 or first.shape != (*sides, 3):
                 problem = f"its pictures from '{camera}' are {first.dtype} of {list(first.shape)}"
                 raise ValueError(f"{problem}, but all must be uint8 of one [height, width, 3]")
-        return _Episode(
-            episode["instruction"], {name: episode["images"][name] for name in self._cameras}, state, action
-        )
+        images = {camera: _kept(episode["images"][camera]) for camera in self._cameras}
+        return _Episode(episode["instruction"], images, state, action)
 
     def _shuffled_forever(self, dice: numpy.random.Generator) -> Iterator[int]:
         while True:
             yield from dice.permutation(len(self._places)).tolist()
+
+
+def _kept(pictures: Any) -> Any:
+    """A function may fill the same buffer for its next episode. What reads its pictures on demand is left as it is."""
+    return numpy.array(pictures) if type(pictures) in (numpy.ndarray, list) else pictures
 
 
 def _numbers(given: object, name: str, steps: int, size: int) -> Array:

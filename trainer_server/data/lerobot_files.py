@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy
 import pyarrow
@@ -19,14 +20,20 @@ _INDEXES = ["episode_index", "frame_index", "task_index"]
 class _Pictures:
     """They stay as compressed as in their file, until one is asked for."""
 
-    def __init__(self, column: pyarrow.ChunkedArray) -> None:
+    def __init__(self, column: pyarrow.ChunkedArray, where: str) -> None:
         self._column = column
+        self._where = where
 
     def __len__(self) -> int:
         return len(self._column)
 
     def __getitem__(self, step: int) -> Array:
-        return numpy.asarray(Image.open(io.BytesIO(self._column[step]["bytes"].as_py())).convert("RGB"))
+        stored = self._column[step]["bytes"].as_py()
+        try:
+            return numpy.asarray(Image.open(io.BytesIO(stored or b"")).convert("RGB"))
+        except OSError:
+            cause = "is damaged" if stored else "is not inside that file"
+            raise UsageError(f"warm_start.demonstrations: picture {step} of {self._where} {cause}") from None
 
 
 def read_lerobot(folder: Path, cameras: list[str], has_state: bool, renamed: dict[str, str]) -> Iterator[Json]:
@@ -36,9 +43,15 @@ def read_lerobot(folder: Path, cameras: list[str], has_state: bool, renamed: dic
     if unused := renamed.keys() - columns.keys():
         raise UsageError(f"warm_start.columns: the policy takes no '{min(unused)}'{did_you_mean(min(unused), columns)}")
     columns |= renamed
-    _require_columns(folder, columns)
+    info = _info_of(folder)
+    _require_columns(info["features"], columns)
     tasks = _tasks_of(folder)
-    for file in sorted(folder.glob("data/*/*.parquet")):
+    files = sorted(folder.glob("data/*/*.parquet"))
+    frames = sum(pyarrow.parquet.read_metadata(file).num_rows for file in files)
+    if frames != (total := info.get("total_frames", frames)):
+        problem = f"{folder} has {frames} frames, but total_frames in its meta/info.json is {total}"
+        raise UsageError(f"warm_start.demonstrations: {problem}. Download the rest, or correct that number")
+    for file in files:
         table = pyarrow.parquet.read_table(file, columns=[*{*columns.values()}, *_INDEXES])
         starts = numpy.flatnonzero(numpy.diff(table["episode_index"].to_numpy(), prepend=-1)).tolist()
         for start, stop in zip(starts, [*starts[1:], len(table)], strict=True):
@@ -48,14 +61,18 @@ def read_lerobot(folder: Path, cameras: list[str], has_state: bool, renamed: dic
             if len(own_tasks := rows["task_index"].unique()) != 1:
                 raise ValueError(f"it has {len(own_tasks)} tasks in {file}, and must have one")
             numbers = {name: rows[columns[name]].to_pylist() for name in columns.keys() - cameras}
-            images = {camera: _Pictures(rows[columns[camera]]) for camera in cameras}
+            where = f"episode {rows['episode_index'][0].as_py()} in {file}"
+            images = {camera: _Pictures(rows[columns[camera]], f"{columns[camera]} of {where}") for camera in cameras}
             yield {"instruction": tasks[own_tasks[0].as_py()], "images": images, **numbers}
 
 
-def _require_columns(folder: Path, columns: dict[str, str]) -> None:
+def _info_of(folder: Path) -> Any:
     if not (info := folder / "meta/info.json").is_file():
         raise UsageError(f"warm_start.demonstrations: {folder} has no meta/info.json, so it is no LeRobot data set")
-    features = loads(info.read_text(encoding="utf-8-sig"))["features"]
+    return loads(info.read_text(encoding="utf-8-sig"))
+
+
+def _require_columns(features: Json, columns: dict[str, str]) -> None:
     for name, column in columns.items():
         if column not in features:
             problem = f"the data set has no '{column}'; it has {', '.join(features)}"

@@ -3,18 +3,16 @@
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, FiniteFloat
 
 from ng_core.config.schema import Count, Positive, Section
 from ng_core.config.tree import KeyPath
-from ng_core.jsontext import Json
 from ng_core.protocol.arrays import Spaces
 
 Family = Literal["pi0", "pi05", "smolvla", "openvla", "openvla_oft"]
 FLOW_FAMILIES = ("pi0", "pi05", "smolvla")
 _OF_FLOW = ("flow", "state")
 _OF_TOKENS = ("temperature", "unnorm_key", "crop_area")
-_OF_PI0 = ("tokenizer", "statistics")
 
 
 class Flow(Section):
@@ -74,10 +72,11 @@ class VlaFields(Section):
         description="For a checkpoint of π0 or π0.5 without a processor, such as LeRobot's: the Hub name or folder of "
         "PaliGemma's tokenizer.",
     )
-    statistics: Json = Field(
+    statistics: dict[str, list[FiniteFloat]] = Field(
         default_factory=dict,
-        description="For π0 and π0.5, in the place of the checkpoint's: `state_mean`, `state_std`, `actions_mean` and "
-        "`actions_std`. π0.5 also takes `state_q01` and so on.",
+        description="In the place of the checkpoint's. π0 takes `state_mean`, `state_std`, `actions_mean` and "
+        "`actions_std`. π0.5 also takes `state_q01` and so on, which win over those. A token policy takes "
+        "`actions_q01` and `actions_q99`. Not for SmolVLA.",
     )
     temperature: Positive = Field(default=1, description="The temperature at which a token policy explores.")
     unnorm_key: str | None = Field(
@@ -99,7 +98,11 @@ class VlaFields(Section):
             yield ("model_name",), "give either this or new_model"
         if self.new_model and self.family == "smolvla":
             yield ("new_model",), "can't make a SmolVLA; name a checkpoint in model_name"
-        idle = [*(_OF_TOKENS if self.is_flow else _OF_FLOW), *(() if self.family in ("pi0", "pi05") else _OF_PI0)]
+        if self.statistics and self.unnorm_key:
+            yield ("statistics",), "give either this or unnorm_key"
+        idle = [*_OF_TOKENS] if self.is_flow else [*_OF_FLOW, "tokenizer"]
+        if self.family == "smolvla":
+            idle += ["tokenizer", "statistics"]
         for name in self.model_dump(include=set(idle), exclude_defaults=True):
             yield (name,), f"does not apply to {self.family}"
         if self.flow.method == "noise" and self.flow.noise_level != Flow().noise_level:

@@ -37,9 +37,6 @@ class FlowPolicy(VlaPolicy):
     @abstractmethod
     def normalized(self, actions: Tensor) -> Tensor: ...
 
-    @abstractmethod
-    def unnormalized(self, actions: Tensor) -> Tensor: ...
-
     def add_heads(self, output: nn.Linear, prefix_size: int, horizon: int, own_steps: int) -> None:
         """`output` turns the expert's last hidden states into velocities."""
         if self.blueprint.chunk_size > horizon:

@@ -1,7 +1,8 @@
 """From a blueprint to a policy, with the weights that a run has trained on top of it."""
 
+import hashlib
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import safetensors.torch
@@ -26,11 +27,32 @@ class LoraSettings(BaseModel, defer_build=True):
     layers: list[str]
 
 
+class Basis(BaseModel, defer_build=True):
+    """What trained tensors rest on. With anything else they would load, and act wrongly."""
+
+    untrained_weights: str
+    action_statistics: list[float]
+    chunk_size: int
+
+    @classmethod
+    def of(cls, policy: VlaPolicy, trained: Collection[str]) -> "Basis":
+        """The digest is of each tensor's first numbers, and the same in float32 and bfloat16."""
+        digest = hashlib.sha256()
+        for name, parameter in policy.named_parameters():
+            if name not in trained:
+                digest.update(parameter.detach().flatten()[:4096].bfloat16().float().cpu().numpy().data)
+        ends = policy.unnormalized(torch.arange(2.0)[:, None, None].repeat(1, 1, policy.blueprint.spaces.action_size))
+        return cls(
+            untrained_weights=digest.hexdigest(), action_statistics=ends.flatten().tolist(), chunk_size=policy.horizon
+        )
+
+
 class Trained(BaseModel, defer_build=True):
     """The `config.json` beside the tensors that a run trains, in a checkpoint or a push."""
 
     trained_vla: str
     lora: LoraSettings | None
+    basis: Basis
 
     @classmethod
     def read(cls, folder: Path, family: str) -> "Trained":
@@ -96,6 +118,12 @@ def load_with_trained(blueprint: VlaBlueprint, dtype: torch.dtype, folder: Path)
     if trained.lora:
         add_lora(policy, trained.lora)
     load_trained(policy, folder)
+    found = Basis.of(policy, shapes_in(folder))
+    # float16 has rounded the weights in a way of its own.
+    for name, value in found.model_dump(exclude={"untrained_weights"} if dtype == torch.float16 else None).items():
+        if value != getattr(trained.basis, name):
+            problem = f"{folder} was trained on a model with other {name.replace('_', ' ')}, or has lost tensors"
+            raise ValueError(f"{problem}. Give the policy the model_name and the other fields that its run had")
     return policy.requires_grad_(False)
 
 

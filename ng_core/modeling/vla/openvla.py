@@ -10,12 +10,13 @@ from PIL import Image
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from ng_core.jsontext import Json, loads
+from ng_core.jsontext import Json, dumps, loads
 from ng_core.modeling.shared_tensors import NamedTensors
 from ng_core.modeling.vla.blueprint import VlaBlueprint
 from ng_core.modeling.vla.inputs import Observations
 from ng_core.modeling.vla.policy import Evaluation, Head, Tensors, VlaPolicy
 from ng_core.modeling.vla.prismatic import Prismatic, as_published
+from ng_core.modeling.vla.statistics import check_statistics
 from ng_core.protocol.arrays import Array
 from ng_core.protocol.errors import UsageError, did_you_mean
 
@@ -25,6 +26,12 @@ SPACE = "▁"
 END = "</s>"
 # Files of OFT's variants whose actions are not tokens, or that see more than pictures and text.
 _OTHER_PARTS = ("action_head", "noisy_action_projector", "proprio_projector", "vision_backbone")
+# Fine-tuning writes this file, and leaves the config with the statistics of pretraining.
+_STATISTICS = "dataset_statistics.json"
+# In `final/`. A published checkpoint does not say how long its chunks are.
+_CHUNK = "rollmesh/chunk.json"
+_FAR_OUTSIDE = 1.1
+_MOST_OUTSIDE = 1 / 3
 
 
 class Prompt(NamedTuple):
@@ -61,6 +68,8 @@ class OpenVlaPolicy(VlaPolicy):
         self._bins: int = config["n_action_bins"]
         self._first_token = config["text_config"]["vocab_size"] - config["pad_to_multiple_of"] - self._bins
         self.horizon = blueprint.chunk_size
+        if (folder / _CHUNK).exists() and (own := loads((folder / _CHUNK).read_bytes())["chunk_size"]) != self.horizon:
+            raise UsageError(f"chunk_size: the model was trained with {own}, as its {_CHUNK} says")
         self._length = blueprint.chunk_size * blueprint.spaces.action_size
         self.model = Prismatic.load(config, folder, dtype)
         self.heads["value"] = Head(self.model.language_model.config.hidden_size, 1)
@@ -98,6 +107,18 @@ class OpenVlaPolicy(VlaPolicy):
             logprobs = self._logits(self._given(self._prompt(seen), choices)).log_softmax(-1)
         return -self._of_choices(logprobs, choices).mean(-1)
 
+    def unnormalized(self, actions: Tensor) -> Tensor:
+        return actions * self._half_range.to(actions) + self._middle.to(actions)
+
+    def demonstration_problem(self, actions: Tensor) -> str | None:
+        """Quantiles leave a few actions outside, and those are clipped."""
+        is_outside = self._normalized(self.from_simulator(actions)).abs() > _FAR_OUTSIDE
+        share, place = is_outside.float().mean(0).max(0)
+        if share < _MOST_OUTSIDE:
+            return None
+        problem = f"in {share:.0%} of the actions, number {place + 1} is beyond what the model's tokens stand for"
+        return f"{problem}. Choose another unnorm_key, or set actions_q01 and actions_q99 in the policy's `statistics`"
+
     def layers(self) -> list[nn.Module]:
         return self.model.used_layers()
 
@@ -106,6 +127,10 @@ class OpenVlaPolicy(VlaPolicy):
 
     def save_settings(self, folder: Path) -> None:
         self.copy_files(folder, "*.json", "*.model", "*.py")
+        if self.blueprint.statistics:
+            (folder / _STATISTICS).write_bytes(dumps({"given": {"action": self._given_statistics()}}))
+        (folder / _CHUNK).parent.mkdir(exist_ok=True)
+        (folder / _CHUNK).write_bytes(dumps({"chunk_size": self.horizon}))
 
     def _id_of(self, token: str) -> int:
         if (found := self._tokenizer.token_to_id(token)) is None:
@@ -113,8 +138,26 @@ class OpenVlaPolicy(VlaPolicy):
         return found
 
     def _read_statistics(self, config: Json) -> None:
-        # Fine-tuning writes this file, and leaves the config with the statistics of pretraining.
-        file = self.folder / "dataset_statistics.json"
+        statistics = self._given_statistics() if self.blueprint.statistics else self._stored_statistics(config)
+        mask = statistics.get("mask", [True] * len(statistics["q01"]))
+        check_statistics("actions", {"q01": statistics["q01"], "q99": statistics["q99"], "mask": mask})
+        self.require_sizes(None, len(mask))
+        low = torch.tensor(statistics["q01"], dtype=torch.float32)
+        half = (torch.tensor(statistics["q99"]) - low + 1e-8) / 2
+        is_scaled = torch.tensor(mask, dtype=torch.bool)
+        self._middle = torch.where(is_scaled, low + half, 0)
+        self._half_range = torch.where(is_scaled, half, 1)
+
+    def _given_statistics(self) -> Json:
+        given = self.blueprint.statistics
+        if given.keys() != {"actions_q01", "actions_q99"}:
+            raise UsageError(
+                f"statistics: {self.blueprint.family} takes both actions_q01 and actions_q99, and no other"
+            )
+        return {name.removeprefix("actions_"): numbers for name, numbers in given.items()}
+
+    def _stored_statistics(self, config: Json) -> Any:
+        file = self.folder / _STATISTICS
         by_data_set = loads(file.read_bytes()) if file.exists() else config.get("norm_stats") or {}
         key = self.blueprint.unnorm_key
         if key is None and len(by_data_set) != 1:
@@ -123,22 +166,18 @@ class OpenVlaPolicy(VlaPolicy):
             )
         if key is not None and key not in by_data_set:
             raise UsageError(f"unnorm_key: the checkpoint has no '{key}'{did_you_mean(key, by_data_set)}")
-        statistics = by_data_set[key or next(iter(by_data_set))]["action"]
-        self.require_sizes(None, len(statistics["q01"]))
-        low = torch.tensor(statistics["q01"], dtype=torch.float32)
-        half = (torch.tensor(statistics["q99"]) - low + 1e-8) / 2
-        is_scaled = torch.tensor(statistics.get("mask", [True] * len(low)))
-        self._middle = torch.where(is_scaled, low + half, 0)
-        self._half_range = torch.where(is_scaled, half, 1)
+        return by_data_set[key or next(iter(by_data_set))]["action"]
+
+    def _normalized(self, actions: Tensor) -> Tensor:
+        return (actions - self._middle.to(actions)) / self._half_range.to(actions)
 
     def _decoded(self, choices: Tensor) -> Tensor:
         """The last token stands for the lowest bin. There is one token more than bins, so the first two share one."""
         bins = (self._bins - 1 - choices).clamp(max=self._bins - 2)
-        normalized = ((2 * bins + 1) / (self._bins - 1) - 1).unflatten(1, (self.horizon, -1))
-        return normalized * self._half_range.to(self.device) + self._middle.to(self.device)  # type: ignore[no-any-return]
+        return self.unnormalized(((2 * bins + 1) / (self._bins - 1) - 1).unflatten(1, (self.horizon, -1)))
 
     def _encoded(self, actions: Tensor) -> Tensor:
-        normalized = (actions - self._middle.to(self.device)) / self._half_range.to(self.device)
+        normalized = self._normalized(actions)
         edges = torch.linspace(-1, 1, self._bins, device=self.device)
         return self._bins - torch.bucketize(normalized.clamp(-1, 1), edges, right=True).flatten(1)
 

@@ -14,10 +14,12 @@ from ng_core.modeling.shared_tensors import NamedTensors
 from ng_core.modeling.vla.blueprint import VlaBlueprint
 from ng_core.modeling.vla.flow import FlowPolicy, Prefix
 from ng_core.modeling.vla.inputs import Observations
+from ng_core.modeling.vla.statistics import check_statistics
 from ng_core.protocol.errors import UsageError
 
 _PICTURE_INPUTS = ("base", "left_wrist", "right_wrist")
-_STATISTICS = [f"{of}_{name}" for of in ("state", "actions") for name in ("mean", "std", "q01", "q99")]
+_FEATURES = ("state", "actions")
+_STATISTICS = [f"{of}_{name}" for of in _FEATURES for name in ("mean", "std", "q01", "q99")]
 # Each way in which LeRobot normalizes that the processors know too, with its statistics.
 _NORMALIZATIONS = {"MEAN_STD": ("mean", "std"), "QUANTILES": ("q01", "q99")}
 
@@ -116,21 +118,32 @@ class Pi0Policy(FlowPolicy):
         elif blueprint.tokenizer:
             tokenizer = transformers.AutoTokenizer.from_pretrained(blueprint.tokenizer, trust_remote_code=False)
             processor = processor_class(transformers.PI0ImageProcessor(), tokenizer)
-            statistics = blueprint.statistics or _statistics_of_lerobot(self.folder, described)
+            stored = _statistics_of_lerobot(self.folder, described)
+            given = tuple({name.partition("_")[0] for name in blueprint.statistics})
+            statistics = {name: each for name, each in stored.items() if not name.startswith(given)}
+            statistics |= blueprint.statistics
         else:
             raise ValueError("it has no processor, so set `tokenizer`, as to google/paligemma-3b-pt-224")
         known = [name for name in _STATISTICS if hasattr(processor, name)]
         if unknown := statistics.keys() - known:
             raise UsageError(f"statistics: {blueprint.family} takes {', '.join(known)}, and not {min(unknown)}")
-        for name in known if statistics else ():
-            setattr(processor, name, statistics.get(name))
+        for feature in _FEATURES:
+            own = [name for name in known if name.startswith(feature)]
+            if statistics.keys() & own:
+                for name in own:
+                    setattr(processor, name, statistics.get(name))
+            found = {name.partition("_")[2]: getattr(processor, name) for name in own}
+            check_statistics(
+                feature, {name: list(map(float, each)) for name, each in found.items() if each is not None}
+            )
         return processor
 
     def _size_of(self, feature: str) -> int:
         try:
             return len(self.processor.normalize(torch.zeros(1), feature))
         except ValueError:
-            raise UsageError(f"the checkpoint has no statistics of its {feature}, so set `statistics`") from None
+            needed = f"{feature}_mean and {feature}_std"
+            raise UsageError(f"the statistics of the {feature} are missing; set {needed} in `statistics`") from None
 
 
 def _statistics_of_lerobot(folder: Path, described: Json) -> Json:

@@ -65,6 +65,10 @@ class VlaPolicy(nn.Module, ABC):
         """Take demonstrated actions of [batch, horizon, action], and return a loss of [batch, horizon]."""
 
     @abstractmethod
+    def unnormalized(self, actions: Tensor) -> Tensor:
+        """From the scale of the model's outputs to that of its data, as [batch, chunk, action]."""
+
+    @abstractmethod
     def save_settings(self, folder: Path) -> None:
         """Write all that the model's library needs beside the weights."""
 
@@ -93,6 +97,10 @@ class VlaPolicy(nn.Module, ABC):
             return f"the instruction has {len(instruction)} characters, and at most {_MAX_INSTRUCTION_CHARACTERS} fit"
         if mark := next((text for text in self.reserved_texts if text in instruction), None):
             return f"the instruction holds {mark}, which the model would take for one of its own tokens"
+        return None
+
+    def demonstration_problem(self, actions: Tensor) -> str | None:
+        """Take demonstrated actions of [batch, action], and say why the model could not play them."""
         return None
 
     def mixed_precision(self) -> AbstractContextManager[object]:

@@ -163,6 +163,22 @@ def test_a_push_of_other_tensors_puts_the_models_own_back_and_a_bad_one_changes_
         load(FLOWS[0], model_name=str(tmp_path / "all"))
 
 
+def test_trained_tensors_go_only_on_top_of_what_they_were_trained_on(load, tmp_path):
+    policy = load(FLOWS[0])
+    for way in ("as it likes", "all"):
+        learner = TorchLearner(trainer(**WAYS[way]), report_of(policy), None)
+        learner.update(transitions(policy), 0.01, 0)
+        learner.save(tmp_path / way)
+    learner.finish(tmp_path / "final")
+    sampler_of(policy, weights=tmp_path / "as it likes", dtype="bfloat16")
+    with pytest.raises(UsageError, match="on a model with other untrained weights"):
+        sampler_of(load(FLOWS[0], model_name=str(tmp_path / "final")), weights=tmp_path / "as it likes")
+    if FLOWS[0] == "pi0":
+        scaled = load("pi0", statistics={"actions_mean": [0, 0, 0], "actions_std": [1, 1, 1]})
+        with pytest.raises(UsageError, match="other action statistics"):
+            sampler_of(scaled, weights=tmp_path / "all")
+
+
 def test_waiting_rollouts_share_a_pass_and_get_what_they_would_alone(load):
     sampler = sampler_of(load(FLOWS[0]))
     passes = []

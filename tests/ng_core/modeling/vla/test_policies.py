@@ -124,7 +124,7 @@ class TestOutsideLeRobot:
         (tmp_path / "config.json").write_text(json.dumps(config))
         with pytest.raises(UsageError, match="it has no processor, so set `tokenizer`"):
             load("pi05", model_name=str(tmp_path))
-        with pytest.raises(UsageError, match="no statistics of its state"):
+        with pytest.raises(UsageError, match="statistics of the state are missing"):
             load("pi05", model_name=str(tmp_path), tokenizer=source)
         values = {"mean": 1.0, "std": 2.0, "q01": 3.0, "q99": 7.0}
         stored = {f"{of}.{n}": torch.full([3], v) for of in ("observation.state", "action") for n, v in values.items()}
@@ -142,6 +142,9 @@ class TestOutsideLeRobot:
             ("pi05", {"state": "all"}, r"takes 3 numbers, and this gives it 6. The simulator's parts are joints \(3\)"),
             ("pi0", {"chunk_size": 5}, "chunk_size is 5, but the model predicts 4 actions"),
             ("pi0", {"statistics": {"state_q01": [0]}}, "pi0 takes state_mean, .* and not state_q01"),
+            ("pi0", {"statistics": {"actions_mean": [0] * 3, "actions_std": [1]}}, "3 in mean, 1 in std"),
+            ("pi0", {"statistics": {"state_mean": [0] * 3, "state_std": [1, -1, 1]}}, "std of its state is negative"),
+            ("openvla", {"statistics": {"actions_q01": [1] * 3, "actions_q99": [0] * 3}}, "is above the q99"),
             ("openvla", {"spaces": SPACES.model_copy(update={"action_size": 7})}, "3 numbers, and the simulator's 7"),
             ("pi0", {"spaces": SPACES.model_copy(update={"choices": [2] * 3})}, "actions are discrete"),
             ("pi0", {"model_name": "results/first/final"}, "there is no such folder"),

@@ -54,6 +54,8 @@ class Imitation(Lesson):
         for instruction in set(table["instruction"]):
             if problem := policy.instruction_problem(instruction):
                 raise UsageError(f"warm_start.demonstrations: {problem}")
+        if problem := policy.demonstration_problem(torch.from_numpy(table[DEMONSTRATED][:, 0])):
+            raise UsageError(f"warm_start.demonstrations: {problem}")
 
     def entries_in(self, rows: Array) -> int:
         return int(self._table["steps"][rows].clip(max=self._policy.horizon).sum())

@@ -8,7 +8,7 @@ import torch
 
 from ng_core.modeling.shared_tensors import NamedTensors
 from ng_core.modeling.vla.blueprint import VlaBlueprint
-from ng_core.modeling.vla.loading import HEADS, LoraSettings, Trained, add_lora, load_policy, load_trained
+from ng_core.modeling.vla.loading import HEADS, Basis, LoraSettings, Trained, add_lora, load_policy, load_trained
 from ng_core.modeling.weight_files import shapes_in
 from ng_core.protocol.errors import UsageError
 from trainer_server.backends.common.base_digests import BaseDigests
@@ -34,12 +34,13 @@ class TrainedPolicy:
         if trains == "expert" and not blueprint.is_flow:
             raise UsageError(f"vla.trains: {blueprint.family} has no action expert")
         parts = policy.expert() if trains != "all" and blueprint.is_flow else [policy.model]
-        self.description = Trained(trained_vla=blueprint.family, lora=self._lora_in(parts, lora) if lora else None)
-        if self.description.lora:
-            add_lora(policy, self.description.lora)
+        adapter = self._lora_in(parts, lora) if lora else None
+        if adapter:
+            add_lora(policy, adapter)
             parts = []
         for part in (*parts, policy.heads):
             part.requires_grad_()
+        self.description = Trained(trained_vla=blueprint.family, lora=adapter, basis=Basis.of(policy, self._trained()))
         self.base_digests = BaseDigests.of(value for value in policy.parameters() if not value.requires_grad)
         for parameter in self._trained().values():
             parameter.data = parameter.data.float()
@@ -87,7 +88,7 @@ class TrainedPolicy:
 
     def _resume(self, checkpoint: Path) -> None:
         try:
-            is_same = Trained.read(checkpoint, self.description.trained_vla) == self.description
+            is_same = Trained.read(checkpoint, self.description.trained_vla).lora == self.description.lora
             if not is_same or shapes_in(checkpoint).keys() != self._trained().keys():
                 raise ValueError(
                     f"{checkpoint} has trained other weights, so lora and vla.trains must stay as they were"
