@@ -82,8 +82,8 @@ def test_it_trains_in_the_full_image_and_resumes_after_a_stop(project, compose):
     assert [(row["step"], row["failed"]) for row in steps()] == [(step, 0) for step in range(1, 11)]
     assert max(row["logprob_abs_diff"] for row in steps()) < 1e-3
     compose("cp", f"{RUN}/final", "model")
-    trained, first = (Reference(model).logprobs([1, 100], [200], 1) for model in (project.folder / "model", SMOL))
-    assert trained != pytest.approx(first, abs=1e-3)
+    trained, first = (Reference(model).model.state_dict() for model in (project.folder / "model", SMOL))
+    assert min((trained[name] - first[name]).abs().max() for name in first) > 1e-5
 
     policy = inspect("policy_model")
     mounted = {mount["Source"] for mount in trainer["Mounts"] + policy["Mounts"] if mount["Type"] == "bind"}
