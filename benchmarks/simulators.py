@@ -1,7 +1,8 @@
 """Camera steps a second through the mesh, beside the bare simulator on the same cores.
 
-The bare side has a process for each environment, and none waits for another. Ours is a whole training rollout: the
-agent, a policy that acts at random, and the fetching of the frames. Both reset once, and they take turns.
+The bare side has a process for each environment, and none waits for another. Ours is whole training rollouts: the
+agent, a policy that acts at random, and the fetching of the frames. Its environments are either one rollout, in which
+each step waits for the slowest, or a rollout each. All reset once, and the sides take turns.
 """
 
 import argparse
@@ -55,24 +56,28 @@ def play_bare(processes: list[subprocess.Popen[str]], seed: int) -> None:
             sys.exit("The bare simulator failed; see bare.log in .cache/bench/simulators/")
 
 
-async def play_ours(port: int, seed: int, expected_steps: int) -> None:
+async def play_ours(port: int, seed: int, expected_steps: int, rollouts: int, envs_each: int) -> None:
     url = f"http://127.0.0.1:{port}"
     agent = ServerInstance(process_name="agent", server_type="responses_api_agents", name="agent", url=url)
-    row = {"responses_create_params": {"input": []}, "seed": seed}
     directory = Directory(instances=[agent], max_body_bytes=MAX_BODY_BYTES, unreachable_timeout=60)
-    async with contextlib.aclosing(Mesh(directory)) as mesh:
+
+    async def play(mesh: Mesh, seed: int) -> None:
+        row = {"responses_create_params": {"input": []}, "seed": seed, "num_envs": envs_each}
         scored = await mesh.call_json("agent", "/run?episode=true&bulk=true", json.dumps(row).encode())
         await fetch_bulk(mesh, "agent", Episode.model_validate(scored["episode"]))
-    if scored["metrics"]["episode_steps"] != expected_steps:
-        sys.exit("An episode ended early, so the two sides did different work")
+        if scored["metrics"]["episode_steps"] != expected_steps:
+            sys.exit("An episode ended early, so the sides did different work")
+
+    async with contextlib.aclosing(Mesh(directory)) as mesh:
+        await asyncio.gather(*(play(mesh, seed + index) for index in range(rollouts)))
 
 
-def write_config(name: str, folder: Path, port: int, envs: int, chunk_size: int) -> None:
+def write_config(name: str, folder: Path, port: int, chunk_size: int) -> None:
     size, steps, fields = SHAPES[name]
     simulator = fields | {"image_size": [size, size], "max_episode_steps": steps, "device": "cpu"}
     model = {"resources_server": "env", "network": f"{HERE}/camera_parts.py:Fidget", "device": "cpu"}
     model |= {"chunk_size": chunk_size, "network_kwargs": {"std": ACTION_STD}}
-    agent = {"model_server": "model", "resources_server": "env", "num_envs": envs, "port": port}
+    agent = {"model_server": "model", "resources_server": "env", "port": port}
     config = {
         "env": {"resources_servers": {name: simulator}},
         "model": {"responses_api_models": {"action_model": model}},
@@ -86,15 +91,18 @@ def measure(name: str, envs: int, chunk_size: int, rounds: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     product = Product(name, OUR_BIN, folder, variables_for(name) | {"OMP_NUM_THREADS": "1"})
     steps = SHAPES[name][1]
-    write_config(name, folder, port := free_port(), envs, chunk_size)
+    write_config(name, folder, port := free_port(), chunk_size)
     command = ["ng_run", "+config_paths=[mesh.yaml]", "+head_server.port=0"]
     with started(product, command) as mesh, bare_processes(name, product, envs) as bare:
         while "Ready." not in log_of(product, command).read_text():
             if mesh.poll() is not None:
                 sys.exit(f"The mesh failed; see {log_of(product, command)}")
             time.sleep(0.2)
-        sides = {"Rollmesh": lambda seed: asyncio.run(play_ours(port, seed, steps))}
-        sides["bare"] = lambda seed: play_bare(bare, seed)
+        sides = {
+            "one rollout": lambda seed: asyncio.run(play_ours(port, seed, steps, 1, envs)),
+            "bare": lambda seed: play_bare(bare, seed),
+            "a rollout each": lambda seed: asyncio.run(play_ours(port, seed, steps, envs, 1)),
+        }
         rates: dict[str, list[tuple[float, float]]] = {side: [] for side in sides}
         for seed in range(rounds + 1):
             for side, play in sides.items():
@@ -107,9 +115,9 @@ def measure(name: str, envs: int, chunk_size: int, rounds: int) -> None:
     print(f"{name}: {envs} environments x {steps} steps, in chunks of {chunk_size}")
     for side, measured in rates.items():
         wall, cpu = map(statistics.median, zip(*measured, strict=True))
-        print(f"  {side:9} {wall:6.1f} steps a second, {cpu:6.1f} a CPU second")
-    ratios = sorted(ours[0] / theirs[0] for ours, theirs in zip(*rates.values(), strict=True))
-    print(f"  {statistics.median(ratios):.2f} times as many steps a second ({ratios[0]:.2f} to {ratios[-1]:.2f})")
+        ratios = sorted(own[0] / bare[0] for own, bare in zip(measured, rates["bare"], strict=True))
+        ratio = f"{statistics.median(ratios):.2f} of bare ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        print(f"  {side:14} {wall:6.1f} steps a second, {cpu:6.1f} a CPU second, {ratio}")
 
 
 def main() -> None:
