@@ -67,6 +67,7 @@ def test_the_base_install_has_no_torch_and_runs_a_hosted_model(user, wheel, upst
     user.assert_each_scored_once(5)
 
 
+@pytest.mark.slow
 def test_a_new_environment_on_the_base_install(user, wheel, upstream):
     install(user, wheel)
     printed = user.run("ng_init", "my-env").stdout

@@ -125,7 +125,7 @@ class Reference:
             # Its own needs that too, and treats pictures alike.
             self.processor = transformers.Idefics3Processor(images, tokenizer, 4, tokenizer.chat_template)
         else:
-            self.processor = transformers.AutoProcessor.from_pretrained(folder)
+            self.processor = transformers.AutoProcessor.from_pretrained(folder, backend="pil")
 
     def inputs(self, messages):
         lists = [message["content"] for message in messages if isinstance(message["content"], list)]

@@ -50,7 +50,9 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("provider", ["bubblewrap", pytest.param("docker", marks=pytest.mark.docker)])
+@pytest.mark.parametrize(
+    "provider", [pytest.param("bubblewrap", marks=pytest.mark.slow), pytest.param("docker", marks=pytest.mark.docker)]
+)
 def test_programs_in_a_sandbox(project, provider):
     require(provider)
     rows = [

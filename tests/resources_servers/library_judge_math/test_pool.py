@@ -112,6 +112,7 @@ def test_time_without_the_cpu_never_makes_a_zero(monkeypatch):
     run(scenario, grading_timeout=0.4)
 
 
+@pytest.mark.slow
 def test_right_answers_score_1_on_a_core_that_others_keep_busy():
     core = {min(os.sched_getaffinity(0))}
 

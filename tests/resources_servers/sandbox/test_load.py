@@ -33,6 +33,7 @@ def one_cpu():
     os.sched_setaffinity(0, usable)
 
 
+@pytest.mark.slow
 def test_twelve_right_answers_at_once_on_one_cpu(project, one_cpu):
     busy_tasks(project, 12, cpu_seconds=0.25, limit=1.5)
     project.collect("+input_jsonl_fpath=tasks", "+terminal_bench.test_command=null")

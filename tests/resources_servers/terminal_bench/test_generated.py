@@ -22,6 +22,7 @@ def test_the_splits_share_no_task_whatever_the_seeds():
     assert (len(train), len(validation), train & validation) == (150, 150, set())
 
 
+@pytest.mark.slow
 def test_generated_tasks_are_sound_without_docker(project):
     require("bubblewrap")
     generate(project, "--train=10", "--validation=0").ends_with(0)

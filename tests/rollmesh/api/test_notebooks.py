@@ -33,6 +33,7 @@ def test_the_example_goes_from_a_class_to_a_curve(project, guesser):
     assert scored == [64, 64]
 
 
+@pytest.mark.slow
 def test_an_interrupted_kernel_has_no_servers_and_goes_on(project):
     definition = """
 import asyncio, os, rollmesh
