@@ -35,7 +35,7 @@ def on_a_fake_gpu(monkeypatch):
     for module in ("attention", "paged_runner", "sampler", "scheduler"):
         monkeypatch.setattr(f"models_servers.transformers_model.engine.{module}.to_device", to_device)
     for module in ("micro_batch", "tree_attention"):
-        monkeypatch.setattr(f"trainer_server.backends.torch.language_model.{module}.to_device", to_device)
+        monkeypatch.setattr(f"trainer_server.backends.common.{module}.to_device", to_device)
     monkeypatch.setattr("models_servers.transformers_model.engine.page_pool.free_memory", lambda device: 2**30)
     monkeypatch.setattr(BlockMask, "from_kv_blocks", from_kv_blocks)
     event = SimpleNamespace(synchronize=lambda: None)
