@@ -4,7 +4,7 @@ import sys
 import pytest
 import yaml
 
-from tests.support.project import mesh
+from tests.support.project import REPOSITORY, mesh
 
 COMMANDS = ["ng_run", "ng_serve", "ng_dump_config", "ng_collect_rollouts", "ng_status"]
 
@@ -75,6 +75,13 @@ def test_validation_imports_nothing_heavy(project):
         "print(*{'torch', 'transformers', 'sympy', 'pyarrow', 'uvicorn', 'aiohttp'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
+
+
+def test_every_servers_config_can_be_read_without_its_extras():
+    """Compose's `mesh_config` reads them all, and has none."""
+    modules = [".".join(file.parts[-3:-1]) + ".app" for file in REPOSITORY.glob("*_server*/*/app.py")]
+    code = "import sys; sys.modules |= dict.fromkeys(['numpy', 'torch', 'transformers']); import "
+    subprocess.run([sys.executable, "-c", code + ", ".join(modules)], check=True)
 
 
 def test_an_accent_in_an_ascii_locale(project):

@@ -10,7 +10,7 @@ from ng_core.modeling.vla.blueprint import VlaBlueprint
 from ng_core.modeling.vla.loading import load_policy
 from ng_core.protocol.arrays import Spaces
 from ng_core.protocol.weights import WeightsReport
-from trainer_server.data.transitions import MiniBatch
+from trainer_server.data.table import MiniBatch
 
 # LeRobot has an interpreter of its own, in which these tests run again.
 FLOWS = ["smolvla"] if importlib.util.find_spec("lerobot") else ["pi0", "pi05"]

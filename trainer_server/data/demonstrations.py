@@ -14,7 +14,7 @@ from ng_core.protocol.arrays import IMAGE, Array
 from ng_core.protocol.errors import UsageError
 from ng_core.protocol.weights import WeightsReport
 from trainer_server.data.lerobot_files import read_lerobot
-from trainer_server.data.transitions import MiniBatch
+from trainer_server.data.table import MiniBatch
 from trainer_server.policy_config import WarmStart
 
 # In a table of demonstrations: the actions, as [row, horizon, action]. Its `steps` says how many of them are real.

@@ -2,7 +2,6 @@
 
 import math
 import zlib
-from dataclasses import dataclass
 
 import numpy
 
@@ -10,16 +9,9 @@ from ng_core.protocol.arrays import Array, Arrays
 from ng_core.protocol.episode import Episode, Transitions
 from trainer_server.data.batching import checked, groups_in
 from trainer_server.data.bulk import join_bulk
+from trainer_server.data.table import MiniBatch
 from trainer_server.objectives.advantages import GAE, Estimator
 from trainer_server.objectives.config import ObjectiveConfig
-
-
-@dataclass(frozen=True)
-class MiniBatch:
-    """Rows of the step's table, which has the payloads' arrays, `instruction`, `advantage` and perhaps `target`."""
-
-    table: Arrays
-    rows: Array
 
 
 def mini_batches(tasks: list[list[Episode]], estimate: Estimator, config: ObjectiveConfig) -> list[MiniBatch]:

@@ -5,7 +5,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy
 from pydantic import ConfigDict, TypeAdapter
 
 from ng_core.protocol.arrays import pack, unpack
@@ -13,7 +12,7 @@ from ng_core.protocol.weights import WeightsReport
 from trainer_server.backends.base import Form
 from trainer_server.config import TrainerConfig
 from trainer_server.data.batching import TrainingSample
-from trainer_server.data.transitions import MiniBatch
+from trainer_server.data.table import MiniBatch
 
 _TRANSITIONS = "update on transitions"
 # Those of `load` make a learner, and the others are those of its methods.
@@ -53,6 +52,8 @@ def decode(message: bytes) -> tuple[str, tuple[Any, ...]]:
     name, _, arguments = message.partition(b"\n")
     method = name.decode()
     if method == _TRANSITIONS:
+        import numpy
+
         arguments, _, arrays = arguments.partition(b"\n")
         instructions, rows, *rest = _adapter(method).validate_json(arguments)
         table = unpack(arrays) | {"instruction": numpy.array(instructions, object)}

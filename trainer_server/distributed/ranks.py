@@ -21,7 +21,7 @@ from ng_core.protocol.errors import RunError, UsageError
 from ng_core.protocol.weights import WeightsReport
 from trainer_server.backends.base import Form
 from trainer_server.config import TrainerConfig
-from trainer_server.data.transitions import MiniBatch
+from trainer_server.data.table import MiniBatch
 from trainer_server.distributed import orders
 from trainer_server.distributed.config import RanksConfig
 from trainer_server.distributed.invitation import (

@@ -17,7 +17,7 @@ from ng_core.protocol.weights import WeightsReport
 from trainer_server.backends.base import Backend, Form, Pass
 from trainer_server.backends.torch.embodied.optimizer import FlatAdamW
 from trainer_server.config import TrainerConfig
-from trainer_server.data.transitions import MiniBatch
+from trainer_server.data.table import MiniBatch
 from trainer_server.measures import Quantity
 from trainer_server.objectives.advantages import GAE
 from trainer_server.objectives.objective import Objective, Predictions, Targets

@@ -22,7 +22,7 @@ from trainer_server.backends.torch.vla.lessons import Imitation, Lesson, Reinfor
 from trainer_server.backends.torch.vla.weights import TrainedPolicy
 from trainer_server.config import TrainerConfig
 from trainer_server.data.demonstrations import DEMONSTRATED
-from trainer_server.data.transitions import MiniBatch
+from trainer_server.data.table import MiniBatch
 from trainer_server.distributed import sharding
 from trainer_server.measures import Quantity, Total, add_totals
 from trainer_server.objectives.objective import Objective
