@@ -75,7 +75,7 @@ test-tinker: install
 # The embedded engine is always among them.
 ENGINES ?= sglang vllm
 test-engines: install $(ENGINES:%=.cache/engines/%/installed)
-	$(BIN)/pytest -m "(engines$(ENGINES:%= or %))$(foreach e,$(filter-out $(ENGINES),sglang vllm), and not $(e))"
+	$(BIN)/pytest -m "(engines$(ENGINES:%= or %))$(foreach e,$(filter-out $(ENGINES),sglang vllm), and not $(e))$(if $(ENGINE_TESTS), and $(ENGINE_TESTS))"
 
 OLDEST := .cache/oldest
 OLDEST_TESTS ?= tests/trainer_server/backends tests/models_servers/transformers_model \

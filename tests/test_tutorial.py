@@ -67,6 +67,7 @@ def follow(project):
     return {name.removesuffix("_metrics.json"): mean for name, mean in means.items()}, overall
 
 
+@pytest.mark.slow
 @pytest.mark.training
 @pytest.mark.timeout(900)
 def test_on_a_tiny_model(project, guesser):

@@ -94,6 +94,7 @@ def test_replies_go_on_across_a_release_and_a_push(policy):
         assert {6} <= set().union(*(reply.result() for reply in replies)) <= {5, 6}
 
 
+@pytest.mark.slow
 def test_after_a_kill_the_last_adapter_serves_again(policy):
     [engine] = (c for c in psutil.Process(policy.running.instance("model")["pid"]).children() if "-m" in c.cmdline())
     doomed = [engine, *engine.children(recursive=True)]

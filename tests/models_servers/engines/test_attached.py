@@ -52,6 +52,7 @@ def real_engine(engine, log):
         process.wait()
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     "engine", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("sglang", "vllm")]

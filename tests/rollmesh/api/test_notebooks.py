@@ -78,6 +78,7 @@ def test_every_public_name_is_in_the_manual():
     assert [name for name in rollmesh.__all__ if not re.search(rf"`{name}\b", MANUAL.read_text())] == []
 
 
+@pytest.mark.slow
 @pytest.mark.training
 def test_the_manuals_examples_run(project, guesser):
     code = "\n".join(re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL))
