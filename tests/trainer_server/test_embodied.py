@@ -163,6 +163,13 @@ def test_the_stored_formats_open():
     assert (update["environment_steps"], update["updates_skipped"]) == (stored.payload.read()["steps"].sum(), 0)
 
 
+def test_a_stored_episode_of_format_2_has_its_actions_and_describes_its_frames():
+    [row] = lines(REPOSITORY / "tests/trainer_server/format_2/embodied/step_1.jsonl")
+    stored = Episode.model_validate(row["episode"]).trajectories[0]
+    assert stored.payload.read()["reward"].sum() == pytest.approx(stored.reward)
+    assert stored.payload.bulk.arrays["image.render"].shape[0] == len(stored.payload.read()["action"]) == 2
+
+
 def train(project, recipe, *arguments):
     project.start("ng_train", f"+config_paths=[configs/train_{recipe}.yaml]", "+output_dir=run", *arguments).ends_with(
         0, 900
