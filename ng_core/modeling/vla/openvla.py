@@ -30,6 +30,7 @@ _OTHER_PARTS = ("action_head", "noisy_action_projector", "proprio_projector", "v
 _STATISTICS = "dataset_statistics.json"
 # In `final/`. A published checkpoint does not say how long its chunks are.
 _CHUNK = "rollmesh/chunk.json"
+# Tokens stand for -1 to 1. Demonstrations are refused if, in one number of the action, this share lies beyond 1.1.
 _FAR_OUTSIDE = 1.1
 _MOST_OUTSIDE = 1 / 3
 

@@ -114,28 +114,20 @@ class Pi0Policy(FlowPolicy):
         processor_class = library_class(blueprint.family, "Processor")
         if (self.folder / "processor_config.json").exists():
             processor = processor_class.from_pretrained(self.folder)
-            statistics = blueprint.statistics
+            stored = {}
         elif blueprint.tokenizer:
             tokenizer = transformers.AutoTokenizer.from_pretrained(blueprint.tokenizer, trust_remote_code=False)
             processor = processor_class(transformers.PI0ImageProcessor(), tokenizer)
             stored = _statistics_of_lerobot(self.folder, described)
-            given = tuple({name.partition("_")[0] for name in blueprint.statistics})
-            statistics = {name: each for name, each in stored.items() if not name.startswith(given)}
-            statistics |= blueprint.statistics
         else:
             raise ValueError("it has no processor, so set `tokenizer`, as to google/paligemma-3b-pt-224")
+        # The user's statistics of a feature replace all of the checkpoint's.
+        chosen = {feature: _of(feature, blueprint.statistics) or _of(feature, stored) for feature in _FEATURES}
         known = [name for name in _STATISTICS if hasattr(processor, name)]
-        if unknown := statistics.keys() - known:
+        if unknown := set(blueprint.statistics).union(*chosen.values()).difference(known):
             raise UsageError(f"statistics: {blueprint.family} takes {', '.join(known)}, and not {min(unknown)}")
-        for feature in _FEATURES:
-            own = [name for name in known if name.startswith(feature)]
-            if statistics.keys() & own:
-                for name in own:
-                    setattr(processor, name, statistics.get(name))
-            found = {name.partition("_")[2]: getattr(processor, name) for name in own}
-            check_statistics(
-                feature, {name: list(map(float, each)) for name, each in found.items() if each is not None}
-            )
+        for feature, statistics in chosen.items():
+            _apply_statistics(processor, feature, statistics)
         return processor
 
     def _size_of(self, feature: str) -> int:
@@ -144,6 +136,22 @@ class Pi0Policy(FlowPolicy):
         except ValueError:
             needed = f"{feature}_mean and {feature}_std"
             raise UsageError(f"the statistics of the {feature} are missing; set {needed} in `statistics`") from None
+
+
+def _of(feature: str, statistics: Json) -> Json:
+    return {name: numbers for name, numbers in statistics.items() if name.startswith(feature)}
+
+
+def _apply_statistics(processor: Any, feature: str, statistics: Json) -> None:
+    """Without any, the processor keeps its own. Either way, those that it ends with are checked."""
+    in_use = {}
+    for name in _STATISTICS:
+        if name.startswith(feature) and hasattr(processor, name):
+            if statistics:
+                setattr(processor, name, statistics.get(name))
+            if (numbers := getattr(processor, name)) is not None:
+                in_use[name.removeprefix(f"{feature}_")] = list(map(float, numbers))
+    check_statistics(feature, in_use)
 
 
 def _statistics_of_lerobot(folder: Path, described: Json) -> Json:
