@@ -155,9 +155,11 @@ def test_concurrent_games_of_chance_go_as_they_do_one_by_one(arena):
 
 def test_a_killed_game_starts_over(arena):
     def kill_all(seen):
-        for process in arena.processes():
+        killed = arena.processes()
+        for process in killed:
             process.kill()
-        wait_for(lambda: not arena.processes())
+        # A dying process loses its command line well before its sockets close.
+        wait_for(lambda: not alive(killed))
         return says("[0]")
 
     lost = arena.play(kill_all)["error"]
