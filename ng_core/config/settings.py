@@ -209,7 +209,7 @@ class PassSettings(Section):
     pass_reward: FiniteFloat | None = Field(
         default=None,
         description="The least reward that passes, for pass@k and for an export. Unset, it is 1, and no pass@k is "
-        "reported if the best reward lies between 0 and 1.",
+        "reported if the best reward lies between 0 and 1, or if a simulator's returns go above 1.",
     )
 
 

@@ -34,6 +34,7 @@ class Tally:
         self._total = 0.0
         self._lowest = math.inf
         self._highest = -math.inf
+        self._is_simulated = False
         self._done = bytearray(tasks * repeats)
         self._counts, self._passes, self._sums = (array(code, [0]) * tasks for code in "IId")
         self._terminations: Counter[str] = Counter()
@@ -61,6 +62,7 @@ class Tally:
         self._total += reward
         self._lowest = min(self._lowest, reward)
         self._highest = max(self._highest, reward)
+        self._is_simulated |= isinstance(record.get("returns"), list)
         self.scored += 1
         self._terminations[str(record.get("termination"))] += 1
         self._breakdown.add(task, record, completes_task=self._counts[task] == self.repeats)
@@ -103,7 +105,7 @@ class Tally:
 
     def _pass_at_k(self) -> dict[str, ClusteredMean]:
         """The unbiased estimate, over the tasks that have at least k scored rollouts."""
-        if self._pass_reward is None and 0 < self._highest < PASS:  # These rewards may not reach 1 at all.
+        if self._pass_reward is None and not self._has_known_pass():
             return {}
         outcomes = Counter(zip(self._counts, self._passes, strict=True))
         estimates: dict[str, ClusteredMean] = {}
@@ -113,6 +115,12 @@ class Tally:
                     chance = 1 - math.comb(n - passes, k) / math.comb(n, k)
                     estimates.setdefault(str(k), ClusteredMean()).add_task(1, chance, times=tasks)
         return estimates
+
+    def _has_known_pass(self) -> bool:
+        """Whether a reward of 1 can be taken for a pass."""
+        may_never_reach_it = 0 < self._highest < PASS
+        is_paid_by_the_step = self._is_simulated and self._highest > PASS
+        return not (may_never_reach_it or is_paid_by_the_step)
 
     def _causes(self) -> list[Json]:
         causes: dict[tuple[str, str], Json] = {}

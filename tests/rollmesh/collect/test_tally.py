@@ -63,6 +63,16 @@ def test_rewards_that_never_reach_one_have_a_pass_rate_only_on_request(pass_rewa
     assert tally.statistics()["pass_at_k"] == expected
 
 
+@pytest.mark.parametrize(
+    ("returns", "pass_reward", "expected"), [([7, 3], None, {}), ([7, 3], 5, {"1": 0.5}), ([1, 0], None, {"1": 0.5})]
+)
+def test_a_simulator_that_pays_by_the_step_has_a_pass_rate_only_on_request(returns, pass_reward, expected):
+    tally = Tally(2, 1, pass_reward=pass_reward)
+    for task, reward in enumerate(returns):
+        tally.add_score((task, 0), {"reward": reward, "returns": [reward]})
+    assert tally.statistics()["pass_at_k"] == expected
+
+
 def test_each_metric_has_its_own_count_and_clustered_error_in_all_and_in_each_slice():
     tally = Tally(4, 3, by="hard")
     sizes = [[1, 3], [5, 7], [2, 2], [None, None]]
