@@ -109,7 +109,8 @@ class MegatronBackend(Backend):
         write_state(state | ({"value_head": self.value_head.state()} if self.value_head else {}), folder)
 
     def finish(self, folder: Path) -> None:
-        save_model(self._pretrained.module, self._weights(torch.float32), torch.float32, folder)
+        pretrained = self._pretrained
+        save_model(pretrained.module, pretrained.stored_config, self._weights(torch.float32), torch.float32, folder)
         if sharding.rank() == 0:
             self._tokenizer.save_pretrained(folder)
 

@@ -1,6 +1,5 @@
 """Hugging Face's files to a Megatron checkpoint and back, without a GPU and without holding the model."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -9,12 +8,12 @@ from pathlib import Path
 
 import torch
 
-from ng_core.jsontext import loads
-from ng_core.modeling.language_model import describe, optional_file
+from ng_core.jsontext import Json
+from ng_core.modeling.language_model import describe
 from ng_core.modeling.shared_tensors import NamedTensors
 from ng_core.modeling.source import ModelSource
 from ng_core.protocol.errors import UsageError
-from trainer_server.backends.common.models import save_model, save_settings
+from trainer_server.backends.common.models import save_model, save_settings, write_config
 from trainer_server.backends.megatron import torch_dist
 from trainer_server.backends.megatron.architecture import Architecture
 from trainer_server.backends.megatron.conversion import EMBEDDING, HEAD, Weight, place, whole_weights
@@ -70,8 +69,8 @@ def to_megatron(source: ModelSource, folder: Path) -> None:
         if "linear_" in weight.name and weight.name.endswith(".weight"):
             place_of = "_".join(".".join(map(str, sizes)) for sizes in (stacked[0].position, stacked[0].among))
             empty.append(f"{stacked[0].key.removesuffix('weight')}_extra_state/shard_{place_of}")
-    save_settings(pretrained.module, dtype_of(EMBEDDINGS), folder)
-    _copy_config(source, dtype_of(EMBEDDINGS), folder)
+    save_settings(pretrained.module, pretrained.stored_config, dtype_of(EMBEDDINGS), folder)
+    _copy_config(pretrained.stored_config, dtype_of(EMBEDDINGS), folder)
     describe(source).tokenizer.save_pretrained(folder)
     torch_dist.write(folder / _RELEASE, chunks, empty, dtypes)
     (folder / LATEST).write_text(_RELEASE)
@@ -85,10 +84,11 @@ def to_hugging_face(checkpoint: Path, like: ModelSource, folder: Path) -> None:
         reader = torch_dist.Reader(checkpoint)
         chunks = _chunks_in(reader, pretrained.architecture)
         dtype = reader.dtype_of(EMBEDDING)
-        save_model(pretrained.module, _module_tensors(reader, chunks, pretrained), dtype, folder)
+        tensors = _module_tensors(reader, chunks, pretrained)
+        save_model(pretrained.module, pretrained.stored_config, tensors, dtype, folder)
     except (ValueError, FileNotFoundError) as error:
         raise UsageError(f"can't convert {checkpoint} as a model like '{like.model_name}': {error}") from None
-    _copy_config(like, dtype, folder)
+    _copy_config(pretrained.stored_config, dtype, folder)
     tokenizer.save_pretrained(folder)
 
 
@@ -99,13 +99,10 @@ def require_alike(own: ModelSource, like: ModelSource) -> None:
         raise UsageError(f"--like gives {name} {theirs[name]}, but the checkpoint's own config.json gives {ours[name]}")
 
 
-def _copy_config(source: ModelSource, dtype: torch.dtype, folder: Path) -> None:
-    """transformers 5 would rename RoPE's settings, and transformers 4 would then silently take its defaults."""
-    file = optional_file(source, "config.json")
-    assert file
-    config = loads(file.read_bytes())
-    config |= {name: str(dtype).removeprefix("torch.") for name in ("dtype", "torch_dtype") if name in config}
-    (folder / file.name).write_text(json.dumps(config, indent=2) + "\n")
+def _copy_config(config: Json, dtype: torch.dtype, folder: Path) -> None:
+    """A conversion changes nothing in it but the type of the weights."""
+    types = {name: str(dtype).removeprefix("torch.") for name in ("dtype", "torch_dtype") if name in config}
+    write_config(config | types, folder)
 
 
 def _names_in(weight: Weight, shape: tuple[int, ...], model: Architecture) -> set[str]:

@@ -8,6 +8,7 @@ from ng_core.modeling.language_model import checkpoint_layout, config_of, distin
 from ng_core.modeling.source import ModelSource
 from ng_core.modeling.stored_tensors import StoredTensors, stored_tensors
 from ng_core.modeling.weights import check_shapes
+from trainer_server.backends.common.models import stored_config
 from trainer_server.backends.megatron.architecture import Architecture
 from trainer_server.backends.megatron.conversion import Index
 
@@ -22,6 +23,7 @@ class Pretrained:
         self._source = source
         with loading(source):
             self.architecture = Architecture.of(config_of(source), source.model_name)
+        self.stored_config = stored_config(source)
         # It has no weights.
         self.module = empty_language_model(source, "float32")
         self.shapes = {name: list(tensor.shape) for name, tensor in distinct_state(self.module).items()}

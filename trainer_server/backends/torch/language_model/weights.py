@@ -16,7 +16,7 @@ from ng_core.modeling.source import ModelSource
 from ng_core.modeling.vision.families import modules_of_tower
 from ng_core.protocol.errors import UsageError
 from trainer_server.backends.common.base_digests import BaseDigests
-from trainer_server.backends.common.models import save_model
+from trainer_server.backends.common.models import save_model, stored_config
 from trainer_server.backends.torch.language_model.loading import LoadedModel
 from trainer_server.backends.torch.lora import adapted_layers, merged_tensors
 from trainer_server.distributed import sharding
@@ -45,6 +45,7 @@ class Trainable:
             source = replace(source, model_name=str(checkpoint), revision=None)
         self.loaded = LoadedModel(source, device, dtype if lora else "float32")
         self.model = self.loaded.model
+        self._stored_config = stored_config(source)
         self.base_digests = BaseDigests.of(self.loaded.parameters()) if lora else BaseDigests()
         frozen = modules_of_tower(self.model) if freezes_tower else set()
         if freezes_tower and not frozen:
@@ -82,7 +83,7 @@ class Trainable:
 
     def save_merged(self, folder: Path) -> None:
         """A plain model, in float32. An adapter's change to a weight is mostly less than one step of 16 bits."""
-        save_model(self.model, self.merged(torch.float32), torch.float32, folder)
+        save_model(self.model, self._stored_config, self.merged(torch.float32), torch.float32, folder)
 
     def merged(self, dtype: torch.dtype) -> NamedTensors:
         return merged_tensors(self.model, dtype)
