@@ -82,12 +82,13 @@ class Check:
     def time_pi0(self, model: Path) -> None:
         say(f"π0 at its real size, on {ENVIRONMENTS[self.device]} observations a step")
         folder = self.logs / "pi0"
-        for row in self._complete(with_pi0(model, folder, PI0_STEPS, self.deadline, self.device), PI0_STEPS, folder)[
-            1:
-        ]:
+        rows = with_pi0(model, folder, PI0_STEPS, self.deadline, self.device)
+        for row in self._complete(rows, PI0_STEPS, folder)[1:]:
             parts = ", ".join(f"{name} {row[f'{name}_seconds']:.2f} s" for name in ("sample", "update", "sync"))
             say(f"  Rollmesh: {row['step_seconds']:.2f} s a step: {parts}")
             say(f"    sampler-trainer gap {row['logprob_abs_diff']:.2g}")
+            if not row.get("grad_norm"):
+                self.problems.append("π0 had no gradient, or none that is finite")
 
     def _ours(self, workload: Workload, model: Path, name: str, steps: int, fields: dict[str, Any]) -> Rows:
         folder, fields = self.logs / name, fields | ({"device": "cpu"} if self.device == "cpu" else {})

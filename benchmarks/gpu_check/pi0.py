@@ -4,10 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu_check.sides import Rows, rows_of
+from benchmarks.gpu_check.sides import REPOSITORY, Rows, rows_of
 from benchmarks.products import OUR_BIN
 
-ENVIRONMENTS = {"cuda": 64, "cpu": 1}
+# The advantage of a single one would be normalised to 0.
+ENVIRONMENTS = {"cuda": 64, "cpu": 2}
+# It pays for every action. In a real task, random weights would earn nothing and so have no gradient.
+_SIMULATOR = {"env_id": f"{REPOSITORY}/benchmarks/camera_parts.py:TwoCameras", "env_kwargs": {"size": 224}}
+_JOINTS = 7
 
 
 def save_pi0(folder: Path, device: str) -> None:
@@ -23,7 +27,8 @@ def save_pi0(folder: Path, device: str) -> None:
         {"family": "pi0", "new_model": {}, "cameras": {"base": "camera"}, "spaces": spaces}
     )
     tokenizer = load_policy(small, torch.float32).processor.tokenizer
-    statistics = {"state_mean": [0, 0], "state_std": [1, 1], "actions_mean": [0, 0], "actions_std": [1, 1]}
+    statistics = {f"{name}_mean": [0] * _JOINTS for name in ("state", "actions")}
+    statistics |= {f"{name}_std": [1] * _JOINTS for name in ("state", "actions")}
     processor = transformers.PI0Processor(transformers.PI0ImageProcessor(), tokenizer, **statistics)
     config = transformers.PI0Config()
     config.vlm_config.image_token_id = processor.image_token_id
@@ -39,14 +44,12 @@ def with_pi0(model: Path, folder: Path, steps: int, deadline: float, device: str
     (folder / "tasks.jsonl").write_text(json.dumps({"prompt": "go to the red block"}) + "\n")
     shared: dict[str, Any] = {"device": device, "dtype": "bfloat16"}
     policy = {"family": "pi0", "model_name": str(model), "chunk_size": 5, "flow": {"steps": 4}, **shared}
-    policy |= {"resources_server": "env", "cameras": {"base": "camera", "left_wrist": "camera"}}
+    policy |= {"resources_server": "env", "cameras": {"base": "agentview", "left_wrist": "wrist"}}
     agent = {"model_server": "policy", "resources_server": "env", "num_envs": ENVIRONMENTS[device], "rollout_steps": 1}
     trainer = {"model_server": "policy", "train_fpath": "tasks.jsonl", "advantage": "gae", **shared}
     trainer |= {"groups_per_step": 1, "group_size": 1, "embodied": {"epochs": 1}}
     config = {
-        "env": {
-            "resources_servers": {"gymnasium_env": {"env_id": "resources_servers/gymnasium_env/pointing.py:Pointing"}}
-        },
+        "env": {"resources_servers": {"gymnasium_env": _SIMULATOR}},
         "policy": {"responses_api_models": {"vla_model": policy}},
         "agent": {"responses_api_agents": {"embodied_agent": agent}},
         "trainer": {"trainer_server": {"policy_trainer": trainer}},
