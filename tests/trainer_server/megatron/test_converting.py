@@ -110,6 +110,8 @@ class Touches:
 
 
 def test_what_it_cannot_convert_is_refused_and_leaves_nothing(guesser, tmp_path):
+    from safetensors.numpy import load_file
+
     def refusal(*arguments):
         output = convert(arguments[0], tmp_path / "out", *arguments[1:], status=2)
         assert not list(tmp_path.glob("*out*"))
@@ -134,7 +136,11 @@ def test_what_it_cannot_convert_is_refused_and_leaves_nothing(guesser, tmp_path)
     assert "but they differ" in refusal(untied)
 
     [data] = there.glob("release/*.distcp")
-    data.write_bytes(data.read_bytes()[:-2000])
+    whole = data.read_bytes()
+    weight = load_file(model / "model.safetensors")["model.embed_tokens.weight"].tobytes()
+    data.write_bytes(whole.replace(weight, bytes([weight[0] ^ 1]) + weight[1:]))
+    assert "word_embeddings.weight is damaged" in refusal(there)
+    data.write_bytes(whole[:-2000])
     assert "cut short" in refusal(there)
     (there / "release/.metadata").write_bytes(pickle.dumps(Touches(tmp_path / "ran")))
     assert "can't be read" in refusal(there)

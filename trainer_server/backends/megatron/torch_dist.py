@@ -6,6 +6,7 @@ It is torch's distributed checkpoint. Each key has one tensor for all layers, an
 import io
 import pickle
 import warnings
+import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -90,6 +91,7 @@ class Reader:
                 index = _IndexUnpickler(file).load()
             entries = index.state_dict_metadata.items()
             self._tensors = {key: entry for key, entry in entries if isinstance(entry, dcp.TensorStorageMetadata)}
+            self._places = index.storage_data
             self._files = FileSystemReader(folder)
             self._files.set_up_storage_reader(index, is_coordinator=True)
         except Exception as error:  # A damaged pickle can raise anything.
@@ -111,10 +113,22 @@ class Reader:
         if sum(item.lengths.numel() for item in items) != tensor.numel():
             raise ValueError(f"it has only a part of {chunk.key}")
         try:
+            for item in items:
+                self._check_sums(item.storage_index)
             self._files.read_data(LoadPlan(items), _IntoOneTensor(tensor)).wait()
-        except (RuntimeError, EOFError, pickle.UnpicklingError):
+        except (RuntimeError, EOFError, pickle.UnpicklingError, zipfile.BadZipFile):
             raise ValueError(f"the file with {chunk.key} is damaged or cut short") from None
         return tensor.view(chunk.shape)
+
+    def _check_sums(self, index: dcp.MetadataIndex) -> None:
+        """Each piece is a zip archive, whose checksums torch writes and never reads. A writer may leave them 0."""
+        place = self._places[index]
+        with Path(self._files.path, place.relative_path).open("rb") as file:
+            file.seek(place.offset)
+            archive = zipfile.ZipFile(io.BytesIO(file.read(place.length)))
+        for member in archive.infolist():
+            if member.CRC:
+                archive.read(member)
 
 
 class _IntoOneTensor(DefaultLoadPlanner):
