@@ -19,17 +19,17 @@ class Silence:
     scheduler: int = 0
     # The last of the scheduler's, in which another engine has answered.
     alone: int = 0
+    # Whether its work had better go to another engine. Only its own answer ends that, since the others may be busy too.
+    lags: bool = False
 
     def note(self, *, front_end_answered: bool, scheduler_answered: bool, another_answered: bool) -> None:
         self.front_end = 0 if front_end_answered else self.front_end + 1
         self.scheduler = 0 if scheduler_answered else self.scheduler + 1
         self.alone = self.alone + 1 if another_answered and not scheduler_answered else 0
+        # Where all were busy, it gets twice the time they took.
+        is_behind = self.alone >= max(LOOKS, self.scheduler - self.alone)
+        self.lags = is_behind or (self.lags and not scheduler_answered)
 
     @property
     def is_gone(self) -> bool:
         return self.front_end >= LOOKS
-
-    @property
-    def lags(self) -> bool:
-        """Whether its work had better go to another engine. Where all were busy, it gets twice the time they took."""
-        return self.alone >= max(LOOKS, self.scheduler - self.alone)

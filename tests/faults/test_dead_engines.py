@@ -100,8 +100,10 @@ class Sampler:
             hold.unlink()
 
     def until_it_serves(self, engine):
-        with self.holding("generate", engine):
-            reached, checks = self._project.folder / f"generate_{engine.port}.reached", []
+        """With the last weights. It may also go on with replies that were given up before."""
+        route = f"version_{self._version}"
+        with self.holding(route, engine):
+            reached, checks = self._project.folder / f"{route}_{engine.port}.reached", []
             wait_for(lambda: checks.append(self.sample(4)) or time.sleep(0.3) or reached.exists())
         for check in checks:
             check()

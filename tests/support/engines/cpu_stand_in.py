@@ -2,11 +2,13 @@
 
 As in SGLang, a front end serves HTTP, a child process does one thing at a time, and the front end ends when that dies.
 While the folder STAND_IN_HOLDS has a file ROUTE_PORT, that route's work goes on and on, and ROUTE_PORT.reached appears.
+With a file version_N_PORT, nothing is held, and its .reached appears when a reply is begun with those weights.
 """
 
 import json
 import multiprocessing
 import os
+import re
 import sys
 import threading
 import time
@@ -153,6 +155,7 @@ class FrontEnd:
         self._aborts += 1
 
     def generate(self, input_ids, sampling_params, **_):
+        is_held("version_" + re.match(r"\d*", self._label)[0])
         ids, scored, aborts, finish = [], [], self._aborts, None
         while not finish:
             token = self.step(ids=input_ids + ids, temperature=sampling_params["temperature"])["scored"]
