@@ -1,6 +1,7 @@
 """A trained model's config means to transformers 4 and 5 what its base's did."""
 
 import json
+import math
 
 import pytest
 
@@ -50,3 +51,10 @@ def test_they_have_the_factors_that_long_rope_was_trained_with(tmp_path):
     model, saved = saved_again(tmp_path, "phi3", keys, context_length=100)
     assert saved["rope_scaling"] == scaling | {"short_factor": scaling["long_factor"]}
     assert transformers.AutoConfig.from_pretrained(tmp_path / "final").rope_parameters == model.config.rope_parameters
+
+
+def test_a_config_may_hold_infinity_as_those_of_mambas_hybrids_do(tmp_path):
+    import transformers
+
+    saved_again(tmp_path, "llama", {"time_step_limit": [0.0, math.inf]})
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "final").time_step_limit == [0.0, math.inf]
