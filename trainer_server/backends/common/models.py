@@ -46,16 +46,25 @@ def save_settings(model: PreTrainedModel, original: Json, dtype: torch.dtype, fo
     config.dtype = config.get_text_config().dtype = dtype
     config.save_pretrained(folder)
     saved = loads((folder / _CONFIG).read_bytes())
-    _restore_rope_keys(saved.get("text_config") or saved, original.get("text_config") or original)
+    _restore_rope_keys(_text_part(saved), _text_part(original))
     write_config(saved, folder)
 
 
+def _text_part(config: Json) -> Json:
+    """A model that sees may keep its language model's settings one level down."""
+    return config.get("text_config") or config
+
+
 def _restore_rope_keys(saved: Json, original: Json) -> None:
-    """transformers 5 moves them into `rope_parameters`, and transformers 4 would then silently take its defaults."""
+    """Put the original's settings of RoPE back into `saved`, under their older names, such as `rope_theta`.
+
+    transformers 5 saves them only inside `rope_parameters`. transformers 4 does not look there, and takes its defaults.
+    """
     for key in sorted(original.keys() - saved.keys()):
         if "rope" in key or "rotary" in key:
             saved[key] = original[key]
-    # It overrides `rope_parameters`, so it must have the factors that LongRoPE was trained with.
+    # On loading, `rope_scaling` overrides `rope_parameters`. We may have trained with other factors of LongRoPE than
+    # the original's, so it takes its values from there.
     if scaling := saved.get("rope_scaling"):
         trained = saved.get("rope_parameters") or {}
         saved["rope_scaling"] = {key: trained.get(key, value) for key, value in scaling.items()}
